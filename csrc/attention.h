@@ -1,0 +1,22 @@
+// Divides a batch's attention among threads.
+#pragma once
+
+#include "batch.h"
+
+namespace elinvar {
+
+struct AttentionLayer {
+  int layer, heads;
+  float scale;
+};
+
+// `qkv` holds every query head, then the keys, then the values. Sets `faults[row]` for a token
+// whose key or value could not be stored.
+void run_attention(Device& device, const KvCache& cache, const AttentionLayer& layer,
+                   std::span<const Span> spans, const Rows& qkv, const Rows& angles, Rows& out,
+                   uint8_t* faults);
+
+// A position's cosines, then its sines, times `scale`.
+void rotary_angles(int position, std::span<const float> frequencies, float scale, float* out);
+
+}  // namespace elinvar

@@ -1,0 +1,178 @@
+// The Python module. Arguments are copied or pinned before the GIL is released.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "matrix.h"
+#include "program.h"
+#include "self_check.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+using namespace elinvar;
+
+namespace {
+
+template <class T, int Dimensions = 1>
+using Array = nb::ndarray<T, nb::ndim<Dimensions>, nb::c_contig, nb::device::cpu>;
+using WithoutGil = nb::gil_scoped_release;
+
+template <class T> std::vector<T> copy_of(const Array<const T>& array) {
+  return {array.data(), array.data() + array.size()};
+}
+
+template <class T> std::vector<T> copy_if_given(nb::handle array) {
+  return array.is_none() ? std::vector<T>{} : copy_of(nb::cast<Array<const T>>(array));
+}
+
+struct Matrix {
+  Array<const uint8_t> data;
+  MatrixView view;
+};
+
+// Keeps alive the arrays that its program points into.
+struct BoundProgram {
+  Array<uint8_t> cache;
+  Program program;
+  std::vector<Array<const uint8_t>> weights = {};
+
+  const MatrixView& pin(const Matrix& matrix) {
+    weights.push_back(matrix.data);
+    return matrix.view;
+  }
+};
+
+// Each part is a matrix of bytes: a row of floats to a row.
+void pack(Device& device, const std::vector<Array<const uint8_t, 2>>& parts, WeightFormat source, int inputs,
+          bool gated, WeightFormat format, Array<uint8_t> out) {
+  require(is_dimension(inputs), "a matrix must have from 1 to 2^24 inputs");
+  const size_t item = source == WeightFormat::f32 ? 4 : 2;
+  std::vector<SourceMatrix> sources;
+  for (const auto& part : parts) {
+    require(is_dimension(part.shape(0)) && part.shape(1) == item * inputs,
+            "a part does not have the matrix's inputs");
+    require(reinterpret_cast<uintptr_t>(part.data()) % item == 0, "a part is not aligned");
+    sources.push_back({part.data(), static_cast<int>(part.shape(0))});
+  }
+  const WithoutGil released;
+  pack_matrix(device, sources, source, inputs, gated, format, {out.data(), out.size()});
+}
+
+using SpanFields = std::tuple<std::vector<int32_t>, int, int, std::vector<int32_t>>;
+
+std::vector<int> run(BoundProgram& self, std::vector<SpanFields> fields) {
+  std::vector<Span> spans;
+  for (auto& [tokens, position, outputs, blocks] : fields)
+    spans.push_back({std::move(tokens), position, outputs, std::move(blocks)});
+  const WithoutGil released;
+  return self.program.run(std::move(spans));
+}
+
+using DrawFields = std::tuple<int, int, float, int, float, float, float, uint64_t, int, int, bool, float,
+                              nb::object, nb::object, nb::object>;
+using ChoiceFields = std::tuple<int, float, std::vector<std::pair<int, float>>>;
+
+std::vector<ChoiceFields> sample(BoundProgram& self, int logits, const std::vector<DrawFields>& fields) {
+  std::vector<Draw> draws;
+  for (const auto& [row, token, temperature, top_k, top_p, min_p, typical_p, seed, position, alternatives,
+                    processed, penalty, repeated, biased, biases] : fields) {
+    draws.push_back({row, token, temperature, top_k, top_p, min_p, typical_p, seed, position, alternatives,
+                     processed, penalty, copy_if_given<int32_t>(repeated), copy_if_given<int32_t>(biased),
+                     copy_if_given<float>(biases)});
+  }
+  const WithoutGil released;
+  std::vector<ChoiceFields> choices;
+  for (Choice& choice : self.program.sample(logits, draws))
+    choices.emplace_back(choice.token, choice.logprob, std::move(choice.alternatives));
+  return choices;
+}
+
+auto read_slot(BoundProgram& self, int slot) {
+  int width;
+  const std::vector<float> values = self.program.read(slot, width);
+  return nb::ndarray<nb::numpy, const float>(values.data(),
+                                             {values.size() / width, static_cast<size_t>(width)})
+      .cast();
+}
+
+}  // namespace
+
+NB_MODULE(_kernels, module) {
+  // Daemon threads may still hold objects when the interpreter exits.
+  nb::set_leak_warnings(false);
+  module.attr("BLOCK_SIZE") = kBlock;
+  module.attr("PANEL") = kPanel;
+
+  nb::enum_<WeightFormat>(module, "WeightFormat")
+      .value("f32", WeightFormat::f32)
+      .value("f16", WeightFormat::f16)
+      .value("bf16", WeightFormat::bf16)
+      .value("int8", WeightFormat::int8)
+      .value("int4", WeightFormat::int4);
+  nb::enum_<KvFormat>(module, "KvFormat").value("f16", KvFormat::f16).value("int8", KvFormat::int8);
+
+  module.def("supported_sets", [] {
+    std::vector<std::string> names;
+    for (const KernelSet* set : supported_kernel_sets()) names.push_back(set->name);
+    return names;
+  });
+  module.def(
+      "arithmetic_digest",
+      [](const std::string& set, int rounds) { return arithmetic_digest(Device(set, 1).kernels, rounds); },
+      nb::call_guard<WithoutGil>());
+  module.def("matrix_bytes", [](WeightFormat format, int outputs, int inputs) {
+    require(is_dimension(outputs) && is_dimension(inputs), "a matrix's sizes must be from 1 to 2^24");
+    return matrix_bytes({nullptr, format, outputs, inputs});
+  });
+  module.def("block_bytes", [](KvFormat format, int layers, int kv_heads, int head_dim) {
+    return CacheShape{format, layers, kv_heads, head_dim}.block_bytes();
+  });
+
+  nb::class_<Device>(module, "Device")
+      .def(nb::init<const std::string&, int>())
+      .def("pack", pack, "parts"_a, "source"_a, "inputs"_a, "gated"_a, "format"_a, "out"_a.noconvert());
+
+  nb::class_<Matrix>(module, "Matrix")
+      .def(
+          "__init__",
+          [](Matrix* self, Array<const uint8_t> data, WeightFormat format, int outputs, int inputs) {
+            new (self) Matrix{data, view_matrix(data.data(), data.size(), format, outputs, inputs)};
+          },
+          "data"_a.noconvert(), "format"_a, "outputs"_a, "inputs"_a);
+
+  nb::class_<BoundProgram>(module, "Program")
+      .def(
+          "__init__",
+          [](BoundProgram* self, Device& device, Array<uint8_t> cache, KvFormat format, int layers,
+             int kv_heads, int head_dim) {
+            new (self) BoundProgram{
+                cache, Program(device, {{format, layers, kv_heads, head_dim}, {cache.data(), cache.size()}})};
+          },
+          "device"_a, "cache"_a.noconvert(), "format"_a, "layers"_a, "kv_heads"_a, "head_dim"_a,
+          nb::keep_alive<1, 2>())
+      .def("add_slot", [](BoundProgram& self, int width,
+                          bool outputs_only) { return self.program.add_slot(width, outputs_only); })
+      .def("embed",
+           [](BoundProgram& self, int out, const Matrix& table) { self.program.embed(out, self.pin(table)); })
+      .def("rms_norm", [](BoundProgram& self, int out, int x, Array<const float> gain,
+                          float epsilon) { self.program.rms_norm(out, x, copy_of(gain), epsilon); })
+      .def(
+          "linear",
+          [](BoundProgram& self, int out, int x, std::optional<int> residual, const Matrix& matrix,
+             nb::object bias, bool gated) {
+            self.program.linear(out, x, self.pin(matrix), copy_if_given<float>(bias), gated, residual);
+          },
+          "out"_a, "x"_a, "residual"_a.none(), "matrix"_a, "bias"_a.none(), "gated"_a)
+      .def("rotary_angles", [](BoundProgram& self, int out, Array<const float> frequencies,
+                               float scale) { self.program.rotary_angles(out, copy_of(frequencies), scale); })
+      .def("attention", [](BoundProgram& self, int out, int qkv, int angles, int layer, int heads,
+                           float scale) { self.program.attention(out, qkv, angles, {layer, heads, scale}); })
+      .def("output_rows", [](BoundProgram& self, int out, int x) { self.program.output_rows(out, x); })
+      .def("run", run)
+      .def("sample", sample)
+      .def("read", read_slot);
+}

@@ -1,0 +1,127 @@
+// What every kernel builds on: loads, stores, reductions in a fixed order, and tile shapes.
+
+#define ELINVAR_UNROLL _Pragma("GCC unroll 16")
+#define ELINVAR_NO_UNROLL _Pragma("GCC unroll 1")
+#define ELINVAR_LAMBDA __attribute__((always_inline))
+
+constexpr float kInfinity = __builtin_inff();
+
+template <class Vector = Floats> ELINVAR_INLINE Vector load(const void* from) {
+  Vector x;
+  __builtin_memcpy(&x, from, sizeof x);
+  return x;
+}
+
+template <class Vector> ELINVAR_INLINE void store(void* to, Vector x) { __builtin_memcpy(to, &x, sizeof x); }
+
+// Subtracting zero keeps the sign of -0; adding it would not.
+ELINVAR_INLINE Floats splat(float x) { return x - Floats{}; }
+ELINVAR_INLINE Ints splat(int32_t x) { return x + Ints{}; }
+ELINVAR_INLINE Words splat(uint32_t x) { return x + Words{}; }
+
+ELINVAR_INLINE Words bits_of(Floats x) { return __builtin_bit_cast(Words, x); }
+ELINVAR_INLINE Floats from_bits(Words x) { return __builtin_bit_cast(Floats, x); }
+ELINVAR_INLINE Ints as_signed(Words x) { return __builtin_bit_cast(Ints, x); }
+
+ELINVAR_INLINE Floats magnitude(Floats x) { return from_bits(bits_of(x) & 0x7fffffff); }
+// Ignores a NaN in `b`.
+ELINVAR_INLINE Floats larger(Floats a, Floats b) { return b > a ? b : a; }
+
+// Zero for a finite x, else NaN. Added to a scale, it carries on a fault that `larger` or a
+// conversion to integers would swallow.
+template <class T> ELINVAR_INLINE T poison(T x) { return x - x; }
+
+ELINVAR_INLINE Ints lane_indices(int first) {
+  static constexpr int32_t kIndices[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return load<Ints>(kIndices) + first;
+}
+
+// The vector at `x[at]`, with `filler` in the lanes from `count` on.
+ELINVAR_INLINE Floats load_until(const float* x, int at, int count, float filler) {
+  const Floats loaded = load(x + at);
+  if (at + kWidth <= count) return loaded;
+  return lane_indices(at) < count ? loaded : splat(filler);
+}
+
+ELINVAR_INLINE float first_lane(Floats x) { return load<float>(&x); }
+
+// Joins lane i with lane i + Distance, halving the distance down to 1.
+template <int Distance = kWidth / 2, class Join> ELINVAR_INLINE float fold_lanes(Floats x, Join join) {
+  if constexpr (Distance == 0) {
+    return first_lane(x);
+  } else {
+    return fold_lanes<Distance / 2>(join(x, exchange_lanes<Distance>(x)), join);
+  }
+}
+
+ELINVAR_INLINE float largest_lane(Floats x) {
+  return fold_lanes(x, [](Floats a, Floats b) ELINVAR_LAMBDA { return larger(a, b); });
+}
+
+// Its order depends on the width, so it serves only sums that are exact.
+ELINVAR_INLINE float add_lanes(Floats x) {
+  return fold_lanes(x, [](Floats a, Floats b) ELINVAR_LAMBDA { return a + b; });
+}
+
+// Sums a row in 16 virtual lanes, element i going to lane i % 16, and joins them in a fixed tree.
+// `add(sum, at)` adds the vector that starts at element `at`, and must add zeros from `count` on.
+template <class Add> ELINVAR_INLINE float sum_row(int count, Add add) {
+  constexpr int kParts = kSumLanes / kWidth;
+  Floats parts[kParts] = {};
+  for (int at = 0; at < count; at += kSumLanes) {
+    ELINVAR_UNROLL
+    for (int i = 0; i < kParts; ++i) parts[i] = add(parts[i], at + i * kWidth);
+  }
+  for (int half = kParts / 2; half > 0; half /= 2) {
+    for (int i = 0; i < half; ++i) parts[i] += parts[i + half];
+  }
+  return add_lanes(parts[0]);
+}
+
+// The most vectors, a power of two, that a tile of this many rows can span.
+constexpr int tile_vectors(int rows, int sums) {
+  int vectors = kPanel / kWidth;
+  while (vectors * rows > sums) vectors /= 2;
+  return vectors;
+}
+
+// Calls `tile<rows>()`, for a count of rows from 1 to Most.
+template <int Most, class Tile> ELINVAR_INLINE void with_rows(int rows, Tile tile) {
+  if constexpr (Most > 1) {
+    if (rows < Most) return with_rows<Most - 1>(rows, tile);
+  }
+  tile.template operator()<Most>();
+}
+
+// Covers rows with tiles of nearly equal height: 16 rows are 6 + 5 + 5, since low tiles are slow.
+template <int Most> struct RowTiles {
+  int count, height, taller;
+
+  explicit RowTiles(int rows) : count(ceil_div(rows, Most)), height(rows / count), taller(rows % count) {}
+
+  // Calls `tile<rows>(first row)` for each.
+  template <class Tile> ELINVAR_INLINE void each(Tile tile) const {
+    for (int index = 0, row = 0; index < count; ++index) {
+      const int rows = height + (index < taller);
+      with_rows<Most>(rows, [&]<int Rows>() ELINVAR_LAMBDA { tile.template operator()<Rows>(row); });
+      row += rows;
+    }
+  }
+};
+
+// Asks for a range of memory a few lines at a time, between products, so that the memory system
+// and the multipliers are busy together. A prefetch past the end of an allocation is harmless.
+struct Prefetcher {
+  uintptr_t next = 0, end = 0;
+
+  Prefetcher() = default;
+  Prefetcher(const void* from, size_t bytes) : next(reinterpret_cast<uintptr_t>(from)), end(next + bytes) {}
+
+  template <int Lines> ELINVAR_INLINE void advance() {
+    if (next >= end) return;
+    ELINVAR_UNROLL
+    for (int i = 0; i < Lines; ++i)
+      __builtin_prefetch(reinterpret_cast<const void*>(next + i * kCacheLine), 0, 3);
+    next += Lines * kCacheLine;
+  }
+};

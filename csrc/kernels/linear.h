@@ -1,0 +1,227 @@
+// Linear layers. A lane is one output, and its sum runs over the inputs in order.
+//
+// A panel is read once, a tile at a time. While a tile is in the L1 cache every row passes over
+// it and a later tile is prefetched, so the same loop is bound by memory for few rows and by the
+// multipliers for many.
+
+// Far enough ahead to cover the latency of memory at one core's share of the bandwidth.
+constexpr size_t kPrefetchDistance = 4096;
+
+using PanelSums = float[kPanel];
+
+inline void pack_input(const float* x, const MatrixView& matrix, const PackedRows& packed, int row) {
+  const int width = matrix.inputs;
+  const bool integer = is_integer(matrix.format);
+  const float* balance = input_scales(matrix);
+  for (int g = 0; g < ceil_div(width, kGroup); ++g) {
+    const size_t slot = static_cast<size_t>(g) * packed.rows + row;
+    Group group;
+    load_group(x, g * kGroup, width, group);
+    if (!integer) {
+      for (int i = 0; i < kGroupVectors; ++i)
+        store(static_cast<float*>(packed.values) + slot * kGroup + i * kWidth, group[i]);
+      continue;
+    }
+    if (balance) scale_group(group, balance + g * kGroup);
+    hadamard(group);
+    Int8Range range;
+    ELINVAR_UNROLL
+    for (Floats part : group) range.include(part);
+    const float scale = range.scale(), inverse = 1.0f / scale;
+    Floats total = {};
+    ELINVAR_UNROLL
+    for (int i = 0; i < kGroupVectors; ++i) {
+      const Floats rounded = round_scaled(group[i], inverse);
+      store_low_bytes(static_cast<int8_t*>(packed.values) + slot * kGroup + i * kWidth, bits_of(rounded));
+      total += rounded - kRounder;
+    }
+    const bool needs_offset = kDotKeepsOffset && scale == scale;
+    packed.scales[slot] = {scale, needs_offset ? -128 * static_cast<int32_t>(add_lanes(total)) : 0};
+  }
+}
+
+// The weights of input `k + Odd` for the vector of outputs at `output`; k is even.
+template <WeightFormat Format, int Odd>
+ELINVAR_INLINE Floats load_weights(const uint8_t* tile, int k, int output) {
+  if constexpr (Format == WeightFormat::f32) {
+    return load(tile + ((k + Odd) * kPanel + output) * 4);
+  } else if constexpr (Format == WeightFormat::f16) {
+    return load_f16(reinterpret_cast<const uint16_t*>(tile) + (k + Odd) * kPanel + output);
+  } else {
+    const Words pair = load<Words>(tile + k * kPanel * 2 + output * 4);
+    return from_bits(Odd ? pair & 0xffff0000 : pair << 16);
+  }
+}
+
+// sums[r][v] += inputs[r * stride] * weights[v]: the step of every float tile, in attention too.
+template <int Rows, int Vectors, class Weights>
+ELINVAR_INLINE void add_outer_product(Floats (&sums)[Rows][Vectors], const float* inputs, size_t stride,
+                                      Weights weights) {
+  Floats loaded[Vectors];
+  ELINVAR_UNROLL
+  for (int v = 0; v < Vectors; ++v) loaded[v] = weights(v);
+  ELINVAR_UNROLL
+  for (int r = 0; r < Rows; ++r) {
+    const Floats input = splat(inputs[r * stride]);
+    ELINVAR_UNROLL
+    for (int v = 0; v < Vectors; ++v) sums[r][v] = fused(input, loaded[v], sums[r][v]);
+  }
+}
+
+// Calls `visit(r, v)` for each vector of a tile.
+template <int Rows, int Vectors, class Visit> ELINVAR_INLINE void each_vector(Visit visit) {
+  ELINVAR_UNROLL
+  for (int r = 0; r < Rows; ++r) {
+    ELINVAR_UNROLL
+    for (int v = 0; v < Vectors; ++v) visit(r, v);
+  }
+}
+
+template <WeightFormat Format, int Rows, int Lines>
+ELINVAR_INLINE void multiply_floats(const uint8_t* tile, const float* inputs, PanelSums* sums,
+                                    Prefetcher& ahead) {
+  constexpr int kVectors = tile_vectors(Rows, kFloatTileSums);
+  for (int first = 0; first < kPanel; first += kVectors * kWidth) {
+    Floats held[Rows][kVectors];
+    each_vector<Rows, kVectors>([&](int r, int v)
+                                    ELINVAR_LAMBDA { held[r][v] = load(&sums[r][first + v * kWidth]); });
+    ELINVAR_NO_UNROLL
+    for (int k = 0; k < kGroup; k += 2) {
+      ahead.advance<Lines>();
+      add_outer_product(held, inputs + k, kGroup, [&](int v) ELINVAR_LAMBDA {
+        return load_weights<Format, 0>(tile, k, first + v * kWidth);
+      });
+      asm("" : "+r"(tile));  // Reloading a bf16 pair is cheaper than the registers that would hold it.
+      add_outer_product(held, inputs + k + 1, kGroup, [&](int v) ELINVAR_LAMBDA {
+        return load_weights<Format, 1>(tile, k, first + v * kWidth);
+      });
+    }
+    each_vector<Rows, kVectors>([&](int r, int v)
+                                    ELINVAR_LAMBDA { store(&sums[r][first + v * kWidth], held[r][v]); });
+  }
+}
+
+// `tile` is int8. `weight_scales` is null unless the format has scales in each tile.
+template <int Rows, int Lines>
+ELINVAR_INLINE void multiply_integers(const uint8_t* tile, const uint16_t* weight_scales,
+                                      const int8_t* inputs, const GroupScale* scales, PanelSums* sums,
+                                      Prefetcher& ahead) {
+  constexpr int kVectors = tile_vectors(Rows, kIntTileSums);
+  for (int first = 0; first < kPanel; first += kVectors * kWidth) {
+    Ints dots[Rows][kVectors];
+    each_vector<Rows, kVectors>(
+        [&](int r, int v) ELINVAR_LAMBDA { dots[r][v] = splat(kDotKeepsOffset ? scales[r].offset : 0); });
+    ELINVAR_NO_UNROLL
+    for (int k = 0; k < kGroup; k += 4) {
+      ahead.advance<Lines>();
+      Quads weights[kVectors];
+      ELINVAR_UNROLL
+      for (int v = 0; v < kVectors; ++v)
+        weights[v] = to_quads(load<Words>(tile + k * kPanel + (first + v * kWidth) * 4));
+      each_vector<Rows, kVectors>([&](int r, int v) ELINVAR_LAMBDA {
+        dots[r][v] = dot_quads(dots[r][v], weights[v], splat(load<uint32_t>(inputs + r * kGroup + k)));
+      });
+    }
+    Floats tile_scales[kVectors], input_scales[Rows];
+    ELINVAR_UNROLL
+    for (int v = 0; v < kVectors; ++v)
+      tile_scales[v] = weight_scales ? load_bf16(weight_scales + first + v * kWidth) : Floats{};
+    each_vector<Rows, kVectors>([&](int r, int v) ELINVAR_LAMBDA {
+      if (v == 0) input_scales[r] = splat(scales[r].scale);
+      float* sum = &sums[r][first + v * kWidth];
+      const Floats scale = weight_scales ? input_scales[r] * tile_scales[v] : input_scales[r];
+      store(sum, fused(to_floats(dots[r][v]), scale, load(sum)));
+    });
+  }
+}
+
+// Widens an int4 tile to an int8 one, once for all rows.
+ELINVAR_INLINE void unpack_nibbles(const uint8_t* tile, uint8_t* widened) {
+  uint8_t levels[16];
+  for (int i = 0; i < 16; ++i) levels[i] = static_cast<uint8_t>(kInt4Levels[i] + 128);
+  constexpr int kQuadRow = kPanel * 4;
+  for (int word = 0; word < kGroup / 8; ++word) {
+    ELINVAR_UNROLL
+    for (int at = 0; at < kQuadRow; at += sizeof(Words)) {
+      const Words nibbles = load<Words>(tile + word * kQuadRow + at);
+      store(widened + 2 * word * kQuadRow + at, look_up_bytes(levels, nibbles & 0x0f0f0f0f));
+      store(widened + (2 * word + 1) * kQuadRow + at, look_up_bytes(levels, nibbles >> 4 & 0x0f0f0f0f));
+    }
+  }
+}
+
+// `Lines` are prefetched at each step of a tile, until the next tile of weights has been asked for.
+template <WeightFormat Format, int Lines>
+__attribute__((noinline)) void sum_panel(const PanelTask& task, const uint8_t* tile, PanelSums* sums) {
+  const RowTiles<is_integer(Format) ? kIntTileRows : kFloatTileRows> row_tiles(task.rows);
+  const int groups = ceil_div(task.matrix.inputs, kGroup);
+  for (int g = 0; g < groups; ++g, tile += tile_bytes(Format)) {
+    const size_t slot = static_cast<size_t>(g) * task.input.rows + task.first_row;
+    Prefetcher ahead(tile + greater(kPrefetchDistance, tile_bytes(Format)), tile_bytes(Format));
+    if constexpr (is_integer(Format)) {
+      constexpr bool kNibbles = Format == WeightFormat::int4;
+      alignas(64) uint8_t widened[tile_bytes(WeightFormat::int8)];
+      if (kNibbles) unpack_nibbles(tile, widened);
+      const auto* weight_scales = kNibbles ? reinterpret_cast<const uint16_t*>(tile + kNibbleBytes) : nullptr;
+      const int8_t* inputs = static_cast<const int8_t*>(task.input.values) + slot * kGroup;
+      const GroupScale* scales = task.input.scales + slot;
+      row_tiles.each([&]<int Rows>(int row) ELINVAR_LAMBDA {
+        multiply_integers<Rows, Lines>(kNibbles ? widened : tile, weight_scales, inputs + row * kGroup,
+                                       scales + row, sums + row, ahead);
+      });
+    } else {
+      const float* inputs = static_cast<const float*>(task.input.values) + slot * kGroup;
+      row_tiles.each([&]<int Rows>(int row) ELINVAR_LAMBDA {
+        multiply_floats<Format, Rows, Lines>(tile, inputs + row * kGroup, sums + row, ahead);
+      });
+    }
+  }
+}
+
+// The more tiles of rows share a tile of weights, the more thinly its prefetches are spread.
+template <WeightFormat Format> void sum_panel(const PanelTask& task, const uint8_t* panel, PanelSums* sums) {
+  constexpr int kSteps = is_integer(Format) ? kGroup / 4 : kGroup / 2;
+  constexpr int kLines = ceil_div<int>(tile_bytes(Format) / kCacheLine, kSteps);
+  constexpr int kRows = is_integer(Format) ? kIntTileRows : kFloatTileRows;
+  if (task.rows <= kRows) return sum_panel<Format, kLines>(task, panel, sums);
+  if (task.rows <= 3 * kRows) return sum_panel<Format, ceil_div(kLines, 2)>(task, panel, sums);
+  sum_panel<Format, ceil_div(kLines, 4)>(task, panel, sums);
+}
+
+inline void finish_panel(const PanelTask& task, const uint8_t* channel_scales, const PanelSums* sums) {
+  const int width = task.gated ? kPanel / 2 : kPanel;
+  const float* bias = task.bias ? task.bias + task.panel * kPanel : nullptr;
+  for (int row = 0; row < task.rows; ++row) {
+    const auto output = [&](int at) ELINVAR_LAMBDA {
+      Floats x = load(&sums[row][at]);
+      if (channel_scales) x *= load(channel_scales + 4 * at);
+      return bias ? x + load(bias + at) : x;
+    };
+    const size_t start = (task.first_row + row) * task.stride + task.panel * width;
+    for (int at = 0; at < width; at += kWidth) {
+      Floats x = output(at);
+      if (task.gated) x = times_sigmoid(x, x) * output(width + at);
+      if (task.residual) x += load(task.residual + start + at);
+      store(task.out + start + at, x);
+    }
+  }
+}
+
+inline void multiply_panel(const PanelTask& task) {
+  const WeightFormat format = task.matrix.format;
+  const size_t size = panel_bytes(format, task.matrix.inputs);
+  const uint8_t* panel = task.matrix.data + task.panel * size;
+  const uint8_t* channel_scales = format == WeightFormat::int8 ? panel + size - sizeof(PanelSums) : nullptr;
+  alignas(64) PanelSums sums[kRowBlock];
+  __builtin_memset(sums, 0, task.rows * sizeof(PanelSums));
+  // No tile's prefetch covers the bytes that lie this far past the scales.
+  if (channel_scales) Prefetcher(channel_scales + kPrefetchDistance, sizeof(PanelSums)).advance<4>();
+  switch (format) {
+    case WeightFormat::f32: sum_panel<WeightFormat::f32>(task, panel, sums); break;
+    case WeightFormat::f16: sum_panel<WeightFormat::f16>(task, panel, sums); break;
+    case WeightFormat::bf16: sum_panel<WeightFormat::bf16>(task, panel, sums); break;
+    case WeightFormat::int8: sum_panel<WeightFormat::int8>(task, panel, sums); break;
+    case WeightFormat::int4: sum_panel<WeightFormat::int4>(task, panel, sums); break;
+  }
+  finish_panel(task, channel_scales, sums);
+}

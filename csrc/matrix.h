@@ -1,0 +1,26 @@
+// Packing a whole weight matrix.
+#pragma once
+
+#include <span>
+
+#include "device.h"
+
+namespace elinvar {
+
+// Row-major floats from a checkpoint.
+struct SourceMatrix {
+  const void* data;
+  int rows;
+};
+
+// Throws unless `bytes` is the size of such a matrix.
+MatrixView view_matrix(const uint8_t* data, size_t bytes, WeightFormat format, int outputs, int inputs);
+
+// Stacks the parts' rows. A gated matrix has two parts, gates and values, which take turns in
+// runs of half a panel so that one panel holds all that its outputs need.
+int packed_outputs(std::span<const SourceMatrix> parts, bool gated);
+
+void pack_matrix(Device& device, std::span<const SourceMatrix> parts, WeightFormat source, int inputs,
+                 bool gated, WeightFormat format, std::span<uint8_t> out);
+
+}  // namespace elinvar

@@ -1,0 +1,34 @@
+// Chooses and scores tokens. It holds no generator: noise is a hash of seed, position and token id.
+#pragma once
+
+#include "batch.h"
+
+namespace elinvar {
+
+// backend/base.py describes these fields.
+struct Draw {
+  int row = 0;
+  int token = -1;
+  float temperature = 0;
+  int top_k = 0;
+  float top_p = 1, min_p = 0, typical_p = 1;
+  uint64_t seed = 0;
+  int position = 0;
+  int alternatives = -1;
+  bool processed_logprobs = false;
+  float repetition_penalty = 1;
+  std::vector<int32_t> repeated = {}, biased = {};
+  std::vector<float> biases = {};
+};
+
+constexpr int kNotFinite = -1, kAllMasked = -2;
+
+struct Choice {
+  int token = kNotFinite;
+  float logprob = 0;
+  std::vector<std::pair<int, float>> alternatives = {};
+};
+
+std::vector<Choice> sample_rows(Device& device, const Rows& logits, std::span<const Draw> draws);
+
+}  // namespace elinvar
