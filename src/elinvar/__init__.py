@@ -1,0 +1,27 @@
+"""An inference server that gives every request the same bits, whatever else it is serving.
+
+The names exported here are the whole public Python API.
+"""
+
+from elinvar.engine.async_llm import AsyncLLM
+from elinvar.engine.events import Event, Logprob
+from elinvar.engine.llm import LLM
+from elinvar.engine.outputs import CompletionOutput, RequestOutput
+from elinvar.errors import ElinvarError, RequestError, SetupError, UnavailableError
+from elinvar.sampling.params import SamplingParams
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "LLM",
+    "AsyncLLM",
+    "CompletionOutput",
+    "ElinvarError",
+    "Event",
+    "Logprob",
+    "RequestError",
+    "RequestOutput",
+    "SamplingParams",
+    "SetupError",
+    "UnavailableError",
+]

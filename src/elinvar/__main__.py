@@ -1,0 +1,3 @@
+from elinvar.cli.main import main
+
+main()

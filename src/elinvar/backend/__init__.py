@@ -1,0 +1,1 @@
+"""The operations that a model is written in (`base`), and their implementations."""

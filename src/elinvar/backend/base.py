@@ -1,0 +1,147 @@
+"""What a back end provides.
+
+Every implementation keeps one contract: a token's results depend on its own sequence alone, bit
+for bit, and not on the batch, on how the sequence was cut into spans, or on its blocks' numbers.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Final, Literal, NamedTuple, Protocol, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Quantization: TypeAlias = Literal["none", "int8", "int4"]
+KvDtype: TypeAlias = Literal["f16", "int8"]
+Floats: TypeAlias = NDArray[np.float32]
+Ids: TypeAlias = NDArray[np.int32]
+
+BLOCK_SIZE: Final = 32
+"""Positions in a block of the KV cache."""
+
+NOT_FINITE: Final = -1
+ALL_MASKED: Final = -2
+
+
+@dataclass(frozen=True, eq=False)
+class PackedMatrix:
+    """A weight matrix in the layout that the back end's kernels read."""
+
+    data: NDArray[np.uint8]
+    format: str
+    outputs: int
+    inputs: int
+    gated: bool = False
+    """Holds `outputs` gates and the `outputs` values that they gate."""
+
+
+@dataclass(frozen=True)
+class CacheShape:
+    dtype: KvDtype
+    layers: int
+    kv_heads: int
+    head_dim: int
+
+
+class Span(NamedTuple):
+    """Consecutive tokens of one sequence."""
+
+    tokens: list[int]
+    position: int
+    outputs: int
+    """How many of the last tokens get a row of logits. Rows are numbered through the batch."""
+    blocks: list[int]
+
+
+class Draw(NamedTuple):
+    """How to choose or score one token. Edits and filters apply in the order of their steps:
+    repetition penalty, biases, temperature, top-k, top-p, min-p, typical-p."""
+
+    row: int
+    token: int = -1
+    """A token to score instead of choosing one."""
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    typical_p: float = 1.0
+    seed: int = 0
+    position: int = 0
+    alternatives: int = -1
+    """How many of the likeliest tokens to report; -1 for no log-probabilities at all."""
+    processed_logprobs: bool = False
+    repetition_penalty: float = 1.0
+    repeated: Ids | None = None
+    biased: Ids | None = None
+    biases: Floats | None = None
+    """Added to the logits of `biased`, in order. Minus infinity forbids a token."""
+
+
+Choice: TypeAlias = tuple[int, float, list[tuple[int, float]]]
+"""A token (or NOT_FINITE, or ALL_MASKED), its log-probability, and the alternatives with theirs."""
+
+
+class Rows(Protocol):
+    """Activations: a row of float32 for each token of the batch."""
+
+    @property
+    def width(self) -> int: ...
+
+
+class Ops(Protocol):
+    """The operations of a forward pass. None changes its arguments."""
+
+    def embed(self, table: PackedMatrix) -> Rows:
+        """Each token's row of the table."""
+
+    def rms_norm(self, x: Rows, gain: Floats, epsilon: float) -> Rows: ...
+
+    def linear(
+        self, x: Rows, matrix: PackedMatrix, bias: Floats | None = None, residual: Rows | None = None
+    ) -> Rows:
+        """`x @ matrix.T + bias`, then `silu(gates) * values` if it is gated, then `+ residual`."""
+
+    def rotary_angles(self, frequencies: Floats, scale: float) -> Rows:
+        """Each position's cosines, then its sines, times `scale`."""
+
+    def attention(self, qkv: Rows, angles: Rows, layer: int, heads: int, scale: float) -> Rows:
+        """Rotates queries and keys, stores keys and values, and attends to what is stored."""
+
+    def output_rows(self, x: Rows) -> Rows:
+        """The rows of the tokens that get logits."""
+
+
+class Program(Protocol):
+    """A forward pass with its KV cache."""
+
+    def run(self, spans: Sequence[Span]) -> list[int]:
+        """Returns the batch's indices of the tokens whose keys or values were not finite."""
+
+    def sample(self, draws: Sequence[Draw]) -> list[Choice]:
+        """Reads the last run's logits, and leaves them as they are."""
+
+    def logits(self) -> Floats:
+        """A copy of the last run's logits."""
+
+
+class Backend(Protocol):
+    @property
+    def arithmetic(self) -> str:
+        """Names the arithmetic and its version. Equal names give equal bits."""
+
+    @property
+    def description(self) -> str:
+        """The hardware in use, for people."""
+
+    def free_bytes(self) -> int:
+        """Memory that is still available for weights and the KV cache."""
+
+    def block_bytes(self, shape: CacheShape) -> int: ...
+
+    def pack(
+        self, parts: Sequence[NDArray[Any]], quantization: Quantization, gated: bool = False
+    ) -> PackedMatrix:
+        """Stacks and packs `[outputs, inputs]` arrays of one float type. It keeps none of them."""
+
+    def compile(self, forward: Callable[[Ops], Rows], shape: CacheShape, blocks: int) -> Program:
+        """`forward` returns the logits. It must issue the same operations on every call."""

@@ -1,0 +1,72 @@
+"""`Backend` and `Program` on the CPU."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from elinvar.backend.base import CacheShape, Choice, Draw, Floats, Ops, PackedMatrix, Quantization, Rows, Span
+from elinvar.backend.cpu import _kernels, machine, memory
+from elinvar.backend.cpu.isa import choose_kernel_set
+from elinvar.backend.cpu.recorder import Recorder, stored_outputs
+
+# Raise this whenever a change alters any bit of any answer, and renew the golden digests.
+ARITHMETIC_VERSION = 1
+
+_FLOAT_FORMATS = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
+
+
+class CpuProgram:
+    def __init__(
+        self, device: _kernels.Device, forward: Callable[[Ops], Rows], shape: CacheShape, blocks: int
+    ) -> None:
+        layout = _layout(shape)
+        self.cache = memory.reserve(blocks * _kernels.block_bytes(*layout))
+        self._program = _kernels.Program(device, self.cache, *layout)
+        recorder = Recorder(self._program, shape.head_dim)
+        self._logits = recorder.finish(forward(recorder))
+
+    def run(self, spans: Sequence[Span]) -> list[int]:
+        return self._program.run(spans)
+
+    def sample(self, draws: Sequence[Draw]) -> list[Choice]:
+        return self._program.sample(self._logits, draws)
+
+    def logits(self) -> Floats:
+        return self._program.read(self._logits)
+
+
+class CpuBackend:
+    arithmetic = f"cpu{ARITHMETIC_VERSION}"
+
+    def __init__(self, threads: int | None = None) -> None:
+        threads = threads or machine.usable_cores()
+        kernel_set = choose_kernel_set()
+        self.description = f"{kernel_set} kernels on {threads} thread{'s' * (threads > 1)}"
+        self._device = _kernels.Device(kernel_set, threads)
+        self._arena = memory.Arena()
+
+    def free_bytes(self) -> int:
+        return machine.available_memory()
+
+    def block_bytes(self, shape: CacheShape) -> int:
+        return _kernels.block_bytes(*_layout(shape))
+
+    def pack(
+        self, parts: Sequence[NDArray[Any]], quantization: Quantization, gated: bool = False
+    ) -> PackedMatrix:
+        source = _kernels.WeightFormat[_FLOAT_FORMATS[parts[0].dtype.name]]
+        target = source if quantization == "none" else _kernels.WeightFormat[quantization]
+        outputs, inputs = len(parts[0]) if gated else sum(map(len, parts)), parts[0].shape[1]
+        data = self._arena.take(_kernels.matrix_bytes(target, stored_outputs(outputs, gated), inputs))
+        rows = [np.require(part, requirements=("C", "A")).view(np.uint8) for part in parts]
+        self._device.pack(rows, source, inputs, gated, target, data)
+        return PackedMatrix(data, target.name, outputs, inputs, gated)
+
+    def compile(self, forward: Callable[[Ops], Rows], shape: CacheShape, blocks: int) -> CpuProgram:
+        return CpuProgram(self._device, forward, shape, blocks)
+
+
+def _layout(shape: CacheShape) -> tuple[_kernels.KvFormat, int, int, int]:
+    return _kernels.KvFormat[shape.dtype], shape.layers, shape.kv_heads, shape.head_dim

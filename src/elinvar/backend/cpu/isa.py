@@ -1,0 +1,31 @@
+"""Chooses the kernel set."""
+
+import logging
+import os
+
+from elinvar.backend.cpu import _kernels
+from elinvar.errors import SetupError
+
+_log = logging.getLogger(__name__)
+
+
+def choose_kernel_set() -> str:
+    """The fastest set, or the one in ELINVAR_ISA, once it has matched the scalar set here.
+
+    The check takes milliseconds, and catches a compiler or an emulator that changes a bit.
+    """
+    candidates = _kernels.supported_sets()
+    if forced := os.environ.get("ELINVAR_ISA"):
+        if forced not in candidates:
+            raise SetupError(
+                f"ELINVAR_ISA is {forced!r}, but this processor runs only {', '.join(candidates)}"
+            )
+        candidates = candidates[candidates.index(forced) :]
+    elif candidates == ["scalar"]:
+        _log.warning("This processor has neither AVX2 nor NEON dot products, so the slow scalar kernels run")
+    expected = _kernels.arithmetic_digest("scalar", 1)
+    for name in candidates[:-1]:
+        if _kernels.arithmetic_digest(name, 1) == expected:
+            return name
+        _log.warning("The %s kernels differ from the scalar ones on this machine, so slower ones run", name)
+    return "scalar"

@@ -1,0 +1,33 @@
+"""Large buffers on huge pages, which cost no memory until they are written."""
+
+import contextlib
+import mmap
+import sys
+
+import numpy as np
+from numpy.typing import NDArray
+
+_CACHE_LINE = 64
+_CHUNK_BYTES = 256 << 20
+
+
+def reserve(size: int) -> NDArray[np.uint8]:
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    if sys.platform == "linux":
+        # A kernel without huge pages refuses the hint, and everything still works.
+        with contextlib.suppress(OSError):
+            memory.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(memory, np.uint8)
+
+
+class Arena:
+    """Lays matrices end to end, so that they share huge pages."""
+
+    def __init__(self) -> None:
+        self._rest: NDArray[np.uint8] = np.empty(0, np.uint8)
+
+    def take(self, size: int) -> NDArray[np.uint8]:
+        if size > len(self._rest):
+            self._rest = reserve(max(size, _CHUNK_BYTES))
+        taken, self._rest = self._rest[:size], self._rest[size + -size % _CACHE_LINE :]
+        return taken

@@ -1,0 +1,83 @@
+"""The small files of a model's folder."""
+
+import json
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from elinvar.errors import SetupError
+
+SIDE_FILES = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+)
+"""Everything but the weights that is ever read."""
+
+
+def refuse_lfs_pointer(path: Path, head: bytes) -> None:
+    if head.startswith(b"version https://git-lfs"):
+        raise SetupError(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull` there")
+
+
+@dataclass(frozen=True)
+class ModelFolder:
+    path: Path
+
+    def read_text(self, name: str) -> str | None:
+        """None if there is no such file. Editors' byte-order marks and UTF-16 are understood."""
+        path = self.path / name
+        try:
+            data = path.read_bytes()
+            refuse_lfs_pointer(path, data)
+            return data.decode(json.detect_encoding(data))
+        except FileNotFoundError:
+            return None
+        except (OSError, UnicodeError) as error:
+            raise SetupError(f"{path} cannot be read: {error}") from error
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        """Empty if there is no such file."""
+        text = self.read_text(name)
+        try:
+            content = {} if text is None else json.loads(text)
+        except (ValueError, RecursionError) as error:
+            raise SetupError(f"{self.path / name} is not valid JSON ({error}); download it again") from error
+        if not isinstance(content, dict):
+            raise SetupError(f"{self.path / name} must hold a JSON object")
+        return content
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        if not (self.path / "config.json").exists():
+            raise SetupError(f"{self.path} has no config.json, so it is not a Hugging Face model folder")
+        return self.read_json("config.json")
+
+    @cached_property
+    def generation_config(self) -> dict[str, Any]:
+        return self.read_json("generation_config.json")
+
+    @cached_property
+    def tokenizer_config(self) -> dict[str, Any]:
+        return self.read_json("tokenizer_config.json")
+
+    def end_ids(self) -> set[int]:
+        """The end tokens that the two configurations name. The tokenizer may name another."""
+        found: set[int] = set()
+        for name, source in (
+            ("config.json", self.config),
+            ("generation_config.json", self.generation_config),
+        ):
+            value = source.get("eos_token_id")
+            ids = value if isinstance(value, list) else [] if value is None else [value]
+            if not all(isinstance(token, int) for token in ids):
+                raise SetupError(f"eos_token_id in {self.path / name} must be a token id or a list of them")
+            found.update(ids)
+        return found

@@ -1,0 +1,116 @@
+"""Safetensors files, mapped into memory.
+
+The safetensors library validates a file. Its arrays are copies, and keep the file resident too,
+so tensors are mapped here, and their pages are given back once they have been packed.
+"""
+
+import json
+import mmap
+import struct
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+
+from elinvar.checkpoint.folder import ModelFolder, refuse_lfs_pointer
+from elinvar.errors import SetupError
+
+SINGLE_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
+PACKED_FILE = "elinvar.safetensors"
+
+_DTYPES: dict[str, Any] = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16, "U8": np.uint8}
+_LENGTH = struct.Struct("<Q")
+_ALIGNMENT = 64
+
+
+class TensorFile:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            with path.open("rb") as file:
+                refuse_lfs_pointer(path, file.read(64))
+                with safe_open(path, "numpy"):
+                    self._memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        except FileNotFoundError as error:
+            raise SetupError(f"{path} is missing; download the model again") from error
+        except OSError as error:
+            raise SetupError(f"{path} cannot be read: {error}") from error
+        except SafetensorError as error:
+            raise SetupError(
+                f"{path} is cut off or damaged ({error}); download or convert it again"
+            ) from error
+        self._start = _LENGTH.size + _LENGTH.unpack_from(self._memory)[0]
+        self.entries: dict[str, Any] = json.loads(self._memory[_LENGTH.size : self._start])
+        self.metadata: dict[str, str] = self.entries.pop("__metadata__", None) or {}
+
+    def tensor(self, name: str) -> NDArray[Any]:
+        """A read-only view of the file."""
+        entry = self.entries.get(name)
+        if entry is None:
+            raise SetupError(f"{self.path} lacks the tensor {name}; download or convert it again")
+        if entry["dtype"] not in _DTYPES:
+            raise SetupError(f"{name} in {self.path} is {entry['dtype']}; use the bf16, fp16 or fp32 model")
+        begin, end = entry["data_offsets"]
+        data: NDArray[Any] = np.frombuffer(self._memory, np.uint8, end - begin, self._start + begin)
+        return data.view(np.dtype(_DTYPES[entry["dtype"]])).reshape(tuple(entry["shape"]))
+
+    def release(self) -> None:
+        """Takes the pages read so far out of this process's memory. Views stay valid."""
+        self._memory.madvise(mmap.MADV_DONTNEED)
+
+
+class Checkpoint:
+    """The tensors of one file or of several shards. Where there is an index, it decides."""
+
+    def __init__(self, folder: ModelFolder) -> None:
+        self.path = folder.path
+        if (folder.path / INDEX_FILE).exists():
+            owners = folder.read_json(INDEX_FILE).get("weight_map")
+            if not isinstance(owners, dict) or not all(isinstance(name, str) for name in owners.values()):
+                raise SetupError(f"{folder.path / INDEX_FILE} has no weight_map; download it again")
+            shards = {name: TensorFile(folder.path / name) for name in set(owners.values())}
+            self._files = {tensor: shards[name] for tensor, name in owners.items()}
+        elif (folder.path / SINGLE_FILE).exists():
+            single = TensorFile(folder.path / SINGLE_FILE)
+            self._files = dict.fromkeys(single.entries, single)
+        else:
+            raise SetupError(
+                f"{folder.path} has neither {SINGLE_FILE} nor {INDEX_FILE}; pickled weights (.bin, .pth) can "
+                "run code and are never loaded, so save the model with Transformers' save_pretrained"
+            )
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._files
+
+    def tensor(self, name: str) -> NDArray[Any]:
+        if name not in self._files:
+            raise SetupError(f"the weights in {self.path} lack the tensor {name}; download them again")
+        return self._files[name].tensor(name)
+
+    def release(self) -> None:
+        for file in set(self._files.values()):
+            file.release()
+
+
+def write_aligned(path: Path, tensors: Mapping[str, NDArray[np.uint8]], metadata: Mapping[str, str]) -> None:
+    """Writes byte tensors in the given order, starting on a cache line.
+
+    The library's writer would sort them and align them to 8 bytes, and every vector load from the
+    mapped file would then straddle two lines.
+    """
+    header: dict[str, object] = {"__metadata__": dict(metadata)}
+    end = 0
+    for name, data in tensors.items():
+        header[name] = {"dtype": "U8", "shape": [data.size], "data_offsets": [end, end + data.size]}
+        end += data.size
+    encoded = json.dumps(header).encode()
+    encoded += b" " * (-(_LENGTH.size + len(encoded)) % _ALIGNMENT)
+    with path.open("wb") as file:
+        file.write(_LENGTH.pack(len(encoded)) + encoded)
+        for data in tensors.values():
+            file.write(data.data)

@@ -1,0 +1,73 @@
+"""elinvar chat"""
+
+import contextlib
+import sys
+from dataclasses import asdict
+from typing import Any
+
+from elinvar.cli.flags import EngineFlags, Sampling, SamplingFlags
+from elinvar.cli.terminal import print_answer
+from elinvar.engine.llm import LLM
+from elinvar.engine.options import DEFAULT_MODEL, EngineOptions
+from elinvar.errors import ElinvarError
+from elinvar.sampling.params import SamplingParams
+
+# The API's defaults sample the raw distribution, whose tail makes a small model ramble.
+_FOR_A_PERSON: dict[str, Any] = {"temperature": 0.6, "top_p": 0.9, "repetition_penalty": 1.05}
+
+
+def chat(
+    model: str = DEFAULT_MODEL,
+    *,
+    system: str | None = None,
+    sampling: SamplingFlags = None,
+    engine: EngineFlags = None,
+) -> None:
+    """Talk to a model in the terminal.
+
+    Args:
+        model: A Hugging Face id or a folder.
+        system: A system message to begin with.
+    """
+    engine = engine or EngineOptions()
+    settings = ({} if engine.generation_config else _FOR_A_PERSON) | (sampling or Sampling()).given()
+    SamplingParams(**settings)  # A bad flag should not have to wait for the model.
+    llm = LLM(model, **asdict(engine))
+    params = llm.sampling_params(**settings)
+    with contextlib.suppress(ImportError):
+        import readline  # noqa: F401 - gives `input` editing and history.
+
+    shown = ", ".join(f"{name} {getattr(params, name)}" for name in _FOR_A_PERSON | settings)
+    _note(f"{model} with {shown}\nCtrl-C stops an answer, /clear starts again, and /exit or Ctrl-D leaves.")
+    opening = [{"role": "system", "content": system}] if system else []
+    history = opening
+    while (line := _ask()) not in (None, "/exit", "/quit"):
+        if line == "/clear":
+            history = opening
+        elif line:
+            history = _take_turn(llm, params, history, line)
+
+
+def _take_turn(
+    llm: LLM, params: SamplingParams, history: list[dict[str, str]], line: str
+) -> list[dict[str, str]]:
+    asked = [*history, {"role": "user", "content": line}]
+    pieces: list[str] = []
+    try:
+        _note(print_answer(llm.stream_chat(asked, params), pieces))
+    except KeyboardInterrupt:
+        _note("[stopped]")
+    except ElinvarError as error:
+        _note(f"[{error}; /clear starts again]")
+    return [*asked, {"role": "assistant", "content": "".join(pieces)}] if pieces else history
+
+
+def _ask() -> str | None:
+    try:
+        return input("\n> " if sys.stdin.isatty() else "").strip()
+    except EOFError:
+        return None
+
+
+def _note(text: str) -> None:
+    print(f"\x1b[2m{text}\x1b[0m" if sys.stderr.isatty() else text, file=sys.stderr)

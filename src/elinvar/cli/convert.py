@@ -1,0 +1,33 @@
+"""elinvar convert"""
+
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from elinvar.backend.base import Quantization
+from elinvar.engine.options import EngineOptions
+from elinvar.tools.convert import convert_model
+
+
+def convert(
+    model: str,
+    *,
+    output: Annotated[Path, Parameter(name=["--output", "-o"])],
+    quantization: Quantization = "none",
+    revision: str | None = None,
+    threads: int | None = None,
+) -> None:
+    """Quantize and pack a model once. Serving the folder gives the same bits as quantizing at start-up.
+
+    Args:
+        model: A Hugging Face id or a folder.
+        output: The folder to create.
+        quantization: The weights' format; none only repacks them.
+        revision: A branch, tag or commit of a hub model.
+        threads: Kernel threads.
+    """
+    size = convert_model(
+        model, output, EngineOptions(quantization=quantization, revision=revision, threads=threads)
+    )
+    print(f"Wrote {output} ({size / 1e6:,.0f} MB, --quantization {quantization})")

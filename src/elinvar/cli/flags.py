@@ -1,0 +1,55 @@
+"""Groups of flags that several commands share."""
+
+from dataclasses import asdict, dataclass
+from typing import Annotated, Any
+
+from cyclopts import Parameter
+
+from elinvar.engine.options import EngineOptions
+
+EngineFlags = Annotated[EngineOptions | None, Parameter(name="*", group="Engine")]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    temperature: float | None = None
+    """0 always takes the likeliest token."""
+    top_k: int | None = None
+    """Keep this many of the likeliest tokens."""
+    top_p: float | None = None
+    """Keep the fewest likeliest tokens whose probabilities add up to this."""
+    min_p: float | None = None
+    """Drop tokens less likely than this share of the likeliest."""
+    typical_p: float | None = None
+    """Keep this much probability, from the most typical tokens."""
+    repetition_penalty: float | None = None
+    """Shrinks the logits of tokens that have occurred by this factor."""
+    presence_penalty: float | None = None
+    """Subtracted from the logit of each token in the answer."""
+    frequency_penalty: float | None = None
+    """Subtracted from a token's logit for each time that it is in the answer."""
+    logit_bias: dict[str, float] | None = None
+    """Added to a token's logit, as in --logit-bias.198=-100."""
+    seed: int | None = None
+    """Repeats an earlier answer."""
+    max_tokens: int | None = None
+    """The most tokens in an answer. By default, up to the context limit."""
+    min_tokens: int | None = None
+    """The fewest tokens in an answer."""
+    stop: Annotated[list[str] | None, Parameter(allow_leading_hyphen=True, json_list=False)] = None
+    """A string that ends the answer; may be repeated."""
+    stop_token_ids: list[int] | None = None
+    """A token that ends the answer; may be repeated."""
+    ignore_eos: Annotated[bool | None, Parameter(negative=())] = None
+    """Go on after the model's end token."""
+
+    def given(self) -> dict[str, Any]:
+        given = {name: value for name, value in asdict(self).items() if value is not None}
+        if self.logit_bias:
+            given["logit_bias"] = {
+                int(key) if key.isdecimal() else key: bias for key, bias in self.logit_bias.items()
+            }
+        return given
+
+
+SamplingFlags = Annotated[Sampling | None, Parameter(name="*", group="Sampling")]

@@ -1,0 +1,43 @@
+"""The `elinvar` command."""
+
+import logging
+import os
+import sys
+
+import cyclopts
+
+import elinvar
+from elinvar.errors import ElinvarError
+
+app = cyclopts.App(
+    name="elinvar",
+    help="Serve language models, with the same bits for a request whatever else is running.",
+    help_epilogue="Every flag is also an environment variable: --max-num-seqs is ELINVAR_MAX_NUM_SEQS.",
+    version=elinvar.__version__,
+    config=cyclopts.config.Env("ELINVAR_", command=False, show=False),
+    default_parameter=cyclopts.Parameter(negative_iterable=(), negative_none=()),
+    result_action="return_value",
+)
+# Named as text, so that a command imports only what it needs.
+app.command("elinvar.cli.serve:serve", help="Serve a model over HTTP.")
+app.command("elinvar.cli.chat:chat", help="Talk to a model in the terminal.")
+app.command("elinvar.cli.generate:generate", help="Print one answer.")
+app.command("elinvar.cli.convert:convert", help="Quantize and pack a model once, for instant starts.")
+app.command("elinvar.cli.bench:bench", help="Measure any OpenAI-compatible server.")
+
+
+def main() -> None:
+    # Kubernetes describes a Service named elinvar in variables such as ELINVAR_PORT=tcp://10.0.0.1:80.
+    for name, value in list(os.environ.items()):
+        if name.startswith("ELINVAR_") and value.startswith(("tcp://", "udp://")):
+            del os.environ[name]
+    logging.basicConfig(format="%(message)s")
+    try:
+        app()
+    except ElinvarError as error:
+        sys.exit(f"elinvar: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except BrokenPipeError:
+        # The reader has had enough, as `head` does. Python would complain again when it flushes.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

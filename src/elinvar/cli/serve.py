@@ -1,0 +1,37 @@
+"""elinvar serve"""
+
+import json
+import shlex
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from elinvar.api import server
+from elinvar.api.server import ServerOptions
+from elinvar.api.service import Limits, Service
+from elinvar.cli.flags import EngineFlags
+from elinvar.engine.options import DEFAULT_MODEL, EngineOptions
+
+
+def serve(
+    model: str = DEFAULT_MODEL,
+    *,
+    options: Annotated[ServerOptions | None, Parameter(name="*", group="Server")] = None,
+    engine: EngineFlags = None,
+    limits: Annotated[Limits | None, Parameter(name="*", group="Limits")] = None,
+) -> None:
+    """Serve a model over HTTP.
+
+    Args:
+        model: A Hugging Face id or a folder.
+    """
+    server.serve(model, options or ServerOptions(), engine or EngineOptions(), limits or Limits(), _announce)
+
+
+def _announce(service: Service, url: str) -> None:
+    if service.resolver.has_chat_template:
+        path, body = "chat/completions", json.dumps({"messages": [{"role": "user", "content": "Hello!"}]})
+    else:
+        path, body = "completions", json.dumps({"prompt": "Once upon a time"})
+    print(f"Serving {service.name} at {url} ({service.resolver.info.description})")
+    print(f"Try: curl {url}/v1/{path} -H 'Content-Type: application/json' -d {shlex.quote(body)}", flush=True)

@@ -1,0 +1,35 @@
+"""Prints an answer as it arrives."""
+
+import re
+import sys
+import time
+from collections.abc import Generator
+from contextlib import closing
+
+from elinvar.engine.events import Event
+from elinvar.errors import ElinvarError
+
+# A terminal would obey these, and the model's text must stay text.
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def print_answer(events: Generator[Event, None, None], pieces: list[str]) -> str:
+    """Adds the text to `pieces`, which keep it after Ctrl-C, and returns a line on how it ended."""
+    started = time.perf_counter()
+    with closing(events):
+        try:
+            for event in events:
+                pieces.append(event.text)
+                print(_escaped(event.text) if sys.stdout.isatty() else event.text, end="", flush=True)
+        finally:
+            print(flush=True)
+    if event.finish_reason == "error":
+        raise ElinvarError(f"generation failed: {event.stop_reason}")
+    count = len(pieces) - (event.token_id is None)
+    speed = count / (time.perf_counter() - started)
+    ending = f"{event.finish_reason} ({event.stop_reason!r})"
+    return f"[{count} tokens, {speed:.0f} a second; {ending}; seed {event.seed}]"
+
+
+def _escaped(text: str) -> str:
+    return _CONTROLS.sub(lambda control: f"\\x{ord(control[0]):02x}", text)

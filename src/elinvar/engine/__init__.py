@@ -1,0 +1,1 @@
+"""Requests, the scheduler, the step, and the two fronts that run it."""

@@ -1,0 +1,79 @@
+"""One sample's answer: the one place that decides its text, and when and why it ends."""
+
+from dataclasses import dataclass
+
+from elinvar.backend.base import Draw
+from elinvar.engine.events import Event, FinishReason, Logprob, Request
+from elinvar.sampling.rules import LogitRules
+from elinvar.sampling.seeds import derived_seed
+from elinvar.text.detokenizer import Detokenizer
+from elinvar.text.stops import StopScanner
+from elinvar.text.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Language:
+    """What all answers of one model have in common."""
+
+    tokenizer: Tokenizer
+    end_ids: frozenset[int]
+    textless_ids: tuple[int, ...]
+    max_model_len: int
+
+    @classmethod
+    def of(cls, tokenizer: Tokenizer, vocab_size: int, max_model_len: int) -> "Language":
+        end_ids = frozenset(token for token in tokenizer.end_ids if 0 <= token < vocab_size)
+        textless = tuple(token for token in range(vocab_size) if tokenizer.piece(token) is None)
+        return cls(tokenizer, end_ids, textless, max_model_len)
+
+
+class Answer:
+    """Its state is a function of the request and of the tokens accepted so far."""
+
+    def __init__(self, request: Request, index: int, language: Language) -> None:
+        params = self._params = request.params
+        self.length = 0
+        self._index = index
+        self._seed = derived_seed(request.seed, index)
+        self._rules = LogitRules(
+            params, self._seed, request.prompt, language.textless_ids, request.bad_sequences
+        )
+        self._detokenizer = Detokenizer(language.tokenizer, params.skip_special_tokens, request.prompt)
+        self._stops = StopScanner(params.stop, params.include_stop_str_in_output)
+        self._end_ids = {*params.stop_token_ids, *(() if params.ignore_eos else language.end_ids)}
+        self._needs_visible_text = not request.allow_empty
+        self.limit = language.max_model_len - len(request.prompt)
+        self._limit_name = "max_model_len"
+        if params.max_tokens is not None and params.max_tokens <= self.limit:
+            self.limit, self._limit_name = params.max_tokens, "max_tokens"
+
+    def draw(self, row: int) -> Draw:
+        too_early = self._needs_visible_text or self.length < self._params.min_tokens
+        return self._rules.draw(row, forbidden=self._end_ids if too_early else ())
+
+    def accept(self, token: int, logprob: Logprob | None) -> Event:
+        self.length += 1
+        self._rules.accept(token)
+        is_end = token in self._end_ids
+        is_last = is_end or self.length == self.limit
+        text = "" if is_end and not self._params.include_stop_str_in_output else self._detokenizer.push(token)
+        if is_last:
+            text += self._detokenizer.flush()
+        if self._needs_visible_text and any(letter.isprintable() and not letter.isspace() for letter in text):
+            self._needs_visible_text = False
+
+        text, stop = self._stops.push(text, armed=self.length >= self._params.min_tokens)
+        event = Event(index=self._index, seed=self._seed, token_id=token, text=text, logprob=logprob)
+        if stop is not None:
+            event.finish_reason, event.stop_reason = "stop", stop
+        elif is_last:
+            event.text += self._stops.flush()
+            event.finish_reason, event.stop_reason = (
+                ("stop", token) if is_end else ("length", self._limit_name)
+            )
+        return event
+
+    def end(self, reason: FinishReason, detail: str | None = None) -> Event:
+        """Ends the answer without a token, and releases any text that was held back."""
+        text = self._stops.flush() + self._detokenizer.flush()
+        return Event(index=self._index, seed=self._seed, text=text, finish_reason=reason, stop_reason=detail)

@@ -1,0 +1,84 @@
+"""The KV cache's blocks, and the prefix cache over them."""
+
+import hashlib
+from array import array
+from collections import OrderedDict
+from collections.abc import Sequence
+
+
+def block_key(parent: bytes, tokens: Sequence[int]) -> bytes:
+    """Names a full block by all that comes before it. Nobody can craft a collision of this hash,
+    so a hit needs no comparison of tokens."""
+    return hashlib.blake2b(parent + array("i", tokens).tobytes(), digest_size=32).digest()
+
+
+class BlockPool:
+    """A block is in use, idle (unused, but still findable by its key), or blank.
+
+    Once `max_idle` blocks are idle, the oldest is overwritten before new memory is touched.
+    """
+
+    def __init__(self, size: int, max_idle: int) -> None:
+        self.size = size
+        self._max_idle = max_idle
+        self._users: dict[int, int] = {}
+        self._idle: OrderedDict[int, None] = OrderedDict()
+        self._blank: list[int] = []
+        self._touched = 0
+        self._block_of: dict[bytes, int] = {}
+        self._key_of: dict[int, bytes] = {}
+
+    @property
+    def used(self) -> int:
+        return len(self._users)
+
+    @property
+    def free(self) -> int:
+        return self.size - len(self._users)
+
+    def find(self, key: bytes) -> int | None:
+        return self._block_of.get(key)
+
+    def in_use(self, block: int) -> bool:
+        return block in self._users
+
+    def allocate(self) -> int:
+        """There must be a free block."""
+        if self._blank:
+            block = self._blank.pop()
+        elif self._touched < self.size and len(self._idle) <= self._max_idle:
+            block = self._touched
+            self._touched += 1
+        else:
+            block, _ = self._idle.popitem(last=False)
+            self.unpublish(block)
+        self._users[block] = 1
+        return block
+
+    def share(self, block: int) -> None:
+        """Takes a block that `find` returned."""
+        self._idle.pop(block, None)
+        self._users[block] = self._users.get(block, 0) + 1
+
+    def publish(self, block: int, key: bytes) -> None:
+        """Offers a full block, which must never be written again."""
+        if key not in self._block_of:
+            self._block_of[key] = block
+            self._key_of[block] = key
+
+    def unpublish(self, block: int) -> None:
+        if (key := self._key_of.pop(block, None)) is not None:
+            del self._block_of[key]
+
+    def release(self, blocks: Sequence[int], keep: bool) -> None:
+        """Tails go idle first, so they are overwritten before the heads that they depend on."""
+        for block in reversed(blocks):
+            self._users[block] -= 1
+            if self._users[block]:
+                continue
+            del self._users[block]
+            if keep and block in self._key_of:
+                self._idle[block] = None
+            else:
+                self.unpublish(block)
+                self._blank.append(block)

@@ -1,0 +1,98 @@
+"""Loads a model, sizes the KV cache, and puts an engine together."""
+
+import logging
+
+from elinvar.backend.base import BLOCK_SIZE, Backend, CacheShape
+from elinvar.backend.cpu import CpuBackend
+from elinvar.checkpoint.folder import ModelFolder
+from elinvar.engine.answer import Language
+from elinvar.engine.blocks import BlockPool
+from elinvar.engine.core import Engine
+from elinvar.engine.events import EngineInfo
+from elinvar.engine.options import EngineOptions
+from elinvar.engine.pacer import Pacer
+from elinvar.engine.scheduler import Scheduler
+from elinvar.errors import SetupError
+from elinvar.model.config import DecoderConfig
+from elinvar.model.loader import OnProgress, load_model, read_config
+from elinvar.text.tokenizer import Tokenizer
+
+_log = logging.getLogger(__name__)
+
+# Unless its size is given, the cache keeps this many full contexts of finished requests.
+_IDLE_CONTEXTS = 2
+# Attention multiplies floats, which is about this much slower than a quantized linear layer.
+_ATTENTION_SLOWNESS = 3
+
+
+def build_engine(folder: ModelFolder, options: EngineOptions, on_progress: OnProgress) -> Engine:
+    config = read_config(folder)
+    if (options.max_model_len or 0) > config.max_positions:
+        raise SetupError(
+            f"--max-model-len is {options.max_model_len}, but the model's limit is {config.max_positions}"
+        )
+    tokenizer = Tokenizer(folder)
+    backend: Backend = CpuBackend(options.threads)
+    model = load_model(folder, backend, options.quantization, on_progress)
+    quantization = model.weights.quantization
+
+    shape = CacheShape(options.kv_cache_dtype, config.layers, config.kv_heads, config.head_dim)
+    blocks = _pool_blocks(options, config, backend.free_bytes(), backend.block_bytes(shape))
+    context = _context_limit(options, config, blocks * BLOCK_SIZE)
+    try:
+        program = backend.compile(model.decoder.forward, shape, blocks)
+    except ValueError as error:
+        raise SetupError(f"the model in {folder.path} cannot be run: {error}") from error
+
+    pool = BlockPool(
+        blocks, max_idle=blocks if options.kv_cache_tokens else _IDLE_CONTEXTS * context // BLOCK_SIZE
+    )
+    attention = (
+        2
+        * config.layers
+        * config.heads
+        * config.head_dim
+        * (1 if quantization == "none" else _ATTENTION_SLOWNESS)
+    )
+    scheduler = Scheduler(options, pool, Pacer(parity=config.layer_weights / attention))
+    weights = "unquantized" if quantization == "none" else quantization
+    info = EngineInfo(
+        fingerprint=f"elinvar-{backend.arithmetic}-w.{quantization}-kv.{shape.dtype}-{model.digest}",
+        vocab_size=config.vocab_size,
+        max_model_len=context,
+        kv_cache_tokens=blocks * BLOCK_SIZE,
+        description=f"{weights} weights, {backend.description}, context {context:,}",
+    )
+    return Engine(program, scheduler, Language.of(tokenizer, config.vocab_size, context), options, info)
+
+
+def _pool_blocks(options: EngineOptions, config: DecoderConfig, free: int, block_bytes: int) -> int:
+    context_blocks = -(-(options.max_model_len or config.max_positions) // BLOCK_SIZE)
+    if options.kv_cache_tokens:
+        blocks = -(-options.kv_cache_tokens // BLOCK_SIZE)
+    else:
+        blocks = min(
+            free // 2 // block_bytes,
+            options.max_num_seqs * (context_blocks + 1) + _IDLE_CONTEXTS * context_blocks,
+        )
+        blocks = max(blocks, context_blocks if options.max_model_len else 1)
+    if blocks * block_bytes > free:
+        raise SetupError(
+            f"a KV cache of {blocks * BLOCK_SIZE:,} tokens needs {blocks * block_bytes / 1e9:.1f} GB "
+            "of memory and "
+            f"{free / 1e9:.1f} GB is free; lower --kv-cache-tokens or --max-model-len"
+        )
+    return blocks
+
+
+def _context_limit(options: EngineOptions, config: DecoderConfig, pool_tokens: int) -> int:
+    """Any request that is accepted must fit the pool alone, or it would wait for ever."""
+    context = options.max_model_len or config.max_positions
+    if context <= pool_tokens:
+        return context
+    if options.max_model_len:
+        raise SetupError(f"--max-model-len is {context}, but --kv-cache-tokens holds only {pool_tokens}")
+    _log.warning(
+        "The KV cache holds %d tokens, so the context is limited to that instead of %d", pool_tokens, context
+    )
+    return pool_tokens

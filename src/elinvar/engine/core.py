@@ -1,0 +1,170 @@
+"""The step: schedule, run the model, sample, and finish. Both fronts run this."""
+
+import bisect
+import itertools
+import time
+from collections import defaultdict
+from typing import TypeAlias
+
+from elinvar.backend.base import NOT_FINITE, Draw, Program, Span
+from elinvar.engine.answer import Answer, Language
+from elinvar.engine.events import EngineInfo, Event, Logprob, Request, Stats
+from elinvar.engine.options import EngineOptions
+from elinvar.engine.scheduler import Scheduler, Work
+from elinvar.engine.sequence import Sequence
+from elinvar.engine.speculation import Drafter
+
+Events: TypeAlias = list[tuple[int, Event]]
+"""Each event with the id of its request."""
+
+_NUMERICAL_FAULT = "the model computed a value that is not finite, or too large for the KV cache"
+_NOTHING_ALLOWED = "the sampling settings forbid every token"
+
+
+class Engine:
+    def __init__(
+        self,
+        program: Program,
+        scheduler: Scheduler,
+        language: Language,
+        options: EngineOptions,
+        info: EngineInfo,
+    ) -> None:
+        self.info = info
+        self.program = program
+        self.language = language
+        self._scheduler = scheduler
+        self._options = options
+        self._requests: dict[int, Request] = {}
+        self._answers: dict[int, dict[Sequence, Answer]] = defaultdict(dict)
+        self._events: Events = []
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._requests)
+
+    @property
+    def stats(self) -> Stats:
+        return self._scheduler.stats
+
+    def add(self, request_id: int, request: Request) -> None:
+        # Without the prefix cache, the samples of one request still share their prompt.
+        salt = b"" if self._options.enable_prefix_caching else b"request %d" % request_id
+        scores: list[Logprob] | None = None if request.params.prompt_logprobs is None else []
+        self._requests[request_id] = request
+        for index in range(request.params.n):
+            answer, length = Answer(request, index, self.language), len(request.prompt)
+            drafter = Drafter() if self._options.speculate else None
+            sequence = Sequence(
+                request_id, list(request.prompt), length, length + answer.limit, salt, scores, drafter
+            )
+            self._answers[request_id][sequence] = answer
+            self._scheduler.add(sequence)
+
+    def cancel(self, request_id: int) -> Events:
+        for sequence, answer in list(self._answers.get(request_id, {}).items()):
+            self._emit(sequence, answer.end("cancelled"))
+        return self._take_events()
+
+    def step(self) -> Events:
+        """The engine must be busy."""
+        plan = self._scheduler.schedule()
+        spans = [work.span() for work in plan]
+        started = time.perf_counter()
+        faults = self.program.run(spans)
+        self._scheduler.observe(plan, time.perf_counter() - started)
+
+        failed = _faulty_work(plan, spans, faults) if faults else set()
+        ready: list[tuple[Work, int]] = []
+        rows = itertools.accumulate((span.outputs for span in spans), initial=0)
+        for index, (work, span, row) in enumerate(zip(plan, spans, rows, strict=False)):
+            sequence = work.sequence
+            if index in failed or (sequence.is_scoring and not self._score_prompt(span, row, sequence)):
+                self._fail(sequence, _NUMERICAL_FAULT)
+                continue
+            self._scheduler.advance(sequence, work.count)
+            if sequence.remaining:
+                continue
+            if sequence.max_length == sequence.prompt_length:
+                self._emit(sequence, self._answer(sequence).end("length", "max_tokens"))
+            else:
+                ready.append((work, row + span.outputs - len(work.draft) - 1))
+        self._sample(ready)
+        return self._take_events()
+
+    def _score_prompt(self, span: Span, row: int, sequence: Sequence) -> bool:
+        """Returns whether the logits were finite."""
+        scores, alternatives = (
+            sequence.prompt_scores,
+            self._requests[sequence.request_id].params.prompt_logprobs,
+        )
+        assert scores is not None and alternatives is not None
+        end = span.position + len(span.tokens)
+        draws = [
+            Draw(
+                row + span.outputs - (end - position),
+                sequence.tokens[position + 1],
+                alternatives=alternatives,
+            )
+            for position in range(len(scores), min(end, sequence.prompt_length - 1))
+        ]
+        for token, logprob, top in self.program.sample(draws):
+            if token == NOT_FINITE:
+                return False
+            scores.append(Logprob(token, logprob, top))
+        return True
+
+    def _sample(self, ready: list[tuple[Work, int]]) -> None:
+        """Draws each sequence's token from its row. Where a draft guessed that token, the next row
+        holds exactly the logits that a later step would have computed, so it is drawn from too."""
+        depth = 0
+        while ready:
+            draws = [self._answer(work.sequence).draw(row + depth) for work, row in ready]
+            guessed = []
+            for (work, row), draw, (token, logprob, top) in zip(
+                ready, draws, self.program.sample(draws), strict=True
+            ):
+                sequence = work.sequence
+                if token < 0:
+                    self._fail(sequence, _NUMERICAL_FAULT if token == NOT_FINITE else _NOTHING_ALLOWED)
+                    continue
+                event = self._answer(sequence).accept(
+                    token, Logprob(token, logprob, top) if draw.alternatives >= 0 else None
+                )
+                self._emit(sequence, event)
+                sequence.tokens.append(token)
+                if event.finish_reason is None and depth < len(work.draft) and work.draft[depth] == token:
+                    self._scheduler.advance(sequence, 1)
+                    guessed.append((work, row))
+                elif work.draft and sequence.drafter:
+                    sequence.drafter.observe(len(work.draft), depth)
+                    self.stats.drafted_tokens += len(work.draft)
+                    self.stats.accepted_drafts += depth
+            ready, depth = guessed, depth + 1
+
+    def _answer(self, sequence: Sequence) -> Answer:
+        return self._answers[sequence.request_id][sequence]
+
+    def _fail(self, sequence: Sequence, cause: str) -> None:
+        self._emit(sequence, self._answer(sequence).end("error", cause))
+
+    def _emit(self, sequence: Sequence, event: Event) -> None:
+        if not sequence.is_streaming and event.finish_reason not in ("error", "cancelled"):
+            event.cached_tokens, event.prompt_logprobs = sequence.cached_tokens or 0, sequence.prompt_scores
+        self._events.append((sequence.request_id, event))
+        if event.finish_reason is not None:
+            self._scheduler.remove(sequence, faulty=event.finish_reason == "error")
+            del self._answers[sequence.request_id][sequence]
+            if not self._answers[sequence.request_id]:
+                del self._answers[sequence.request_id], self._requests[sequence.request_id]
+
+    def _take_events(self) -> Events:
+        events, self._events = self._events, []
+        return events
+
+
+def _faulty_work(plan: list[Work], spans: list[Span], faults: list[int]) -> set[int]:
+    """A fault in a drafted token counts only if that token is accepted, and then its logits show it."""
+    starts = list(itertools.accumulate((len(span.tokens) for span in spans), initial=0))
+    owners = ((bisect.bisect(starts, fault) - 1, fault) for fault in faults)
+    return {owner for owner, fault in owners if fault - starts[owner] < plan[owner].count}

@@ -1,0 +1,75 @@
+"""What goes into the engine, and what comes out."""
+
+from typing import Literal, TypeAlias
+
+import msgspec
+
+from elinvar.sampling.params import SamplingParams
+
+FinishReason: TypeAlias = Literal["stop", "length", "cancelled", "error"]
+
+
+class Request(msgspec.Struct, frozen=True, kw_only=True):
+    """A resolved request. Nothing outside it has a say in its answer."""
+
+    prompt: list[int]
+    params: SamplingParams
+    seed: int
+    allow_empty: bool
+    bad_sequences: list[list[int]] = []
+
+
+class Logprob(msgspec.Struct, frozen=True, array_like=True):
+    """A token's log-probability, and the likeliest tokens in its place with theirs, best first."""
+
+    token_id: int
+    logprob: float
+    top: list[tuple[int, float]]
+
+
+class Event(msgspec.Struct, kw_only=True, omit_defaults=True):
+    """One token of one sample. The last event of a sample, and no other, has a `finish_reason`."""
+
+    index: int
+    """Which of the request's `n` samples this is."""
+    seed: int
+    """Replays this sample alone."""
+    token_id: int | None = None
+    """None only after an error, a cancellation or `max_tokens` 0."""
+    text: str = ""
+    """The text that became final with this token."""
+    logprob: Logprob | None = None
+    finish_reason: FinishReason | None = None
+    stop_reason: int | str | None = None
+    """For "stop", the end token or the stop string. For "length", "max_tokens" or "max_model_len".
+    For "error", what went wrong."""
+    prompt_logprobs: list[Logprob] | None = None
+    """On a sample's first event: the prompt's tokens from the second on."""
+    cached_tokens: int = 0
+    """On a sample's first event: prompt tokens that came from the cache. This alone varies."""
+
+
+class Stats(msgspec.Struct, array_like=True):
+    """The engine's state after a step, and its totals so far."""
+
+    running: int = 0
+    waiting: int = 0
+    used_blocks: int = 0
+    total_blocks: int = 0
+    steps: int = 0
+    mixed_steps: int = 0
+    """Steps that both read a prompt and continued an answer."""
+    preemptions: int = 0
+    cached_tokens: int = 0
+    drafted_tokens: int = 0
+    accepted_drafts: int = 0
+
+
+class EngineInfo(msgspec.Struct, frozen=True, kw_only=True):
+    """What the engine settled on when it started."""
+
+    fingerprint: str
+    vocab_size: int
+    max_model_len: int
+    kv_cache_tokens: int
+    description: str

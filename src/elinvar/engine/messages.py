@@ -1,0 +1,81 @@
+"""What the staged front and its worker say to each other."""
+
+import struct
+from typing import Generic, TypeAlias, TypeVar
+
+import msgspec
+
+from elinvar.engine.events import EngineInfo, Event, Request, Stats
+from elinvar.engine.options import EngineOptions
+
+
+class _Message(msgspec.Struct, tag=True, array_like=True):
+    pass
+
+
+class Load(_Message):
+    folder: str
+    options: EngineOptions
+
+
+class Submit(_Message):
+    requests: list[tuple[int, Request]]
+
+
+class Cancel(_Message):
+    request_ids: list[int]
+
+
+class Loading(_Message):
+    fraction: float
+
+
+class Warned(_Message):
+    text: str
+
+
+class Ready(_Message):
+    info: EngineInfo
+
+
+class Refused(_Message):
+    """The engine could not start."""
+
+    cause: str
+
+
+class Stepped(_Message):
+    events: list[tuple[int, Event]]
+    stats: Stats
+
+
+Command: TypeAlias = Load | Submit | Cancel
+Report: TypeAlias = Loading | Warned | Ready | Refused | Stepped
+
+_LENGTH = struct.Struct("<I")
+_encoder = msgspec.msgpack.Encoder()
+_T = TypeVar("_T")
+
+
+def frame(message: Command | Report) -> bytes:
+    body = _encoder.encode(message)
+    return _LENGTH.pack(len(body)) + body
+
+
+class Unframer(Generic[_T]):
+    """Cuts a stream of bytes back into messages."""
+
+    def __init__(self, kind: object) -> None:
+        self._decoder: msgspec.msgpack.Decoder[_T] = msgspec.msgpack.Decoder(kind)
+        self._buffer = bytearray()
+
+    def feed(self, data: bytes) -> list[_T]:
+        self._buffer += data
+        messages = []
+        while len(self._buffer) >= _LENGTH.size:
+            end = _LENGTH.size + _LENGTH.unpack_from(self._buffer)[0]
+            if len(self._buffer) < end:
+                break
+            messages.append(self._decoder.decode(self._buffer[_LENGTH.size : end]))
+            del self._buffer[:end]
+        return messages

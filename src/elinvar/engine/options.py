@@ -1,0 +1,75 @@
+"""The engine's settings: flags on the command line, and keyword arguments of LLM and AsyncLLM."""
+
+from dataclasses import dataclass, fields
+from typing import Literal, get_args, get_origin
+
+from elinvar.backend.base import BLOCK_SIZE, KvDtype, Quantization
+from elinvar.errors import SetupError
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+_RANGES = {
+    "threads": (1, 1024),
+    "max_model_len": (2, 2**24),
+    "max_num_seqs": (1, 2**15),
+    "max_num_batched_tokens": (1, 2**16),
+    "kv_cache_tokens": (BLOCK_SIZE, 2**31),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineOptions:
+    revision: str | None = None
+    """A branch, tag or commit of a hub model."""
+    quantization: Quantization | None = None
+    """Quantize the weights while loading. By default they stay as they are stored."""
+    kv_cache_dtype: KvDtype = "f16"
+    """How keys and values are stored."""
+    threads: int | None = None
+    """Kernel threads. By default, one for each physical core that this process may use."""
+    max_model_len: int | None = None
+    """The most tokens in a prompt and its answer. By default, the model's own limit."""
+    max_num_seqs: int = 256
+    """The most sequences that run at once."""
+    max_num_batched_tokens: int = 384
+    """The most tokens in one step."""
+    kv_cache_tokens: int | None = None
+    """The size of the KV cache. By default it may grow to half of the free memory."""
+    enable_prefix_caching: bool = True
+    """Reuse the keys and values of earlier prompts that begin alike."""
+    prefill_policy: Literal["shortest", "fair"] = "shortest"
+    """Read the shortest waiting prompt first, or all of them in turns."""
+    speculate: Literal["ngram"] | None = None
+    """Guess tokens from repeats in the text, and check several in one step."""
+    allow_empty: bool = False
+    """Let chat answers end before their first visible character, unless a request says otherwise."""
+    generation_config: bool = False
+    """Take sampling defaults from the model's generation_config.json."""
+
+    def __post_init__(self) -> None:
+        for option in fields(self):
+            value = getattr(self, option.name)
+            if value is None and option.default is None:
+                continue
+            if option.name in _RANGES:
+                low, high = _RANGES[option.name]
+                if type(value) is not int or not low <= value <= high:
+                    raise SetupError(
+                        f"{flag(option.name)} must be an integer from {low} to {high}, not {value!r}"
+                    )
+            elif (choices := _choices(option.type)) and value not in choices:
+                raise SetupError(
+                    f"{flag(option.name)} must be one of {', '.join(map(str, choices))}, not {value!r}"
+                )
+
+
+def flag(option: str) -> str:
+    return "--" + option.replace("_", "-")
+
+
+def _choices(annotation: object) -> tuple[object, ...]:
+    if annotation is bool:
+        return (True, False)
+    if get_origin(annotation) is Literal:
+        return get_args(annotation)
+    return tuple(choice for member in get_args(annotation) for choice in _choices(member))

@@ -1,0 +1,25 @@
+"""The errors that a user can act on. Each message is one line that names the cause."""
+
+
+class ElinvarError(Exception):
+    """Base class of every error that Elinvar raises on purpose."""
+
+
+class SetupError(ElinvarError):
+    """A model, an option or the machine does not allow the engine to start."""
+
+
+class RequestError(ElinvarError, ValueError):
+    """A request is invalid. `field` names the part that is wrong."""
+
+    def __init__(self, field: str, problem: str) -> None:
+        super().__init__(field, problem)
+        self.field = field
+        self.problem = problem
+
+    def __str__(self) -> str:
+        return f"{self.field} {self.problem}"
+
+
+class UnavailableError(ElinvarError):
+    """The engine is not running, so it cannot take a request."""

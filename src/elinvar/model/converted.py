@@ -1,0 +1,75 @@
+"""Weights that were packed once and stored. docs/formats.md describes the file."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import cast, get_args
+
+import numpy as np
+
+from elinvar.backend.base import Floats, PackedMatrix, Quantization
+from elinvar.checkpoint.tensors import TensorFile, write_aligned
+from elinvar.errors import SetupError
+from elinvar.model.weights import CheckpointWeights, Weights
+
+FORMAT_VERSION = 1
+
+
+def save(weights: CheckpointWeights, path: Path) -> None:
+    # Matrices are whole cache lines, so they go first and all stay aligned.
+    tensors = {name: matrix.data for name, matrix in weights.matrices.items()}
+    tensors |= {name: vector.view(np.uint8) for name, vector in weights.vectors.items()}
+    matrices = {name: [m.format, m.outputs, m.inputs] for name, m in weights.matrices.items()}
+    metadata = {
+        "elinvar_format": str(FORMAT_VERSION),
+        "quantization": weights.quantization,
+        "source_digest": weights.digest(),
+        "matrices": json.dumps(matrices),
+    }
+    write_aligned(path, tensors, metadata)
+
+
+class ConvertedWeights(Weights):
+    """Serves views of the mapped file, so processes share one copy and nothing is loaded."""
+
+    def __init__(self, path: Path) -> None:
+        self._file = TensorFile(path)
+        metadata = self._file.metadata
+        if (version := metadata.get("elinvar_format")) != str(FORMAT_VERSION):
+            raise SetupError(
+                f"{path} has format version {version}, and this release reads {FORMAT_VERSION}; "
+                "upgrade Elinvar"
+            )
+        try:
+            self._matrices = dict(json.loads(metadata["matrices"]))
+            self._digest = metadata["source_digest"]
+        except (KeyError, TypeError, ValueError) as error:
+            raise SetupError(f"{path} has a damaged header; convert the model again") from error
+        if metadata.get("quantization") not in get_args(Quantization):
+            raise SetupError(f"{path} has an unknown quantization; convert the model again")
+        self.quantization = cast(Quantization, metadata["quantization"])
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._file.entries
+
+    def vector(self, name: str, size: int) -> Floats:
+        data = self._file.tensor(name)
+        if data.shape != (4 * size,):
+            raise self._mismatch(name)
+        return data.view(np.float32)
+
+    def matrix(
+        self, parts: Mapping[str, int], inputs: int, quantization: Quantization, gated: bool
+    ) -> PackedMatrix:
+        name = next(iter(parts))
+        outputs = parts[name] if gated else sum(parts.values())
+        for format in ("f32", "f16", "bf16") if quantization == "none" else (quantization,):
+            if self._matrices.get(name) == [format, outputs, inputs]:
+                return PackedMatrix(self._file.tensor(name), format, outputs, inputs, gated)
+        raise self._mismatch(name)
+
+    def digest(self) -> str:
+        return self._digest
+
+    def _mismatch(self, name: str) -> SetupError:
+        return SetupError(f"{name} in {self._file.path} does not fit config.json; convert the model again")

@@ -1,0 +1,48 @@
+"""Tokens to text, one at a time. The pieces always join to the decoding of all the tokens."""
+
+import codecs
+from collections.abc import Sequence
+
+from elinvar.text.tokenizer import Tokenizer
+
+# SentencePiece gives a replacement character for each invalid byte; byte-level tokenizers give
+# one for each invalid run, as Python does.
+_REPLACE_EACH_BYTE = "elinvar.replace_each_byte"
+
+
+def _replace_each_byte(error: UnicodeError) -> tuple[str, int]:
+    assert isinstance(error, UnicodeDecodeError)
+    return "\N{REPLACEMENT CHARACTER}" * (error.end - error.start), error.end
+
+
+codecs.register_error(_REPLACE_EACH_BYTE, _replace_each_byte)
+
+
+class Detokenizer:
+    """Continues `prompt`: the first token keeps its leading space if there is text before it."""
+
+    def __init__(self, tokenizer: Tokenizer, skip_special_tokens: bool, prompt: Sequence[int] = ()) -> None:
+        self._tokenizer = tokenizer
+        self._skipped = tokenizer.special_ids if skip_special_tokens else frozenset()
+        self._strip = tokenizer.strips_leading_space and not tokenizer.has_text(prompt)
+        self._utf8 = codecs.getincrementaldecoder("utf-8")(
+            "replace" if tokenizer.byte_level else _REPLACE_EACH_BYTE
+        )
+
+    def push(self, token: int) -> str:
+        """The characters that this token completes."""
+        if token in self._skipped:
+            return ""
+        data = self._tokenizer.token_bytes(token)
+        if self._strip and data:
+            self._strip, data = False, data.removeprefix(b" ")
+        return self._utf8.decode(data)
+
+    def flush(self) -> str:
+        """A replacement for a character that the last tokens left incomplete."""
+        return self._utf8.decode(b"", final=True)
+
+
+def decode(tokenizer: Tokenizer, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
+    detokenizer = Detokenizer(tokenizer, skip_special_tokens)
+    return "".join(map(detokenizer.push, ids)) + detokenizer.flush()

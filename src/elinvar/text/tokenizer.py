@@ -1,0 +1,125 @@
+"""A model's tokenizer, with the exact bytes that each token stands for."""
+
+import json
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import tokenizers
+
+from elinvar.checkpoint.folder import ModelFolder
+from elinvar.errors import SetupError
+
+_BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """GPT-2's spelling of bytes: printable ones as themselves, the others from U+0100 on."""
+    printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    others = [byte for byte in range(256) if byte not in printable]
+    return {chr(byte): byte for byte in printable} | {chr(256 + i): byte for i, byte in enumerate(others)}
+
+
+_BYTE_OF_LETTER = _byte_level_alphabet()
+
+
+class Tokenizer:
+    def __init__(self, folder: ModelFolder) -> None:
+        path, text = folder.path / "tokenizer.json", folder.read_text("tokenizer.json")
+        if text is None:
+            raise SetupError(
+                f"{path} is missing; save the tokenizer there with Transformers' save_pretrained"
+            )
+        try:
+            self._inner = tokenizers.Tokenizer.from_str(text)
+        except Exception as error:  # The library raises nothing more specific.
+            raise SetupError(f"{path} is not a valid tokenizer ({error}); download it again") from error
+        self._inner.no_truncation()
+        self._inner.no_padding()
+
+        self.special_tokens = _named_tokens(folder)
+        """Texts by role, such as "bos_token"."""
+        named = {role: self._inner.token_to_id(text) for role, text in self.special_tokens.items()}
+        added = self._inner.get_added_tokens_decoder()
+        self.special_ids = frozenset(token for token, entry in added.items() if entry.special)
+        self.bos_id: int | None = named.get("bos_token")
+        self.end_ids = frozenset(
+            token for token in (*folder.end_ids(), named.get("eos_token")) if token is not None
+        )
+
+        self.byte_level = False
+        self.strips_leading_space = False
+        """A space at the very start of a text is the tokenizer's own, and not part of the text."""
+        self._byte_fallback = False
+        self._replacements: list[tuple[str, str]] = []
+        decoder = self._inner.decoder
+        self._read_decoder(json.loads(decoder.__getstate__()) if decoder else {"type": None})
+        self._bytes: dict[int, bytes] = {}
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        """A text that already starts with the BOS token does not get a second one."""
+        # Unlike `encode`, the batch call releases the GIL.
+        ids: list[int] = self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        if (
+            add_special_tokens
+            and ids[:2] == [self.bos_id] * 2
+            and self._inner.encode("").ids[:1] == [self.bos_id]
+        ):
+            del ids[0]
+        return ids
+
+    def piece(self, token: int) -> str | None:
+        """The vocabulary's own spelling, or None for an id that has no text."""
+        piece: str | None = self._inner.id_to_token(token)
+        return piece
+
+    def token_bytes(self, token: int) -> bytes:
+        if token not in self._bytes:
+            self._bytes[token] = self._spell(self.piece(token) or "")
+        return self._bytes[token]
+
+    def has_text(self, ids: Sequence[int]) -> bool:
+        return any(token not in self.special_ids for token in ids)
+
+    def _spell(self, piece: str) -> bytes:
+        if self.byte_level and all(letter in _BYTE_OF_LETTER for letter in piece):
+            return bytes(_BYTE_OF_LETTER[letter] for letter in piece)
+        if self._byte_fallback and (byte := _BYTE_PIECE.fullmatch(piece)):
+            return bytes.fromhex(byte[1])
+        for old, new in self._replacements:
+            piece = piece.replace(old, new)
+        return piece.encode()
+
+    def _read_decoder(self, decoder: dict[str, Any]) -> None:
+        match decoder:
+            case {"type": "Sequence", "decoders": steps}:
+                for step in steps:
+                    self._read_decoder(step)
+            case {"type": "ByteLevel"}:
+                self.byte_level = True
+            case {"type": "ByteFallback"}:
+                self._byte_fallback = True
+            case {"type": "Replace", "pattern": {"String": old}, "content": new}:
+                self._replacements.append((old, new))
+            case {"type": "Metaspace", "replacement": old, "prepend_scheme": scheme}:
+                self._replacements.append((old, " "))
+                self.strips_leading_space = scheme != "never"
+            case {"type": "Strip", "content": " ", "start": 0 | 1 as start, "stop": 0}:
+                self.strips_leading_space = bool(start)
+            case {"type": "Fuse"}:
+                pass
+            case _:
+                raise SetupError(
+                    f"tokenizer.json has the decoder {decoder['type']}; byte-level and SentencePiece "
+                    "ones are supported"
+                )
+
+
+def _named_tokens(folder: ModelFolder) -> dict[str, str]:
+    named = {}
+    for source in (folder.read_json("special_tokens_map.json"), folder.tokenizer_config):
+        for role, value in source.items():
+            text = value.get("content") if isinstance(value, dict) else value
+            if role.endswith("_token") and isinstance(text, str):
+                named[role] = text
+    return named
