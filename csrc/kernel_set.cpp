@@ -4,7 +4,9 @@
 // each, and could keep one that needs instructions this machine lacks.
 #include "kernel_set.h"
 
-#if defined(__AVX2__)
+#if defined(ELINVAR_OVER_SIMDE)
+#include "simd/simde.h"
+#elif defined(__AVX2__)
 // GCC 12 warns about the deliberately undefined operands in its own intrinsics.
 #if !defined(__clang__)
 #pragma GCC diagnostic push

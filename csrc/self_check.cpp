@@ -31,7 +31,9 @@ class Trial {
     const MatrixView table = matrix(format, vocabulary, hidden, false);
     program.embed(x, table);
     program.rms_norm(normed, x, floats(hidden), 1e-5f);
-    program.linear(qkv, normed, matrix(format, qkv_width, hidden, false), floats(qkv_width), false, {});
+    // Not an argument of the call: compilers evaluate those in different orders.
+    const std::vector<float> bias = floats(qkv_width);
+    program.linear(qkv, normed, matrix(format, qkv_width, hidden, false), bias, false, {});
     program.rotary_angles(angles, floats(head_dim / 2), 1.0f);
     program.attention(mixed, qkv, angles, {0, heads, 0.25f});
     program.linear(gated, mixed, matrix(format, inner, heads * head_dim, true), {}, true, {});
@@ -107,6 +109,7 @@ class Trial {
 }  // namespace
 
 uint64_t arithmetic_digest(const KernelSet& kernels, int rounds) {
+  const StandardFloatMode mode;
   Trial trial(kernels);
   for (int round = 0; round < rounds; ++round) {
     for (int format = 0; format <= static_cast<int>(WeightFormat::int4); ++format)

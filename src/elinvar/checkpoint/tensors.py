@@ -56,8 +56,8 @@ class TensorFile:
         if entry["dtype"] not in _DTYPES:
             raise SetupError(f"{name} in {self.path} is {entry['dtype']}; use the bf16, fp16 or fp32 model")
         begin, end = entry["data_offsets"]
-        data: NDArray[Any] = np.frombuffer(self._memory, np.uint8, end - begin, self._start + begin)
-        return data.view(np.dtype(_DTYPES[entry["dtype"]])).reshape(tuple(entry["shape"]))
+        data = memoryview(self._memory)[self._start + begin : self._start + end]
+        return np.ndarray(entry["shape"], _DTYPES[entry["dtype"]], data)
 
     def release(self) -> None:
         """Takes the pages read so far out of this process's memory. Views stay valid."""

@@ -1,0 +1,109 @@
+"""Compares each numeric recipe with Transformers in fp32, beside llama.cpp's recipes simulated there.
+
+python -m benchmarks.accuracy [MODEL]
+"""
+
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pydoc_data.topics import topics
+
+import numpy as np
+import torch
+import transformers
+
+from elinvar.backend.base import BLOCK_SIZE, CacheShape, KvDtype, Quantization, Span
+from elinvar.backend.cpu import CpuBackend
+from elinvar.checkpoint.locate import locate
+from elinvar.model.loader import load_model
+from elinvar.text.tokenizer import Tokenizer
+
+TOKENS = 1500
+Rounding = Callable[[torch.Tensor], torch.Tensor]
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    mean_kl: float
+    top1_agreement: float
+    logprob_error: float
+    """The mean absolute error in the log-probabilities of the text's own tokens."""
+
+
+def sample_tokens(model: str) -> list[int]:
+    text = " ".join((topics["execmodel"] + topics["types"]).split())
+    return Tokenizer(locate(model)).encode(text)[:TOKENS]
+
+
+def compare(reference: torch.Tensor, logits: torch.Tensor, tokens: list[int]) -> Accuracy:
+    exact, rough = reference.log_softmax(-1), logits.log_softmax(-1)
+    following = (torch.arange(len(tokens) - 1), torch.tensor(tokens[1:]))
+    return Accuracy(
+        mean_kl=(exact.exp() * (exact - rough)).sum(-1).mean().item(),
+        top1_agreement=(exact.argmax(-1) == rough.argmax(-1)).float().mean().item(),
+        logprob_error=(exact[following] - rough[following]).abs().mean().item(),
+    )
+
+
+def elinvar_logits(
+    model: str, tokens: list[int], quantization: Quantization = "none", kv_dtype: KvDtype = "f16"
+) -> tuple[torch.Tensor, int]:
+    """Also returns the bytes of the packed matrices."""
+    backend = CpuBackend()
+    loaded = load_model(locate(model), backend, quantization, lambda fraction: None)
+    config, blocks = loaded.decoder.config, len(tokens) // BLOCK_SIZE + 1
+    shape = CacheShape(kv_dtype, config.layers, config.kv_heads, config.head_dim)
+    program = backend.compile(loaded.decoder.forward, shape, blocks)
+    program.run([Span(tokens, 0, len(tokens), list(range(blocks)))])
+    size = sum(matrix.data.size for matrix in loaded.weights.matrices.values())
+    return torch.from_numpy(np.array(program.logits())), size
+
+
+@torch.no_grad()
+def reference_logits(model: str, tokens: list[int], weights: Rounding | None = None) -> torch.Tensor:
+    """With `weights`, simulates llama.cpp: 8-bit activations, and an 8-bit embedding table."""
+    network = transformers.AutoModelForCausalLM.from_pretrained(locate(model).path, dtype=torch.float32)
+    for name, module in network.named_modules():
+        if weights and isinstance(module, torch.nn.Linear):
+            module.weight.copy_((q8_0 if name == "lm_head" else weights)(module.weight))
+            module.register_forward_pre_hook(lambda _, inputs: q8_0(inputs[0]))
+    return network(torch.tensor([tokens])).logits[0]
+
+
+def q8_0(values: torch.Tensor) -> torch.Tensor:
+    """Groups of 32 with an f16 scale: 8.5 bits a weight."""
+    groups = values.reshape(-1, 32)
+    scale = groups.abs().amax(1, keepdim=True) / 127
+    return ((groups / scale).nan_to_num().round() * scale.half().float()).reshape(values.shape)
+
+
+def q4_0(values: torch.Tensor) -> torch.Tensor:
+    """Groups of 32 whose largest value becomes -8, with an f16 scale: 4.5 bits a weight."""
+    groups = values.reshape(-1, 32)
+    scale = groups.gather(1, groups.abs().argmax(1, keepdim=True)) / -8
+    levels = ((groups / scale).nan_to_num() + 8.5).floor().clamp(0, 15) - 8
+    return (levels * scale.half().float()).reshape(values.shape)
+
+
+def main(model: str = "HuggingFaceTB/SmolLM2-360M-Instruct") -> None:
+    tokens = sample_tokens(model)
+    reference = reference_logits(model, tokens)
+
+    def report(recipe: str, logits: torch.Tensor, size: int | None) -> None:
+        found = compare(reference, logits, tokens)
+        megabytes = f"{size / 1e6:.0f}" if size else ""
+        print(
+            f"| {recipe} | {found.mean_kl:.2g} | {found.top1_agreement:.1%} | "
+            f"{found.logprob_error:.2g} | {megabytes} |"
+        )
+
+    print("| Recipe | Mean KL | Top-1 agreement | Log-probability error | MB |\n|---|---|---|---|---|")
+    for quantization in ("none", "int8", "int4"):
+        for kv_dtype in ("f16", "int8"):
+            report(f"{quantization}, {kv_dtype} KV", *elinvar_logits(model, tokens, quantization, kv_dtype))
+    report("Q8_0", reference_logits(model, tokens, q8_0), None)
+    report("Q4_0", reference_logits(model, tokens, q4_0), None)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

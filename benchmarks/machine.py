@@ -1,0 +1,75 @@
+"""This machine's limits, and the speed that they allow a model."""
+
+import json
+import os
+import platform
+import re
+import subprocess
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from elinvar.backend.cpu.machine import usable_cores
+from elinvar.model.config import DecoderConfig
+from elinvar.tools.bench.workloads import Load
+
+THREADS = usable_cores()
+WORK = Path(os.environ.get("ELINVAR_BENCHMARK_DIR", Path.home() / ".cache/elinvar-benchmarks"))
+"""Peers and converted weights are kept here between runs."""
+
+
+@dataclass(frozen=True)
+class Limits:
+    """Each is a rate a second, on all threads. Products are multiply-adds."""
+
+    bytes: float
+    float_products: float
+    int8_products: float
+
+    def __str__(self) -> str:
+        return (
+            f"reads {self.bytes / 1e9:.0f} GB/s; {self.float_products / 1e9:.0f} G fp32 and "
+            f"{self.int8_products / 1e9:.0f} G int8 multiply-adds/s"
+        )
+
+    def seconds(self, config: DecoderConfig, quantization: str, load: Load) -> float:
+        """The least time for a load, if reading memory and multiplying overlapped perfectly."""
+        products = self.float_products if quantization == "none" else self.int8_products
+        table = config.vocab_size * config.hidden_size
+        in_layers, in_table = {"none": (2, 2), "int8": (1, 1), "int4": (17 / 32, 1)}[quantization]
+        weights = config.layer_weights * in_layers + table * in_table
+        head_bytes = 2 * config.layers * config.head_dim
+
+        def step(tokens: int, context: float, cached: float) -> float:
+            linear = (tokens * config.layer_weights + table) / products
+            attention = tokens * context * config.heads * head_bytes / self.float_products
+            reads = weights + load.requests * cached * config.kv_heads * head_bytes * 2
+            return max(reads / self.bytes, load.requests * (linear + attention))
+
+        context = load.input_tokens + load.output_tokens / 2
+        return step(load.input_tokens, load.input_tokens / 2, 0) + (load.output_tokens - 1) * step(
+            1, context, context
+        )
+
+
+def measure_limits() -> Limits:
+    return Limits(**json.loads(subprocess.check_output([_limits_program(), str(THREADS)])))
+
+
+def processor() -> str:
+    details = dict(re.findall(r"(model name|cpu family)\s*: (.*)", Path("/proc/cpuinfo").read_text()))
+    return (
+        ", family ".join(details[key] for key in ("model name", "cpu family"))
+        if len(details) == 2
+        else platform.machine()
+    )
+
+
+@cache
+def _limits_program() -> Path:
+    WORK.mkdir(parents=True, exist_ok=True)
+    source = Path(__file__).with_name("limits.cpp")
+    subprocess.run(
+        ["c++", "-std=c++20", "-O2", "-march=native", "-pthread", source, "-o", WORK / "limits"], check=True
+    )
+    return WORK / "limits"

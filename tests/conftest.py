@@ -1,0 +1,45 @@
+import os
+
+import pytest
+
+os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "NO_PROXY": "127.0.0.1"}
+pytest.register_assert_rewrite("tests.support")
+
+from elinvar import LLM  # noqa: E402
+from elinvar.checkpoint.locate import locate  # noqa: E402
+from tests.support import tiny  # noqa: E402
+from tests.support.server import SMALL_MODEL, serving  # noqa: E402
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    return tiny.write_model(tmp_path_factory.mktemp("models") / "tiny")
+
+
+@pytest.fixture(scope="session")
+def tiny_llm(tiny_model):
+    return LLM(tiny_model)
+
+
+@pytest.fixture(scope="session")
+def small_model():
+    """The real weights, downloaded once."""
+    locate(SMALL_MODEL)
+    return SMALL_MODEL
+
+
+@pytest.fixture(scope="session")
+def small_llm(small_model):
+    return LLM(small_model, quantization="int8")
+
+
+@pytest.fixture(scope="session")
+def tiny_server(tiny_model):
+    with serving(tiny_model, "--served-model-name", "owner/tiny") as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def small_server(small_model):
+    with serving(small_model, "--quantization", "int8") as server:
+        yield server

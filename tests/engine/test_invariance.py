@@ -1,0 +1,141 @@
+"""The promise: whatever the workload and the engine's settings, an answer is what it is alone."""
+
+import asyncio
+import random
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+from msgspec import structs
+
+from elinvar import LLM, AsyncLLM, SamplingParams
+from elinvar.backend.cpu import _kernels
+from tests.support import tiny
+
+CONTEXT = 256
+
+
+def random_params(rng):
+    options = {
+        "n": [2, 3],
+        "temperature": [0, 0, 0.3, 1.4],
+        "top_k": [1, 5, 50],
+        "top_p": [0.5, 0.95],
+        "min_p": [0.05],
+        "typical_p": [0.8],
+        "repetition_penalty": [0.3, 1.3],
+        "presence_penalty": [-2, 1],
+        "frequency_penalty": [-1, 0.5],
+        "logit_bias": [{tiny.END: 6}, {40: 5, 41: -100}],
+        "bad_words": [["a", "the"]],
+        "stop": [["e"], ["aa", "Z", "1!"]],
+        "stop_token_ids": [[50, 60]],
+        "ignore_eos": [True],
+        "allow_empty": [False],
+        "min_tokens": [3],
+        "prompt_logprobs": [0, 2],
+        "logprobs_mode": ["processed"],
+    }
+    chosen = {name: rng.choice(values) for name, values in options.items() if rng.random() < 0.3}
+    return SamplingParams(seed=rng.getrandbits(64), max_tokens=rng.randint(3, 90), logprobs=2, **chosen)
+
+
+def random_workload(rng, size=24):
+    def tokens(most):
+        return [rng.randrange(3, tiny.TOKENS) for _ in range(rng.randint(1, most))]
+
+    stems = [[], tokens(130), tokens(130)]
+    return [(rng.choice(stems) + tokens(40), random_params(rng)) for _ in range(size)]
+
+
+def random_options(rng):
+    return {
+        "max_num_seqs": rng.choice([2, 7, 64]),
+        "max_num_batched_tokens": rng.choice([5, 33, 200]),
+        "kv_cache_tokens": rng.choice([CONTEXT, 2 * CONTEXT, 16 * CONTEXT]),
+        "enable_prefix_caching": rng.random() < 0.7,
+        "prefill_policy": rng.choice(["shortest", "fair"]),
+        "speculate": rng.choice([None, "ngram"]),
+        "threads": rng.choice([1, 2, 3, 5]),
+    }
+
+
+def alone(model, recipe, workload):
+    llm = LLM(model, **recipe, max_num_seqs=1, enable_prefix_caching=False, threads=1)
+    return [llm.generate(prompt, params)[0] for prompt, params in workload]
+
+
+def in_sync_front(model, options, workload):
+    llm = LLM(model, **options)
+    llm._engine.program.cache[:] = 0xFF
+    return llm.generate(*zip(*workload, strict=True)), llm._engine.stats
+
+
+def in_staged_front(model, options, workload):
+    async def run():
+        async with AsyncLLM(model, **options) as llm:
+            results = await asyncio.gather(*(llm.generate(prompt, params) for prompt, params in workload))
+            return [outputs[0] for outputs in results], llm._engine.stats
+
+    return asyncio.run(run())
+
+
+@pytest.mark.parametrize("kv_cache_dtype", ["f16", "int8"])
+@pytest.mark.parametrize("quantization", ["none", "int8", "int4"])
+def test_every_answer_is_what_it_is_alone(tiny_model, monkeypatch, quantization, kv_cache_dtype):
+    rng = random.Random(f"{quantization} {kv_cache_dtype}")
+    recipe = {"quantization": quantization, "kv_cache_dtype": kv_cache_dtype, "max_model_len": CONTEXT}
+    workload = random_workload(rng)
+    expected = alone(tiny_model, recipe, workload)
+    assert {sample.finish_reason for output in expected for sample in output.outputs} == {"stop", "length"}
+
+    happened = Counter()
+    for front in [in_sync_front] * 10 + [in_staged_front]:
+        options = random_options(rng)
+        monkeypatch.setenv("ELINVAR_ISA", rng.choice(_kernels.supported_sets()))
+        order = rng.sample(range(len(workload)), len(workload))
+        outputs, stats = front(tiny_model, recipe | options, [workload[i] for i in order])
+        assert outputs == [expected[i] for i in order], options
+        assert (stats.running, stats.waiting, stats.used_blocks) == (0, 0, 0)
+        happened.update(structs.asdict(stats))
+    for occurrence in ("preemptions", "cached_tokens", "mixed_steps", "accepted_drafts"):
+        assert happened[occurrence] > 0, occurrence
+    assert happened["drafted_tokens"] > happened["accepted_drafts"]
+
+
+def test_both_fronts_give_the_same_events(tiny_model):
+    workload = random_workload(random.Random(5), 10)
+
+    async def staged():
+        async with AsyncLLM(tiny_model) as llm:
+            return [[event async for event in llm.stream(prompt, params)] for prompt, params in workload]
+
+    llm = LLM(tiny_model)
+    assert asyncio.run(staged()) == [list(llm.stream(prompt, params)) for prompt, params in workload]
+
+
+def test_scoring_an_answer_gives_the_bits_of_decoding_it(small_llm):
+    params = SamplingParams(seed=1, max_tokens=330, ignore_eos=True, logprobs=3)
+    (decoded,) = small_llm.generate("one, two, three,", params)
+    whole = decoded.prompt_token_ids + decoded.outputs[0].token_ids
+    (scored,) = small_llm.generate(whole, SamplingParams(max_tokens=0, prompt_logprobs=3))
+    assert scored.prompt_logprobs[-330:] == decoded.outputs[0].logprobs
+
+
+def test_each_sample_reports_a_seed_that_replays_it_alone(tiny_llm):
+    params = SamplingParams(n=4, max_tokens=20, logprobs=0)
+    samples = tiny_llm.generate("one", params)[0].outputs
+    assert len({sample.text for sample in samples}) == 4
+    for sample in samples:
+        assert 0 <= sample.seed < 2**53
+        (replayed,) = tiny_llm.generate("one", replace(params, n=1, seed=sample.seed))[0].outputs
+        assert replace(replayed, index=sample.index) == sample
+
+
+def test_speculation_takes_fewer_steps_to_the_same_answer(small_model, small_llm):
+    text = "The watchmaker cleaned every wheel, oiled the pivots, and fitted a new hairspring. "
+    llm = LLM(small_model, quantization="int8", speculate="ngram")
+    for temperature in (0, 0.3):
+        params = SamplingParams(temperature=temperature, seed=3, max_tokens=60, logprobs=1)
+        assert llm.generate(text * 3, params) == small_llm.generate(text * 3, params)
+    assert llm._engine.stats.steps < 60

@@ -1,0 +1,113 @@
+"""No call from Python reaches outside the buffers that it gave."""
+
+import gc
+import threading
+
+import numpy as np
+import pytest
+
+from elinvar.backend.base import BLOCK_SIZE, Draw, Span
+from elinvar.backend.cpu import _kernels
+from tests.support.programs import run_rows, with_logits
+
+F32, F16 = _kernels.WeightFormat.f32, _kernels.KvFormat.f16
+
+
+def ids(*values):
+    return np.array(values, np.int32)
+
+
+def matrix(outputs, inputs):
+    return _kernels.Matrix(
+        np.zeros(_kernels.matrix_bytes(F32, outputs, inputs), np.uint8), F32, outputs, inputs
+    )
+
+
+def test_python_and_the_kernels_agree_on_the_block_size():
+    assert _kernels.BLOCK_SIZE == BLOCK_SIZE
+
+
+@pytest.mark.parametrize(
+    ("span", "message"),
+    [
+        (Span([0], 0, 1, [1]), "block index"),
+        (Span([0], 0, 1, [-1]), "block index"),
+        (Span([0], 32, 1, [0]), "too few blocks"),
+        (Span([0], -1, 1, [0]), "positions"),
+        (Span([0], 2**31 - 1, 1, [0]), "positions"),
+        (Span([], 0, 0, [0]), "needs tokens"),
+        (Span([0], 0, 2, [0]), "more outputs"),
+        (Span([2], 0, 1, [0]), "vocabulary"),
+        (Span([-1], 0, 1, [0]), "vocabulary"),
+    ],
+)
+def test_bad_spans(span, message):
+    with pytest.raises(ValueError, match=message):
+        with_logits([0.0], [0.0]).run([span])
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        Draw(1),
+        Draw(-1),
+        Draw(0, token=3),
+        Draw(0, temperature=float("nan")),
+        Draw(0, temperature=1, top_p=float("nan")),
+        Draw(0, repeated=ids(3)),
+        Draw(0, biased=ids(-1), biases=np.zeros(1, np.float32)),
+        Draw(0, biased=ids(0, 1), biases=np.zeros(1, np.float32)),
+    ],
+)
+def test_bad_draws(draw):
+    with pytest.raises(ValueError):
+        with_logits([0.0, 1.0, 2.0]).sample([draw])
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        lambda p, wide, narrow: p.embed(9, matrix(4, 8)),
+        lambda p, wide, narrow: p.embed(narrow, matrix(4, 200)),
+        lambda p, wide, narrow: p.rms_norm(narrow, wide, np.ones(200, np.float32), 1e-5),
+        lambda p, wide, narrow: p.rms_norm(wide, wide, np.ones(8, np.float32), 1e-5),
+        lambda p, wide, narrow: p.linear(narrow, narrow, None, matrix(200, 8), None, False),
+        lambda p, wide, narrow: p.linear(narrow, narrow, None, matrix(8, 200), None, False),
+        lambda p, wide, narrow: p.linear(wide, narrow, narrow, matrix(200, 8), None, False),
+        lambda p, wide, narrow: p.linear(wide, narrow, None, matrix(200, 8), np.ones(8, np.float32), False),
+        lambda p, wide, narrow: p.linear(p.add_slot(8, True), narrow, None, matrix(8, 8), None, False),
+        lambda p, wide, narrow: p.rotary_angles(narrow, np.ones(100, np.float32), 1.0),
+        lambda p, wide, narrow: p.attention(narrow, narrow, narrow, 0, 1, 1.0),
+        lambda p, wide, narrow: p.attention(narrow, p.add_slot(24, False), narrow, 1, 1, 1.0),
+        lambda p, wide, narrow: p.output_rows(p.add_slot(8, True), wide),
+        lambda p, wide, narrow: _kernels.Matrix(np.zeros(64, np.uint8), F32, 64, 64),
+    ],
+)
+def test_operations_whose_shapes_do_not_fit(record):
+    cache = np.zeros(_kernels.block_bytes(F16, 1, 1, 8), np.uint8)
+    program = _kernels.Program(_kernels.Device("scalar", 1), cache, F16, 1, 1, 8)
+    with pytest.raises(ValueError):
+        record(program, program.add_slot(200, False), program.add_slot(8, False))
+
+
+@pytest.mark.parametrize(("row_bytes", "short_by"), [(31, 0), (32, 1)])
+def test_packing_checks_both_buffers(row_bytes, short_by):
+    out = np.zeros(_kernels.matrix_bytes(F32, 3, 8) - short_by, np.uint8)
+    with pytest.raises(ValueError):
+        _kernels.Device("scalar", 1).pack([np.zeros((3, row_bytes), np.uint8)], F32, 8, False, F32, out)
+
+
+def test_a_program_keeps_its_weights_and_takes_callers_in_turn():
+    rows = np.arange(64 * 64, dtype=np.float32).reshape(64, 64)
+    program = run_rows(
+        rows, lambda ops, x, cpu: ops.linear(x, cpu.pack([np.eye(64, dtype=np.float32)], "none"))
+    )
+    del program.cache
+    gc.collect()
+    span = Span(list(range(64)), 0, 64, [0, 1])
+    threads = [threading.Thread(target=lambda: [program.run([span]) for _ in range(200)]) for _ in range(3)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert (program.logits() == rows).all()

@@ -1,0 +1,90 @@
+"""A real `elinvar` server in a process of its own, on loopback."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager
+
+import httpx
+import openai
+
+COMMAND = [sys.executable, "-m", "elinvar"]
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def run(*arguments, env=None, **options):
+    command = [*COMMAND, *map(str, arguments)]
+    return subprocess.run(
+        command, capture_output=True, text=True, env=os.environ | (env or {}), timeout=200, **options
+    )
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.02)
+    return result
+
+
+class Server:
+    def __init__(self, process, log):
+        self.process = process
+        self._log = log
+        self.banner = process.stdout.readline() + process.stdout.readline()
+        found = re.search(r"http://127\.0\.0\.1:\d+", self.banner)
+        assert found, self.banner + self.log()
+        self.url = found[0]
+        limits = httpx.Limits(max_connections=None)
+        self.http = httpx.Client(base_url=self.url, timeout=200, limits=limits, trust_env=False)
+        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0)
+
+    def log(self):
+        return os.pread(self._log.fileno(), 1 << 24, 0).decode()
+
+    def post(self, path, **body):
+        response = self.http.post(path, json=body)
+        assert response.status_code == 200, response.text
+        return json.loads(response.text, parse_constant=_refuse_constant)
+
+    def complete(self, **body):
+        return self.post("/v1/completions", **body)
+
+    def chat(self, content, **body):
+        messages = [{"role": "user", "content": content}] if isinstance(content, str) else content
+        return self.post("/v1/chat/completions", messages=messages, **body)
+
+    def stream(self, path, **body):
+        """Yields each chunk, and checks that [DONE] ends them."""
+        with self.http.stream("POST", path, json=body | {"stream": True}) as response:
+            assert response.status_code == 200, response.read()
+            for line in response.iter_lines():
+                if line == "data: [DONE]":
+                    return
+                if line.startswith("data: "):
+                    yield json.loads(line[6:], parse_constant=_refuse_constant)
+        raise AssertionError("the stream ended without [DONE]")
+
+
+@contextmanager
+def serving(model, *flags, env=None, command=COMMAND):
+    with tempfile.TemporaryFile() as log:
+        arguments = [*command, "serve", str(model), "--port", "0", *map(str, flags)]
+        with subprocess.Popen(
+            arguments, stdout=subprocess.PIPE, stderr=log, text=True, env=os.environ | (env or {})
+        ) as process:
+            try:
+                server = Server(process, log)
+                with server.http, server.client:
+                    yield server
+                assert "Traceback" not in server.log(), server.log()
+            finally:
+                process.kill()
+
+
+def _refuse_constant(name):
+    raise AssertionError(f"{name} is not JSON")
