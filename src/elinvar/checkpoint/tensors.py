@@ -7,7 +7,7 @@ so tensors are mapped here, and their pages are given back once they have been p
 import json
 import mmap
 import struct
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -86,6 +86,9 @@ class Checkpoint:
 
     def __contains__(self, name: str) -> bool:
         return name in self._files
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._files)
 
     def tensor(self, name: str) -> NDArray[Any]:
         if name not in self._files:

@@ -20,7 +20,7 @@ from elinvar.text.tokenizer import Tokenizer
 _log = logging.getLogger(__name__)
 
 # Unless its size is given, the cache keeps this many full contexts of finished requests.
-_IDLE_CONTEXTS = 2
+_IDLE_CONTEXTS = 1
 # Attention multiplies floats, which is about this much slower than a quantized linear layer.
 _ATTENTION_SLOWNESS = 3
 

@@ -1,0 +1,1 @@
+"""Sets up the engines that Elinvar is compared with."""

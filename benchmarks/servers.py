@@ -1,0 +1,75 @@
+"""Starts a server on loopback, and puts loads on it."""
+
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+
+import uvloop
+
+from benchmarks.machine import THREADS, WORK
+from elinvar.checkpoint.locate import locate
+from elinvar.text.tokenizer import Tokenizer
+from elinvar.tools.bench.prompts import Prompts, sample_text
+from elinvar.tools.bench.workloads import Load, Result, measure, measure_stall
+from elinvar.tools.client import connect
+
+
+@dataclass(frozen=True)
+class Server:
+    url: str
+    pid: int
+    seconds_to_start: float
+
+    def run(self, prompts: Prompts, load: Load | None) -> Result:
+        """None is the stall workload."""
+
+        async def run() -> Result:
+            async with connect(self.url, None, None) as client:
+                return await (measure(client, prompts, "", load) if load else measure_stall(client, prompts))
+
+        return uvloop.run(run())
+
+    def seconds(self, prompts: Prompts, load: Load) -> float:
+        result = self.run(prompts, load)
+        assert round(result.output_tokens_per_second * result.seconds) == load.requests * load.output_tokens
+        return result.seconds
+
+
+def prompts_for(model: str) -> Prompts:
+    return Prompts(Tokenizer(locate(model)).encode(sample_text()), seed=0)
+
+
+def elinvar_command(model: str, quantization: str, *flags: str) -> list[str]:
+    return [sys.executable, "-m", "elinvar", "serve", model, "--quantization", quantization, "--threads", str(THREADS), *flags]
+
+
+@contextmanager
+def serving(command: list[str]) -> Iterator[Server]:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    url, started = f"http://127.0.0.1:{port}", time.perf_counter()
+    WORK.mkdir(parents=True, exist_ok=True)
+    with (
+        (WORK / "servers.log").open("ab") as log,
+        subprocess.Popen([*command, "--port", str(port)], stdout=log, stderr=log) as process,
+    ):
+        try:
+            while not _is_healthy(url):
+                if process.poll() is not None:
+                    raise RuntimeError(f"{command[0]} did not start; see {log.name}")
+                time.sleep(0.03)
+            yield Server(url, process.pid, time.perf_counter() - started)
+        finally:
+            process.terminate()
+
+
+def _is_healthy(url: str) -> bool:
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with suppress(OSError), direct.open(f"{url}/health"):
+        return True
+    return False
