@@ -55,7 +55,12 @@ def compare(model: str, quantization: str, rounds: int, limits: list[Limits]) ->
                 rates[workload]["limit"].append(tokens / limits[-1].seconds(config, quantization, load))
                 for name, run in engines.items():
                     rates[workload][name].append(tokens / run(prompts, load))
-                print(quantization, workload, {k: round(v[-1], 1) for k, v in rates[workload].items()}, file=sys.stderr)
+                print(
+                    quantization,
+                    workload,
+                    {k: round(v[-1], 1) for k, v in rates[workload].items()},
+                    file=sys.stderr,
+                )
     return [_row(quantization, workload, found) for workload, found in rates.items()]
 
 
@@ -67,11 +72,23 @@ def _row(quantization: str, workload: str, found: dict[str, list[float]]) -> Row
 
 
 def print_table(rows: list[Row]) -> None:
-    print("| Weights | Workload | Elinvar | llama.cpp | Ratio | OpenVINO | Ratio | Share of limit |\n" + "|---" * 8 + "|")
+    print(
+        "| Weights | Workload | Elinvar | llama.cpp | Ratio | OpenVINO | Ratio | Share of limit |\n"
+        + "|---" * 8
+        + "|"
+    )
     for row in rows:
-        cells = [f"{row.quantization} / {llama_cpp.FORMATS[row.quantization]}", row.workload, _rate(row.rates["Elinvar"])]
+        cells = [
+            f"{row.quantization} / {llama_cpp.FORMATS[row.quantization]}",
+            row.workload,
+            _rate(row.rates["Elinvar"]),
+        ]
         for peer in ("llama.cpp", "OpenVINO"):
-            cells += [_rate(row.rates[peer]), f"{row.ratio(row.rates[peer]):.2f}"] if peer in row.rates else ["", ""]
+            cells += (
+                [_rate(row.rates[peer]), f"{row.ratio(row.rates[peer]):.2f}"]
+                if peer in row.rates
+                else ["", ""]
+            )
         print("|", " | ".join([*cells, f"{row.ratio(row.limit):.0%}"]), "|")
 
 
@@ -89,7 +106,9 @@ def draw_chart(rows: list[Row], title: str, path: str) -> None:
     for axes, workload in zip(figure.subplots(1, len(STANDARD), sharey=True), STANDARD, strict=True):
         bars = [(row, name) for row in rows if row.workload == workload for name in row.rates]
         labels = [f"{name} {row.quantization.replace('none', 'bf16')}" for row, name in bars]
-        drawn = axes.barh(labels, [median(row.rates[name]) for row, name in bars], color=[colours[name] for _, name in bars])
+        drawn = axes.barh(
+            labels, [median(row.rates[name]) for row, name in bars], color=[colours[name] for _, name in bars]
+        )
         axes.bar_label(drawn, [_rate(row.rates[name]) for row, name in bars], padding=3)
         axes.set(title=workload, xticks=[], xmargin=0.2, ylim=(len(bars) - 0.5, -0.5))
         axes.spines[["top", "right", "bottom"]].set_visible(False)
@@ -105,7 +124,9 @@ def main() -> None:
     parser.add_argument("--chart")
     arguments = parser.parse_args()
     limits: list[Limits] = []
-    rows = [row for name in arguments.formats for row in compare(arguments.model, name, arguments.rounds, limits)]
+    rows = [
+        row for name in arguments.formats for row in compare(arguments.model, name, arguments.rounds, limits)
+    ]
     typical = Limits(*map(median, zip(*map(astuple, limits), strict=True)))
     print(f"{arguments.model} on {processor()}, {THREADS} threads: {typical}\n")
     print_table(rows)

@@ -45,7 +45,18 @@ def prompts_for(model: str) -> Prompts:
 
 
 def elinvar_command(model: str, quantization: str, *flags: str) -> list[str]:
-    return [sys.executable, "-m", "elinvar", "serve", model, "--quantization", quantization, "--threads", str(THREADS), *flags]
+    return [
+        sys.executable,
+        "-m",
+        "elinvar",
+        "serve",
+        model,
+        "--quantization",
+        quantization,
+        "--threads",
+        str(THREADS),
+        *flags,
+    ]
 
 
 @contextmanager

@@ -21,6 +21,7 @@ class StandardFloatMode {
 // Each thread starts on its own run of items, so its reads are sequential, and then takes items
 // from the ends of the others' runs. A loop is over when its items are, not when every thread has
 // turned up: a thread that has lost its core to another process delays at most one item.
+// Idle threads only spin: prefetching the next loop's weights meanwhile was measured to gain nothing.
 class ThreadPool {
  public:
   explicit ThreadPool(int threads);

@@ -29,7 +29,12 @@ def write_gguf(folder: ModelFolder, path: Path) -> None:
             writer.add_tensor(target, data, raw_dtype=gguf.GGMLQuantizationType.BF16)
         else:
             writer.add_tensor(target, tensor.astype(np.float32))
-    for write in (writer.write_header_to_file, writer.write_kv_data_to_file, writer.write_tensors_to_file, writer.close):
+    for write in (
+        writer.write_header_to_file,
+        writer.write_kv_data_to_file,
+        writer.write_tensors_to_file,
+        writer.close,
+    ):
         write()
 
 
@@ -51,12 +56,16 @@ def _describe(writer: gguf.GGUFWriter, folder: ModelFolder) -> None:
 
     ids = range(config.vocab_size)
     merges = folder.read_json("tokenizer.json")["model"]["merges"]
-    kinds = [gguf.TokenType.CONTROL if token in tokenizer.special_ids else gguf.TokenType.NORMAL for token in ids]
+    kinds = [
+        gguf.TokenType.CONTROL if token in tokenizer.special_ids else gguf.TokenType.NORMAL for token in ids
+    ]
     writer.add_string("tokenizer.ggml.model", "gpt2")
     writer.add_string("tokenizer.ggml.pre", "smollm")
     writer.add_array("tokenizer.ggml.tokens", [tokenizer.piece(token) for token in ids])
     writer.add_array("tokenizer.ggml.token_type", kinds)
-    writer.add_array("tokenizer.ggml.merges", [" ".join(pair) if isinstance(pair, list) else pair for pair in merges])
+    writer.add_array(
+        "tokenizer.ggml.merges", [" ".join(pair) if isinstance(pair, list) else pair for pair in merges]
+    )
     writer.add_uint32("tokenizer.ggml.bos_token_id", tokenizer.bos_id)
     writer.add_uint32("tokenizer.ggml.eos_token_id", min(tokenizer.end_ids))
     writer.add_bool("tokenizer.ggml.add_bos_token", False)

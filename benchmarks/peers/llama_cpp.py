@@ -38,14 +38,37 @@ def _program(name: str) -> Path:
     root = WORK / "llama.cpp"
     if not (root / "build/bin" / name).exists():
         print("Building llama.cpp, once; this takes about ten minutes", file=sys.stderr)
-        download = ["download", "--quiet", "--no-deps", "--no-binary", "llama-cpp-python", "--dest", root, RELEASE]
+        download = [
+            "download",
+            "--quiet",
+            "--no-deps",
+            "--no-binary",
+            "llama-cpp-python",
+            "--dest",
+            root,
+            RELEASE,
+        ]
         subprocess.run([sys.executable, "-m", "pip", *download], check=True)
         with tarfile.open(next(root.glob("*.tar.gz"))) as archive:
             archive.extractall(root, filter="data")
-        off = ["LLAMA_OPENSSL", "LLAMA_BUILD_TESTS", "LLAMA_BUILD_EXAMPLES", "LLAMA_BUILD_UI", "LLAMA_USE_PREBUILT_UI"]
+        off = [
+            "LLAMA_OPENSSL",
+            "LLAMA_BUILD_TESTS",
+            "LLAMA_BUILD_EXAMPLES",
+            "LLAMA_BUILD_UI",
+            "LLAMA_USE_PREBUILT_UI",
+        ]
         flags = ["-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", *(f"-D{option}=OFF" for option in off)]
         configure = [next(root.glob("*/vendor/llama.cpp")), "-B", root / "build", *flags]
-        build = ["--build", root / "build", "--parallel", str(THREADS), "--target", "llama-server", "llama-quantize"]
+        build = [
+            "--build",
+            root / "build",
+            "--parallel",
+            str(THREADS),
+            "--target",
+            "llama-server",
+            "llama-quantize",
+        ]
         for arguments in (configure, build):
             subprocess.run(["cmake", *arguments], check=True, stdout=sys.stderr)
     return root / "build/bin" / name

@@ -27,7 +27,13 @@ _ENVIRONMENT = WORK / "openvino"
 def running(model: str, settings: dict[str, object]) -> Iterator[Callable[[Prompts, Load], float]]:
     """Yields a function that runs a load and returns its seconds."""
     properties = json.dumps(settings | {"INFERENCE_NUM_THREADS": THREADS})
-    command = [_tool("python"), "-P", Path(__file__).with_name("openvino_driver.py"), _export(model), properties]
+    command = [
+        _tool("python"),
+        "-P",
+        Path(__file__).with_name("openvino_driver.py"),
+        _export(model),
+        properties,
+    ]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as driver:
 
         def run(prompts: Prompts, load: Load) -> float:
@@ -42,7 +48,15 @@ def _export(model: str) -> Path:
     folder = WORK / f"{Path(model).name}.openvino"
     if not (folder / "openvino_tokenizer.xml").exists():
         options = ["--task", "text-generation-with-past", "--weight-format", "int8"]
-        command = [_tool("optimum-cli"), "export", "openvino", "--model", locate(model).path, *options, folder]
+        command = [
+            _tool("optimum-cli"),
+            "export",
+            "openvino",
+            "--model",
+            locate(model).path,
+            *options,
+            folder,
+        ]
         subprocess.run(command, check=True, stdout=sys.stderr)
     return folder
 

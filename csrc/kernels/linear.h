@@ -4,8 +4,9 @@
 // it and a later tile is prefetched, so the same loop is bound by memory for few rows and by the
 // multipliers for many.
 
-// Far enough ahead to cover the latency of memory at one core's share of the bandwidth.
-constexpr size_t kPrefetchDistance = 4096;
+// Covers the latency of memory at one core's share of the bandwidth. On Zen 5, half of it costs 8%
+// at 16 rows, and twice as much, or prefetching only into L2, gains nothing.
+constexpr size_t kPrefetchDistance = 8192;
 
 using PanelSums = float[kPanel];
 

@@ -1,0 +1,160 @@
+"""Elinvar alone: stalls, long contexts, crowds, speculation, memory and start-up.
+
+python -m benchmarks.scaling [--model ID] [SECTION ...]
+"""
+
+import argparse
+import tempfile
+import threading
+import time
+from pathlib import Path
+from statistics import median
+
+import httpx
+import psutil
+
+from benchmarks.servers import Server, elinvar_command, prompts_for, serving
+from elinvar.backend.base import CacheShape
+from elinvar.backend.cpu import CpuBackend
+from elinvar.checkpoint.locate import locate
+from elinvar.engine.options import DEFAULT_MODEL, EngineOptions
+from elinvar.model.loader import read_config
+from elinvar.tools.bench.workloads import STALL_PROMPT, STANDARD, Load
+from elinvar.tools.convert import convert_model
+
+PASSAGE = (
+    "Charles Guillaume spent years testing alloys of iron and nickel. He found one that hardly expands "
+    "when it is warmed, and another whose stiffness hardly changes. Watchmakers soon used the second for "
+    "hairsprings, because a watch with such a spring keeps its rate on a summer afternoon and on a winter "
+    "night. Before that, they had to build balances from two metals, which bent to make up for the error, "
+    "and adjusting one could take a skilled worker several weeks."
+)
+TASKS = {
+    "edit": f'Copy this text exactly, but write "clock" for "watch":\n\n{PASSAGE}',
+    "extract": f"{PASSAGE}\n\nQuote the last two sentences of the text above, word for word.",
+    "story": "Write a short story about a lighthouse keeper.",
+    "explain": "Explain how vaccines work.",
+}
+
+
+def stall(model: str) -> None:
+    prompts = prompts_for(model)
+    for quantization in ("int8", "none"):
+        with serving(elinvar_command(model, quantization)) as server:
+            runs = [(server.run(prompts, Load(STALL_PROMPT, 1)), server.run(prompts, None)) for _ in range(3)]
+        pauses = [mixed.pause for _, mixed in runs]
+        share = median(alone.seconds / mixed.seconds for alone, mixed in runs)
+        print(
+            f"stall, {quantization}: median pause {median(p.median for p in pauses):.3f} s, longest "
+            f"{max(p.longest for p in pauses):.3f} s; the prompt is read at {share:.0%} of its speed alone"
+        )
+
+
+def context(model: str) -> None:
+    prompts = prompts_for(model)
+    for kv_dtype in ("f16", "int8"):
+        with serving(elinvar_command(model, "int8", "--kv-cache-dtype", kv_dtype)) as server:
+            rates = {size: 1 / server.run(prompts, Load(size, 96)).pause.median for size in (512, 4096, 8000)}
+        print(f"decoding by context, {kv_dtype} KV:", {size: round(rate, 1) for size, rate in rates.items()})
+
+
+def clients(model: str) -> None:
+    prompts = prompts_for(model)
+    with serving(elinvar_command(model, "int8")) as server:
+        for count in (1, 4, 16, 64, 256):
+            result = server.run(prompts, Load(128, 128, count, count))
+            print(
+                f"{count} clients: {result.output_tokens_per_second:.0f} tokens/s, median pause "
+                f"{result.pause.median:.3f} s"
+            )
+
+
+def speculation(model: str) -> None:
+    def answer(server: Server, task: str, temperature: float) -> tuple[float, object]:
+        body = {
+            "messages": [{"role": "user", "content": task}],
+            "temperature": temperature,
+            "seed": 0,
+            "max_tokens": 128,
+        }
+        reply = httpx.post(f"{server.url}/v1/chat/completions", json=body, timeout=600, trust_env=False)
+        return reply.elapsed.total_seconds(), reply.json()["choices"]
+
+    command = elinvar_command(model, "int8", "--no-enable-prefix-caching")
+    with serving(command) as plain, serving([*command, "--speculate", "ngram"]) as guessing:
+        for name, task in TASKS.items():
+            for temperature in (0, 0.8):
+                runs = [
+                    (answer(plain, task, temperature), answer(guessing, task, temperature)) for _ in range(5)
+                ]
+                assert all(without[1] == guessed[1] for without, guessed in runs)
+                print(
+                    f"speculation, {name} at temperature {temperature}: "
+                    f"{median(a[0] / b[0] for a, b in runs):.2f}x"
+                )
+
+
+def memory(model: str) -> None:
+    """The peak covers loading and the crowd workload."""
+    config, crowd = read_config(locate(model)), STANDARD["crowd"]
+    block = CpuBackend(1).block_bytes(CacheShape("f16", config.layers, config.kv_heads, config.head_dim))
+    cache = crowd.requests * (crowd.input_tokens + crowd.output_tokens) // 32 * block
+    prompts = prompts_for(model)
+    for quantization in ("none", "int8", "int4"):
+        with tempfile.TemporaryDirectory() as folder:
+            weights = convert_model(model, Path(folder), EngineOptions(quantization=quantization))
+            for source, name in ((model, quantization), (folder, f"{quantization}, converted")):
+                command = elinvar_command(source, quantization)
+                starts = []
+                for _ in range(3):
+                    with serving(command) as server:
+                        starts.append(server.seconds_to_start)
+                with _PeakMemory() as peak, serving(command) as server:
+                    server.run(prompts, crowd)
+                    idle = _idle_cpu(server)
+                print(
+                    f"{name}: ready in {median(starts):.1f} s; peak {peak.bytes / 1e6:.0f} MB = "
+                    f"weights {weights / 1e6:.0f} + "
+                    f"KV {cache / 1e6:.0f} + {(peak.bytes - weights - cache) / 1e6:.0f}; idle CPU {idle:.1%}"
+                )
+
+
+class _PeakMemory(threading.Thread):
+    """Samples the summed proportional set size of this process's descendants."""
+
+    bytes = 0
+
+    def __enter__(self) -> "_PeakMemory":
+        self._done = threading.Event()
+        self.start()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._done.set()
+        self.join()
+
+    def run(self) -> None:
+        while not self._done.wait(0.05):
+            try:
+                sizes = [child.memory_full_info().pss for child in psutil.Process().children(recursive=True)]
+            except psutil.Error:
+                continue
+            self.bytes = max(self.bytes, sum(sizes))
+
+
+def _idle_cpu(server: Server, seconds: float = 3) -> float:
+    family = [psutil.Process(server.pid), *psutil.Process(server.pid).children()]
+    before = sum(sum(process.cpu_times()[:2]) for process in family)
+    time.sleep(seconds)
+    return (sum(sum(process.cpu_times()[:2]) for process in family) - before) / seconds
+
+
+SECTIONS = {section.__name__: section for section in (stall, context, clients, speculation, memory)}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("sections", nargs="*", metavar="SECTION", help=", ".join(SECTIONS))
+    arguments = parser.parse_args()
+    for section in arguments.sections or SECTIONS:
+        SECTIONS[section](arguments.model)
