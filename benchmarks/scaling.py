@@ -9,6 +9,7 @@ import threading
 import time
 from pathlib import Path
 from statistics import median
+from types import SimpleNamespace
 
 import httpx
 import psutil
@@ -51,11 +52,26 @@ def stall(model: str) -> None:
 
 
 def context(model: str) -> None:
-    prompts = prompts_for(model)
-    for kv_dtype in ("f16", "int8"):
-        with serving(elinvar_command(model, "int8", "--kv-cache-dtype", kv_dtype)) as server:
-            rates = {size: 1 / server.run(prompts, Load(size, 96)).pause.median for size in (512, 4096, 8000)}
-        print(f"decoding by context, {kv_dtype} KV:", {size: round(rate, 1) for size, rate in rates.items()})
+    """Each prompt is read once, and is then in the prefix cache for the later rounds."""
+    prompt = prompts_for(model).take(8000)
+
+    def rate(server: Server, length: int) -> float:
+        same = SimpleNamespace(take=lambda count: prompt[:count])
+        return 1 / server.run(same, Load(length, 48)).pause.median
+
+    flags = ["--kv-cache-tokens", "16384", "--kv-cache-dtype"]
+    with (
+        serving(elinvar_command(model, "int8", *flags, "f16")) as f16,
+        serving(elinvar_command(model, "int8", *flags, "int8")) as int8,
+    ):
+        cases = [
+            (name, server, length)
+            for length in (512, 4096, 8000)
+            for name, server in (("f16", f16), ("int8", int8))
+        ]
+        rounds = [[rate(server, length) for _, server, length in cases] for _ in range(3)]
+    for (name, _, length), rates in zip(cases, zip(*rounds, strict=True), strict=True):
+        print(f"decoding after {length} tokens, {name} KV: {median(rates):.1f} tokens/s")
 
 
 def clients(model: str) -> None:

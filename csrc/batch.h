@@ -44,6 +44,12 @@ struct Rows {
 
   size_t stride() const { return round_up(width, kPanel); }
   float* row(int index) const { return data + index * stride(); }
+
+  void resize(int rows) {
+    count = 0;  // Stays so if the allocation fails.
+    data = storage.reserve<float>(rows * stride());
+    count = rows;
+  }
 };
 
 }  // namespace elinvar

@@ -47,19 +47,26 @@ struct BoundProgram {
 };
 
 // Each part is a matrix of bytes: a row of floats to a row.
-void pack(Device& device, const std::vector<Array<const uint8_t, 2>>& parts, WeightFormat source, int inputs,
-          bool gated, WeightFormat format, Array<uint8_t> out) {
+using Parts = std::vector<Array<const uint8_t, 2>>;
+
+std::vector<SourceMatrix> view_parts(const Parts& parts, WeightFormat source, int inputs) {
   require(is_dimension(inputs), "a matrix must have from 1 to 2^24 inputs");
   const size_t item = source == WeightFormat::f32 ? 4 : 2;
-  std::vector<SourceMatrix> sources;
+  std::vector<SourceMatrix> views;
   for (const auto& part : parts) {
     require(is_dimension(part.shape(0)) && part.shape(1) == item * inputs,
             "a part does not have the matrix's inputs");
     require(reinterpret_cast<uintptr_t>(part.data()) % item == 0, "a part is not aligned");
-    sources.push_back({part.data(), static_cast<int>(part.shape(0))});
+    views.push_back({part.data(), static_cast<int>(part.shape(0))});
   }
+  return views;
+}
+
+void pack(Device& device, const Parts& parts, const Parts& whole, WeightFormat source, int inputs, bool gated,
+          WeightFormat format, Array<uint8_t> out) {
+  const auto kept = view_parts(parts, source, inputs), all = view_parts(whole, source, inputs);
   const WithoutGil released;
-  pack_matrix(device, sources, source, inputs, gated, format, {out.data(), out.size()});
+  pack_matrix(device, kept, all, source, inputs, gated, format, {out.data(), out.size()});
 }
 
 using SpanFields = std::tuple<std::vector<int32_t>, int, int, std::vector<int32_t>>;
@@ -134,7 +141,8 @@ NB_MODULE(_kernels, module) {
 
   nb::class_<Device>(module, "Device")
       .def(nb::init<const std::string&, int>())
-      .def("pack", pack, "parts"_a, "source"_a, "inputs"_a, "gated"_a, "format"_a, "out"_a.noconvert());
+      .def("pack", pack, "parts"_a, "whole"_a, "source"_a, "inputs"_a, "gated"_a, "format"_a,
+           "out"_a.noconvert());
 
   nb::class_<Matrix>(module, "Matrix")
       .def(
@@ -172,7 +180,18 @@ NB_MODULE(_kernels, module) {
       .def("attention", [](BoundProgram& self, int out, int qkv, int angles, int layer, int heads,
                            float scale) { self.program.attention(out, qkv, angles, {layer, heads, scale}); })
       .def("output_rows", [](BoundProgram& self, int out, int x) { self.program.output_rows(out, x); })
+      .def("pause", [](BoundProgram& self) { self.program.pause(); })
       .def("run", run)
+      .def(
+          "resume", [](BoundProgram& self) { return self.program.resume(); }, nb::call_guard<WithoutGil>())
+      .def("write",
+           [](BoundProgram& self, int slot, Array<const float, 2> rows) {
+             self.program.write(slot, {rows.data(), rows.size()}, false);
+           })
+      .def("replace",
+           [](BoundProgram& self, int slot, Array<const float, 2> rows) {
+             self.program.write(slot, {rows.data(), rows.size()}, true);
+           })
       .def("sample", sample)
       .def("read", read_slot);
 }

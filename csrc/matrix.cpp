@@ -19,15 +19,12 @@ int packed_outputs(std::span<const SourceMatrix> parts, bool gated) {
   return gated ? round_up<int>(rows, kPanel) : rows;
 }
 
-void pack_matrix(Device& device, std::span<const SourceMatrix> parts, WeightFormat source, int inputs,
-                 bool gated, WeightFormat format, std::span<uint8_t> out) {
-  require(!is_integer(source), "source weights must be floats");
-  require(is_integer(format) || format == source, "float weights keep their format");
-  const MatrixView matrix = view_matrix(out.data(), out.size(), format, packed_outputs(parts, gated), inputs);
-
+// The source of each row of each panel.
+static std::vector<const void*> arrange(std::span<const SourceMatrix> parts, WeightFormat source, int inputs,
+                                        bool gated) {
   const size_t row_bytes = size_t{source == WeightFormat::f32 ? 4u : 2u} * inputs;
   constexpr int kRun = kPanel / 2;
-  std::vector<const void*> rows(round_up(matrix.outputs, kPanel));
+  std::vector<const void*> rows(round_up(packed_outputs(parts, gated), kPanel));
   int stacked = 0;
   for (size_t part = 0; part < parts.size(); ++part) {
     for (int row = 0; row < parts[part].rows; ++row, ++stacked) {
@@ -35,13 +32,24 @@ void pack_matrix(Device& device, std::span<const SourceMatrix> parts, WeightForm
       rows[place] = static_cast<const uint8_t*>(parts[part].data) + row * row_bytes;
     }
   }
+  return rows;
+}
+
+void pack_matrix(Device& device, std::span<const SourceMatrix> parts, std::span<const SourceMatrix> whole,
+                 WeightFormat source, int inputs, bool gated, WeightFormat format, std::span<uint8_t> out) {
+  require(!is_integer(source), "source weights must be floats");
+  require(is_integer(format) || format == source, "float weights keep their format");
+  const MatrixView matrix = view_matrix(out.data(), out.size(), format, packed_outputs(parts, gated), inputs);
+
+  const std::vector<const void*> rows = arrange(parts, source, inputs, gated),
+                                 all = arrange(whole, source, inputs, gated);
+  const int all_count = packed_outputs(whole, gated);
 
   const Device::Turn turn(device);
   if (input_scales(matrix)) {
     float* scales = reinterpret_cast<float*>(out.data() + panels_end(matrix));
     device.pool.for_each(ceil_div(inputs, kGroup), [&](int group, int) {
-      device.kernels.measure_inputs({rows.data(), source, inputs}, matrix.outputs, group,
-                                    scales + group * kGroup);
+      device.kernels.measure_inputs({all.data(), source, inputs}, all_count, group, scales + group * kGroup);
     });
   }
   device.pool.for_each(ceil_div(matrix.outputs, kPanel), [&](int panel, int) {

@@ -20,7 +20,8 @@ MatrixView view_matrix(const uint8_t* data, size_t bytes, WeightFormat format, i
 // runs of half a panel so that one panel holds all that its outputs need.
 int packed_outputs(std::span<const SourceMatrix> parts, bool gated);
 
-void pack_matrix(Device& device, std::span<const SourceMatrix> parts, WeightFormat source, int inputs,
-                 bool gated, WeightFormat format, std::span<uint8_t> out);
+// `parts` may be some rows of `whole`, and are packed exactly as they would be within it.
+void pack_matrix(Device& device, std::span<const SourceMatrix> parts, std::span<const SourceMatrix> whole,
+                 WeightFormat source, int inputs, bool gated, WeightFormat format, std::span<uint8_t> out);
 
 }  // namespace elinvar

@@ -7,6 +7,7 @@ namespace {
 
 // Rows of light work to an item: fewer would cost more to hand over than to do.
 constexpr int kRowsPerItem = 4;
+constexpr int kMaxBatch = 1 << 16;
 
 void require_alike(const Rows& a, const Rows& b) {
   require(a.outputs_only == b.outputs_only, "one slot has all rows, and the other only the output rows");
@@ -22,6 +23,7 @@ Program::Program(Device& device, const KvCache& cache) : device_(device), cache_
 int Program::add_slot(int width, bool outputs_only) {
   const Device::Turn turn(device_);
   require(is_dimension(width), "a slot's width must be from 1 to 2^24");
+  paused_at_.reset();
   slots_.push_back({width, outputs_only});
   return slots_.size() - 1;
 }
@@ -41,6 +43,7 @@ void Program::embed(int out_slot, const MatrixView& table) {
   const Device::Turn turn(device_);
   Rows& out = slot(out_slot);
   require(out.width == table.inputs && !out.outputs_only, "the slot does not fit the embedding table");
+  paused_at_.reset();
   vocabulary_ = lesser(vocabulary_, table.outputs);
   operations_.push_back([this, &out, table] {
     for_each_row(out, [&](int row) { device_.kernels.read_row(table, tokens_[row], out.row(row)); });
@@ -143,6 +146,11 @@ void Program::output_rows(int out_slot, int x_slot) {
   });
 }
 
+void Program::pause() {
+  const Device::Turn turn(device_);
+  operations_.emplace_back();
+}
+
 void Program::check(std::span<const Span> spans) const {
   const int64_t pool = cache_.memory.size() / cache_.shape.block_bytes();
   int64_t rows = 0;
@@ -157,12 +165,13 @@ void Program::check(std::span<const Span> spans) const {
       require(token >= 0 && token < vocabulary_, "a token id is outside the vocabulary");
     rows += count;
   }
-  require(rows > 0 && rows <= 1 << 16, "a batch must have from 1 to 65536 tokens");
+  require(rows > 0 && rows <= kMaxBatch, "a batch must have from 1 to 65536 tokens");
 }
 
 std::vector<int> Program::run(std::vector<Span> spans) {
   const Device::Turn turn(device_);
   check(spans);
+  paused_at_.reset();
   spans_ = std::move(spans);
   tokens_.clear(), positions_.clear(), output_rows_.clear();
   for (const Span& span : spans_) {
@@ -174,14 +183,21 @@ std::vector<int> Program::run(std::vector<Span> spans) {
     }
   }
   faults_.assign(tokens_.size(), 0);
-  for (Rows& rows : slots_) {
-    const int count = (rows.outputs_only ? output_rows_ : tokens_).size();
-    rows.count = 0;  // Stays so if the allocation fails.
-    rows.data = rows.storage.reserve<float>(count * rows.stride());
-    rows.count = count;
-  }
+  for (Rows& rows : slots_) rows.resize((rows.outputs_only ? output_rows_ : tokens_).size());
+  return proceed();
+}
 
-  for (const auto& operation : operations_) operation();
+std::vector<int> Program::resume() {
+  const Device::Turn turn(device_);
+  require(paused_at_.has_value(), "no run is paused");
+  return proceed();
+}
+
+std::vector<int> Program::proceed() {
+  size_t next = paused_at_ ? *paused_at_ + 1 : 0;
+  paused_at_.reset();
+  for (; next < operations_.size() && operations_[next]; ++next) operations_[next]();
+  if (next < operations_.size()) paused_at_ = next;
 
   std::vector<int> faulty;
   for (size_t row = 0; row < faults_.size(); ++row) {
@@ -193,6 +209,19 @@ std::vector<int> Program::run(std::vector<Span> spans) {
 std::vector<Choice> Program::sample(int logits, std::span<const Draw> draws) {
   const Device::Turn turn(device_);
   return sample_rows(device_, slot(logits), draws);
+}
+
+void Program::write(int index, std::span<const float> values, bool resize) {
+  const Device::Turn turn(device_);
+  Rows& rows = slot(index);
+  const size_t width = rows.width;
+  if (resize) {
+    require(values.size() / width <= kMaxBatch, "too many rows");
+    paused_at_.reset();
+    rows.resize(values.size() / width);
+  }
+  require(values.size() == rows.count * width, "the values do not fill the slot");
+  for (int row = 0; row < rows.count; ++row) std::copy_n(&values[row * width], width, rows.row(row));
 }
 
 std::vector<float> Program::read(int index, int& width) {

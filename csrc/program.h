@@ -27,9 +27,15 @@ class Program {
   void rotary_angles(int out, std::vector<float> frequencies, float scale);
   void attention(int out, int qkv, int angles, const AttentionLayer& layer);
   void output_rows(int out, int x);
+  // A run stops here, so that its caller can exchange rows with other machines.
+  void pause();
 
-  // Returns the rows whose keys or values were not finite.
+  // These run until the next pause or the end, and return the rows whose keys or values have not
+  // been finite so far.
   std::vector<int> run(std::vector<Span> spans);
+  std::vector<int> resume();
+  // With `resize`, the slot takes any number of rows, and a paused run is over.
+  void write(int slot, std::span<const float> values, bool resize);
 
   // These read a slot as the last run left it.
   std::vector<Choice> sample(int logits, std::span<const Draw> draws);
@@ -37,13 +43,15 @@ class Program {
 
  private:
   Rows& slot(int index);
+  std::vector<int> proceed();
   void check(std::span<const Span> spans) const;
   template <class Body> void for_each_row(const Rows& rows, const Body& body);
 
   Device& device_;
   const KvCache cache_;
   std::deque<Rows> slots_;
-  std::vector<std::function<void()>> operations_;
+  std::vector<std::function<void()>> operations_;  // An empty one is a pause.
+  std::optional<size_t> paused_at_;  // Cleared by any change that the paused run was not checked for.
   int vocabulary_ = kMaxDimension;
 
   std::vector<Span> spans_;

@@ -95,7 +95,7 @@ class Trial {
     const std::span<const SourceMatrix> parts(both, gated ? 2 : 1);
     MatrixView view{nullptr, format, packed_outputs(parts, gated), inputs};
     std::vector<uint8_t>& packed = packed_.emplace_back(matrix_bytes(view));
-    pack_matrix(device_, parts, source, inputs, gated, format, packed);
+    pack_matrix(device_, parts, parts, source, inputs, gated, format, packed);
     for (uint8_t byte : packed) absorb(byte);
     view.data = packed.data();
     return view;

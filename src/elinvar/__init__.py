@@ -9,8 +9,9 @@ from elinvar.engine.llm import LLM
 from elinvar.engine.outputs import CompletionOutput, RequestOutput
 from elinvar.errors import ElinvarError, RequestError, SetupError, UnavailableError
 from elinvar.sampling.params import SamplingParams
+from elinvar.version import VERSION
 
-__version__ = "0.1.0"
+__version__ = VERSION
 
 __all__ = [
     "LLM",

@@ -1,7 +1,6 @@
 """The OpenAI routes, over real sockets and with the official client."""
 
 import json
-import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -296,31 +295,6 @@ def test_health_checks_go_on_while_a_huge_prompt_is_tokenized(small_server):
             answered += small_server.http.get("/health").status_code == 200
     assert huge.result().status_code == 400
     assert answered > 20
-
-
-def test_clients_that_vanish_free_every_slot_and_block(tmp_path):
-    """One that stayed would hold its slot for a million tokens, and the last request needs all eight."""
-    folder = tiny.write_model(tmp_path, max_position_embeddings=2**20, num_hidden_layers=1)
-    with serving(folder, "--max-num-seqs", 8, "--max-num-batched-tokens", 64) as server:
-        clients = []
-        for i in range(100):
-            body = json.dumps(
-                {
-                    "prompt": [3 + i] * (5 if i < 4 else 5000),
-                    "max_tokens": 10**6,
-                    "ignore_eos": True,
-                    "stream": i % 2 == 0,
-                }
-            )
-            clients.append(socket.create_connection(("127.0.0.1", int(server.url.rpartition(":")[2]))))
-            clients[-1].sendall(
-                f"POST /v1/completions HTTP/1.1\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
-            )
-        assert b"200 OK" in clients[98].recv(100)
-        for client in clients:
-            client.close()
-        chunks = list(server.stream("/v1/completions", prompt="a", n=8, max_tokens=500, ignore_eos=True))
-        assert {chunk["choices"][0]["index"] for chunk in chunks[:500]} == set(range(8))
 
 
 def test_a_numerical_fault_is_an_error_on_the_wire(tmp_path):

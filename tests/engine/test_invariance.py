@@ -18,6 +18,7 @@ CONTEXT = 256
 def random_params(rng):
     options = {
         "n": [2, 3],
+        "cache_salt": ["a", "b"],
         "temperature": [0, 0, 0.3, 1.4],
         "top_k": [1, 5, 50],
         "top_p": [0.5, 0.95],
@@ -37,6 +38,8 @@ def random_params(rng):
         "logprobs_mode": ["processed"],
     }
     chosen = {name: rng.choice(values) for name, values in options.items() if rng.random() < 0.3}
+    if rng.random() < 0.15:
+        chosen |= {"beam_width": 3, "n": 1, "length_penalty": rng.choice([0, 1.5])}
     return SamplingParams(seed=rng.getrandbits(64), max_tokens=rng.randint(3, 90), logprobs=2, **chosen)
 
 
@@ -75,7 +78,7 @@ def in_staged_front(model, options, workload):
     async def run():
         async with AsyncLLM(model, **options) as llm:
             results = await asyncio.gather(*(llm.generate(prompt, params) for prompt, params in workload))
-            return [outputs[0] for outputs in results], llm._engine.stats
+            return [outputs[0] for outputs in results], llm._engine.replicas[0].stats
 
     return asyncio.run(run())
 

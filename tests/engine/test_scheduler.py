@@ -27,10 +27,10 @@ class Rig:
         self._stored = {}
         self._ids = itertools.count(1)
 
-    def add(self, prompt, new_tokens=1):
+    def add(self, prompt, new_tokens=1, client=0):
         request_id = next(self._ids)
         prompt = [request_id] * prompt if isinstance(prompt, int) else list(prompt)
-        sequence = Sequence(request_id, prompt, len(prompt), len(prompt) + new_tokens)
+        sequence = Sequence(request_id, prompt, len(prompt), len(prompt) + new_tokens, client=client)
         self.scheduler.add(sequence)
         self.emitted[sequence] = []
         return sequence
@@ -146,7 +146,9 @@ def test_random_traffic_always_finishes_and_leaks_nothing(seed):
     cancelled = set()
     for _ in range(40):
         rig.add(
-            [*range(rng.choice([0, 40, 100])), *[rng.randrange(3)] * rng.randint(1, 40)], rng.randint(1, 50)
+            [*range(rng.choice([0, 40, 100])), *[rng.randrange(3)] * rng.randint(1, 40)],
+            rng.randint(1, 50),
+            client=rng.randrange(4),
         )
         while (live := [*rig.scheduler.running, *rig.scheduler.waiting]) and rng.random() < 0.8:
             assert rig.step() <= limit
@@ -155,6 +157,19 @@ def test_random_traffic_always_finishes_and_leaks_nothing(seed):
                 rig.scheduler.remove(victim)
     rig.finish()
     assert all(len(sequence.tokens) == sequence.max_length for sequence in rig.emitted.keys() - cancelled)
+
+
+@pytest.mark.parametrize("limits", [{"max_num_seqs": 8}, {"blocks": 40}])
+def test_a_client_with_many_samples_makes_room_for_another(limits):
+    rig = Rig(**limits)
+    for _ in range(100):
+        rig.add(range(10), 500, client=1)
+    for _ in range(20):
+        rig.step()
+    newcomer = rig.add(100, 5, client=2)
+    for _ in range(15):
+        rig.step()
+    assert len(rig.emitted[newcomer]) == 5
 
 
 def test_old_idle_blocks_are_reused_before_new_memory_is_touched():

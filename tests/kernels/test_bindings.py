@@ -93,8 +93,22 @@ def test_operations_whose_shapes_do_not_fit(record):
 @pytest.mark.parametrize(("row_bytes", "short_by"), [(31, 0), (32, 1)])
 def test_packing_checks_both_buffers(row_bytes, short_by):
     out = np.zeros(_kernels.matrix_bytes(F32, 3, 8) - short_by, np.uint8)
+    parts = [np.zeros((3, row_bytes), np.uint8)]
     with pytest.raises(ValueError):
-        _kernels.Device("scalar", 1).pack([np.zeros((3, row_bytes), np.uint8)], F32, 8, False, F32, out)
+        _kernels.Device("scalar", 1).pack(parts, parts, F32, 8, False, F32, out)
+
+
+def test_a_paused_run_cannot_be_misused():
+    cache = np.zeros(_kernels.block_bytes(F16, 1, 1, 8), np.uint8)
+    program = _kernels.Program(_kernels.Device("scalar", 1), cache, F16, 1, 1, 8)
+    slot = program.add_slot(8, False)
+    program.pause()
+    program.run([Span([5], 0, 0, [0])])
+    with pytest.raises(ValueError, match="do not fill"):
+        program.write(slot, np.zeros((2, 8), np.float32))
+    program.embed(slot, matrix(2, 8))
+    with pytest.raises(ValueError, match="no run is paused"):
+        program.resume()
 
 
 def test_a_program_keeps_its_weights_and_takes_callers_in_turn():

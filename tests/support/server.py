@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
 import tempfile
@@ -11,6 +12,7 @@ from contextlib import contextmanager
 
 import httpx
 import openai
+import psutil
 
 COMMAND = [sys.executable, "-m", "elinvar"]
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -36,15 +38,33 @@ class Server:
         self.process = process
         self._log = log
         self.banner = process.stdout.readline() + process.stdout.readline()
-        found = re.search(r"http://127\.0\.0\.1:\d+", self.banner)
+        found = re.search(r"https?://127\.0\.0\.1:\d+", self.banner)
         assert found, self.banner + self.log()
         self.url = found[0]
+        self.grpc_address = (re.findall(r"gRPC at (\S+)", self.banner) or [None])[0]
         limits = httpx.Limits(max_connections=None)
         self.http = httpx.Client(base_url=self.url, timeout=200, limits=limits, trust_env=False)
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0)
 
     def log(self):
         return os.pread(self._log.fileno(), 1 << 24, 0).decode()
+
+    def metrics(self):
+        """Values by name, with any labels as they are written."""
+        lines = self.http.get("/metrics").text.splitlines()
+        return {
+            name: float(value) for name, value in (line.rsplit(" ", 1) for line in lines if line[0] != "#")
+        }
+
+    def is_idle(self):
+        metrics = self.metrics()
+        return not any(
+            metrics[f"elinvar_{name}"] for name in ("running_samples", "waiting_samples", "kv_used_tokens")
+        )
+
+    def worker(self):
+        (child,) = wait_until(psutil.Process(self.process.pid).children)
+        return child
 
     def post(self, path, **body):
         response = self.http.post(path, json=body)
@@ -70,18 +90,29 @@ class Server:
         raise AssertionError("the stream ended without [DONE]")
 
 
-@contextmanager
 def serving(model, *flags, env=None, command=COMMAND):
-    with tempfile.TemporaryFile() as log:
-        arguments = [*command, "serve", str(model), "--port", "0", *map(str, flags)]
-        with subprocess.Popen(
+    return running([*command, "serve", str(model), "--port", "0", *map(str, flags)], env)
+
+
+@contextmanager
+def running(arguments, env=None):
+    with (
+        tempfile.TemporaryFile() as log,
+        subprocess.Popen(
             arguments, stdout=subprocess.PIPE, stderr=log, text=True, env=os.environ | (env or {})
-        ) as process:
+        ) as process,
+    ):
+        try:
+            server = Server(process, log)
+            with server.http, server.client:
+                yield server
+            assert "Traceback" not in server.log(), server.log()
+        finally:
+            # Two signals skip draining, and still let a private Ray be cleaned up.
+            process.terminate()
+            process.send_signal(signal.SIGINT)
             try:
-                server = Server(process, log)
-                with server.http, server.client:
-                    yield server
-                assert "Traceback" not in server.log(), server.log()
+                process.wait(30)
             finally:
                 process.kill()
 

@@ -1,26 +1,84 @@
 """All HTTP routes, as one ASGI application."""
 
+from typing import Any
+
+import prometheus_client
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import Response
+from starlette.types import ASGIApp
 
 from elinvar.api.errors import ApiError
-from elinvar.api.http import route
+from elinvar.api.http import Body, read_body, routes
+from elinvar.api.openai import routes as openai
+from elinvar.api.openai.chat import chat
+from elinvar.api.openai.completions import complete
 from elinvar.api.openai.replies import render_error
-from elinvar.api.openai.routes import openai_routes
 from elinvar.api.service import Service
+from elinvar.api.tgi import routes as tgi
+from elinvar.api.triton.http import triton_routes
+from elinvar.api.triton.inference import LiveRequests
 
 
-def create_app(service: Service) -> Starlette:
-    routes = [route(service, "GET", "/health", _health, render_error), *openai_routes(service)]
-    return Starlette(routes=routes, exception_handlers={HTTPException: _no_such_route})
+class _Telltale(Body):
+    """Tells protocols apart where they share a path."""
+
+    inputs: Any = None
+    messages: Any = None
+
+
+def create_app(service: Service, triton_requests: LiveRequests) -> ASGIApp:
+    shared = [
+        ("POST", "/tokenize", _tokenize),
+        ("POST", "/invocations", _invoke),
+        ("GET", "/metrics", _metrics),
+    ]
+    app = Starlette(
+        routes=[
+            *openai.openai_routes(service),
+            *routes(
+                service, [("GET", "/health", _health), ("GET", "/livez", _live)], render_error, public=True
+            ),
+            *routes(service, shared, render_error),
+            *tgi.tgi_routes(service),
+            *triton_routes(service, triton_requests),
+        ],
+        exception_handlers={HTTPException: _no_such_route},
+    )
+    if origins := service.options.allowed_origins:
+        return CORSMiddleware(app, allow_origins=origins, allow_methods=["*"], allow_headers=["*"])
+    return app
 
 
 async def _health(service: Service, http: Request) -> Response:
-    if not service.engine.healthy:
-        raise ApiError(503, "the engine is not running")
+    if not service.healthy:
+        raise ApiError(503, "the server is shutting down" if service.draining else "no worker is ready")
     return Response()
+
+
+async def _live(service: Service, http: Request) -> Response:
+    return Response()
+
+
+async def _metrics(service: Service, http: Request) -> Response:
+    text = prometheus_client.generate_latest(service.monitor.registry)
+    return Response(text, media_type="text/plain; version=0.0.4")
+
+
+async def _tokenize(service: Service, http: Request) -> Response:
+    if (await read_body(service, http, _Telltale)).inputs is None:
+        return await openai.tokenize(service, http)
+    return await tgi.in_tgi_words(tgi.tokenize, service, http)
+
+
+async def _invoke(service: Service, http: Request) -> Response:
+    """SageMaker's one route, for any of the three kinds of body."""
+    body = await read_body(service, http, _Telltale)
+    if body.inputs is not None:
+        return await tgi.in_tgi_words(tgi.generate_either, service, http)
+    return await (complete if body.messages is None else chat)(service, http)
 
 
 async def _no_such_route(http: Request, error: Exception) -> Response:

@@ -1,10 +1,15 @@
 """Failures in a form that each protocol can put in its own words."""
 
 import logging
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
+from elinvar.engine.events import Event
 from elinvar.errors import RequestError, UnavailableError
 
 _log = logging.getLogger(__name__)
+
+CANCELLED = 499
 
 
 class ApiError(Exception):
@@ -25,3 +30,19 @@ def as_api_error(error: Exception) -> ApiError:
         return ApiError(503, str(error))
     _log.error("A request failed unexpectedly", exc_info=error)
     return ApiError(500, "the server failed unexpectedly; its log has the cause")
+
+
+def raise_if_failed(event: Event) -> None:
+    if event.finish_reason == "error":
+        raise ApiError(500, f"generation failed: {event.stop_reason}")
+    if event.finish_reason == "cancelled":
+        raise ApiError(CANCELLED, "the request was cancelled")
+
+
+@contextmanager
+def renamed_fields(names: Mapping[str, str]) -> Iterator[None]:
+    """Makes errors name fields as the client's protocol does."""
+    try:
+        yield
+    except RequestError as error:
+        raise RequestError(names.get(error.field, error.field), error.problem) from None

@@ -1,21 +1,22 @@
 """HTTP mechanics that the protocols share: bodies, routes, and clients that go away."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
+import time
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Mapping
 from contextlib import aclosing
 from typing import Any, TypeAlias, TypeVar
 
 import msgspec
+import numpy as np
 import pydantic
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from elinvar.api.errors import ApiError, as_api_error
+from elinvar.api.errors import CANCELLED, ApiError, as_api_error, raise_if_failed
 from elinvar.api.service import Service
-from elinvar.engine.events import Event
-from elinvar.engine.outputs import CompletionOutput, RequestOutput
+from elinvar.engine.outputs import RequestOutput
 from elinvar.engine.subscription import Subscription
 from elinvar.errors import RequestError
 
@@ -23,7 +24,11 @@ Json: TypeAlias = dict[str, Any]
 Handler: TypeAlias = Callable[[Service, Request], Awaitable[Response]]
 RenderError: TypeAlias = Callable[[ApiError], Response]
 
-_CLIENT_CLOSED = 499
+STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+
+_PARSED_AT_ONCE = 1 << 16
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+_ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
 _encode = msgspec.json.Encoder().encode
 
 
@@ -36,19 +41,51 @@ class Body(pydantic.BaseModel):
 _Body = TypeVar("_Body", bound=Body)
 
 
-def route(service: Service, method: str, path: str, handler: Handler, render_error: RenderError) -> Route:
-    async def endpoint(http: Request) -> Response:
-        try:
-            return await handler(service, http)
-        except ClientDisconnect:
-            return Response(status_code=_CLIENT_CLOSED)
-        except Exception as error:
-            return render_error(as_api_error(error))
+def routes(
+    service: Service,
+    table: Iterable[tuple[str, str, Handler]],
+    render_error: RenderError,
+    public: bool = False,
+) -> list[Route]:
+    """Each row is a method, a path and its handler. Only `public` routes need no API key."""
 
-    return Route(path, endpoint, methods=[method])
+    def route(method: str, path: str, handler: Handler) -> Route:
+        async def endpoint(http: Request) -> Response:
+            try:
+                if not public:
+                    service.authorize(http.headers.items())
+                    _check_origin(service, http)
+                return await handler(service, http)
+            except ClientDisconnect:
+                return Response(status_code=CANCELLED)
+            except Exception as error:
+                failure = as_api_error(error)
+            service.monitor.refused.labels(failure.status).inc()
+            response = render_error(failure)
+            response.headers.update(_ERROR_HEADERS.get(failure.status, {}))
+            return response
+
+        return Route(path, endpoint, methods=[method])
+
+    return [route(*row) for row in table]
+
+
+def _check_origin(service: Service, http: Request) -> None:
+    """Browsers send some cross-origin requests without asking first, so those must be refused here."""
+    origin, allowed = http.headers.get("origin"), service.options.allowed_origins or ()
+    if (
+        origin
+        and origin.partition("://")[2] != http.headers.get("host")
+        and origin not in allowed
+        and "*" not in allowed
+    ):
+        raise ApiError(403, "pages of this origin may not call the server (--allowed-origins)")
 
 
 async def read_bytes(service: Service, http: Request) -> bytes:
+    """May be called again."""
+    if (known := http.scope.get("elinvar.body")) is not None:
+        return bytes(known)
     limit = service.limits.max_body_bytes
     too_large = ApiError(413, f"the body is larger than {limit} bytes (--max-body-bytes)")
     if int(http.headers.get("content-length", 0)) > limit:
@@ -58,10 +95,19 @@ async def read_bytes(service: Service, http: Request) -> bytes:
         body += part
         if len(body) > limit:
             raise too_large
-    return bytes(body)
+    data = http.scope["elinvar.body"] = bytes(body)
+    return data
 
 
-def parse(kind: type[_Body], data: bytes) -> _Body:
+async def parse(service: Service, kind: type[_Body], data: bytes) -> _Body:
+    if len(data) > _PARSED_AT_ONCE:
+        return await asyncio.to_thread(parse_now, service, kind, data)
+    return parse_now(service, kind, data)
+
+
+def parse_now(service: Service, kind: type[_Body], data: bytes) -> _Body:
+    if data.count(b"[") + data.count(b"{") > service.limits.max_json_depth:
+        service.limits.check("max_json_depth", "body", _depth(data))
     try:
         return kind.model_validate_json(data.removeprefix(b"\xef\xbb\xbf"))
     except pydantic.ValidationError as invalid:
@@ -73,8 +119,17 @@ def parse(kind: type[_Body], data: bytes) -> _Body:
         raise RequestError(field or "body", problem) from None
 
 
+def _depth(data: bytes) -> int:
+    """How deeply brackets nest outside strings."""
+    unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = np.frombuffer(unescaped.translate(None, _NOT_STRUCTURE), np.uint8)
+    outside = marks[~np.logical_xor.accumulate(marks == ord('"'))]
+    steps = np.isin(outside, list(b"[{")).astype(np.int8) - np.isin(outside, list(b"]}"))
+    return int(steps.cumsum(dtype=np.int32).max(initial=0))
+
+
 async def read_body(service: Service, http: Request, kind: type[_Body]) -> _Body:
-    return parse(kind, await read_bytes(service, http))
+    return await parse(service, kind, await read_bytes(service, http))
 
 
 def json_response(content: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
@@ -83,13 +138,6 @@ def json_response(content: object, status: int = 200, headers: Mapping[str, str]
 
 def sse(content: object) -> bytes:
     return b"data: " + _encode(content) + b"\n\n"
-
-
-def raise_if_failed(ending: Event | CompletionOutput) -> None:
-    if ending.finish_reason == "error":
-        raise ApiError(500, f"generation failed: {ending.stop_reason}")
-    if ending.finish_reason == "cancelled":
-        raise ApiError(_CLIENT_CLOSED, "the request was cancelled")
 
 
 async def collect(http: Request, subscription: Subscription) -> list[RequestOutput]:
@@ -112,17 +160,21 @@ class EventStream(Response):
 
     def __init__(
         self,
+        service: Service,
         subscription: Subscription,
         chunks: AsyncGenerator[bytes, None],
         headers: Mapping[str, str] | None = None,
     ) -> None:
         self.status_code = 200
-        self.init_headers({"Cache-Control": "no-cache", "X-Accel-Buffering": "no", **(headers or {})})
+        self.init_headers({**STREAM_HEADERS, **(headers or {})})
         self._subscription = subscription
         self._chunks = chunks
+        self._keep_alive = service.options.keep_alive_seconds
+        self._last_sent = time.monotonic()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         watcher = asyncio.create_task(_cancel_on_disconnect(receive, self._subscription))
+        pinger = asyncio.create_task(self._ping(send))
         try:
             await send(
                 {"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers}
@@ -130,10 +182,20 @@ class EventStream(Response):
             async with aclosing(self._chunks) as chunks:
                 async for chunk in chunks:
                     await send({"type": "http.response.body", "body": chunk, "more_body": True})
+                    self._last_sent = time.monotonic()
+            pinger.cancel()
             await send({"type": "http.response.body"})
         finally:
             watcher.cancel()
+            pinger.cancel()
             self._subscription.cancel()
+
+    async def _ping(self, send: Send) -> None:
+        while True:
+            await asyncio.sleep(self._last_sent + self._keep_alive - time.monotonic())
+            if time.monotonic() >= self._last_sent + self._keep_alive:
+                await send({"type": "http.response.body", "body": b": keep-alive\n\n", "more_body": True})
+                self._last_sent = time.monotonic()
 
 
 async def _cancel_on_disconnect(receive: Receive, subscription: Subscription) -> None:

@@ -1,102 +1,70 @@
-"""Runs the engine and the HTTP server, from binding the port to shutting down."""
+"""Starts the engine, then serves it until a signal comes."""
 
+import asyncio
 import contextlib
 import gc
+import importlib
 import os
 import signal
-import socket
 from collections.abc import Callable
-from dataclasses import dataclass
+from typing import TypeAlias
 
-import uvicorn
 import uvloop
 
-from elinvar.api.app import create_app
-from elinvar.api.service import Limits, Service
+from elinvar.api.logs import server_logging
+from elinvar.api.options import Limits, ServerOptions
+from elinvar.api.ports import Ports
+from elinvar.api.service import Service
 from elinvar.engine.options import EngineOptions
 from elinvar.engine.staged import StagedEngine
-from elinvar.errors import SetupError
 
-_BACKLOG = 4096
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
-
-@dataclass(frozen=True, kw_only=True)
-class ServerOptions:
-    host: str = "127.0.0.1"
-    """The address to listen on; 0.0.0.0 accepts other machines."""
-    port: int = 8000
-    """The HTTP port; 0 picks a free one."""
-    served_model_name: str | None = None
-    """The model's name in the API. By default, MODEL as it was given."""
-
-    def __post_init__(self) -> None:
-        if not 0 <= self.port <= 65535:
-            raise SetupError(f"--port must be from 0 to 65535, not {self.port}")
+OnReady: TypeAlias = Callable[[Service, str, str | None], None]
+"""Is given the service, its URL, and its gRPC address."""
 
 
 def serve(
-    model: str,
-    options: ServerOptions,
-    engine: EngineOptions,
-    limits: Limits,
-    on_ready: Callable[[Service, str], None],
+    model: str, options: ServerOptions, engine: EngineOptions, limits: Limits, on_ready: OnReady
 ) -> None:
-    """Returns after SIGINT or SIGTERM. `on_ready` is given the service and its URL."""
-    service = Service(StagedEngine(model, engine), options.served_model_name or model, limits)
-    # Binding first reports a busy port before a long download. Connections are refused until `listen`.
-    with _bind(options) as listener, contextlib.suppress(KeyboardInterrupt):
-        signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
-        uvloop.run(_run(service, options, listener, on_ready))
+    """Returns after SIGINT or SIGTERM, once open requests have ended."""
+    # gRPC would otherwise hook the fork that starts a new worker, and log beside our own lines.
+    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    service = Service(StagedEngine(model, engine), options, limits)
+    with server_logging(options.log_format == "json"), contextlib.closing(Ports(options)) as ports:
+        uvloop.run(_run(service, ports, on_ready))
+    # Only cleaning up is left, such as stopping a private Ray, and it should not be cut short.
+    for number in _SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
 
 
-async def _run(
-    service: Service,
-    options: ServerOptions,
-    listener: socket.socket,
-    on_ready: Callable[[Service, str], None],
-) -> None:
-    await service.engine.start()
+async def _run(service: Service, ports: Ports, on_ready: OnReady) -> None:
+    # The protocols are imported while the worker loads the model.
+    starting = asyncio.gather(
+        service.engine.start(), asyncio.to_thread(importlib.import_module, "elinvar.api.listeners")
+    )
+    stop = asyncio.Event()
+
+    def on_signal() -> None:
+        """The first signal drains, and a second one ends the open requests at once."""
+        if stop.is_set():
+            service.engine.close()
+        starting.cancel()
+        stop.set()
+
+    for number in _SIGNALS:
+        asyncio.get_running_loop().add_signal_handler(number, on_signal)
     try:
-        config = uvicorn.Config(
-            create_app(service),
-            http="httptools",
-            ws="none",
-            lifespan="off",
-            log_config=None,
-            log_level="warning",
-            access_log=False,
-            proxy_headers=False,
-            server_header=False,
-            backlog=_BACKLOG,
-            # Longer than clients keep idle connections, so none is closed as a request is sent on it.
-            timeout_keep_alive=120,
-        )
-        config.load()
-        try:
-            listener.listen(_BACKLOG)
-        except OSError as error:
-            raise _cannot_listen(options, error) from error
-        gc.freeze()
-        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(options.host, options.host)
-        on_ready(service, f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}")
-        await uvicorn.Server(config).serve([listener])
+        await starting
+        from elinvar.api.listeners import listening
+
+        async with listening(service, ports):
+            gc.freeze()
+            on_ready(service, ports.url, ports.grpc_address)
+            await stop.wait()
+    except asyncio.CancelledError:
+        if not stop.is_set():
+            raise
     finally:
         service.engine.close()
-
-
-def _bind(options: ServerOptions) -> socket.socket:
-    listener = socket.socket(socket.AF_INET6 if ":" in options.host else socket.AF_INET)
-    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    try:
-        listener.bind((options.host, options.port))
-    except OSError as error:
-        listener.close()
-        raise _cannot_listen(options, error) from error
-    return listener
-
-
-def _cannot_listen(options: ServerOptions, error: OSError) -> SetupError:
-    cause = os.strerror(error.errno) if error.errno and error.errno > 0 else str(error)
-    return SetupError(
-        f"cannot listen on {options.host}:{options.port}: {cause}; choose another --port or --host"
-    )

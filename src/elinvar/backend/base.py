@@ -88,6 +88,19 @@ class Rows(Protocol):
     def width(self) -> int: ...
 
 
+class Collective(Protocol):
+    """One rank's link to the others of its model. Values only travel: no sum crosses a rank."""
+
+    def all_gather(self, rows: Floats, widths: Sequence[int]) -> Floats:
+        """Joins the columns of the stage's ranks, in their order."""
+
+    def send(self, rows: Floats) -> None:
+        """To the next stage. It may return before they have arrived."""
+
+    def receive(self, count: int, width: int) -> Floats:
+        """From the stage before."""
+
+
 class Ops(Protocol):
     """The operations of a forward pass. None changes its arguments."""
 
@@ -110,6 +123,15 @@ class Ops(Protocol):
     def output_rows(self, x: Rows) -> Rows:
         """The rows of the tokens that get logits."""
 
+    def columns(self, x: Rows, start: int, stop: int) -> Rows: ...
+
+    def all_gather(self, x: Rows, widths: Sequence[int], collective: Collective) -> Rows: ...
+
+    def send(self, x: Rows, collective: Collective) -> Rows:
+        """Returns `x`."""
+
+    def receive(self, width: int, collective: Collective) -> Rows: ...
+
 
 class Program(Protocol):
     """A forward pass with its KV cache."""
@@ -117,11 +139,18 @@ class Program(Protocol):
     def run(self, spans: Sequence[Span]) -> list[int]:
         """Returns the batch's indices of the tokens whose keys or values were not finite."""
 
+    def copy_block(self, source: int, target: int) -> None: ...
+
     def sample(self, draws: Sequence[Draw]) -> list[Choice]:
         """Reads the last run's logits, and leaves them as they are."""
 
+
+class LocalProgram(Program, Protocol):
     def logits(self) -> Floats:
         """A copy of the last run's logits."""
+
+    def set_logits(self, logits: Floats) -> None:
+        """Replaces them, so that several runs can be sampled as one."""
 
 
 class Backend(Protocol):
@@ -139,9 +168,17 @@ class Backend(Protocol):
     def block_bytes(self, shape: CacheShape) -> int: ...
 
     def pack(
-        self, parts: Sequence[NDArray[Any]], quantization: Quantization, gated: bool = False
+        self,
+        parts: Sequence[NDArray[Any]],
+        quantization: Quantization,
+        gated: bool = False,
+        kept: Sequence[range] | None = None,
     ) -> PackedMatrix:
-        """Stacks and packs `[outputs, inputs]` arrays of one float type. It keeps none of them."""
+        """Stacks and packs `[outputs, inputs]` arrays of one float type. It holds on to none of them.
 
-    def compile(self, forward: Callable[[Ops], Rows], shape: CacheShape, blocks: int) -> Program:
+        With `kept`, only those rows of each part are packed, and give the bits that they would
+        give in the whole matrix.
+        """
+
+    def compile(self, forward: Callable[[Ops], Rows], shape: CacheShape, blocks: int) -> LocalProgram:
         """`forward` returns the logits. It must issue the same operations on every call."""

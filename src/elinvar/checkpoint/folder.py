@@ -8,9 +8,7 @@ from typing import Any
 
 from elinvar.errors import SetupError
 
-SIDE_FILES = (
-    "config.json",
-    "generation_config.json",
+TOKENIZER_FILES = (
     "tokenizer.json",
     "tokenizer.model",
     "tokenizer_config.json",
@@ -19,6 +17,7 @@ SIDE_FILES = (
     "chat_template.jinja",
     "chat_template.json",
 )
+SIDE_FILES = ("config.json", "generation_config.json", *TOKENIZER_FILES)
 """Everything but the weights that is ever read."""
 
 
@@ -30,10 +29,15 @@ def refuse_lfs_pointer(path: Path, head: bytes) -> None:
 @dataclass(frozen=True)
 class ModelFolder:
     path: Path
+    tokenizer_path: Path | None = None
+    """Another folder, which has the say for the files of the tokenizer."""
+
+    def file(self, name: str) -> Path:
+        return (self.tokenizer_path or self.path) / name if name in TOKENIZER_FILES else self.path / name
 
     def read_text(self, name: str) -> str | None:
         """None if there is no such file. Editors' byte-order marks and UTF-16 are understood."""
-        path = self.path / name
+        path = self.file(name)
         try:
             data = path.read_bytes()
             refuse_lfs_pointer(path, data)
@@ -49,9 +53,9 @@ class ModelFolder:
         try:
             content = {} if text is None else json.loads(text)
         except (ValueError, RecursionError) as error:
-            raise SetupError(f"{self.path / name} is not valid JSON ({error}); download it again") from error
+            raise SetupError(f"{self.file(name)} is not valid JSON ({error}); download it again") from error
         if not isinstance(content, dict):
-            raise SetupError(f"{self.path / name} must hold a JSON object")
+            raise SetupError(f"{self.file(name)} must hold a JSON object")
         return content
 
     @cached_property

@@ -43,6 +43,11 @@ class Sampling:
     ignore_eos: Annotated[bool | None, Parameter(negative=())] = None
     """Go on after the model's end token."""
 
+    beam_width: int | None = None
+    """Above 1, beam search replaces sampling."""
+    length_penalty: float | None = None
+    """A finished beam's log-probability is divided by its length to this power."""
+
     def given(self) -> dict[str, Any]:
         given = {name: value for name, value in asdict(self).items() if value is not None}
         if self.logit_bias:

@@ -22,6 +22,8 @@ app = cyclopts.App(
 app.command("elinvar.cli.serve:serve", help="Serve a model over HTTP.")
 app.command("elinvar.cli.chat:chat", help="Talk to a model in the terminal.")
 app.command("elinvar.cli.generate:generate", help="Print one answer.")
+app.command("elinvar.cli.batch:batch", help="Answer a file of requests, resumably.")
+app.command("elinvar.cli.compat:app", name="compat", help="Serve from another server's command line.")
 app.command("elinvar.cli.convert:convert", help="Quantize and pack a model once, for instant starts.")
 app.command("elinvar.cli.bench:bench", help="Measure any OpenAI-compatible server.")
 

@@ -7,8 +7,8 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from elinvar.api import server
-from elinvar.api.server import ServerOptions
-from elinvar.api.service import Limits, Service
+from elinvar.api.options import Limits, ServerOptions
+from elinvar.api.service import Service
 from elinvar.cli.flags import EngineFlags
 from elinvar.engine.options import DEFAULT_MODEL, EngineOptions
 
@@ -28,10 +28,15 @@ def serve(
     server.serve(model, options or ServerOptions(), engine or EngineOptions(), limits or Limits(), _announce)
 
 
-def _announce(service: Service, url: str) -> None:
+def _announce(service: Service, url: str, grpc_address: str | None) -> None:
     if service.resolver.has_chat_template:
         path, body = "chat/completions", json.dumps({"messages": [{"role": "user", "content": "Hello!"}]})
     else:
         path, body = "completions", json.dumps({"prompt": "Once upon a time"})
-    print(f"Serving {service.name} at {url} ({service.resolver.info.description})")
-    print(f"Try: curl {url}/v1/{path} -H 'Content-Type: application/json' -d {shlex.quote(body)}", flush=True)
+    also = f", and gRPC at {grpc_address}" if grpc_address else ""
+    key = ' -H "Authorization: Bearer $ELINVAR_API_KEY"' if service.options.api_key else ""
+    print(f"Serving {service.name} at {url}{also} ({service.resolver.info.description})")
+    print(
+        f"Try: curl {url}/v1/{path}{key} -H 'Content-Type: application/json' -d {shlex.quote(body)}",
+        flush=True,
+    )

@@ -1,6 +1,9 @@
 """One sample's answer: the one place that decides its text, and when and why it ends."""
 
+import copy
+from collections.abc import Collection
 from dataclasses import dataclass
+from typing import Self
 
 from elinvar.backend.base import Draw
 from elinvar.engine.events import Event, FinishReason, Logprob, Request
@@ -9,6 +12,8 @@ from elinvar.sampling.seeds import derived_seed
 from elinvar.text.detokenizer import Detokenizer
 from elinvar.text.stops import StopScanner
 from elinvar.text.tokenizer import Tokenizer
+
+NOTHING_ALLOWED = "the sampling settings forbid every token"
 
 
 @dataclass(frozen=True)
@@ -36,40 +41,58 @@ class Answer:
         self._index = index
         self._seed = derived_seed(request.seed, index)
         self._rules = LogitRules(
-            params, self._seed, request.prompt, language.textless_ids, request.bad_sequences
+            params, self._seed, request.prompt, language.textless_ids, request.bad_sequences, request.counting
         )
         self._detokenizer = Detokenizer(language.tokenizer, params.skip_special_tokens, request.prompt)
         self._stops = StopScanner(params.stop, params.include_stop_str_in_output)
-        self._end_ids = {*params.stop_token_ids, *(() if params.ignore_eos else language.end_ids)}
+        self.end_ids = {*params.stop_token_ids, *(() if params.ignore_eos else language.end_ids)}
+        self._stop_sequences = request.stop_sequences
         self._needs_visible_text = not request.allow_empty
         self.limit = language.max_model_len - len(request.prompt)
         self._limit_name = "max_model_len"
         if params.max_tokens is not None and params.max_tokens <= self.limit:
             self.limit, self._limit_name = params.max_tokens, "max_tokens"
 
-    def draw(self, row: int) -> Draw:
-        too_early = self._needs_visible_text or self.length < self._params.min_tokens
-        return self._rules.draw(row, forbidden=self._end_ids if too_early else ())
+    @property
+    def forbidden(self) -> Collection[int]:
+        """The end tokens, while it is too early for them."""
+        return self.end_ids if self._needs_visible_text or self.length < self._params.min_tokens else ()
+
+    def draw(self, row: int, masked: bool = True) -> Draw:
+        return self._rules.draw(row, self.forbidden if masked else ())
+
+    def fork(self) -> Self:
+        other = copy.copy(self)
+        other._rules, other._detokenizer, other._stops = (
+            self._rules.fork(),
+            self._detokenizer.fork(),
+            copy.copy(self._stops),
+        )
+        return other
 
     def accept(self, token: int, logprob: Logprob | None) -> Event:
         self.length += 1
         self._rules.accept(token)
-        is_end = token in self._end_ids
-        is_last = is_end or self.length == self.limit
+        is_end = token in self.end_ids
+        armed = self.length >= self._params.min_tokens
+        is_stop = is_end or (
+            armed and any(self._rules.answer[-len(run) :] == run for run in self._stop_sequences)
+        )
+        is_last = is_stop or self.length == self.limit
         text = "" if is_end and not self._params.include_stop_str_in_output else self._detokenizer.push(token)
         if is_last:
             text += self._detokenizer.flush()
         if self._needs_visible_text and any(letter.isprintable() and not letter.isspace() for letter in text):
             self._needs_visible_text = False
 
-        text, stop = self._stops.push(text, armed=self.length >= self._params.min_tokens)
+        text, stop = self._stops.push(text, armed)
         event = Event(index=self._index, seed=self._seed, token_id=token, text=text, logprob=logprob)
         if stop is not None:
             event.finish_reason, event.stop_reason = "stop", stop
         elif is_last:
             event.text += self._stops.flush()
             event.finish_reason, event.stop_reason = (
-                ("stop", token) if is_end else ("length", self._limit_name)
+                ("stop", token) if is_stop else ("length", self._limit_name)
             )
         return event
 

@@ -58,7 +58,9 @@ class AsyncLLM:
     async def generate(
         self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None
     ) -> list[RequestOutput]:
-        subscription = await self._submit(lambda resolver: resolver.completions(prompts, sampling_params))
+        subscription = await self._submit(
+            False, lambda resolver: resolver.completions(prompts, sampling_params)
+        )
         return await subscription.collect()
 
     async def chat(
@@ -69,7 +71,7 @@ class AsyncLLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         subscription = await self._submit(
-            lambda resolver: resolver.chats(messages, sampling_params, chat_template_kwargs)
+            False, lambda resolver: resolver.chats(messages, sampling_params, chat_template_kwargs)
         )
         return await subscription.collect()
 
@@ -90,11 +92,11 @@ class AsyncLLM:
         )
 
     async def _stream(self, resolve: Callable[[Resolver], list[Request]]) -> AsyncGenerator[Event, None]:
-        with await self._submit(resolve) as subscription:
+        with await self._submit(True, resolve) as subscription:
             async for events in subscription:
                 for _, event in events:
                     yield event
 
-    async def _submit(self, resolve: Callable[[Resolver], list[Request]]) -> Subscription:
+    async def _submit(self, streamed: bool, resolve: Callable[[Resolver], list[Request]]) -> Subscription:
         await self.start()
-        return self._engine.submit(await asyncio.to_thread(resolve, self._engine.resolver))
+        return self._engine.submit(await asyncio.to_thread(resolve, self._engine.resolver), streamed)

@@ -70,6 +70,12 @@ class BlockPool:
         if (key := self._key_of.pop(block, None)) is not None:
             del self._block_of[key]
 
+    def discard(self, key: bytes) -> None:
+        """Blanks an idle block that nobody will want, so that it pushes no other out of the cache."""
+        if (block := self.find(key)) is not None and block in self._idle:
+            self.share(block)
+            self.release([block], keep=False)
+
     def release(self, blocks: Sequence[int], keep: bool) -> None:
         """Tails go idle first, so they are overwritten before the heads that they depend on."""
         for block in reversed(blocks):

@@ -1,9 +1,9 @@
 """Loads a model, sizes the KV cache, and puts an engine together."""
 
 import logging
+from collections.abc import Callable
 
-from elinvar.backend.base import BLOCK_SIZE, Backend, CacheShape
-from elinvar.backend.cpu import CpuBackend
+from elinvar.backend.base import BLOCK_SIZE
 from elinvar.checkpoint.folder import ModelFolder
 from elinvar.engine.answer import Language
 from elinvar.engine.blocks import BlockPool
@@ -11,10 +11,11 @@ from elinvar.engine.core import Engine
 from elinvar.engine.events import EngineInfo
 from elinvar.engine.options import EngineOptions
 from elinvar.engine.pacer import Pacer
+from elinvar.engine.runner import Runner
 from elinvar.engine.scheduler import Scheduler
 from elinvar.errors import SetupError
 from elinvar.model.config import DecoderConfig
-from elinvar.model.loader import OnProgress, load_model, read_config
+from elinvar.model.loader import model_digest, read_config
 from elinvar.text.tokenizer import Tokenizer
 
 _log = logging.getLogger(__name__)
@@ -25,24 +26,20 @@ _IDLE_CONTEXTS = 1
 _ATTENTION_SLOWNESS = 3
 
 
-def build_engine(folder: ModelFolder, options: EngineOptions, on_progress: OnProgress) -> Engine:
+def build_engine(folder: ModelFolder, options: EngineOptions, load: Callable[[], Runner]) -> Engine:
+    """`load` is called once the quick checks have passed."""
     config = read_config(folder)
     if (options.max_model_len or 0) > config.max_positions:
         raise SetupError(
             f"--max-model-len is {options.max_model_len}, but the model's limit is {config.max_positions}"
         )
     tokenizer = Tokenizer(folder)
-    backend: Backend = CpuBackend(options.threads)
-    model = load_model(folder, backend, options.quantization, on_progress)
-    quantization = model.weights.quantization
-
-    shape = CacheShape(options.kv_cache_dtype, config.layers, config.kv_heads, config.head_dim)
-    blocks = _pool_blocks(options, config, backend.free_bytes(), backend.block_bytes(shape))
+    runner = load()
+    facts = runner.facts()
+    quantization = facts.quantization
+    blocks = _pool_blocks(options, config, facts.free_bytes, facts.block_bytes)
     context = _context_limit(options, config, blocks * BLOCK_SIZE)
-    try:
-        program = backend.compile(model.decoder.forward, shape, blocks)
-    except ValueError as error:
-        raise SetupError(f"the model in {folder.path} cannot be run: {error}") from error
+    program = runner.compile(blocks)
 
     pool = BlockPool(
         blocks, max_idle=blocks if options.kv_cache_tokens else _IDLE_CONTEXTS * context // BLOCK_SIZE
@@ -56,12 +53,13 @@ def build_engine(folder: ModelFolder, options: EngineOptions, on_progress: OnPro
     )
     scheduler = Scheduler(options, pool, Pacer(parity=config.layer_weights / attention))
     weights = "unquantized" if quantization == "none" else quantization
+    recipe = f"w.{quantization}-kv.{options.kv_cache_dtype}"
     info = EngineInfo(
-        fingerprint=f"elinvar-{backend.arithmetic}-w.{quantization}-kv.{shape.dtype}-{model.digest}",
+        fingerprint=f"elinvar-{facts.arithmetic}-{recipe}-{model_digest(config, facts.tensor_digests)}",
         vocab_size=config.vocab_size,
         max_model_len=context,
         kv_cache_tokens=blocks * BLOCK_SIZE,
-        description=f"{weights} weights, {backend.description}, context {context:,}",
+        description=f"{weights} weights, {facts.description}, context {context:,}",
     )
     return Engine(program, scheduler, Language.of(tokenizer, config.vocab_size, context), options, info)
 

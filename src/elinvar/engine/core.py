@@ -1,13 +1,16 @@
 """The step: schedule, run the model, sample, and finish. Both fronts run this."""
 
 import bisect
+import hashlib
 import itertools
 import time
 from collections import defaultdict
+from collections.abc import Mapping
 from typing import TypeAlias
 
 from elinvar.backend.base import NOT_FINITE, Draw, Program, Span
-from elinvar.engine.answer import Answer, Language
+from elinvar.engine.answer import NOTHING_ALLOWED, Answer, Language
+from elinvar.engine.beams import BeamSearch
 from elinvar.engine.events import EngineInfo, Event, Logprob, Request, Stats
 from elinvar.engine.options import EngineOptions
 from elinvar.engine.scheduler import Scheduler, Work
@@ -18,7 +21,6 @@ Events: TypeAlias = list[tuple[int, Event]]
 """Each event with the id of its request."""
 
 _NUMERICAL_FAULT = "the model computed a value that is not finite, or too large for the KV cache"
-_NOTHING_ALLOWED = "the sampling settings forbid every token"
 
 
 class Engine:
@@ -37,6 +39,7 @@ class Engine:
         self._options = options
         self._requests: dict[int, Request] = {}
         self._answers: dict[int, dict[Sequence, Answer]] = defaultdict(dict)
+        self._searches: dict[int, BeamSearch] = {}
         self._events: Events = []
 
     @property
@@ -47,21 +50,37 @@ class Engine:
     def stats(self) -> Stats:
         return self._scheduler.stats
 
-    def add(self, request_id: int, request: Request) -> None:
+    def __contains__(self, request_id: int) -> bool:
+        return request_id in self._requests
+
+    def add(
+        self, request_id: int, request: Request, client: int = 0, sent: Mapping[int, list[int]] | None = None
+    ) -> None:
+        """`sent` resumes a request: only its samples run, each from the tokens that it has sent."""
+        params, length = request.params, len(request.prompt)
         # Without the prefix cache, the samples of one request still share their prompt.
-        salt = b"" if self._options.enable_prefix_caching else b"request %d" % request_id
-        scores: list[Logprob] | None = None if request.params.prompt_logprobs is None else []
+        scope = params.cache_salt if self._options.enable_prefix_caching else request_id
+        salt = hashlib.blake2b(repr(scope).encode(), digest_size=32).digest()
+        scores: list[Logprob] | None = None if params.prompt_logprobs is None else []
         self._requests[request_id] = request
-        for index in range(request.params.n):
-            answer, length = Answer(request, index, self.language), len(request.prompt)
-            drafter = Drafter() if self._options.speculate else None
+        for index, tokens in (sent or {index: [] for index in range(params.n)}).items():
+            answer = Answer(request, index, self.language)
+            for token in tokens:
+                answer.accept(token, None)
             sequence = Sequence(
-                request_id, list(request.prompt), length, length + answer.limit, salt, scores, drafter
+                request_id, [*request.prompt, *tokens], length, length + answer.limit, salt, client=client
             )
-            self._answers[request_id][sequence] = answer
+            sequence.prompt_scores = None if tokens else scores
             self._scheduler.add(sequence)
+            if params.beam_width > 1 and answer.limit:
+                self._searches[request_id] = BeamSearch(request, sequence, answer, self._scheduler)
+                return
+            sequence.drafter = Drafter() if self._options.speculate else None
+            self._answers[request_id][sequence] = answer
 
     def cancel(self, request_id: int) -> Events:
+        if search := self._searches.get(request_id):
+            self._end_search(request_id, search.abort("cancelled"))
         for sequence, answer in list(self._answers.get(request_id, {}).items()):
             self._emit(sequence, answer.end("cancelled"))
         return self._take_events()
@@ -71,6 +90,8 @@ class Engine:
         plan = self._scheduler.schedule()
         spans = [work.span() for work in plan]
         started = time.perf_counter()
+        for source, target in self._scheduler.copies:
+            self.program.copy_block(source, target)
         faults = self.program.run(spans)
         self._scheduler.observe(plan, time.perf_counter() - started)
 
@@ -79,6 +100,8 @@ class Engine:
         rows = itertools.accumulate((span.outputs for span in spans), initial=0)
         for index, (work, span, row) in enumerate(zip(plan, spans, rows, strict=False)):
             sequence = work.sequence
+            if not sequence.blocks:
+                continue  # Its search has just failed.
             if index in failed or (sequence.is_scoring and not self._score_prompt(span, row, sequence)):
                 self._fail(sequence, _NUMERICAL_FAULT)
                 continue
@@ -89,7 +112,12 @@ class Engine:
                 self._emit(sequence, self._answer(sequence).end("length", "max_tokens"))
             else:
                 ready.append((work, row + span.outputs - len(work.draft) - 1))
-        self._sample(ready)
+        searching = [
+            (work.sequence, row) for work, row in ready if work.sequence.request_id in self._searches
+        ]
+        self._sample([(work, row) for work, row in ready if work.sequence.request_id in self._answers])
+        if searching:
+            self._extend_beams(searching)
         return self._take_events()
 
     def _score_prompt(self, span: Span, row: int, sequence: Sequence) -> bool:
@@ -126,7 +154,7 @@ class Engine:
             ):
                 sequence = work.sequence
                 if token < 0:
-                    self._fail(sequence, _NUMERICAL_FAULT if token == NOT_FINITE else _NOTHING_ALLOWED)
+                    self._fail(sequence, _NUMERICAL_FAULT if token == NOT_FINITE else NOTHING_ALLOWED)
                     continue
                 event = self._answer(sequence).accept(
                     token, Logprob(token, logprob, top) if draw.alternatives >= 0 else None
@@ -142,11 +170,27 @@ class Engine:
                     self.stats.accepted_drafts += depth
             ready, depth = guessed, depth + 1
 
+    def _extend_beams(self, ready: list[tuple[Sequence, int]]) -> None:
+        draws = [self._searches[sequence.request_id].draw(sequence, row) for sequence, row in ready]
+        for (sequence, _), (token, _, top) in zip(ready, self.program.sample(draws), strict=True):
+            if search := self._searches.get(sequence.request_id):
+                if token == NOT_FINITE:
+                    self._fail(sequence, _NUMERICAL_FAULT)
+                elif events := search.offer(sequence, top):
+                    self._end_search(sequence.request_id, events)
+
+    def _end_search(self, request_id: int, events: list[Event]) -> None:
+        self._events += ((request_id, event) for event in events)
+        del self._searches[request_id], self._requests[request_id]
+
     def _answer(self, sequence: Sequence) -> Answer:
         return self._answers[sequence.request_id][sequence]
 
     def _fail(self, sequence: Sequence, cause: str) -> None:
-        self._emit(sequence, self._answer(sequence).end("error", cause))
+        if search := self._searches.get(sequence.request_id):
+            self._end_search(sequence.request_id, search.abort("error", cause))
+        else:
+            self._emit(sequence, self._answer(sequence).end("error", cause))
 
     def _emit(self, sequence: Sequence, event: Event) -> None:
         if not sequence.is_streaming and event.finish_reason not in ("error", "cancelled"):

@@ -4,7 +4,9 @@ from typing import Literal, TypeAlias
 
 import msgspec
 
+from elinvar.backend.base import BLOCK_SIZE
 from elinvar.sampling.params import SamplingParams
+from elinvar.sampling.rules import Counting
 
 FinishReason: TypeAlias = Literal["stop", "length", "cancelled", "error"]
 
@@ -17,6 +19,9 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     seed: int
     allow_empty: bool
     bad_sequences: list[list[int]] = []
+    stop_sequences: list[list[int]] = []
+    """Runs of tokens that end the answer, and stay in it."""
+    counting: Counting = "answer"
 
 
 class Logprob(msgspec.Struct, frozen=True, array_like=True):
@@ -63,6 +68,14 @@ class Stats(msgspec.Struct, array_like=True):
     cached_tokens: int = 0
     drafted_tokens: int = 0
     accepted_drafts: int = 0
+
+    @property
+    def used_tokens(self) -> int:
+        return self.used_blocks * BLOCK_SIZE
+
+    @property
+    def total_tokens(self) -> int:
+        return self.total_blocks * BLOCK_SIZE
 
 
 class EngineInfo(msgspec.Struct, frozen=True, kw_only=True):

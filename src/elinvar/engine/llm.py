@@ -9,12 +9,13 @@ from contextlib import closing
 from typing import Any
 
 from elinvar.checkpoint.locate import locate
-from elinvar.engine.build import build_engine
 from elinvar.engine.events import Event, Request
 from elinvar.engine.options import DEFAULT_MODEL, EngineOptions
 from elinvar.engine.outputs import RequestOutput, add_event, empty_output
+from elinvar.engine.placement import placement
 from elinvar.engine.progress import progress_bar
 from elinvar.engine.resolver import Conversation, Params, Prompt, Resolver
+from elinvar.errors import SetupError
 from elinvar.sampling.params import SamplingParams
 
 
@@ -26,9 +27,11 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str] = DEFAULT_MODEL, **options: Any) -> None:
         self._options = EngineOptions(**options)
-        folder = locate(os.fspath(model), self._options.revision)
+        if self._options.replicas > 1:
+            raise SetupError("--replicas is for `serve`, `batch` and AsyncLLM")
+        folder = locate(os.fspath(model), self._options.revision, self._options.tokenizer)
         with progress_bar("Loading") as on_progress:
-            self._engine = build_engine(folder, self._options, on_progress)
+            self._engine = placement(os.fspath(model), folder, self._options).build_here(on_progress)
         self._resolver = Resolver(folder, self._engine.language.tokenizer, self._options, self._engine.info)
         self._ids = itertools.count()
         self._inboxes: dict[int, deque[tuple[int, Event]]] = {}
@@ -108,7 +111,7 @@ class LLM:
                         position, request = pending.popleft()
                         positions[request_id := next(self._ids)] = position
                         self._inboxes[request_id] = inbox
-                        self._engine.add(request_id, request)
+                        self._engine.add(request_id, request, client=id(inbox))
                         unfinished += request.params.n
                     if not inbox:
                         self._step()

@@ -14,16 +14,22 @@ class _Message(msgspec.Struct, tag=True, array_like=True):
 
 
 class Load(_Message):
-    folder: str
+    model: str
     options: EngineOptions
 
 
 class Submit(_Message):
-    requests: list[tuple[int, Request]]
+    request_id: int
+    request: Request
+    client: int
+    sent: dict[int, list[int]]
+    """The samples to run, each with the tokens that it has sent already."""
+    streamed: bool
+    """Otherwise its events may be held and sent together, which spares the front waking for each."""
 
 
 class Cancel(_Message):
-    request_ids: list[int]
+    request_id: int
 
 
 class Loading(_Message):
@@ -44,13 +50,17 @@ class Refused(_Message):
     cause: str
 
 
+class Alive(_Message):
+    """The worker is busy, and has nothing to report yet."""
+
+
 class Stepped(_Message):
     events: list[tuple[int, Event]]
     stats: Stats
 
 
 Command: TypeAlias = Load | Submit | Cancel
-Report: TypeAlias = Loading | Warned | Ready | Refused | Stepped
+Report: TypeAlias = Loading | Warned | Ready | Refused | Alive | Stepped
 
 _LENGTH = struct.Struct("<I")
 _encoder = msgspec.msgpack.Encoder()

@@ -9,7 +9,7 @@ from elinvar.errors import SetupError
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 _RANGES = {
-    "threads": (1, 1024),
+    **dict.fromkeys(["threads", "replicas", "tensor_parallel_size", "pipeline_parallel_size"], (1, 1024)),
     "max_model_len": (2, 2**24),
     "max_num_seqs": (1, 2**15),
     "max_num_batched_tokens": (1, 2**16),
@@ -21,6 +21,8 @@ _RANGES = {
 class EngineOptions:
     revision: str | None = None
     """A branch, tag or commit of a hub model."""
+    tokenizer: str | None = None
+    """A folder or hub id, or a file in a folder, whose tokenizer and chat template replace the model's."""
     quantization: Quantization | None = None
     """Quantize the weights while loading. By default they stay as they are stored."""
     kv_cache_dtype: KvDtype = "f16"
@@ -41,12 +43,34 @@ class EngineOptions:
     """Read the shortest waiting prompt first, or all of them in turns."""
     speculate: Literal["ngram"] | None = None
     """Guess tokens from repeats in the text, and check several in one step."""
+    replicas: int = 1
+    """Copies of the model, on Ray."""
+    tensor_parallel_size: int = 1
+    """Ranks that each layer is split over, on Ray."""
+    pipeline_parallel_size: int = 1
+    """Stages that the layers are divided among, on Ray."""
+    ray_address: str | None = None
+    """A Ray cluster to run on. Without it, the three flags above start a private one on this machine."""
+    worker_timeout: float = 10.0
+    """Seconds of silence after which a worker counts as hung, and is replaced."""
     allow_empty: bool = False
     """Let chat answers end before their first visible character, unless a request says otherwise."""
     generation_config: bool = False
     """Take sampling defaults from the model's generation_config.json."""
 
+    @property
+    def shards(self) -> int:
+        return self.tensor_parallel_size * self.pipeline_parallel_size
+
+    @property
+    def uses_ray(self) -> bool:
+        return self.replicas * self.shards > 1 or self.ray_address is not None
+
     def __post_init__(self) -> None:
+        if not isinstance(self.worker_timeout, int | float) or not 0 < self.worker_timeout < 1e6:
+            raise SetupError(
+                f"--worker-timeout must be a number of seconds above 0, not {self.worker_timeout!r}"
+            )
         for option in fields(self):
             value = getattr(self, option.name)
             if value is None and option.default is None:

@@ -39,6 +39,26 @@ def empty_output(request: Request) -> RequestOutput:
     return RequestOutput(prompt_token_ids=request.prompt, outputs=samples)
 
 
+def ending(request: Request, index: int, reason: FinishReason, detail: str | None = None) -> Event:
+    """The last event of a sample that ends without a token or any text."""
+    return Event(
+        index=index, seed=derived_seed(request.seed, index), finish_reason=reason, stop_reason=detail
+    )
+
+
+def as_part(event: Event) -> CompletionOutput:
+    """One event, in the form of a whole sample."""
+    return CompletionOutput(
+        index=event.index,
+        seed=event.seed,
+        text=event.text,
+        token_ids=[] if event.token_id is None else [event.token_id],
+        logprobs=[event.logprob] if event.logprob else None,
+        finish_reason=event.finish_reason,
+        stop_reason=event.stop_reason,
+    )
+
+
 def add_event(output: RequestOutput, event: Event) -> None:
     sample = output.outputs[event.index]
     if event.index == 0 and not sample.token_ids:

@@ -13,7 +13,7 @@ from elinvar.engine.messages import Command, Report
 
 
 class WorkerProcess(asyncio.Protocol):
-    """Calls `on_report` for each report, and `on_exit` once if the worker ends by itself."""
+    """A `Worker` on this machine."""
 
     def __init__(self, on_report: Callable[[Report], None], on_exit: Callable[[str], None]) -> None:
         self._on_report = on_report
@@ -25,14 +25,13 @@ class WorkerProcess(asyncio.Protocol):
             # Its own session keeps a terminal's Ctrl-C for the front, which decides when it ends.
             # -P keeps files in the working directory from standing in for modules.
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "elinvar.engine.worker", str(theirs.fileno())],
+                [sys.executable, "-P", "-m", "elinvar.engine.child", str(theirs.fileno())],
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 start_new_session=True,
                 env=os.environ
                 | {"OPENBLAS_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
             )
-        self.pid = self._process.pid
 
     async def connect(self) -> None:
         await asyncio.get_running_loop().create_unix_connection(lambda: self, sock=self._socket)

@@ -1,6 +1,7 @@
 """Decides which tokens each step computes. It knows nothing of weights, sampling or text."""
 
 import itertools
+from collections import Counter
 from dataclasses import dataclass, field
 
 from elinvar.backend.base import BLOCK_SIZE, Span
@@ -45,6 +46,8 @@ class Scheduler:
         self.waiting: dict[Sequence, None] = {}
         self.running: dict[Sequence, None] = {}
         self.stats = Stats(total_blocks=pool.size)
+        self.copies: list[tuple[int, int]] = []
+        """Blocks to copy, in order, before the last plan runs."""
         self._options = options
         self._max_running = min(options.max_num_seqs, options.max_num_batched_tokens)
         self._pool = pool
@@ -58,19 +61,27 @@ class Scheduler:
         self.waiting[sequence] = None
         self._count()
 
-    def remove(self, sequence: Sequence, faulty: bool = False) -> None:
-        """A faulty sequence leaves nothing in the cache."""
+    def remove(self, sequence: Sequence, faulty: bool = False, for_children: bool = False) -> None:
+        """A faulty sequence leaves nothing in the cache, and one with children leaves everything."""
+        if for_children and len(sequence.tokens) % BLOCK_SIZE:
+            self._pool.publish(sequence.blocks[-1], sequence.tail_key)
         if faulty:
             for block in sequence.blocks:
                 self._pool.unpublish(block)
-        self._pool.release(sequence.blocks, keep=self._options.enable_prefix_caching)
+        self._pool.release(sequence.blocks, keep=for_children or self._options.enable_prefix_caching)
         sequence.blocks, sequence.computed = [], 0
         self.running.pop(sequence, None)
         self.waiting.pop(sequence, None)
         self._count()
 
+    def forget_tail(self, key: bytes) -> None:
+        self._pool.discard(key)
+
     def schedule(self) -> list[Work]:
         """Never empty while there is a sequence."""
+        self.copies = []
+        if self.waiting and self.running:
+            self._share_fairly()
         decodes = self._schedule_decodes()
         prompts = self._schedule_prompts(decodes) if self.waiting or len(decodes) < len(self.running) else []
         if self._options.speculate and not prompts:
@@ -89,6 +100,16 @@ class Scheduler:
     def observe(self, plan: list[Work], seconds: float) -> None:
         if sum(work.count for work in plan if work.count > 1) >= MIN_SLICE:
             self._pacer.observe(self._cost(plan), seconds)
+
+    def _share_fairly(self) -> None:
+        """Takes a place from the client with the most, for one that has far fewer and cannot get in."""
+        places = Counter(sequence.client for sequence in self.running)
+        ((richest, most),) = places.most_common(1)
+        if most < 2:
+            return
+        poorest = min(self.waiting, key=lambda sequence: places[sequence.client])
+        if places[poorest.client] + 2 <= most and not self._fits(poorest, self._hits(poorest)):
+            self._preempt(max((s for s in self.running if s.client == richest), key=lambda s: s.arrival))
 
     def _schedule_decodes(self) -> list[Work]:
         plan = []
@@ -142,16 +163,18 @@ class Scheduler:
         return plan
 
     def _in_order(self, reading: list[Sequence]) -> list[Sequence]:
-        """Preempted streams come first, since someone is watching them stand still."""
+        """Clients with few places come first, then preempted streams, which someone sees stand still."""
         candidates = [*reading, *self.waiting] if len(self.running) < self._max_running else list(reading)
-        if self._options.prefill_policy == "fair":
-            candidates.sort(key=lambda s: (not s.is_streaming, s.last_turn, s.arrival))
-        else:
-            candidates.sort(key=lambda s: (not s.is_streaming, self._unread(s), s.arrival))
+        places = Counter(sequence.client for sequence in self.running)
+        by_policy = (lambda s: s.last_turn) if self._options.prefill_policy == "fair" else self._unread
+        candidates.sort(key=lambda s: (max(1, places[s.client]), not s.is_streaming, by_policy(s), s.arrival))
         if self._next_to_admit not in self.waiting:
             self._next_to_admit = None
         if candidates and self._prompt_steps % _OLDEST_EVERY == _OLDEST_EVERY - 1:
-            oldest = min(candidates, key=lambda s: s.arrival)
+            fewest = min((places[s.client] for s in candidates if not s.blocks), default=0)
+            oldest = min(
+                (s for s in candidates if s.blocks or places[s.client] == fewest), key=lambda s: s.arrival
+            )
             candidates.insert(0, candidates.pop(candidates.index(oldest)))
             if oldest in self.waiting:
                 # Freed blocks are now kept for it, or small prompts would take them for ever.
@@ -182,16 +205,23 @@ class Scheduler:
             for other in reading
         )
 
-    def _admit(self, sequence: Sequence) -> bool:
-        hits = self._hits(sequence)
+    def _fits(self, sequence: Sequence, hits: list[int]) -> bool:
         needed = _blocks_for(len(sequence.tokens)) - sum(map(self._pool.in_use, hits))
         # A spare block for each running sequence keeps the newcomer from being preempted at once.
-        if len(self.running) >= self._max_running or needed + len(self.running) > self._pool.free:
+        return len(self.running) < self._max_running and needed + len(self.running) <= self._pool.free
+
+    def _admit(self, sequence: Sequence) -> bool:
+        hits = self._hits(sequence)
+        if not self._fits(sequence, hits):
             return False
         for block in hits:
             self._pool.share(block)
         sequence.blocks, sequence.computed = hits, len(hits) * BLOCK_SIZE
+        tail = self._pool.find(sequence.parent_tail) if sequence.parent_tail else None
         self._grow(sequence, len(sequence.tokens))
+        if tail is not None and sequence.remaining <= BLOCK_SIZE:
+            self.copies.append((tail, sequence.blocks[-1]))
+            sequence.computed = len(sequence.tokens) - 1
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
             self.stats.cached_tokens += sequence.computed

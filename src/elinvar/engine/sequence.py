@@ -7,7 +7,7 @@
 A sequence is decoding when one token remains, and gets a new token once none does.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from elinvar.backend.base import BLOCK_SIZE
 from elinvar.engine.blocks import block_key
@@ -26,6 +26,10 @@ class Sequence:
     prompt_scores: list[Logprob] | None = None
     """Entry i scores token i + 1. The samples of a request fill one list together."""
     drafter: Drafter | None = None
+    client: int = 0
+    """Sequences that were submitted together take their share of the engine together."""
+    parent_tail: bytes | None = None
+    """The key of an unfinished block that holds this sequence's last tokens but one."""
 
     computed: int = 0
     blocks: list[int] = field(default_factory=list)
@@ -53,6 +57,25 @@ class Sequence:
     def first_output(self) -> int:
         """The first position whose logits are still needed. It cannot come from the cache."""
         return len(self.prompt_scores or ()) if self.is_scoring else len(self.tokens) - 1
+
+    @property
+    def tail_key(self) -> bytes:
+        """The key of the unfinished block at its end."""
+        full = len(self.tokens) // BLOCK_SIZE
+        return block_key(self.key(full - 1) if full else self.salt, self.tokens[full * BLOCK_SIZE :])
+
+    def child(self, token: int) -> "Sequence":
+        """A new sequence that goes on from this one, on its blocks if they are still in the cache."""
+        tokens, tail = [*self.tokens, token], self.tail_key
+        return replace(
+            self,
+            tokens=tokens,
+            parent_tail=tail,
+            computed=0,
+            blocks=[],
+            cached_tokens=0,
+            _keys=list(self._keys),
+        )
 
     def key(self, block: int) -> bytes:
         """The key of one of its full blocks."""

@@ -1,6 +1,7 @@
 """The events of requests that were submitted together."""
 
 import asyncio
+import time
 from collections.abc import Callable
 from typing import Self
 
@@ -16,19 +17,25 @@ class Subscription:
         self.requests = requests
         self.outputs = [empty_output(request) for request in requests]
         """What iteration has given so far."""
+        self.listener: Callable[[int, Event], None] | None = None
+        """Is told of each event as it arrives, whether or not anyone is iterating."""
+        self.submitted_at, self.first_event_at = time.monotonic(), 0.0
         self._cancel = cancel
-        self._unfinished = sum(request.params.n for request in requests)
+        self.unfinished = sum(request.params.n for request in requests)
         self._events: list[tuple[int, Event]] = []
         self._arrived = asyncio.Event()
 
     def deliver(self, position: int, event: Event) -> None:
+        self.first_event_at = self.first_event_at or time.monotonic()
         self._events.append((position, event))
-        self._unfinished -= event.finish_reason is not None
+        self.unfinished -= event.finish_reason is not None
         self._arrived.set()
+        if self.listener:
+            self.listener(position, event)
 
     def cancel(self) -> None:
         """Each unfinished sample then ends with a "cancelled" event."""
-        if self._unfinished:
+        if self.unfinished:
             self._cancel()
 
     async def collect(self) -> list[RequestOutput]:
@@ -48,7 +55,7 @@ class Subscription:
 
     async def __anext__(self) -> list[tuple[int, Event]]:
         while not self._events:
-            if not self._unfinished:
+            if not self.unfinished:
                 raise StopAsyncIteration
             self._arrived.clear()
             await self._arrived.wait()

@@ -10,6 +10,7 @@ import numpy as np
 from elinvar.backend.base import Floats, PackedMatrix, Quantization
 from elinvar.checkpoint.tensors import TensorFile, write_aligned
 from elinvar.errors import SetupError
+from elinvar.model.shard import Split
 from elinvar.model.weights import CheckpointWeights, Weights
 
 FORMAT_VERSION = 1
@@ -23,7 +24,7 @@ def save(weights: CheckpointWeights, path: Path) -> None:
     metadata = {
         "elinvar_format": str(FORMAT_VERSION),
         "quantization": weights.quantization,
-        "source_digest": weights.digest(),
+        "source_digests": json.dumps(weights.digests),
         "matrices": json.dumps(matrices),
     }
     write_aligned(path, tensors, metadata)
@@ -42,7 +43,7 @@ class ConvertedWeights(Weights):
             )
         try:
             self._matrices = dict(json.loads(metadata["matrices"]))
-            self._digest = metadata["source_digest"]
+            self.digests = dict(json.loads(metadata["source_digests"]))
         except (KeyError, TypeError, ValueError) as error:
             raise SetupError(f"{path} has a damaged header; convert the model again") from error
         if metadata.get("quantization") not in get_args(Quantization):
@@ -59,17 +60,18 @@ class ConvertedWeights(Weights):
         return data.view(np.float32)
 
     def matrix(
-        self, parts: Mapping[str, int], inputs: int, quantization: Quantization, gated: bool
+        self, parts: Mapping[str, Split], inputs: int, quantization: Quantization, gated: bool
     ) -> PackedMatrix:
         name = next(iter(parts))
-        outputs = parts[name] if gated else sum(parts.values())
+        if len(parts[name].sizes) > 1:
+            raise SetupError(
+                "--tensor-parallel-size needs the original model; a converted one cannot be split that way"
+            )
+        outputs = parts[name].total if gated else sum(rows.total for rows in parts.values())
         for format in ("f32", "f16", "bf16") if quantization == "none" else (quantization,):
             if self._matrices.get(name) == [format, outputs, inputs]:
                 return PackedMatrix(self._file.tensor(name), format, outputs, inputs, gated)
         raise self._mismatch(name)
-
-    def digest(self) -> str:
-        return self._digest
 
     def _mismatch(self, name: str) -> SetupError:
         return SetupError(f"{name} in {self._file.path} does not fit config.json; convert the model again")

@@ -4,6 +4,7 @@ from elinvar.errors import SetupError
 from elinvar.model.config import DecoderConfig, Settings
 from elinvar.model.decoder import Decoder, Layer, Linear
 from elinvar.model.rotary import read_rotary
+from elinvar.model.shard import WHOLE, Shard, Split
 from elinvar.model.weights import Weights
 
 
@@ -29,34 +30,45 @@ def read_config(settings: Settings) -> DecoderConfig:
     )
 
 
-def load(config: DecoderConfig, weights: Weights) -> Decoder:
-    layers = [_load_layer(config, weights, f"model.layers.{index}") for index in range(config.layers)]
-    shape = config.vocab_size, config.hidden_size
-    table = (
-        "lm_head" if config.tied_head and "model.embed_tokens.weight" not in weights else "model.embed_tokens"
+def load(config: DecoderConfig, weights: Weights, shard: Shard) -> Decoder:
+    layers = [
+        _load_layer(config, weights, shard, f"model.layers.{index}") for index in shard.layers(config.layers)
+    ]
+    hidden, table = config.hidden_size, "model.embed_tokens.weight"
+    if config.tied_head and table not in weights:
+        table = "lm_head.weight"
+    embedding = weights.table(table, WHOLE.split(config.vocab_size), hidden) if shard.is_first else None
+    if not shard.is_last:
+        return Decoder(config, shard, embedding, layers, None, None)
+    if config.tied_head and shard == WHOLE:
+        head = embedding
+    else:
+        head = weights.table(
+            table if config.tied_head else "lm_head.weight", shard.split(config.vocab_size), hidden
+        )
+    return Decoder(config, shard, embedding, layers, weights.vector("model.norm.weight", hidden), head)
+
+
+def _load_layer(config: DecoderConfig, weights: Weights, shard: Shard, layer: str) -> Layer:
+    hidden, inner = shard.split(config.hidden_size), shard.split(config.intermediate_size)
+    queries, keys = (
+        shard.split_heads(config.kv_heads, heads * config.head_dim)
+        for heads in (config.heads, config.kv_heads)
     )
-    embedding = weights.table(f"{table}.weight", *shape)
-    head = embedding if config.tied_head else weights.table("lm_head.weight", *shape)
-    return Decoder(config, embedding, layers, weights.vector("model.norm.weight", config.hidden_size), head)
 
-
-def _load_layer(config: DecoderConfig, weights: Weights, layer: str) -> Layer:
-    hidden, inner = config.hidden_size, config.intermediate_size
-    queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
-
-    def attention(inputs: int, **parts: int) -> Linear:
+    def attention(inputs: Split, **parts: Split) -> Linear:
         named = {f"{layer}.self_attn.{name}": outputs for name, outputs in parts.items()}
-        return weights.linear(named, inputs, bias=config.attention_bias)
+        return weights.linear(named, inputs.total, bias=config.attention_bias)
 
-    def mlp(inputs: int, **parts: int) -> Linear:
+    def mlp(inputs: Split, **parts: Split) -> Linear:
         named = {f"{layer}.mlp.{name}": outputs for name, outputs in parts.items()}
-        return weights.linear(named, inputs, bias=config.mlp_bias, gated=len(parts) == 2)
+        return weights.linear(named, inputs.total, bias=config.mlp_bias, gated=len(parts) == 2)
 
     return Layer(
-        attention_norm=weights.vector(f"{layer}.input_layernorm.weight", hidden),
+        attention_norm=weights.vector(f"{layer}.input_layernorm.weight", hidden.total),
         qkv=attention(hidden, q_proj=queries, k_proj=keys, v_proj=keys),
         attention_out=attention(queries, o_proj=hidden),
-        mlp_norm=weights.vector(f"{layer}.post_attention_layernorm.weight", hidden),
+        mlp_norm=weights.vector(f"{layer}.post_attention_layernorm.weight", hidden.total),
         gate_up=mlp(hidden, gate_proj=inner, up_proj=inner),
         down=mlp(inner, down_proj=hidden),
     )

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import MISSING, dataclass, fields, is_dataclass
 from typing import Protocol, TypeAlias
 
@@ -14,6 +14,7 @@ from elinvar.model import llama
 from elinvar.model.config import DecoderConfig, Settings
 from elinvar.model.converted import ConvertedWeights
 from elinvar.model.decoder import Decoder
+from elinvar.model.shard import WHOLE, Shard
 from elinvar.model.weights import CheckpointWeights, Weights
 
 OnProgress: TypeAlias = Callable[[float], None]
@@ -23,7 +24,7 @@ OnProgress: TypeAlias = Callable[[float], None]
 class Family(Protocol):
     def read_config(self, settings: Settings) -> DecoderConfig: ...
 
-    def load(self, config: DecoderConfig, weights: Weights) -> Decoder: ...
+    def load(self, config: DecoderConfig, weights: Weights, shard: Shard) -> Decoder: ...
 
 
 _FAMILIES: dict[str, Family] = {"llama": llama}
@@ -34,12 +35,10 @@ class Model:
     decoder: Decoder
     weights: Weights
 
-    @property
-    def digest(self) -> str:
-        """Identifies the original weights and the configuration."""
-        return hashlib.sha256((self.weights.digest() + _describe(self.decoder.config)).encode()).hexdigest()[
-            :16
-        ]
+
+def model_digest(config: DecoderConfig, tensor_digests: Mapping[str, str]) -> str:
+    """Identifies the configuration and the original weights, however they were split or stored."""
+    return hashlib.sha256(_describe([config, tensor_digests]).encode()).hexdigest()[:16]
 
 
 def read_config(folder: ModelFolder) -> DecoderConfig:
@@ -52,7 +51,11 @@ def read_config(folder: ModelFolder) -> DecoderConfig:
 
 
 def load_model(
-    folder: ModelFolder, backend: Backend, quantization: Quantization | None, on_progress: OnProgress
+    folder: ModelFolder,
+    backend: Backend,
+    quantization: Quantization | None,
+    on_progress: OnProgress,
+    shard: Shard = WHOLE,
 ) -> Model:
     """With no `quantization`, the weights stay as they are stored."""
     config = read_config(folder)
@@ -65,7 +68,7 @@ def load_model(
                 f"use the original model for {quantization}"
             )
     else:
-        _check_memory(folder, config, quantization or "none", backend.free_bytes())
+        _check_memory(folder, config, quantization or "none", backend.free_bytes(), shard)
         packed = 0
 
         def on_packed(count: int) -> None:
@@ -74,7 +77,7 @@ def load_model(
             on_progress(packed / (config.layer_weights + config.table_weights))
 
         weights = CheckpointWeights(Checkpoint(folder), backend, quantization or "none", on_packed)
-    return Model(_family(folder).load(config, weights), weights)
+    return Model(_family(folder).load(config, weights, shard), weights)
 
 
 def _family(folder: ModelFolder) -> Family:
@@ -86,13 +89,16 @@ def _family(folder: ModelFolder) -> Family:
     return _FAMILIES[name]
 
 
-def _check_memory(folder: ModelFolder, config: DecoderConfig, quantization: Quantization, free: int) -> None:
+def _check_memory(
+    folder: ModelFolder, config: DecoderConfig, quantization: Quantization, free: int, shard: Shard
+) -> None:
     item = 4 if "float32" in (folder.config.get("dtype"), folder.config.get("torch_dtype")) else 2
     sizes = {
         "none": item * (config.layer_weights + config.table_weights),
         "int8": config.layer_weights + config.table_weights,
         "int4": config.layer_weights * 17 // 32 + config.table_weights,
     }
+    sizes = {name: size // (shard.ranks * shard.stages) for name, size in sizes.items()}
     if sizes[quantization] > free:
         fitting = next((name for name, size in sizes.items() if size <= free), None)
         cure = (

@@ -12,12 +12,15 @@ from elinvar.backend.base import Backend, Floats, PackedMatrix, Quantization
 from elinvar.checkpoint.tensors import Checkpoint
 from elinvar.errors import SetupError
 from elinvar.model.decoder import Linear
+from elinvar.model.shard import Split
 
 
 class Weights(ABC):
     """Tensors go by their names in the checkpoint, and every shape is checked."""
 
     quantization: Quantization
+    digests: dict[str, str]
+    """Of the original values of whole tensors: at least those that were asked for."""
 
     @abstractmethod
     def __contains__(self, name: str) -> bool: ...
@@ -27,16 +30,12 @@ class Weights(ABC):
 
     @abstractmethod
     def matrix(
-        self, parts: Mapping[str, int], inputs: int, quantization: Quantization, gated: bool
+        self, parts: Mapping[str, Split], inputs: int, quantization: Quantization, gated: bool
     ) -> PackedMatrix:
-        """Stacks the named tensors, each with the given number of rows."""
-
-    @abstractmethod
-    def digest(self) -> str:
-        """Identifies the original values of all that was asked for."""
+        """Stacks the named tensors, of which only the own rows are kept."""
 
     def linear(
-        self, parts: Mapping[str, int], inputs: int, bias: bool = False, gated: bool = False
+        self, parts: Mapping[str, Split], inputs: int, bias: bool = False, gated: bool = False
     ) -> Linear:
         """Fuses modules that read the same input."""
         matrix = self.matrix(
@@ -45,10 +44,13 @@ class Weights(ABC):
         if not bias:
             return Linear(matrix)
         return Linear(
-            matrix, np.concatenate([self.vector(f"{name}.bias", rows) for name, rows in parts.items()])
+            matrix,
+            np.concatenate(
+                [self.vector(f"{name}.bias", rows.total)[rows.own] for name, rows in parts.items()]
+            ),
         )
 
-    def table(self, name: str, rows: int, inputs: int) -> PackedMatrix:
+    def table(self, name: str, rows: Split, inputs: int) -> PackedMatrix:
         """An embedding table or output head. Errors in these reach the logits undamped, so they
         keep at least 8 bits."""
         return self.matrix(
@@ -72,7 +74,7 @@ class CheckpointWeights(Weights):
         self._checkpoint = checkpoint
         self._backend = backend
         self._on_packed = on_packed
-        self._hash = xxhash.xxh3_128()
+        self.digests = {}
 
     def __contains__(self, name: str) -> bool:
         return name in self._checkpoint
@@ -82,18 +84,17 @@ class CheckpointWeights(Weights):
         return self.vectors[name]
 
     def matrix(
-        self, parts: Mapping[str, int], inputs: int, quantization: Quantization, gated: bool
+        self, parts: Mapping[str, Split], inputs: int, quantization: Quantization, gated: bool
     ) -> PackedMatrix:
-        tensors = [self._read(name, (rows, inputs)) for name, rows in parts.items()]
+        tensors = [self._read(name, (rows.total, inputs)) for name, rows in parts.items()]
         if len({tensor.dtype for tensor in tensors}) > 1:
             tensors = [tensor.astype(np.float32) for tensor in tensors]
-        matrix = self.matrices[next(iter(parts))] = self._backend.pack(tensors, quantization, gated)
+        matrix = self.matrices[next(iter(parts))] = self._backend.pack(
+            tensors, quantization, gated, [rows.own for rows in parts.values()]
+        )
         self._checkpoint.release()
-        self._on_packed(sum(parts.values()) * inputs)
+        self._on_packed(sum(tensor.size for tensor in tensors))
         return matrix
-
-    def digest(self) -> str:
-        return self._hash.hexdigest()
 
     def _read(self, name: str, shape: tuple[int, ...]) -> NDArray[Any]:
         tensor = self._checkpoint.tensor(name)
@@ -105,6 +106,5 @@ class CheckpointWeights(Weights):
             raise SetupError(
                 f"{name} in {self._checkpoint.path} has shape {tensor.shape}, but config.json implies {shape}"
             )
-        self._hash.update(tensor.dtype.name.encode())
-        self._hash.update(tensor.view(np.uint8).data)
+        self.digests[name] = f"{tensor.dtype.name}:{xxhash.xxh3_128_hexdigest(tensor.view(np.uint8).data)}"
         return tensor

@@ -8,6 +8,7 @@ from elinvar.errors import RequestError
 from elinvar.sampling import checks
 
 MAX_ALTERNATIVES = 100
+MAX_BEAMS = 256
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,6 +65,12 @@ class SamplingParams:
     """The same for the prompt's tokens."""
     logprobs_mode: Literal["raw", "processed"] = "raw"
     """Whether `logprobs` are the model's own, or those of the distribution that was sampled."""
+    beam_width: int = 1
+    """Above 1, beam search replaces sampling, and the `n` best beams come whole at the end."""
+    length_penalty: float = 1.0
+    """A finished beam's log-probability is divided by its length to this power."""
+    cache_salt: str | None = None
+    """Requests share cached prefixes only if their salts are equal. It never changes an answer."""
 
     def __post_init__(self) -> None:
         def settle(name: str, check: Any, *bounds: object, optional: bool = False) -> None:
@@ -71,7 +78,10 @@ class SamplingParams:
             if value is not None or not optional:
                 object.__setattr__(self, name, check(name, value, *bounds))
 
-        settle("n", checks.integer, 1)
+        settle("beam_width", checks.integer, 1, MAX_BEAMS)
+        settle("length_penalty", checks.number, -100, 100)
+        settle("cache_salt", checks.text, optional=True)
+        settle("n", checks.integer, 1, self.beam_width if self.beam_width > 1 else checks.MAX_INT32)
         settle("seed", checks.integer, -(2**63), 2**64 - 1, optional=True)
         settle("temperature", checks.number, 0, 1000)
         settle("top_k", checks.integer, -1)

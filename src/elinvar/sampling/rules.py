@@ -1,13 +1,19 @@
 """Turns a sequence's settings and history into its next draw."""
 
+import copy
 import math
 from collections import Counter
 from collections.abc import Collection, Sequence
+from typing import Literal, Self, TypeAlias
 
 import numpy as np
 
 from elinvar.backend.base import Draw
 from elinvar.sampling.params import SamplingParams
+
+Counting: TypeAlias = Literal["answer", "text", "share of text"]
+"""What the presence and frequency penalties count, on which protocols differ: occurrences in the
+answer, occurrences in the prompt and the answer, or those divided by their length."""
 
 
 class LogitRules:
@@ -20,36 +26,45 @@ class LogitRules:
         prompt: Sequence[int],
         textless_ids: Collection[int],
         bad_sequences: Sequence[list[int]],
+        counting: Counting,
     ) -> None:
+        self.answer: list[int] = []
         self._params = params
         self._seed = seed % 2**64
         self._prompt_length = len(prompt)
-        self._answer: list[int] = []
-        self._seen = set(prompt) if params.repetition_penalty != 1 else None
-        self._counts: Counter[int] | None = (
-            Counter() if params.presence_penalty or params.frequency_penalty else None
-        )
-        self._fixed_biases = {**params.logit_bias, **dict.fromkeys(textless_ids, -math.inf)}
         self._bad_sequences = bad_sequences
+        self._counting = counting
+        self._seen = set(prompt) if params.repetition_penalty != 1 else None
+        self._counts: Counter[int] | None = None
+        if params.presence_penalty or params.frequency_penalty:
+            self._counts = Counter(() if counting == "answer" else prompt)
+        fixed = {**params.logit_bias, **dict.fromkeys(textless_ids, -math.inf)}
+        self._biased, self._biases = np.array([*fixed], np.int32), np.array([*fixed.values()], np.float32)
+
+    def fork(self) -> Self:
+        other = copy.copy(self)
+        other.answer, other._seen, other._counts = (
+            list(self.answer),
+            copy.copy(self._seen),
+            copy.copy(self._counts),
+        )
+        return other
 
     def accept(self, token: int) -> None:
-        self._answer.append(token)
+        self.answer.append(token)
         if self._seen is not None:
             self._seen.add(token)
         if self._counts is not None:
             self._counts[token] += 1
 
     def draw(self, row: int, forbidden: Collection[int]) -> Draw:
-        params = self._params
-        biased, biases = list(self._fixed_biases), list(self._fixed_biases.values())
-        if self._counts:
-            biased += self._counts
-            biases += (
-                -(params.presence_penalty + params.frequency_penalty * n) for n in self._counts.values()
-            )
-        for token in (*forbidden, *self._bad_endings()):
-            biased.append(token)
-            biases.append(-math.inf)
+        params, position = self._params, self._prompt_length + len(self.answer)
+        biased, biases = self._biased, self._biases
+        if changing := self._penalties(position) | dict.fromkeys(
+            (*forbidden, *self._bad_endings()), -math.inf
+        ):
+            biased = np.concatenate([biased, np.fromiter(changing, np.int32)])
+            biases = np.concatenate([biases, np.fromiter(changing.values(), np.float32)])
         return Draw(
             row=row,
             temperature=params.temperature,
@@ -58,19 +73,25 @@ class LogitRules:
             min_p=params.min_p,
             typical_p=params.typical_p,
             seed=self._seed,
-            position=self._prompt_length + len(self._answer),
+            position=position,
             alternatives=-1 if params.logprobs is None else params.logprobs,
             processed_logprobs=params.logprobs_mode == "processed",
             repetition_penalty=params.repetition_penalty,
             repeated=np.fromiter(self._seen, np.int32) if self._seen else None,
-            biased=np.array(biased, np.int32) if biased else None,
-            biases=np.array(biases, np.float32) if biased else None,
+            biased=biased if len(biased) else None,
+            biases=biases if len(biased) else None,
         )
+
+    def _penalties(self, length: int) -> dict[int, float]:
+        if not self._counts:
+            return {}
+        once, each = self._params.presence_penalty, self._params.frequency_penalty
+        if self._counting == "share of text":
+            each /= length
+        return {token: -(once + each * count) for token, count in self._counts.items()}
 
     def _bad_endings(self) -> list[int]:
         """The tokens that would complete a bad sequence."""
         return [
-            bad[-1]
-            for bad in self._bad_sequences
-            if len(bad) == 1 or self._answer[1 - len(bad) :] == bad[:-1]
+            bad[-1] for bad in self._bad_sequences if len(bad) == 1 or self.answer[1 - len(bad) :] == bad[:-1]
         ]

@@ -1,7 +1,9 @@
 """Tokens to text, one at a time. The pieces always join to the decoding of all the tokens."""
 
 import codecs
+import copy
 from collections.abc import Sequence
+from typing import Self
 
 from elinvar.text.tokenizer import Tokenizer
 
@@ -28,6 +30,11 @@ class Detokenizer:
         self._utf8 = codecs.getincrementaldecoder("utf-8")(
             "replace" if tokenizer.byte_level else _REPLACE_EACH_BYTE
         )
+
+    def fork(self) -> Self:
+        other = copy.copy(self)
+        other._utf8 = copy.copy(self._utf8)
+        return other
 
     def push(self, token: int) -> str:
         """The characters that this token completes."""

@@ -25,7 +25,7 @@ _BYTE_OF_LETTER = _byte_level_alphabet()
 
 class Tokenizer:
     def __init__(self, folder: ModelFolder) -> None:
-        path, text = folder.path / "tokenizer.json", folder.read_text("tokenizer.json")
+        path, text = folder.file("tokenizer.json"), folder.read_text("tokenizer.json")
         if text is None:
             raise SetupError(
                 f"{path} is missing; save the tokenizer there with Transformers' save_pretrained"
@@ -67,6 +67,13 @@ class Tokenizer:
         ):
             del ids[0]
         return ids
+
+    def encode_with_spans(self, text: str, add_special_tokens: bool) -> list[tuple[int, int, int]]:
+        """Each token, with where its characters start and stop."""
+        (encoding,) = self._inner.encode_batch([text], add_special_tokens=add_special_tokens)
+        return [
+            (token, start, stop) for token, (start, stop) in zip(encoding.ids, encoding.offsets, strict=True)
+        ]
 
     def piece(self, token: int) -> str | None:
         """The vocabulary's own spelling, or None for an id that has no text."""

@@ -49,6 +49,8 @@ class _SameAsParams(Body):
     skip_special_tokens: Any = None
     prompt_logprobs: Any = None
     logprobs_mode: Any = None
+    length_penalty: Any = None
+    cache_salt: Any = None
 
 
 class GenerationBody(ModelBody, _SameAsParams):
@@ -63,13 +65,14 @@ class GenerationBody(ModelBody, _SameAsParams):
         "logits_processors": ([],),
         "response_format": ({"type": "text"},),
         "structured_outputs": (),
-        "use_beam_search": (False,),
     }
     """Fields that would change the answer, each with its harmless values besides null."""
 
     seed: Any = None
     max_tokens: Any = None
     logit_bias: dict[str, float] | None = None
+    use_beam_search: bool | None = None
+    beam_width: Any = None
     truncate_prompt_tokens: int | None = None
     add_special_tokens: bool | None = None
     stream: bool | None = None
@@ -84,12 +87,14 @@ class GenerationBody(ModelBody, _SameAsParams):
             checks.number("temperature", self.temperature, 0, 2)
         given = {name: getattr(self, name) for name in _SameAsParams.model_fields}
         given |= {"seed": None if self.seed == -1 else self.seed, "logit_bias": self._biases()}
-        return service.resolver.params(**given | settled)
+        return service.params(
+            **given | settled, beam_width=self.beam_width or (self.n if self.use_beam_search else None)
+        )
 
     def truncated(self, service: Service, prompt: list[int]) -> list[int]:
         """Keeps the prompt's end, if asked to; -1 stands for as much as fits."""
         if self.truncate_prompt_tokens == -1:
-            return prompt[1 - service.resolver.info.max_model_len :]
+            return prompt[-service.max_input_tokens :]
         if self.truncate_prompt_tokens is None:
             return prompt
         return prompt[-checks.integer("truncate_prompt_tokens", self.truncate_prompt_tokens, 1) :]

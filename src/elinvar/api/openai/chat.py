@@ -21,10 +21,14 @@ from elinvar.text.tokenizer import Tokenizer
 async def chat(service: Service, http: Request) -> Response:
     body = await read_body(service, http, ChatBody)
     body.check_model(service)
-    request = await asyncio.to_thread(_resolve, service, body)
+    return await (await asyncio.to_thread(prepare_chat, service, body)).send(http)
+
+
+def prepare_chat(service: Service, body: ChatBody) -> Reply:
+    request = _resolve(service, body)
     writers = [_MessageWriter(service.resolver.tokenizer, bool(body.stream)) for _ in range(request.params.n)]
     kind = "chat.completion.chunk" if body.stream else "chat.completion"
-    return await Reply(service, body, "chatcmpl", kind, writers).send(http, [request])
+    return Reply(service, body, [request], "chatcmpl", kind, writers)
 
 
 def _resolve(service: Service, body: ChatBody) -> events.Request:
@@ -38,11 +42,8 @@ def _resolve(service: Service, body: ChatBody) -> events.Request:
     params = body.sampling_params(
         service, max_tokens=max_tokens, logprobs=alternatives if body.logprobs else None
     )
-    service.limits.check("max_n", "n", params.n)
-    prompt = service.resolver.encode(
-        body.render(service, body.messages), "messages", bool(body.add_special_tokens)
-    )
-    return service.resolver.request(body.truncated(service, prompt), params, "messages", raw=False)
+    prompt = service.encode(body.render(service, body.messages), "messages", bool(body.add_special_tokens))
+    return service.request(body.truncated(service, prompt), params, "messages")
 
 
 class _MessageWriter:

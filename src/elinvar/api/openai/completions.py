@@ -24,14 +24,18 @@ _DEFAULT_MAX_TOKENS = 16
 async def complete(service: Service, http: Request) -> Response:
     body = await read_body(service, http, CompletionBody)
     body.check_model(service)
-    requests, echoes = await asyncio.to_thread(_resolve, service, body)
+    return await (await asyncio.to_thread(prepare_completion, service, body)).send(http)
+
+
+def prepare_completion(service: Service, body: CompletionBody) -> Reply:
+    requests, echoes = _resolve(service, body)
     tokenizer = service.resolver.tokenizer
     writers = [
         _TextWriter(tokenizer, request, echo)
         for request, echo in zip(requests, echoes, strict=True)
         for _ in range(request.params.n)
     ]
-    return await Reply(service, body, "cmpl", "text_completion", writers).send(http, requests)
+    return Reply(service, body, requests, "cmpl", "text_completion", writers)
 
 
 def _resolve(service: Service, body: CompletionBody) -> tuple[list[events.Request], list[str | None]]:
@@ -46,14 +50,13 @@ def _resolve(service: Service, body: CompletionBody) -> tuple[list[events.Reques
     )
 
     prompts = _as_batch(body.prompt)
-    service.limits.check("max_prompts", "prompt", len(prompts))
-    service.limits.check("max_n", "n", params.n)
+    service.check_batch("prompt", len(prompts), params.n)
     requests: list[events.Request] = []
     echoes: list[str | None] = []
     for prompt in prompts:
-        whole = resolver.encode(prompt, add_special_tokens=body.add_special_tokens is not False)
+        whole = service.encode(prompt, "prompt", body.add_special_tokens is not False)
         ids = body.truncated(service, whole)
-        requests.append(resolver.request(ids, params))
+        requests.append(service.request(ids, params, "prompt", raw=True))
         as_sent = isinstance(prompt, str) and ids == whole
         echoes.append(None if not body.echo else prompt if as_sent else decode(resolver.tokenizer, ids))
     return requests, echoes

@@ -8,16 +8,18 @@ from typing import Protocol
 from starlette.requests import Request
 from starlette.responses import Response
 
-from elinvar.api.errors import ApiError
-from elinvar.api.http import EventStream, Json, collect, json_response, raise_if_failed, sse
+from elinvar.api.errors import ApiError, raise_if_failed
+from elinvar.api.http import EventStream, Json, collect, json_response, sse
 from elinvar.api.openai.bodies import GenerationBody, StreamOptions
 from elinvar.api.service import Service
 from elinvar.engine import events
 from elinvar.engine.events import Logprob
-from elinvar.engine.outputs import CompletionOutput, RequestOutput
+from elinvar.engine.outputs import CompletionOutput, RequestOutput, as_part
 from elinvar.engine.subscription import Subscription
 from elinvar.text.tokenizer import Tokenizer
 
+# A backlog goes out in pieces, so that a client that reads slowly holds little of it as JSON.
+_WRITE_BYTES = 1 << 16
 _ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
 
 
@@ -44,10 +46,12 @@ class Reply:
         self,
         service: Service,
         body: GenerationBody,
+        requests: list[events.Request],
         id_prefix: str,
         kind: str,
         writers: Sequence[ChoiceWriter],
     ) -> None:
+        self.requests = requests
         self._service = service
         self._body = body
         self._writers = writers
@@ -60,15 +64,19 @@ class Reply:
             "system_fingerprint": service.resolver.info.fingerprint,
         }
 
-    async def send(self, http: Request, requests: list[events.Request]) -> Response:
-        subscription = self._service.submit(requests)
+    async def send(self, http: Request) -> Response:
+        subscription = self._service.submit(
+            self.requests, "openai", str(self._envelope["id"]), bool(self._body.stream)
+        )
         if self._body.stream:
-            return EventStream(subscription, self._chunks(subscription))
-        outputs = await collect(http, subscription)
+            return EventStream(self._service, subscription, self._chunks(subscription))
+        return json_response(self.whole(await collect(http, subscription)))
+
+    def whole(self, outputs: list[RequestOutput]) -> Json:
         choices = [
             self._choice(at, output, sample) for at, output in enumerate(outputs) for sample in output.outputs
         ]
-        return json_response(self._envelope | {"choices": choices, "usage": _usage(outputs)})
+        return self._envelope | {"choices": choices, "usage": _usage(outputs)}
 
     async def _chunks(self, subscription: Subscription) -> AsyncGenerator[bytes, None]:
         options, outputs = self._body.stream_options or StreamOptions(), subscription.outputs
@@ -79,12 +87,15 @@ class Reply:
                 for position, event in arrived:
                     raise_if_failed(event)
                     chunk = self._envelope | {
-                        "choices": [self._choice(position, outputs[position], _part(event))]
+                        "choices": [self._choice(position, outputs[position], as_part(event))]
                     }
                     generated += event.token_id is not None
                     if options.continuous_usage_stats:
                         chunk["usage"] = _usage(outputs, generated)
                     unsent += sse(chunk)
+                    if len(unsent) > _WRITE_BYTES:
+                        yield unsent
+                        unsent = b""
                 yield unsent
                 unsent = b""
             if options.include_usage:
@@ -131,18 +142,6 @@ def _by_id(tokenizer: Tokenizer, score: Logprob) -> Json:
         }
         for token, logprob in ((score.token_id, score.logprob), *score.top)
     }
-
-
-def _part(event: events.Event) -> CompletionOutput:
-    return CompletionOutput(
-        index=event.index,
-        seed=event.seed,
-        text=event.text,
-        token_ids=[] if event.token_id is None else [event.token_id],
-        logprobs=[event.logprob] if event.logprob else None,
-        finish_reason=event.finish_reason,
-        stop_reason=event.stop_reason,
-    )
 
 
 def _usage(outputs: list[RequestOutput], generated: int | None = None) -> Json:

@@ -6,7 +6,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from elinvar.api.http import Json, json_response, read_body, route
+from elinvar.api.http import Json, json_response, read_body, routes
 from elinvar.api.openai.bodies import DetokenizeBody, ModelBody, TokenizeBody
 from elinvar.api.openai.chat import chat
 from elinvar.api.openai.completions import complete
@@ -23,10 +23,9 @@ def openai_routes(service: Service) -> list[Route]:
         ("POST", "/v1/chat/completions", chat),
         ("GET", "/v1/models", _list_models),
         ("GET", "/v1/models/{model:path}", _get_model),
-        ("POST", "/tokenize", _tokenize),
         ("POST", "/detokenize", _detokenize),
     ]
-    return [route(service, method, path, handler, render_error) for method, path, handler in table]
+    return routes(service, table, render_error)
 
 
 async def _list_models(service: Service, http: Request) -> Response:
@@ -44,7 +43,7 @@ def _model_card(service: Service) -> Json:
     return card | {"max_model_len": info.max_model_len, "system_fingerprint": info.fingerprint}
 
 
-async def _tokenize(service: Service, http: Request) -> Response:
+async def tokenize(service: Service, http: Request) -> Response:
     body = await read_body(service, http, TokenizeBody)
     body.check_model(service)
     return json_response(await asyncio.to_thread(_tokens_of, service, body))
@@ -53,9 +52,11 @@ async def _tokenize(service: Service, http: Request) -> Response:
 def _tokens_of(service: Service, body: TokenizeBody) -> Json:
     tokenizer = service.resolver.tokenizer
     if body.messages is not None:
-        ids = tokenizer.encode(body.render(service, body.messages), bool(body.add_special_tokens))
+        ids = service.encode(body.render(service, body.messages), "messages", bool(body.add_special_tokens))
     elif body.prompt is not None:
-        ids = tokenizer.encode(body.prompt, body.add_special_tokens is not False)
+        ids = (
+            service.encode(body.prompt, "prompt", body.add_special_tokens is not False) if body.prompt else []
+        )
     else:
         raise RequestError("prompt", "is required, unless messages are given")
     pieces = [tokenizer.piece(token) for token in ids] if body.return_token_strs else None

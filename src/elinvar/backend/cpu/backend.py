@@ -22,19 +22,30 @@ class CpuProgram:
         self, device: _kernels.Device, forward: Callable[[Ops], Rows], shape: CacheShape, blocks: int
     ) -> None:
         layout = _layout(shape)
-        self.cache = memory.reserve(blocks * _kernels.block_bytes(*layout))
-        self._program = _kernels.Program(device, self.cache, *layout)
+        self.cache = memory.reserve(blocks * _kernels.block_bytes(*layout)).reshape(blocks, -1)
+        self._program = _kernels.Program(device, self.cache.ravel(), *layout)
         recorder = Recorder(self._program, shape.head_dim)
-        self._logits = recorder.finish(forward(recorder))
+        self._logits, self._exchanges = recorder.finish(forward(recorder))
 
     def run(self, spans: Sequence[Span]) -> list[int]:
-        return self._program.run(spans)
+        faults = self._program.run(spans)
+        for source, target, exchange in self._exchanges:
+            given = self._program.read(target if source is None else source)
+            self._program.write(target, np.ascontiguousarray(exchange(given)))
+            faults = self._program.resume()
+        return faults
+
+    def copy_block(self, source: int, target: int) -> None:
+        self.cache[target] = self.cache[source]
 
     def sample(self, draws: Sequence[Draw]) -> list[Choice]:
         return self._program.sample(self._logits, draws)
 
     def logits(self) -> Floats:
         return self._program.read(self._logits)
+
+    def set_logits(self, logits: Floats) -> None:
+        self._program.replace(self._logits, logits)
 
 
 class CpuBackend:
@@ -54,14 +65,19 @@ class CpuBackend:
         return _kernels.block_bytes(*_layout(shape))
 
     def pack(
-        self, parts: Sequence[NDArray[Any]], quantization: Quantization, gated: bool = False
+        self,
+        parts: Sequence[NDArray[Any]],
+        quantization: Quantization,
+        gated: bool = False,
+        kept: Sequence[range] | None = None,
     ) -> PackedMatrix:
         source = _kernels.WeightFormat[_FLOAT_FORMATS[parts[0].dtype.name]]
         target = source if quantization == "none" else _kernels.WeightFormat[quantization]
-        outputs, inputs = len(parts[0]) if gated else sum(map(len, parts)), parts[0].shape[1]
+        whole = [np.require(part, requirements=("C", "A")).view(np.uint8) for part in parts]
+        rows = [part[own.start : own.stop] for part, own in zip(whole, kept, strict=True)] if kept else whole
+        outputs, inputs = len(rows[0]) if gated else sum(map(len, rows)), parts[0].shape[1]
         data = self._arena.take(_kernels.matrix_bytes(target, stored_outputs(outputs, gated), inputs))
-        rows = [np.require(part, requirements=("C", "A")).view(np.uint8) for part in parts]
-        self._device.pack(rows, source, inputs, gated, target, data)
+        self._device.pack(rows, whole, source, inputs, gated, target, data)
         return PackedMatrix(data, target.name, outputs, inputs, gated)
 
     def compile(self, forward: Callable[[Ops], Rows], shape: CacheShape, blocks: int) -> CpuProgram:

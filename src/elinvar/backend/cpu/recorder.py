@@ -1,13 +1,17 @@
 """Records a forward pass into a C++ program, so that a step costs one call and not hundreds."""
 
 from collections import defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 
-from elinvar.backend.base import Floats, PackedMatrix, Rows
+from elinvar.backend.base import Collective, Floats, PackedMatrix, Rows
 from elinvar.backend.cpu import _kernels
+
+Exchange: TypeAlias = tuple[int | None, int, Callable[[Floats], Floats]]
+"""What Python does at a pause: it fills a slot from another, or from nothing but its own shape."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +32,7 @@ class Recorder:
         self._program = program
         self._head_dim = head_dim
         self._calls: list[tuple[Any, _Value, tuple[object, ...]]] = []
+        self._exchanges: list[Exchange] = []
 
     def embed(self, table: PackedMatrix) -> Rows:
         return self._note(self._program.embed, _Value(table.inputs), _bind(table))
@@ -55,8 +60,26 @@ class Recorder:
     def output_rows(self, x: Rows) -> Rows:
         return self._note(self._program.output_rows, _Value(x.width, outputs_only=True), x)
 
-    def finish(self, result: Rows) -> int:
-        """Writes the calls into the program, and returns the slot of `result`.
+    def columns(self, x: Rows, start: int, stop: int) -> Rows:
+        return self._note(self._pause, _like(x, stop - start), x, lambda rows: rows[:, start:stop])
+
+    def all_gather(self, x: Rows, widths: Sequence[int], collective: Collective) -> Rows:
+        return self._note(
+            self._pause, _like(x, sum(widths)), x, lambda rows: collective.all_gather(rows, widths)
+        )
+
+    def send(self, x: Rows, collective: Collective) -> Rows:
+        def pass_on(rows: Floats) -> Floats:
+            collective.send(rows)
+            return rows
+
+        return self._note(self._pause, _like(x, x.width), x, pass_on)
+
+    def receive(self, width: int, collective: Collective) -> Rows:
+        return self._note(self._pause, _Value(width), None, lambda rows: collective.receive(*rows.shape))
+
+    def finish(self, result: Rows) -> tuple[int, list[Exchange]]:
+        """Writes the calls into the program. Returns the slot of `result`, and each pause's work.
 
         A value's slot is reused after its last reader, so all layers share a few warm buffers.
         """
@@ -74,7 +97,11 @@ class Recorder:
             operation(slots[out], *(slots[a] if isinstance(a, _Value) else a for a in arguments))
             for value in {a for a in arguments if isinstance(a, _Value) and last_reader.get(a) == index}:
                 unused[value.width, value.outputs_only].append(slots[value])
-        return slots[result]
+        return slots[result], self._exchanges
+
+    def _pause(self, target: int, source: int | None, exchange: Callable[[Floats], Floats]) -> None:
+        self._program.pause()
+        self._exchanges.append((source, target, exchange))
 
     def _note(self, operation: Any, out: _Value, *arguments: object) -> _Value:
         self._calls.append((operation, out, arguments))

@@ -3,7 +3,7 @@
 import random
 from pydoc_data.topics import topics
 
-from elinvar.checkpoint.locate import locate
+from elinvar.checkpoint.locate import locate_tokenizer
 from elinvar.text.tokenizer import Tokenizer
 from elinvar.tools.client import Client, ServerError
 
@@ -39,7 +39,7 @@ async def tokenize_corpus(client: Client, tokenizer: str | None) -> list[int]:
     """Asks the server, in the words of both vLLM and llama.cpp, unless a tokenizer is named."""
     text = sample_text()
     if tokenizer:
-        return Tokenizer(locate(tokenizer)).encode(text, add_special_tokens=False)
+        return Tokenizer(locate_tokenizer(tokenizer)).encode(text, add_special_tokens=False)
     try:
         reply = await client.call("/tokenize", {"model": client.model, "prompt": text, "content": text})
         ids = [int(token) for token in reply["tokens"]]

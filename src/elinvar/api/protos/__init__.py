@@ -1,0 +1,20 @@
+"""Protocol buffer messages, in a pool of their own.
+
+Clients such as tritonclient define the same names in protobuf's default pool, where a second
+definition would fail. scripts/compile-protos writes descriptors.binpb from the .proto files.
+"""
+
+from importlib.resources import files
+from typing import Any
+
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+
+POOL = descriptor_pool.DescriptorPool()
+for _file in descriptor_pb2.FileDescriptorSet.FromString(
+    (files(__name__) / "descriptors.binpb").read_bytes()
+).file:
+    POOL.AddSerializedFile(_file.SerializeToString())
+
+
+def message_class(descriptor: Any) -> Any:
+    return message_factory.GetMessageClass(descriptor)

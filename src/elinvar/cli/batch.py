@@ -1,0 +1,38 @@
+"""elinvar batch"""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import uvloop
+from cyclopts import Parameter
+
+from elinvar.cli.flags import EngineFlags, Sampling, SamplingFlags
+from elinvar.engine.options import EngineOptions
+from elinvar.sampling.params import SamplingParams
+from elinvar.tools.batch.run import run_batch
+
+
+def batch(
+    model: str,
+    input: Path,
+    *,
+    output: Annotated[Path, Parameter(name=["--output", "-o"])],
+    sampling: SamplingFlags = None,
+    engine: EngineFlags = None,
+) -> None:
+    """Answer a file of requests. If it is interrupted, the same command resumes it.
+
+    The sampling flags apply to rows that lack those fields. A row without a seed gets one from
+    --seed (0 by default) and its position.
+
+    Args:
+        model: A Hugging Face id or a folder.
+        input: JSON Lines or a JSON array of prompts, of messages, or in OpenAI's batch format.
+        output: The results, one line for each row, in the input's order.
+    """
+    defaults = (sampling or Sampling()).given()
+    SamplingParams(**defaults)  # A bad flag should not have to wait for the model.
+    seed = defaults.pop("seed", 0)
+    results = uvloop.run(run_batch(model, input, output, engine or EngineOptions(), seed, defaults))
+    print(f"{output} has {results.rows} results, of which {results.errors} are errors", file=sys.stderr)

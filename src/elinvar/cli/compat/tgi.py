@@ -1,0 +1,120 @@
+"""text-generation-launcher's flags, each of which is also an upper-case variable."""
+
+import os
+from collections.abc import Sequence
+
+from elinvar.cli.compat.translation import Translation, read_flags
+from elinvar.engine.options import DEFAULT_MODEL
+from elinvar.errors import SetupError
+
+_RENAMED = {
+    "revision": "--revision",
+    "max-input-length": "--max-input-tokens",
+    "max-input-tokens": "--max-input-tokens",
+    "max-total-tokens": "--max-model-len",
+    "max-batch-total-tokens": "--kv-cache-tokens",
+    "payload-limit": "--max-body-bytes",
+    "prometheus-port": "--metrics-port",
+}
+_QUANTIZATIONS = {
+    "bitsandbytes": "int8",
+    "eetq": "int8",
+    "fp8": "int8",
+    "bitsandbytes-nf4": "int4",
+    "bitsandbytes-fp4": "int4",
+}
+_HANDLED = [
+    *(
+        "model-id",
+        "hostname",
+        "port",
+        "quantize",
+        "kv-cache-dtype",
+        "num-shard",
+        "sharded",
+        "speculate",
+        "api-key",
+    ),
+    *(
+        "max-batch-size",
+        "max-concurrent-requests",
+        "json-output",
+        "cors-allow-origin",
+        "huggingface-hub-cache",
+    ),
+    *("lora-adapters", "rope-scaling", "rope-factor"),
+]
+_MEANINGLESS = [
+    *(
+        "dtype",
+        "cuda-memory-fraction",
+        "cuda-graphs",
+        "trust-remote-code",
+        "waiting-served-ratio",
+        "max-waiting-tokens",
+    ),
+    *(
+        "max-batch-prefill-tokens",
+        "max-best-of",
+        "max-stop-sequences",
+        "max-top-n-tokens",
+        "max-client-batch-size",
+    ),
+    *(
+        "validation-workers",
+        "enable-prefill-logprobs",
+        "disable-custom-kernels",
+        "otlp-endpoint",
+        "usage-stats",
+    ),
+]
+
+
+def translate(words: Sequence[str]) -> Translation:
+    variables = {
+        name: os.environ.get(name.upper().replace("-", "_")) for name in (*_RENAMED, *_HANDLED, *_MEANINGLESS)
+    }
+    flags = read_flags(["--port" if word == "-p" else word for word in words])
+    result = Translation({name: value for name, value in variables.items() if value} | flags)
+    given = result.given
+    for name in ("lora-adapters", "rope-scaling", "rope-factor"):
+        result.refuse(name, "merge it into the model's own files")
+
+    result.arguments.append(given.pop("model-id", DEFAULT_MODEL))
+    # Containers set HOSTNAME to their own name, and TGI then listens everywhere.
+    host = given.pop("hostname", "0.0.0.0")
+    result.add(
+        "--host", host if "hostname" in flags or ":" in host or host.replace(".", "").isdigit() else "0.0.0.0"
+    )
+    result.add("--port", result.integer("port", 3000))
+    result.add("--like-tgi", True)
+    for flag, value in {flag: given.pop(name) for name, flag in _RENAMED.items() if name in given}.items():
+        result.add(flag, value)
+
+    if method := given.pop("quantize", None):
+        if method not in _QUANTIZATIONS:
+            raise SetupError(
+                f"--quantize {method} is not supported; use the original model with one of "
+                f"{', '.join(_QUANTIZATIONS)}"
+            )
+        result.add("--quantization", _QUANTIZATIONS[method])
+        result.notes.append(f"--quantize {method} becomes Elinvar's own {_QUANTIZATIONS[method]}")
+    result.add("--kv-cache-dtype", "int8" if given.pop("kv-cache-dtype", "").startswith("fp8") else None)
+    result.add("--speculate", "ngram" if result.integer("speculate") else None)
+
+    concurrent, running = result.integer("max-concurrent-requests", 128), result.integer("max-batch-size")
+    running = min(running or 256, concurrent or 1)
+    result.add("--max-num-seqs", running)
+    result.add("--max-queued-requests", (concurrent or 1) - running)
+    shards = result.integer("num-shard") or 1
+    if shards > 1 and ("sharded" not in given or result.switch("sharded")):
+        result.add("--tensor-parallel-size", shards)
+
+    result.add("--log-format", "json" if result.switch("json-output") else None)
+    for origin in filter(None, given.pop("cors-allow-origin", "").split(",")):
+        result.add("--allowed-origins", origin)
+    for name, variable in (("api-key", "ELINVAR_API_KEY"), ("huggingface-hub-cache", "HF_HUB_CACHE")):
+        if name in given:
+            result.environment[variable] = given.pop(name)
+            result.notes.append(f"--{name} is passed on as {variable}")
+    return result.finish()

@@ -1,0 +1,70 @@
+"""Fits a layout to a cluster. Each replica gets a placement group, with a bundle for each shard."""
+
+import os
+import weakref
+from collections.abc import Callable
+from dataclasses import replace
+
+from elinvar.backend.cpu.machine import usable_cores
+from elinvar.checkpoint.folder import ModelFolder
+from elinvar.cluster.connection import connect
+from elinvar.engine import messages
+from elinvar.engine.build import build_engine
+from elinvar.engine.core import Engine
+from elinvar.engine.options import EngineOptions
+from elinvar.engine.replica import Worker
+from elinvar.errors import SetupError
+from elinvar.model.loader import OnProgress, read_config
+from elinvar.model.shard import Shard
+
+
+class OnRay:
+    def __init__(self, model: str, folder: ModelFolder, options: EngineOptions) -> None:
+        Shard(ranks=options.tensor_parallel_size, stages=options.pipeline_parallel_size).check(
+            read_config(folder)
+        )
+        processes = options.replicas * options.shards
+        connect(options.ray_address, max(usable_cores(), processes * (options.threads or 1)))
+        import ray
+
+        cpus = [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
+        options = replace(options, threads=_threads(cpus, processes, options.threads))
+        if folder.tokenizer_path and (options.ray_address is None or os.path.exists(options.tokenizer or "")):
+            options = replace(options, tokenizer=str(folder.tokenizer_path))
+        if options.ray_address is None or os.path.isdir(os.path.expanduser(model)):
+            self.load = messages.Load(str(folder.path), options)
+        else:
+            # Each machine downloads for itself, and must get the same commit.
+            self.load = messages.Load(model, replace(options, revision=folder.path.name))
+        self._folder = folder
+        self._neighbours = -(-processes // sum(map(bool, cpus)))
+
+    def launch(self, on_report: Callable[[messages.Report], None], on_exit: Callable[[str], None]) -> Worker:
+        from elinvar.cluster.replica import RayWorker
+
+        return RayWorker(self.load, self._neighbours, on_report, on_exit)
+
+    def build_here(self, on_progress: OnProgress) -> Engine:
+        from elinvar.cluster.group import Group
+        from elinvar.cluster.sharded import ShardedRunner
+
+        group = Group(self.load, self._neighbours)
+        try:
+            group.wait()
+            engine = build_engine(self._folder, self.load.options, lambda: ShardedRunner(group))
+        except BaseException:
+            group.remove()
+            raise
+        weakref.finalize(engine, group.remove)
+        return engine
+
+
+def _threads(cpus: list[int], processes: int, asked: int | None) -> int:
+    """Unless asked, the most threads that every process can have."""
+    for threads in [asked] if asked else range(min(max(cpus, default=0), 1024), 0, -1):
+        if sum(count // threads for count in cpus) >= processes:
+            return threads
+    raise SetupError(
+        f"the layout needs {processes} processes of {asked or 1} CPUs each, but the cluster's nodes have "
+        f"{cpus} CPUs; add nodes, or lower --replicas, the parallel sizes or --threads"
+    )

@@ -1,0 +1,123 @@
+"""A worker as a Ray actor, and the front's handle on it."""
+
+import asyncio
+import logging
+import os
+import queue
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from ray.exceptions import RayError
+
+from elinvar.checkpoint.folder import ModelFolder
+from elinvar.cluster.group import Group
+from elinvar.cluster.sharded import ShardedRunner
+from elinvar.engine import messages
+from elinvar.engine.messages import Command, Report
+from elinvar.engine.options import EngineOptions
+from elinvar.engine.runner import LocalRunner, Runner
+from elinvar.engine.worker import run_worker
+from elinvar.model.loader import OnProgress
+
+_T = TypeVar("_T")
+
+
+class RayWorker:
+    """One call is in flight each way, so messages keep their order."""
+
+    def __init__(
+        self,
+        load: messages.Load,
+        neighbours: int,
+        on_report: Callable[[Report], None],
+        on_exit: Callable[[str], None],
+    ) -> None:
+        self._group = Group(load, neighbours)
+        self._on_report = on_report
+        self._on_exit = on_exit
+        self._outbox: asyncio.Queue[bytes] = asyncio.Queue()
+        self._pumps: list[asyncio.Task[None]] = []
+
+    async def connect(self) -> None:
+        await asyncio.to_thread(self._group.wait)
+        actor = self._group.start(Replica, 0, self._group)
+        self._pumps = [asyncio.create_task(pump(actor)) for pump in (self._deliver, self._collect)]
+
+    def send(self, command: Command) -> None:
+        self._outbox.put_nowait(messages.frame(command))
+
+    def kill(self) -> None:
+        for pump in self._pumps:
+            pump.cancel()
+        self._group.remove()
+
+    async def _deliver(self, actor: Any) -> None:
+        try:
+            while True:
+                first = await self._outbox.get()
+                await actor.deliver.remote(
+                    first + b"".join(self._outbox.get_nowait() for _ in range(self._outbox.qsize()))
+                )
+        except RayError:
+            self._on_exit("or one of its shards was lost")
+
+    async def _collect(self, actor: Any) -> None:
+        unframer = messages.Unframer[Report](Report)
+        try:
+            while True:
+                for report in unframer.feed(await actor.collect.remote()):
+                    self._on_report(report)
+        except RayError:
+            self._on_exit("or one of its shards was lost")
+
+
+class Replica:
+    """The actor. It is also its worker's `Channel`."""
+
+    def __init__(self, group: Group) -> None:
+        self._group = group
+        self._unframer = messages.Unframer[Command](Command)
+        self._commands: queue.SimpleQueue[Command] = queue.SimpleQueue()
+        self._reports: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        threading.Thread(target=self._work, daemon=True).start()
+
+    def deliver(self, frames: bytes) -> None:
+        for command in self._unframer.feed(frames):
+            self._commands.put(command)
+
+    def collect(self) -> bytes:
+        return b"".join(_drain(self._reports, wait=True))
+
+    def send(self, report: Report) -> None:
+        self._reports.put(messages.frame(report))
+
+    def receive(self, wait: bool) -> list[Command]:
+        return _drain(self._commands, wait)
+
+    def _work(self) -> None:
+        try:
+            run_worker(self, self._load_model)
+        except BaseException:
+            logging.getLogger("worker").exception("The worker failed")
+            os._exit(1)
+
+    def _load_model(self, folder: ModelFolder, options: EngineOptions, on_progress: OnProgress) -> Runner:
+        if options.shards == 1:
+            return LocalRunner(folder, options, on_progress, neighbours=self._group.neighbours)
+        runner = ShardedRunner(self._group)
+        # Even while idle: the front must learn that this replica can no longer serve.
+        threading.Thread(target=_exit_with, args=[runner], daemon=True).start()
+        return runner
+
+
+def _exit_with(runner: ShardedRunner) -> None:
+    runner.wait_for_a_loss()
+    os._exit(1)
+
+
+def _drain(source: "queue.SimpleQueue[_T]", wait: bool) -> list[_T]:
+    items = [source.get()] if wait else []
+    while not source.empty():
+        items.append(source.get())
+    return items

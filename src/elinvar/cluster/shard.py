@@ -1,0 +1,64 @@
+"""The actor that holds one shard's weights and its part of the KV cache."""
+
+import threading
+from collections.abc import Sequence
+
+import numpy as np
+import ray
+
+from elinvar.backend.base import Choice, Draw, Span
+from elinvar.checkpoint.locate import locate
+from elinvar.engine.messages import Load
+from elinvar.engine.runner import Facts, LocalRunner
+from elinvar.errors import SetupError
+from elinvar.model.shard import Shard
+
+
+class ShardActor:
+    def __init__(self, shard: Shard) -> None:
+        self._shard = shard
+
+    def ping(self) -> None:
+        pass
+
+    def live(self) -> None:
+        """Never returns, so its caller learns when this process ends."""
+        threading.Event().wait()
+
+    def load(self, load: Load, neighbours: int, meeting: str) -> SetupError | None:
+        """A refusal is returned, since Ray would wrap a raised one in a traceback."""
+        from elinvar.cluster.gloo import GlooCollective
+
+        self._collective = GlooCollective(self._shard, meeting, ray.util.get_node_ip_address())
+        try:
+            folder = locate(load.model, load.options.revision)
+            self._runner = LocalRunner(
+                folder, load.options, lambda done: None, self._shard, self._collective, neighbours
+            )
+        except SetupError as error:
+            return SetupError(f"on {ray.util.get_node_ip_address()}: {error}")
+        return None
+
+    def facts(self) -> Facts:
+        return self._runner.facts()
+
+    def compile(self, blocks: int) -> None:
+        self._program = self._runner.compile(blocks)
+
+    def run(self, micro_batches: list[list[Span]], copies: list[tuple[int, int]]) -> list[int]:
+        for source, target in copies:
+            self._program.copy_block(source, target)
+        keeps_logits = self._shard.is_last and self._shard.rank == 0 and len(micro_batches) > 1
+        faults, logits, start = [], [], 0
+        for spans in micro_batches:
+            faults += [start + fault for fault in self._program.run(spans)]
+            start += sum(len(span.tokens) for span in spans)
+            if keeps_logits:
+                logits.append(self._program.logits())
+        self._collective.flush()
+        if logits:
+            self._program.set_logits(np.concatenate(logits))
+        return faults
+
+    def sample(self, draws: Sequence[Draw]) -> list[Choice]:
+        return self._program.sample(draws)

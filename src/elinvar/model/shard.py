@@ -1,0 +1,73 @@
+"""Which part of a model one process holds."""
+
+import itertools
+from dataclasses import dataclass
+
+from elinvar.errors import SetupError
+from elinvar.model.config import DecoderConfig
+
+# Kernels compute outputs this many at a time, so other cuts would waste work.
+_PANEL = 64
+
+
+@dataclass(frozen=True)
+class Split:
+    """A dimension, cut into one run for each rank."""
+
+    sizes: list[int]
+    own: range
+
+    @property
+    def total(self) -> int:
+        return sum(self.sizes)
+
+
+@dataclass(frozen=True)
+class Shard:
+    """Stages take runs of layers. A stage's ranks split each matrix by its outputs, so every
+    output is computed whole in one place, and any split gives the same bits."""
+
+    rank: int = 0
+    ranks: int = 1
+    stage: int = 0
+    stages: int = 1
+
+    @property
+    def is_first(self) -> bool:
+        return self.stage == 0
+
+    @property
+    def is_last(self) -> bool:
+        return self.stage == self.stages - 1
+
+    def check(self, config: DecoderConfig) -> None:
+        if self.ranks > config.kv_heads:
+            raise SetupError(
+                f"--tensor-parallel-size is {self.ranks}, but the model has only {config.kv_heads} KV "
+                "heads to share out"
+            )
+        if self.stages > config.layers:
+            raise SetupError(
+                f"--pipeline-parallel-size is {self.stages}, but the model has only {config.layers} layers"
+            )
+
+    def layers(self, count: int) -> range:
+        return _cut(count, 1, self.stages, self.stage).own
+
+    def split(self, size: int) -> Split:
+        return _cut(size, _PANEL if size >= _PANEL * self.ranks else 1, self.ranks, self.rank)
+
+    def split_heads(self, kv_heads: int, size: int) -> Split:
+        """Cuts only between KV heads, each of which has an equal part of `size`."""
+        return _cut(size, size // kv_heads, self.ranks, self.rank)
+
+
+WHOLE = Shard()
+
+
+def _cut(size: int, unit: int, parts: int, own: int) -> Split:
+    units = -(-size // unit)
+    edges = [min(size, -(-units * part // parts) * unit) for part in range(parts + 1)]
+    return Split(
+        [stop - start for start, stop in itertools.pairwise(edges)], range(edges[own], edges[own + 1])
+    )

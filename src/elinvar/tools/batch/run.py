@@ -1,0 +1,168 @@
+"""Runs the rows through the OpenAI layer, many at a time, and writes their results in order."""
+
+import asyncio
+import hashlib
+import itertools
+import shutil
+import tempfile
+from collections import deque
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+import msgspec
+
+from elinvar.api.errors import ApiError, as_api_error
+from elinvar.api.http import Json, parse_now
+from elinvar.api.openai.bodies import ChatBody, CompletionBody
+from elinvar.api.openai.chat import prepare_chat
+from elinvar.api.openai.completions import prepare_completion
+from elinvar.api.openai.replies import Reply
+from elinvar.api.options import Limits, ServerOptions
+from elinvar.api.service import Service
+from elinvar.engine.options import EngineOptions
+from elinvar.engine.progress import progress_bar
+from elinvar.engine.staged import StagedEngine
+from elinvar.errors import RequestError, SetupError, UnavailableError
+from elinvar.sampling.seeds import derived_seed
+from elinvar.tools.batch.results import Results
+from elinvar.tools.batch.rows import Row, read_rows
+
+# Rows in flight for each running sequence, so that one long answer does not empty the batch.
+_WINDOW = 4
+_ROUTES = {"/v1/completions": False, "/v1/chat/completions": True}
+
+
+async def run_batch(
+    model: str, source: Path, output: Path, options: EngineOptions, seed: int, defaults: Json
+) -> Results:
+    """`defaults` are fields for the rows that lack them."""
+    if output.exists() and source.exists() and output.samefile(source):
+        raise SetupError("--output is the input file; choose another")
+    with _seekable(source) as file:
+        digest, total = hashlib.sha256(), 0
+        for total, row in enumerate(read_rows(file), 1):  # noqa: B007
+            digest.update(row.canonical() + b"\n")
+        if not total:
+            raise SetupError(f"{source} has no rows")
+        with closing(StagedEngine(model, options)) as engine:
+            await engine.start()
+            info = engine.resolver.info
+            settings = [seed, defaults, info.max_model_len, options.allow_empty, options.generation_config]
+            run = {
+                "input": digest.hexdigest()[:16],
+                "fingerprint": info.fingerprint,
+                "flags": hashlib.sha256(msgspec.json.encode(settings, order="sorted")).hexdigest()[:16],
+            }
+            with closing(Results(output, run)) as results:
+                await _answer_all(
+                    Service(engine, ServerOptions(), Limits()),
+                    read_rows(file),
+                    total,
+                    results,
+                    seed,
+                    defaults,
+                )
+    return results
+
+
+async def _answer_all(
+    service: Service, rows: Iterator[Row], total: int, results: Results, seed: int, defaults: Json
+) -> None:
+    options = service.engine.options
+    window: deque[asyncio.Task[Json]] = deque()
+    remaining = itertools.islice(enumerate(rows), results.rows, None)
+    with progress_bar("Answering") as on_progress:
+        try:
+            while True:
+                for position, row in itertools.islice(
+                    remaining, _WINDOW * options.max_num_seqs * options.replicas - len(window)
+                ):
+                    own_seed = {"seed": derived_seed(seed, position + 1)}
+                    window.append(asyncio.create_task(_answer(service, row, position, own_seed | defaults)))
+                if not window:
+                    return
+                results.append(await window.popleft())
+                on_progress(results.rows / total)
+        finally:
+            for task in window:
+                task.cancel()
+            await asyncio.gather(*window, return_exceptions=True)
+
+
+async def _answer(service: Service, row: Row, position: int, defaults: Json) -> Json:
+    custom_id = None
+    try:
+        fields = _decode(row)
+        custom_id = fields.get("custom_id", fields.get("id"))
+        reply = _prepare(service, fields, defaults)
+        outputs = await service.engine.submit(reply.requests, streamed=False).collect()
+        for sample in (sample for output in outputs for sample in output.outputs):
+            if sample.finish_reason == "error" and service.engine.failed:
+                raise UnavailableError(f"{sample.stop_reason}; run again to resume")
+            if sample.finish_reason == "error":
+                raise ApiError(500, f"generation failed: {sample.stop_reason}")
+    except (RequestError, ApiError) as error:
+        failure = as_api_error(error)
+        described = {
+            "code": failure.status,
+            "message": failure.message,
+            "param": failure.field,
+            "line": row.line,
+        }
+        return {"custom_id": custom_id, "response": None, "error": described}
+    # What would differ between two runs is pinned or left out.
+    body: Json = reply.whole(outputs) | {"id": f"batch-{position}", "created": 0}
+    del body["usage"]["prompt_tokens_details"]
+    return {"custom_id": custom_id, "response": {"status_code": 200, "body": body}, "error": None}
+
+
+def _decode(row: Row) -> Json:
+    try:
+        value = msgspec.json.decode(row.text.encode())
+    except UnicodeError:
+        raise RequestError("row", "has bytes that are not text; save the file as UTF-8") from None
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise RequestError("row", f"is not valid JSON: {error}") from None
+    if isinstance(value, str):
+        return {"prompt": value}
+    if not isinstance(value, dict) or not value.keys() & {"prompt", "messages", "body"}:
+        raise RequestError("row", "must be a string, or an object with prompt, messages or body")
+    return value
+
+
+def _prepare(service: Service, fields: Json, defaults: Json) -> Reply:
+    body: Any = fields.get("body", fields)
+    if not isinstance(body, dict):
+        raise RequestError("body", "must be an object")
+    is_chat = "messages" in body
+    if "body" in fields and "url" in fields:
+        if not isinstance(fields["url"], str) or fields["url"] not in _ROUTES:
+            raise RequestError("url", f"must be one of {', '.join(_ROUTES)}")
+        is_chat = _ROUTES[fields["url"]]
+    elif "body" not in fields:
+        # A plain row is not held to the completions route's 16 tokens.
+        defaults = {
+            "max_tokens": service.resolver.params().max_tokens or service.resolver.info.max_model_len
+        } | defaults
+    given = {
+        name: value for name, value in body.items() if value is not None and (name, value) != ("seed", -1)
+    }
+    data = msgspec.json.encode(defaults | given | {"stream": False, "model": None})
+    if is_chat:
+        return prepare_chat(service, parse_now(service, ChatBody, data))
+    return prepare_completion(service, parse_now(service, CompletionBody, data))
+
+
+@contextmanager
+def _seekable(path: Path) -> Iterator[IO[bytes]]:
+    """The input is read twice, so a pipe is kept in a temporary file."""
+    try:
+        file = path.open("rb")
+    except OSError as error:
+        raise SetupError(f"{path} cannot be read: {error.strerror}") from error
+    with file, tempfile.TemporaryFile() as spool:
+        if not file.seekable():
+            shutil.copyfileobj(file, spool)
+        yield file if file.seekable() else spool

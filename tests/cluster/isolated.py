@@ -1,0 +1,152 @@
+"""The tests that start Ray. test_ray.py runs them, where no other network exists."""
+
+import asyncio
+import json
+import random
+import signal
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from elinvar import LLM, AsyncLLM, SamplingParams, SetupError
+from tests.engine.test_invariance import CONTEXT, alone, random_workload
+from tests.support import tiny
+from tests.support.crashes import BODIES, streams
+from tests.support.ray_cluster import two_nodes
+from tests.support.server import run, serving, wait_until
+from tests.support.triton import decode
+
+
+@pytest.fixture(scope="module", autouse=True)
+def only_loopback():
+    if [name for name, state in psutil.net_if_stats().items() if state.isup] != ["lo"]:
+        pytest.exit("run these through test_ray.py")
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with two_nodes(cpus=3) as started:
+        yield started
+
+
+def actors(root, kind):
+    found = []
+    for child in psutil.Process(root).children(recursive=True):
+        try:
+            found += [child] if " ".join(child.cmdline()).startswith(f"ray::{kind}") else []
+        except psutil.Error:
+            continue
+    return found
+
+
+def test_a_private_ray_listens_on_loopback_gives_the_same_bits_and_leaves_nothing(tiny_model, tiny_server):
+    with serving(tiny_model, "--tensor-parallel-size", 2) as server:
+        assert (
+            server.complete(**BODIES[0] | {"max_tokens": 30})["choices"]
+            == tiny_server.complete(**BODIES[0] | {"max_tokens": 30})["choices"]
+        )
+        family = psutil.Process(server.process.pid).children(recursive=True)
+        listening = {
+            c.laddr.ip for process in family for c in process.net_connections() if c.status == "LISTEN"
+        }
+        assert {address.removeprefix("::ffff:") for address in listening} == {"127.0.0.1"}
+        (gcs,) = [process for process in family if process.name() == "gcs_server"]
+        with open(gcs.environ()["HOME"] + "/ray_bootstrap_config.yaml") as guard:
+            assert guard.read() == "{}\n"
+    wait_until(lambda: all(not p.is_running() or p.status() == psutil.STATUS_ZOMBIE for p in family))
+
+
+def test_f1_sharded_over_two_nodes_every_slot_gives_the_interactive_answer(small_model, cluster):
+    recipe = ["--quantization", "int8", "--kv-cache-dtype", "int8", "--max-num-seqs", 32]
+    prompts = [f"The number {number} is" for number in range(40)]
+    with serving(
+        small_model, *recipe, "--tensor-parallel-size", 2, "--threads", 1, "--ray-address", cluster.address
+    ) as server:
+        assert [len(actors(node.pid, "ShardActor")) for node in cluster.nodes] == [1, 1]
+        with ThreadPoolExecutor(40) as pool:
+            served = list(pool.map(lambda prompt: decode(server, prompt, max_tokens=8)[0][0], prompts))
+        fingerprint = server.complete(prompt="a", max_tokens=1)["system_fingerprint"]
+    llm = LLM(small_model, quantization="int8", kv_cache_dtype="int8")
+    params = SamplingParams(temperature=0, max_tokens=8, allow_empty=False)
+    assert served == [llm.generate(prompt, params)[0].outputs[0].text for prompt in prompts]
+    assert all(text.strip() for text in served) and fingerprint == llm.fingerprint
+
+
+@pytest.mark.parametrize(
+    ("recipe", "layout"),
+    [
+        ({"quantization": "int4"}, {"tensor_parallel_size": 2, "pipeline_parallel_size": 2}),
+        ({"kv_cache_dtype": "int8"}, {"replicas": 2, "pipeline_parallel_size": 2, "speculate": "ngram"}),
+    ],
+    ids=["ranks and stages", "replicas of stages"],
+)
+def test_uneven_layouts_give_the_bits_of_one_process(tmp_path, cluster, recipe, layout):
+    sizes = {"num_hidden_layers": 3, "num_key_value_heads": 3, "attention_bias": True, "mlp_bias": True}
+    model = tiny.write_model(tmp_path, tie_word_embeddings=True, **sizes)
+    recipe, workload = recipe | {"max_model_len": CONTEXT}, random_workload(random.Random(1), 12)
+
+    async def spread():
+        async with AsyncLLM(model, **recipe, **layout, threads=1, ray_address=cluster.address) as llm:
+            outputs = await llm.generate(*zip(*workload, strict=True))
+            assert all(
+                replica.stats.steps and not replica.stats.used_blocks for replica in llm._engine.replicas
+            )
+            return outputs
+
+    assert asyncio.run(spread()) == alone(model, recipe, workload)
+
+
+@pytest.mark.parametrize(
+    ("layout", "victim"), [("--replicas", "Replica"), ("--pipeline-parallel-size", "ShardActor")]
+)
+def test_streams_outlive_a_killed_and_a_frozen_process(tiny_model, tiny_server, cluster, layout, victim):
+    bodies = [body | {"max_tokens": 2000 if victim == "Replica" else 150} for body in BODIES]
+    expected = streams(tiny_server, bodies=bodies)
+    with serving(
+        tiny_model, layout, 2, "--threads", 1, "--worker-timeout", 4, "--ray-address", cluster.address
+    ) as server:
+        ready = server.metrics()["elinvar_ready_replicas"]
+        for count, blow in enumerate([signal.SIGKILL, signal.SIGSTOP], 1):
+            target = max(
+                (actor for node in cluster.nodes for actor in actors(node.pid, victim)),
+                key=psutil.Process.create_time,
+            )
+            assert (
+                streams(server, lambda target=target, blow=blow: target.send_signal(blow), bodies) == expected
+            )
+            assert server.metrics()["elinvar_worker_restarts_total"] == count
+            wait_until(lambda: server.metrics()["elinvar_ready_replicas"] == ready and server.is_idle())
+            wait_until(
+                lambda target=target: not target.is_running() or target.status() == psutil.STATUS_ZOMBIE
+            )
+
+
+def test_batch_uses_replicas(tiny_model, cluster, tmp_path):
+    (tmp_path / "in").write_text(
+        "".join(json.dumps({"prompt": f"row {i}", "max_tokens": 9}) + "\n" for i in range(50))
+    )
+    for output, flags in (
+        ("one", []),
+        ("two", ["--replicas", 2, "--threads", 1, "--ray-address", cluster.address]),
+    ):
+        assert run("batch", tiny_model, tmp_path / "in", "-o", tmp_path / output, *flags).returncode == 0
+    assert (tmp_path / "one").read_bytes() == (tmp_path / "two").read_bytes()
+
+
+def test_the_sync_front_runs_shards_too(tiny_model, tiny_llm, cluster):
+    llm = LLM(tiny_model, pipeline_parallel_size=2, threads=1, ray_address=cluster.address)
+    params = SamplingParams(seed=0, max_tokens=9, prompt_logprobs=1)
+    assert llm.generate([5] * 200, params) == tiny_llm.generate([5] * 200, params)
+
+
+def test_a_cluster_that_is_too_small_or_absent_is_a_message(tiny_model, cluster):
+    with pytest.raises(SetupError, match=r"needs 7 processes.*\[3, 3\] CPUs"):
+        asyncio.run(AsyncLLM(tiny_model, replicas=7, ray_address=cluster.address).start())
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        result = run(
+            "serve", tiny_model, "--port", 0, "--ray-address", f"127.0.0.1:{unused.getsockname()[1]}"
+        )
+    assert result.returncode == 1 and "no Ray cluster answers" in result.stderr

@@ -1,0 +1,79 @@
+"""Runs the tests on real Ray, in a network namespace that has nothing but loopback.
+
+Ray contacts outside addresses unless it is told otherwise, and here it could not even then.
+"""
+
+import os
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from elinvar.backend.base import Span
+from elinvar.cluster.micro_batches import micro_batches
+from elinvar.engine.routing import Router
+from tests.support.server import run
+
+ISOLATED = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+
+
+@pytest.mark.timeout(1200)
+def test_on_ray(small_model):
+    if sys.platform != "linux" or subprocess.run([*ISOLATED, "true"]).returncode:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs `unshare -rn` and `ip`")
+    inner = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "-p",
+        "no:cacheprovider",
+        Path(__file__).with_name("isolated.py"),
+    ]
+    assert subprocess.run([*ISOLATED, *inner], env=os.environ | {"HF_HUB_OFFLINE": "1"}).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("flag", "words"),
+    [("--tensor-parallel-size", "only 2 KV heads"), ("--pipeline-parallel-size", "only 2 layers")],
+)
+def test_an_impossible_layout_is_refused_before_ray_starts(tiny_model, flag, words):
+    result = run("serve", tiny_model, "--port", 0, flag, 3)
+    assert result.returncode == 1 and words in result.stderr
+
+
+def test_requests_follow_their_prefix_until_its_replica_is_much_busier(tiny_llm):
+    class Replica:
+        def __init__(self):
+            self.requests = set()
+
+    router, replicas = Router(), [Replica(), Replica()]
+
+    def route(prompt):
+        chosen = router.choose(tiny_llm._resolver.completions(prompt, None)[0], replicas)
+        chosen.requests.add(object())
+        return replicas.index(chosen)
+
+    assert [route([token] * 8) for token in range(5, 9)] == [0, 1, 0, 1]
+    assert [route([9] * 400 + [token]) for token in range(5, 11)] == [0, 0, 0, 0, 1, 1]
+
+
+def test_micro_batches_keep_every_token_and_row_in_order():
+    def flat(spans):
+        return [
+            (s.blocks, s.position + i, t, i >= len(s.tokens) - s.outputs)
+            for s in spans
+            for i, t in enumerate(s.tokens)
+        ]
+
+    rng = random.Random(0)
+    for _ in range(300):
+        sizes = [rng.randint(1, 20) for _ in range(rng.randint(1, 5))]
+        spans = [
+            Span(rng.sample(range(99), size), rng.randrange(9), rng.randint(0, size), [i])
+            for i, size in enumerate(sizes)
+        ]
+        batches = micro_batches(spans, count := rng.randint(1, 6))
+        assert len(batches) <= count and flat(span for batch in batches for span in batch) == flat(spans)

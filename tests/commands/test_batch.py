@@ -1,0 +1,141 @@
+import gzip
+import io
+import json
+import random
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from elinvar import SamplingParams, SetupError
+from elinvar.tools.batch import rows as reader
+from elinvar.tools.batch.results import Results
+from tests.support.server import COMMAND, run, wait_until
+
+HELLO = [{"role": "user", "content": 'Héllo, [a\\"] \u2028'}]
+ROWS = [
+    "a bare prompt",
+    {"id": 7, "prompt": "one", "seed": 5, "n": 2},
+    {"messages": HELLO, "max_tokens": 3},
+    {
+        "custom_id": "x",
+        "method": "POST",
+        "url": "/v1/chat/completions",
+        "body": {"model": "any", "messages": HELLO, "seed": 1},
+    },
+]
+CLEAN = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+STORED = Path(__file__).with_name("batch-format-1.jsonl")
+
+
+def batch(model, folder, content, *flags):
+    (folder / "in").write_bytes(content if isinstance(content, bytes) else content.encode())
+    return run("batch", model, folder / "in", "-o", folder / "out", "--max-tokens", 6, *flags)
+
+
+def results(folder):
+    return [json.loads(line) for line in (folder / "out").read_bytes().split(b"\n")[:-1]]
+
+
+def test_every_kind_of_row_in_order_and_bad_ones_spoil_nothing(tiny_model, tiny_llm, tmp_path):
+    bad = b'\n{"prompt": \n[1]\n{"prompt": "\xff"}\n'
+    bad += b'{"custom_id": "y", "prompt": "a", "top_p": 9}\n{"url": "/v1/embeddings", "body": {}}\n'
+    result = batch(tiny_model, tmp_path, CLEAN.encode() + bad + b'"a bare prompt"')
+    assert result.returncode == 0 and "10 results, of which 5 are errors" in result.stderr
+    found = results(tmp_path)
+    assert [row["custom_id"] for row in found] == [None, 7, None, "x", None, None, None, "y", None, None]
+    errors = [(row["error"]["line"], row["error"]["param"]) for row in found if row["error"]]
+    assert errors == [(6, "row"), (7, "row"), (8, "row"), (9, "top_p"), (10, "url")]
+    first, second, _, fourth, last = (row["response"]["body"]["choices"] for row in found if row["response"])
+    assert first[0]["seed"] != last[0]["seed"]
+    assert (
+        first[0]["text"]
+        == tiny_llm.generate(ROWS[0], SamplingParams(seed=first[0]["seed"], max_tokens=6))[0].outputs[0].text
+    )
+    assert [c["text"] for c in second] == [
+        s.text for s in tiny_llm.generate("one", SamplingParams(seed=5, n=2, max_tokens=6))[0].outputs
+    ]
+    assert (
+        fourth[0]["message"]["content"]
+        == tiny_llm.chat(HELLO, SamplingParams(seed=1, max_tokens=6))[0].outputs[0].text
+    )
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        *(CLEAN.encode(encoding) for encoding in ("utf-8-sig", "utf-16", "utf-16-be", "utf-32")),
+        *(CLEAN.replace("\n", ending).encode() for ending in ("\r\n", "\r", "\n \n\n", "\n\ufeff")),
+        CLEAN.rstrip().encode(),
+        gzip.compress(CLEAN.encode()),
+        json.dumps(ROWS).encode(),
+        json.dumps(ROWS, indent=2, ensure_ascii=False).replace("\n", "\r\n").encode("utf-16"),
+    ],
+    ids=range(12),
+)
+def test_other_spellings_read_as_the_clean_file(content, monkeypatch):
+    for chunk in (3, 7, 1 << 16):
+        monkeypatch.setattr(reader, "_CHUNK", chunk)
+        assert [json.loads(row.text) for row in reader.read_rows(io.BytesIO(content))] == ROWS
+
+
+def test_a_bad_element_of_an_array_has_its_line():
+    found = list(reader.read_rows(io.BytesIO(b'[\n"a",\n{"b":\n oops},\n"c"\n]')))
+    assert [(row.line, row.text) for row in found] == [(2, '"a"'), (3, '{"b":\n oops}'), (5, '"c"')]
+
+
+def test_a_killed_run_resumes_to_the_same_file(tiny_model, tmp_path):
+    (tmp_path / "in").write_text("".join(f'{{"prompt": "row {i}", "max_tokens": 60}}\n' for i in range(400)))
+    arguments = ["batch", str(tiny_model), tmp_path / "in", "-o"]
+    assert run(*arguments, tmp_path / "unbroken").returncode == 0
+    with subprocess.Popen([*COMMAND, *arguments, tmp_path / "out", "--max-num-seqs", "2"]) as process:
+        wait_until(lambda: (tmp_path / "out").exists() and (tmp_path / "out").stat().st_size > 5000)
+        process.kill()
+    assert 0 < len(results(tmp_path)) < 400
+    assert run(*arguments, tmp_path / "out").returncode == 0
+    assert (tmp_path / "out").read_bytes() == (tmp_path / "unbroken").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("content", "flags", "words"),
+    [
+        (CLEAN + '"more"', [], "its input"),
+        (CLEAN, ["--quantization", "int8"], "its fingerprint"),
+        (CLEAN, ["--top-k", 3], "its flags"),
+    ],
+)
+def test_another_run_is_not_resumed(tiny_model, tmp_path, content, flags, words):
+    (tmp_path / "out").write_bytes(STORED.read_bytes())
+    result = batch(tiny_model, tmp_path, content, *flags)
+    assert result.returncode == 1 and words in result.stderr
+    assert (tmp_path / "out").read_bytes() == STORED.read_bytes()
+
+
+def test_results_in_format_1_still_resume(tiny_model, tmp_path):
+    (tmp_path / "out").write_bytes(STORED.read_bytes()[:-30])
+    assert batch(tiny_model, tmp_path, CLEAN).returncode == 0
+    stored = [json.loads(line) for line in STORED.read_bytes().split(b"\n")[:-1]]
+    assert [row["response"]["body"]["choices"] for row in results(tmp_path)] == [
+        row["response"]["body"]["choices"] for row in stored
+    ]
+
+
+def test_a_file_cut_at_any_byte_keeps_its_whole_lines(tmp_path):
+    whole = STORED.read_bytes()
+    described = json.loads(whole.split(b"\n")[0])["run"]
+    for cut in [*range(30), *random.Random(0).sample(range(len(whole)), 60), whole.index(b"\n")]:
+        (tmp_path / "out").write_bytes(whole[:cut])
+        opened = Results(tmp_path / "out", described)
+        opened.close()
+        assert opened.rows == whole[:cut].count(b"\n")
+        assert (tmp_path / "out").read_bytes() == whole[: whole.rfind(b"\n", 0, cut) + 1]
+
+
+@pytest.mark.parametrize(
+    "content", ["my notes", "my notes\n", '{"elinvar_batch":2,"id":"batch_req_0","run":{}}\n']
+)
+def test_a_foreign_file_is_left_alone(tmp_path, content):
+    (tmp_path / "out").write_text(content)
+    with pytest.raises(SetupError, match="cannot resume"):
+        Results(tmp_path / "out", {})
+    assert (tmp_path / "out").read_text() == content

@@ -1,0 +1,75 @@
+import pytest
+
+from tests.support.server import COMMAND, run, running
+
+
+def translated(*arguments, env=None):
+    result = run("compat", *arguments, "--dry-run", env=env)
+    assert result.returncode == 0, result.stderr
+    return result.stdout.strip(), result.stderr
+
+
+def test_tgi_flags_and_variables():
+    flags = "--model-id a/b -p 80 --max-input-length=3072 --quantize eetq "
+    flags += "--sharded true --num-shard 2 --dtype float16 --json-output"
+    env = {
+        "MAX_TOTAL_TOKENS": "6144",
+        "PORT": "1",
+        "HOSTNAME": "pod-7f9c",
+        "API_KEY": "secret",
+        "CUDA_GRAPHS": "0",
+    }
+    line, notes = translated("tgi", *flags.split(), env=env)
+    assert line == (
+        "elinvar serve a/b --host 0.0.0.0 --port 80 --like-tgi --max-input-tokens 3072 "
+        "--max-model-len 6144 --quantization int8 "
+        "--max-num-seqs 128 --max-queued-requests 0 --tensor-parallel-size 2 --log-format json"
+    )
+    assert "ignored: --cuda-graphs --dtype" in notes and "secret" not in line + notes
+
+
+def test_jetstream_flags(tiny_model, tmp_path):
+    flags = "--size=7b --batch_size 8 --max_cache_length=2048 --quantize_weights "
+    flags += "--quantize_type=int4_blockwise --noquantize_kv_cache --num_hosts=4 "
+    flags += "--sampling_algorithm=topk --topk=5 --tpu_chips=16"
+    line, notes = translated(
+        "jetstream",
+        f"--checkpoint_path={tiny_model}/model.safetensors",
+        f"--tokenizer_path={tmp_path}/t.json",
+        *flags.split(),
+    )
+    assert line == (
+        f"elinvar serve {tiny_model} --tokenizer {tmp_path}/t.json --host 0.0.0.0 --grpc-port 9000 "
+        "--port 9001 --max-num-seqs 8 "
+        "--max-model-len 2048 --max-input-tokens 1024 --quantization int4 --tensor-parallel-size 4 "
+        "--jetstream-temperature 1 --jetstream-top-k 5"
+    )
+    assert "ignored: --size --tpu_chips" in notes
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("tgi --quantize gptq", "gptq is not supported"),
+        ("tgi --lora-adapters a", "would change the answers"),
+        ("tgi --port x", "whole number"),
+        ("jetstream --size=7b", "--checkpoint_path is required"),
+    ],
+)
+def test_what_cannot_be_translated_is_refused(arguments, words):
+    result = run("compat", *arguments.split())
+    assert result.returncode == 1 and words in result.stderr
+
+
+def test_compat_tgi_serves_with_tgis_metrics_and_any_model_name(tiny_model):
+    arguments = [*COMMAND, "compat", "tgi", "--hostname", "127.0.0.1", "--port", "0", "--api-key", "key"]
+    with running(arguments, {"MODEL_ID": str(tiny_model)}) as server:
+        assert server.http.get("/info").status_code == 401
+        server.http.headers["authorization"] = "Bearer key"
+        generated = server.chat("Hello", model="tgi", max_tokens=3)["usage"]["completion_tokens"]
+        metrics = server.metrics()
+        assert [
+            metrics[f"tgi_{name}"] for name in ("request_success", "queue_size", "batch_current_size")
+        ] == [1, 0, 0]
+        assert metrics["tgi_request_generated_tokens_sum"] == generated
+        assert "elinvar serve" in server.log()

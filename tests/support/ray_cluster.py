@@ -1,0 +1,70 @@
+"""A Ray cluster of two nodes on loopback. Start it only inside a network namespace of its own."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from types import SimpleNamespace
+
+import psutil
+from huggingface_hub import constants
+
+from tests.support.server import wait_until
+
+ADDRESS = "127.0.0.1:6390"
+
+
+@contextmanager
+def two_nodes(cpus):
+    with tempfile.TemporaryDirectory(prefix="ray-") as home:
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
+        env = os.environ | {
+            "HOME": home,
+            "HF_HUB_CACHE": constants.HF_HUB_CACHE,
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+            "RAY_USAGE_STATS_ENABLED": "0",
+            # `ray start` posts a report even with reporting off.
+            "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9",
+        }
+        start = [Path(sys.executable).with_name("ray"), "start", "--block", "--node-ip-address=127.0.0.1"]
+        start += [
+            f"--num-cpus={cpus}",
+            "--num-gpus=0",
+            "--object-store-memory=100000000",
+            "--disable-usage-stats",
+        ]
+        head = ["--head", "--port=6390", "--include-dashboard=false", f"--temp-dir={home}"]
+        second = [f"--address={ADDRESS}", "--min-worker-port=20000", "--max-worker-port=20999"]
+        nodes = []
+        try:
+            for flags in (head, second):
+                log = Path(home, f"node{len(nodes)}.log")
+                with log.open("w") as output:
+                    nodes.append(
+                        subprocess.Popen(
+                            [*start, *flags],
+                            env=env | {"PYTHONUNBUFFERED": "1"},
+                            stdout=output,
+                            stderr=output,
+                        )
+                    )
+                wait_until(
+                    lambda log=log: "Ray runtime started" in log.read_text() or nodes[-1].poll() is not None,
+                    120,
+                )
+                assert nodes[-1].poll() is None, log.read_text()
+            yield SimpleNamespace(address=ADDRESS, nodes=nodes)
+        finally:
+            if "ray" in sys.modules:
+                sys.modules["ray"].shutdown()
+            for node in nodes:
+                with suppress(psutil.Error):
+                    for process in [
+                        psutil.Process(node.pid),
+                        *psutil.Process(node.pid).children(recursive=True),
+                    ]:
+                        with suppress(psutil.Error):
+                            process.kill()
+                node.wait()
