@@ -1,42 +1,49 @@
 """A Ray cluster of two nodes on loopback. Start it only inside a network namespace of its own."""
 
 import os
+import secrets
 import subprocess
 import sys
 import tempfile
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import psutil
 from huggingface_hub import constants
 
 from tests.support.server import wait_until
 
-ADDRESS = "127.0.0.1:6390"
+# Ray would look for an outside address to replace 127.0.0.1 with, and leaves these alone.
+HEAD, SECOND = "127.0.0.2", "127.0.0.3"
+ADDRESS = f"{HEAD}:6390"
+MANY_NODES = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
 
 
 @contextmanager
 def two_nodes(cpus):
-    with tempfile.TemporaryDirectory(prefix="ray-") as home:
+    # The nodes and whatever joins them meanwhile share these.
+    shared = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32), MANY_NODES: "0"}
+    with tempfile.TemporaryDirectory(prefix="ray-") as home, mock.patch.dict(os.environ, shared):
         Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
         env = os.environ | {
             "HOME": home,
+            "PYTHONUNBUFFERED": "1",
             "HF_HUB_CACHE": constants.HF_HUB_CACHE,
-            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
             "RAY_USAGE_STATS_ENABLED": "0",
             # `ray start` posts a report even with reporting off.
             "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9",
         }
-        start = [Path(sys.executable).with_name("ray"), "start", "--block", "--node-ip-address=127.0.0.1"]
+        start = [Path(sys.executable).with_name("ray"), "start", "--block"]
         start += [
             f"--num-cpus={cpus}",
             "--num-gpus=0",
             "--object-store-memory=100000000",
             "--disable-usage-stats",
         ]
-        head = ["--head", "--port=6390", "--include-dashboard=false", f"--temp-dir={home}"]
-        second = [f"--address={ADDRESS}", "--min-worker-port=20000", "--max-worker-port=20999"]
+        head = [f"--node-ip-address={HEAD}", "--head", "--port=6390", "--include-dashboard=false", f"--temp-dir={home}"]
+        second = [f"--node-ip-address={SECOND}", f"--address={ADDRESS}", "--min-worker-port=20000", "--max-worker-port=20999"]
         nodes = []
         try:
             for flags in (head, second):
@@ -45,7 +52,7 @@ def two_nodes(cpus):
                     nodes.append(
                         subprocess.Popen(
                             [*start, *flags],
-                            env=env | {"PYTHONUNBUFFERED": "1"},
+                            env=env | {MANY_NODES: "1" if nodes else "0"},
                             stdout=output,
                             stderr=output,
                         )

@@ -98,6 +98,8 @@ def _join(address: str) -> None:
         ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
     except (OSError, ValueError, OverflowError) as error:
         raise SetupError(f"no Ray cluster answers at --ray-address {address}: {error}") from error
+    except ray.exceptions.RayError as error:
+        raise SetupError(f"the Ray cluster at {address} refused to be joined: {' '.join(str(error).split())}") from error
 
 
 @contextmanager
