@@ -22,8 +22,8 @@ if(ELINVAR_EMULATE_AVX512)
 endif()
 
 add_library(core STATIC
-  csrc/attention.cpp csrc/device.cpp csrc/matrix.cpp csrc/program.cpp csrc/sampler.cpp
-  csrc/self_check.cpp csrc/thread_pool.cpp)
+  csrc/attention.cpp csrc/device.cpp csrc/experts.cpp csrc/linear.cpp csrc/matrix.cpp
+  csrc/operations.cpp csrc/program.cpp csrc/sampler.cpp csrc/self_check.cpp csrc/thread_pool.cpp)
 target_link_libraries(core PUBLIC arithmetic Threads::Threads)
 
 function(add_kernel_set name)

@@ -50,7 +50,7 @@ def elinvar_logits(
 ) -> tuple[torch.Tensor, int]:
     """Also returns the bytes of the packed matrices."""
     backend = CpuBackend()
-    loaded = load_model(locate(model), backend, quantization, lambda fraction: None)
+    loaded = load_model(locate(model), backend, quantization, lambda fraction: None, context=len(tokens))
     config, blocks = loaded.decoder.config, len(tokens) // BLOCK_SIZE + 1
     shape = CacheShape(kv_dtype, config.layers, config.kv_heads, config.head_dim)
     program = backend.compile(loaded.decoder.forward, shape, blocks)
@@ -62,7 +62,9 @@ def elinvar_logits(
 @torch.no_grad()
 def reference_logits(model: str, tokens: list[int], weights: Rounding | None = None) -> torch.Tensor:
     """With `weights`, simulates llama.cpp: 8-bit activations, and an 8-bit embedding table."""
-    network = transformers.AutoModelForCausalLM.from_pretrained(locate(model).path, dtype=torch.float32)
+    network = transformers.AutoModelForCausalLM.from_pretrained(
+        locate(model).path, dtype=torch.float32, attn_implementation="eager"
+    )
     for name, module in network.named_modules():
         if weights and isinstance(module, torch.nn.Linear):
             module.weight.copy_((q8_0 if name == "lm_head" else weights)(module.weight))

@@ -11,7 +11,17 @@ import ml_dtypes
 import numpy as np
 
 from benchmarks.machine import THREADS, measure_limits
-from elinvar.backend.base import BLOCK_SIZE, CacheShape, KvDtype, Ops, Program, Quantization, Rows, Span
+from elinvar.backend.base import (
+    BLOCK_SIZE,
+    Attention,
+    CacheShape,
+    KvDtype,
+    Ops,
+    Program,
+    Quantization,
+    Rows,
+    Span,
+)
 from elinvar.backend.cpu import CpuBackend
 
 # SmolLM2-360M's sizes, with enough layers that no cache holds them.
@@ -42,7 +52,7 @@ def time_linear(quantization: Quantization) -> None:
     def forward(ops: Ops) -> Rows:
         x = first = ops.embed(table)
         for gate_up, out in layers:
-            x = ops.linear(ops.linear(x, gate_up), out, residual=first)
+            x = ops.linear(ops.linear(x, gate_up, activation="silu"), out, residual=first)
         return x
 
     program = backend.compile(forward, CacheShape("f16", 1, 1, 2), 12)
@@ -60,7 +70,7 @@ def time_attention(kv_dtype: KvDtype) -> None:
 
     def forward(ops: Ops) -> Rows:
         qkv, angles = ops.embed(table), ops.rotary_angles(np.ones(HEAD_DIM // 2, np.float32), 1)
-        mixed = [ops.attention(qkv, angles, layer, HEADS, 0.125) for layer in range(LAYERS)]
+        mixed = [ops.attention(qkv, angles, Attention(layer, HEADS, 0.125)) for layer in range(LAYERS)]
         return mixed[-1]
 
     program = backend.compile(forward, shape, 256)

@@ -49,7 +49,8 @@ template <class Work> double rate(double units_per_thread, Work work) {
 
 double bandwidth() {
   const size_t share = (size_t{1} << 30) / threads / 4096 * 4096;
-  auto* memory = static_cast<char*>(mmap(nullptr, share * threads, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
+  auto* memory = static_cast<char*>(
+      mmap(nullptr, share * threads, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
   madvise(memory, share * threads, MADV_HUGEPAGE);
   std::memset(memory, 1, share * threads);
   return rate(4.0 * share, [=](int thread) {
@@ -87,7 +88,10 @@ template <class Sum, class Operand, class Step> double peak(int products_per_lan
 
 int main(int, char** argv) {
   threads = std::atoi(argv[1]);
-  const double floats = peak<Floats, Floats>(1, [](Floats sum, Floats a, Floats b) { return fused(a, b, sum); });
-  const double integers = peak<Ints, Words>(4, [](Ints sum, Words a, Words b) { return dot_quads(sum, to_quads(a), b); });
-  std::printf("{\"bytes\": %.4g, \"float_products\": %.4g, \"int8_products\": %.4g}\n", bandwidth(), floats, integers);
+  const double floats =
+      peak<Floats, Floats>(1, [](Floats sum, Floats a, Floats b) { return fused(a, b, sum); });
+  const double integers =
+      peak<Ints, Words>(4, [](Ints sum, Words a, Words b) { return dot_quads(sum, to_quads(a), b); });
+  std::printf("{\"bytes\": %.4g, \"float_products\": %.4g, \"int8_products\": %.4g}\n", bandwidth(), floats,
+              integers);
 }

@@ -44,7 +44,7 @@ void rotary_angles(int position, std::span<const float> frequencies, float scale
 }
 
 void run_attention(Device& device, const KvCache& cache, const AttentionLayer& layer,
-                   std::span<const Span> spans, const Rows& qkv, const Rows& angles, Rows& out,
+                   std::span<const Span> spans, const Rows& qkv, const Rows* angles, Rows& out,
                    uint8_t* faults) {
   const int kv_heads = cache.shape.kv_heads, head_dim = cache.shape.head_dim, group = layer.heads / kv_heads;
   const PageLayout layout = page_layout(cache.shape.format, head_dim);
@@ -74,9 +74,15 @@ void run_attention(Device& device, const KvCache& cache, const AttentionLayer& l
               .keys = qkv.row(row) + (layer.heads + kv_head) * head_dim,
               .values = qkv.row(row) + (layer.heads + kv_heads + kv_head) * head_dim,
               .qkv_stride = qkv.stride(),
-              .angles = angles.row(row),
-              .angle_stride = angles.stride(),
+              .angles = angles ? angles->row(row) : nullptr,
+              .angle_stride = angles ? angles->stride() : 0,
+              .rotated = angles ? angles->width : 0,
+              .query_gain = data_or_null(layer.query_gain),
+              .key_gain = data_or_null(layer.key_gain),
+              .epsilon = layer.epsilon,
               .scale = layer.scale,
+              .cap = layer.cap,
+              .window = layer.window > 0 ? layer.window : kMaxDimension,
               .out = out.row(row) + query_at,
               .out_stride = out.stride(),
           };

@@ -38,6 +38,7 @@ struct KvCache {
 struct Rows {
   int width;
   bool outputs_only;  // Has rows only for the tokens that get logits.
+  int fanout;         // Rows for each token: more than one between the matrices of its experts.
   int count = 0;
   float* data = nullptr;
   Scratch storage = {};
@@ -47,7 +48,8 @@ struct Rows {
 
   void resize(int rows) {
     count = 0;  // Stays so if the allocation fails.
-    data = storage.reserve<float>(rows * stride());
+    // A head need not start on a vector, and is read in whole ones.
+    data = storage.reserve<float>(rows * stride() + kSumLanes);
     count = rows;
   }
 };

@@ -46,17 +46,17 @@ struct BoundProgram {
   }
 };
 
-// Each part is a matrix of bytes: a row of floats to a row.
+// Each part is a matrix of bytes: a checkpoint's row to a row.
 using Parts = std::vector<Array<const uint8_t, 2>>;
 
 std::vector<SourceMatrix> view_parts(const Parts& parts, WeightFormat source, int inputs) {
   require(is_dimension(inputs), "a matrix must have from 1 to 2^24 inputs");
-  const size_t item = source == WeightFormat::f32 ? 4 : 2;
   std::vector<SourceMatrix> views;
   for (const auto& part : parts) {
-    require(is_dimension(part.shape(0)) && part.shape(1) == item * inputs,
+    require(is_dimension(part.shape(0)) && part.shape(1) == source_bytes(source, inputs),
             "a part does not have the matrix's inputs");
-    require(reinterpret_cast<uintptr_t>(part.data()) % item == 0, "a part is not aligned");
+    require(reinterpret_cast<uintptr_t>(part.data()) % (source == WeightFormat::f32 ? 4 : 2) == 0,
+            "a part is not aligned");
     views.push_back({part.data(), static_cast<int>(part.shape(0))});
   }
   return views;
@@ -67,6 +67,33 @@ void pack(Device& device, const Parts& parts, const Parts& whole, WeightFormat s
   const auto kept = view_parts(parts, source, inputs), all = view_parts(whole, source, inputs);
   const WithoutGil released;
   pack_matrix(device, kept, all, source, inputs, gated, format, {out.data(), out.size()});
+}
+
+using OptionalSlot = std::optional<int>;
+
+void embed(BoundProgram& self, int out, const Matrix& table, float scale, const Matrix* positions) {
+  self.program.embed(out, self.pin(table), scale, positions ? &self.pin(*positions) : nullptr);
+}
+
+void norm(BoundProgram& self, int out, int x, OptionalSlot residual, Array<const float> gain, nb::object bias,
+          float epsilon) {
+  self.program.norm(out, x, copy_of(gain), copy_if_given<float>(bias), epsilon, residual);
+}
+
+void linear(BoundProgram& self, int out, int x, OptionalSlot routes, OptionalSlot residual,
+            const std::vector<Matrix>& matrices, nb::object bias, bool gated, Activation activation) {
+  LinearLayer layer{{}, gated, activation, copy_if_given<float>(bias)};
+  for (const Matrix& matrix : matrices) layer.matrices.push_back(self.pin(matrix));
+  self.program.linear(out, x, std::move(layer), routes, residual);
+}
+
+using AttentionFields = std::tuple<int, int, float, int, float, nb::object, nb::object, float>;
+
+void attention(BoundProgram& self, int out, int qkv, OptionalSlot angles, const AttentionFields& fields) {
+  const auto& [layer, heads, scale, window, cap, query_gain, key_gain, epsilon] = fields;
+  self.program.attention(out, qkv, angles,
+                         {layer, heads, scale, window, cap, copy_if_given<float>(query_gain),
+                          copy_if_given<float>(key_gain), epsilon});
 }
 
 using SpanFields = std::tuple<std::vector<int32_t>, int, int, std::vector<int32_t>>;
@@ -119,7 +146,13 @@ NB_MODULE(_kernels, module) {
       .value("f16", WeightFormat::f16)
       .value("bf16", WeightFormat::bf16)
       .value("int8", WeightFormat::int8)
-      .value("int4", WeightFormat::int4);
+      .value("int4", WeightFormat::int4)
+      .value("q8_0", WeightFormat::q8_0)
+      .value("q4_0", WeightFormat::q4_0);
+  nb::enum_<Activation>(module, "Activation")
+      .value("none", Activation::none)
+      .value("silu", Activation::silu)
+      .value("gelu", Activation::gelu);
   nb::enum_<KvFormat>(module, "KvFormat").value("f16", KvFormat::f16).value("int8", KvFormat::int8);
 
   module.def("supported_sets", [] {
@@ -162,23 +195,25 @@ NB_MODULE(_kernels, module) {
           },
           "device"_a, "cache"_a.noconvert(), "format"_a, "layers"_a, "kv_heads"_a, "head_dim"_a,
           nb::keep_alive<1, 2>())
-      .def("add_slot", [](BoundProgram& self, int width,
-                          bool outputs_only) { return self.program.add_slot(width, outputs_only); })
-      .def("embed",
-           [](BoundProgram& self, int out, const Matrix& table) { self.program.embed(out, self.pin(table)); })
-      .def("rms_norm", [](BoundProgram& self, int out, int x, Array<const float> gain,
-                          float epsilon) { self.program.rms_norm(out, x, copy_of(gain), epsilon); })
+      .def("add_slot", [](BoundProgram& self, int width, bool outputs_only,
+                          int fanout) { return self.program.add_slot(width, outputs_only, fanout); })
+      .def("embed", embed, "out"_a, "table"_a, "scale"_a, "positions"_a.none())
+      .def("norm", norm, "out"_a, "x"_a, "residual"_a.none(), "gain"_a, "bias"_a.none(), "epsilon"_a)
+      .def("linear", linear, "out"_a, "x"_a, "routes"_a.none(), "residual"_a.none(), "matrices"_a,
+           "bias"_a.none(), "gated"_a, "activation"_a)
+      .def("soft_cap",
+           [](BoundProgram& self, int out, int x, float cap) { self.program.soft_cap(out, x, cap); })
+      .def("route", [](BoundProgram& self, int out, int logits,
+                       bool normalized) { self.program.route(out, logits, normalized); })
       .def(
-          "linear",
-          [](BoundProgram& self, int out, int x, std::optional<int> residual, const Matrix& matrix,
-             nb::object bias, bool gated) {
-            self.program.linear(out, x, self.pin(matrix), copy_if_given<float>(bias), gated, residual);
+          "mix_experts",
+          [](BoundProgram& self, int out, int results, int routes, OptionalSlot residual) {
+            self.program.mix_experts(out, results, routes, residual);
           },
-          "out"_a, "x"_a, "residual"_a.none(), "matrix"_a, "bias"_a.none(), "gated"_a)
+          "out"_a, "results"_a, "routes"_a, "residual"_a.none())
       .def("rotary_angles", [](BoundProgram& self, int out, Array<const float> frequencies,
                                float scale) { self.program.rotary_angles(out, copy_of(frequencies), scale); })
-      .def("attention", [](BoundProgram& self, int out, int qkv, int angles, int layer, int heads,
-                           float scale) { self.program.attention(out, qkv, angles, {layer, heads, scale}); })
+      .def("attention", attention, "out"_a, "qkv"_a, "angles"_a.none(), "layer"_a)
       .def("output_rows", [](BoundProgram& self, int out, int x) { self.program.output_rows(out, x); })
       .def("pause", [](BoundProgram& self) { self.program.pause(); })
       .def("run", run)

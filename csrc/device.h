@@ -21,6 +21,10 @@ constexpr int kMaxDimension = 1 << 24;
 
 inline bool is_dimension(int64_t size) { return size > 0 && size <= kMaxDimension; }
 
+template <class T> const T* data_or_null(const std::vector<T>& items) {
+  return items.empty() ? nullptr : items.data();
+}
+
 // Zeroed, aligned working memory that only grows. Growing drops its contents.
 class Scratch {
  public:
@@ -51,6 +55,14 @@ struct Device {
   // Makes each thread's scratch this large, before a loop in which allocation must not fail.
   void reserve_scratch(size_t floats) {
     for (Scratch& own : scratch) own.reserve<float>(floats);
+  }
+
+  // Calls `body(row)` for light work, a few rows to an item: fewer would cost more to hand over than to do.
+  template <class Body> void for_each_row(int rows, const Body& body) {
+    constexpr int kRowsPerItem = 4;
+    pool.for_each(ceil_div(rows, kRowsPerItem), [&](int item, int) {
+      for (int row = item * kRowsPerItem; row < lesser(rows, (item + 1) * kRowsPerItem); ++row) body(row);
+    });
   }
 
   // Held for the length of any call that uses the device.

@@ -36,7 +36,7 @@ namespace {
 #include "kernels/groups.h"
 #include "kernels/pack.h"
 #include "kernels/linear.h"
-#include "kernels/norm.h"
+#include "kernels/rows.h"
 #include "kernels/attention.h"
 #include "kernels/logits.h"
 // clang-format on
@@ -52,6 +52,9 @@ extern const KernelSet ELINVAR_SET = {
     .pack_input = pack_input,
     .multiply_panel = multiply_panel,
     .rms_norm = rms_norm,
+    .subtract_mean = subtract_mean,
+    .scale_and_add = scale_and_add,
+    .soft_cap = soft_cap,
     .store_kv = store_kv,
     .attend = attend,
     .checked_max = checked_max,

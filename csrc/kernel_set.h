@@ -9,12 +9,17 @@ namespace elinvar {
 // Rows that pass over a tile of weights together. Their 24 KiB of sums stay in the L1 cache.
 constexpr int kRowBlock = 96;
 
+// `gelu` is the tanh form.
+enum class Activation { none, silu, gelu };
+
 // One panel of a linear layer, for at most `kRowBlock` rows.
 struct PanelTask {
   MatrixView matrix;
   PackedRows input;
   int panel, first_row, rows;
   bool gated;             // The panel holds 32 gates, then the 32 values that they gate.
+  Activation activation;  // Of the gates, or else of every output.
+  const int* out_rows;    // Optional: where each input row's results go.
   const float* bias;      // Optional, in the matrix's order.
   const float* residual;  // Optional, laid out as `out`.
   float* out;
@@ -32,7 +37,11 @@ struct AttentionTask {
   size_t qkv_stride;
   const float* angles;  // A token's cosines, then its sines.
   size_t angle_stride;
-  float scale;
+  int rotated;                         // Leading dimensions of a head that the angles turn.
+  const float *query_gain, *key_gain;  // Optional: each head is normalized before it is turned.
+  float epsilon;
+  float scale, cap;  // A cap of 0 is none.
+  int window;        // The most positions that a token sees, itself included.
   float* out;
   size_t out_stride;
 };
@@ -65,6 +74,10 @@ struct KernelSet {
   void (*multiply_panel)(const PanelTask& task);
 
   void (*rms_norm)(const float* x, const float* gain, int width, float epsilon, float* out);
+  void (*subtract_mean)(const float* x, int width, float* out);
+  // out = x * scale + addend, which is optional.
+  void (*scale_and_add)(const float* x, float scale, const float* addend, int width, float* out);
+  void (*soft_cap)(const float* x, float cap, int width, float* out);
 
   // Sets `faults[token]` when that token's key or value is not finite as stored.
   void (*store_kv)(const AttentionTask& task, float* scratch, uint8_t* faults);

@@ -22,7 +22,7 @@ int packed_outputs(std::span<const SourceMatrix> parts, bool gated) {
 // The source of each row of each panel.
 static std::vector<const void*> arrange(std::span<const SourceMatrix> parts, WeightFormat source, int inputs,
                                         bool gated) {
-  const size_t row_bytes = size_t{source == WeightFormat::f32 ? 4u : 2u} * inputs;
+  const size_t row_bytes = source_bytes(source, inputs);
   constexpr int kRun = kPanel / 2;
   std::vector<const void*> rows(round_up(packed_outputs(parts, gated), kPanel));
   int stacked = 0;
@@ -37,8 +37,9 @@ static std::vector<const void*> arrange(std::span<const SourceMatrix> parts, Wei
 
 void pack_matrix(Device& device, std::span<const SourceMatrix> parts, std::span<const SourceMatrix> whole,
                  WeightFormat source, int inputs, bool gated, WeightFormat format, std::span<uint8_t> out) {
-  require(!is_integer(source), "source weights must be floats");
-  require(is_integer(format) || format == source, "float weights keep their format");
+  require(is_rotated(format) ? !is_integer(source) : format == source,
+          "weights keep their format, unless floats are quantized");
+  require(!is_gguf(source) || inputs % kHalfGroup == 0, "a row must be whole blocks");
   const MatrixView matrix = view_matrix(out.data(), out.size(), format, packed_outputs(parts, gated), inputs);
 
   const std::vector<const void*> rows = arrange(parts, source, inputs, gated),

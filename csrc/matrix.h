@@ -7,7 +7,7 @@
 
 namespace elinvar {
 
-// Row-major floats from a checkpoint.
+// Consecutive rows from a checkpoint.
 struct SourceMatrix {
   const void* data;
   int rows;

@@ -8,6 +8,7 @@
 #include <optional>
 
 #include "attention.h"
+#include "linear.h"
 #include "sampler.h"
 
 namespace elinvar {
@@ -17,15 +18,19 @@ class Program {
   // The device, the cache and all matrices must outlive the program.
   Program(Device& device, const KvCache& cache);
 
-  int add_slot(int width, bool outputs_only);
+  int add_slot(int width, bool outputs_only, int fanout = 1);
 
-  void embed(int out, const MatrixView& table);
-  void rms_norm(int out, int x, std::vector<float> gain, float epsilon);
-  // `bias` is in the matrix's order, or empty.
-  void linear(int out, int x, const MatrixView& matrix, std::vector<float> bias, bool gated,
-              std::optional<int> residual);
+  // backend/base.py describes the operations, and operations.cpp records them.
+  void embed(int out, const MatrixView& table, float scale, const MatrixView* positions);
+  // A bias makes it a layer norm.
+  void norm(int out, int x, std::vector<float> gain, std::vector<float> bias, float epsilon,
+            std::optional<int> residual);
+  void linear(int out, int x, LinearLayer layer, std::optional<int> routes, std::optional<int> residual);
+  void soft_cap(int out, int x, float cap);
+  void route(int out, int logits, bool normalized);
+  void mix_experts(int out, int results, int routes, std::optional<int> residual);
   void rotary_angles(int out, std::vector<float> frequencies, float scale);
-  void attention(int out, int qkv, int angles, const AttentionLayer& layer);
+  void attention(int out, int qkv, std::optional<int> angles, AttentionLayer layer);
   void output_rows(int out, int x);
   // A run stops here, so that its caller can exchange rows with other machines.
   void pause();
@@ -45,19 +50,19 @@ class Program {
   Rows& slot(int index);
   std::vector<int> proceed();
   void check(std::span<const Span> spans) const;
-  template <class Body> void for_each_row(const Rows& rows, const Body& body);
+  const Rows* residual_for(const Rows& out, std::optional<int> index);
 
   Device& device_;
   const KvCache cache_;
   std::deque<Rows> slots_;
   std::vector<std::function<void()>> operations_;  // An empty one is a pause.
   std::optional<size_t> paused_at_;  // Cleared by any change that the paused run was not checked for.
-  int vocabulary_ = kMaxDimension;
+  int vocabulary_ = kMaxDimension, context_ = kMaxDimension;
 
   std::vector<Span> spans_;
   std::vector<int> tokens_, positions_, output_rows_;
   std::vector<uint8_t> faults_;
-  Scratch packed_values_, packed_scales_;
+  LinearRunner linear_;
 };
 
 }  // namespace elinvar

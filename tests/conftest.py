@@ -11,6 +11,14 @@ from tests.support import tiny  # noqa: E402
 from tests.support.server import SMALL_MODEL, serving  # noqa: E402
 
 
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """Elinvar's own cache starts empty, and the hub's stays where it is."""
+    from huggingface_hub import constants
+
+    os.environ |= {"HF_HOME": constants.HF_HOME, "XDG_CACHE_HOME": str(tmp_path_factory.mktemp("cache"))}
+
+
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     return tiny.write_model(tmp_path_factory.mktemp("models") / "tiny")

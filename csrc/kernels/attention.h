@@ -1,10 +1,17 @@
 // Causal attention over paged keys and values. One routine serves prefill and decode, and always
 // reads what the cache stored. A row is one query head of one token.
 
-// Rotary embedding, pairing dimension i with i + head_dim / 2. Padding is zeroed.
-inline void rotate_head(const float* x, const float* angles, const PageLayout& layout, float scale,
-                        float* out) {
-  const int half = layout.head_dim / 2;
+// Normalizes a query or key if it has a gain, then turns dimension i with i + rotated / 2. Padding
+// is zeroed.
+inline void prepare_head(const AttentionTask& task, int token, const float* x, const float* gain, float scale,
+                         float* out) {
+  const PageLayout& layout = task.layout;
+  const float* angles = task.angles + token * task.angle_stride;
+  const int half = task.rotated / 2;
+  if (gain) {
+    rms_norm(x, gain, layout.head_dim, task.epsilon, out);
+    x = out;
+  }
   const auto turn = [&]<class T>(int i) ELINVAR_LAMBDA {
     const T a = load<T>(x + i), b = load<T>(x + half + i);
     const T cosine = load<T>(angles + i), sine = load<T>(angles + half + i);
@@ -14,7 +21,8 @@ inline void rotate_head(const float* x, const float* angles, const PageLayout& l
   int i = 0;
   for (; i + kWidth <= half; i += kWidth) turn.template operator()<Floats>(i);
   for (; i < half; ++i) turn.template operator()<float>(i);
-  for (i = layout.head_dim; i < layout.padded_dim; ++i) out[i] = 0.0f;
+  for (i = task.rotated; i < layout.head_dim; ++i) out[i] = x[i] * scale;
+  for (; i < layout.padded_dim; ++i) out[i] = 0.0f;
 }
 
 // Rounds one head and returns its scale (1 for f16), which is NaN if the format cannot hold it.
@@ -58,8 +66,7 @@ template <class Item> void store_tokens(const AttentionTask& task, float* scratc
     Item* keys = reinterpret_cast<Item*>(page_of(task, block));
     Item* values = reinterpret_cast<Item*>(page_of(task, block) + layout.values_at);
 
-    rotate_head(task.keys + token * task.qkv_stride, task.angles + token * task.angle_stride, layout, 1.0f,
-                head);
+    prepare_head(task, token, task.keys + token * task.qkv_stride, task.key_gain, 1.0f, head);
     const float key_scale = round_head(head, layout.padded_dim, rounded_key);
     for (int d = 0; d < layout.head_dim; ++d) keys[d * kBlock + slot] = rounded_key[d];
 
@@ -81,6 +88,7 @@ template <class Item> class Attention {
         dim_(task.layout.padded_dim),
         rows_(task.tokens * task.heads),
         context_(task.position + task.tokens),
+        first_block_(hidden(0) / kKeyChunk * 2),
         blocks_(ceil_div(context_, kBlock)),
         stride_(score_stride(context_)),
         scores_(scratch),
@@ -92,12 +100,12 @@ template <class Item> class Attention {
     const int head_dim = task_.layout.head_dim;
     for (int row = 0; row < rows_; ++row) {
       const int token = row / task_.heads, head = row % task_.heads;
-      rotate_head(task_.queries + token * task_.qkv_stride + head * head_dim,
-                  task_.angles + token * task_.angle_stride, task_.layout, task_.scale,
-                  queries_ + row * dim_);
+      prepare_head(task_, token, task_.queries + token * task_.qkv_stride + head * head_dim, task_.query_gain,
+                   task_.scale, queries_ + row * dim_);
     }
     score_keys();
-    for (int row = 0; row < rows_; ++row) totals_[row] = weigh(scores_ + row * stride_, visible(row));
+    for (int row = 0; row < rows_; ++row)
+      totals_[row] = weigh(scores_ + row * stride_, hidden(row), visible(row));
     mix_values();
     for (int row = 0; row < rows_; ++row) {
       float* mixed = mixed_ + row * dim_;
@@ -110,20 +118,23 @@ template <class Item> class Attention {
  private:
   static constexpr bool kScaled = sizeof(Item) == 1;
 
+  // A row sees the positions from `hidden` up to `visible`.
   int visible(int row) const { return task_.position + row / task_.heads + 1; }
+  int hidden(int row) const { return greater(0, visible(row) - task_.window); }
 
   // Memory is read as the keys of every block, then their values. This is part `index` of that.
   Prefetcher prefetch_part(int index) const {
     const PageLayout& layout = task_.layout;
     if (index < blocks_) return {page_of(task_, index), layout.values_at};
-    if (index < 2 * blocks_) return {page_of(task_, index - blocks_) + layout.values_at, layout.values_at};
+    const int block = index - blocks_ + first_block_;
+    if (block < blocks_) return {page_of(task_, block) + layout.values_at, layout.values_at};
     return {};
   }
 
   // Lanes are positions. Those that a row may not see are scored too, and never read.
   __attribute__((noinline)) void score_keys() {
     const RowTiles<kFloatTileRows> row_tiles(rows_);
-    for (int block = 0; block < blocks_; block += 2) {
+    for (int block = first_block_; block < blocks_; block += 2) {
       const int pair[2] = {block, lesser(block + 1, blocks_ - 1)};
       const Item* keys[2] = {reinterpret_cast<Item*>(page_of(task_, pair[0])),
                              reinterpret_cast<Item*>(page_of(task_, pair[1]))};
@@ -161,8 +172,12 @@ template <class Item> class Attention {
   }
 
   // Turns scores into the values' weights, and returns what the mixed values are divided by.
-  __attribute__((noinline)) float weigh(float* scores, int count) const {
+  __attribute__((noinline)) float weigh(float* all_scores, int begin, int end) const {
     constexpr int kChains = kKeyChunk / kSumLanes;
+    const int skipped = begin / kKeyChunk * kKeyChunk, count = end - skipped;
+    float* scores = all_scores + skipped;
+    if (task_.cap > 0) soft_cap(scores, task_.cap, count, scores);
+    for (int at = skipped; at < begin; ++at) all_scores[at] = -kInfinity;
     for (int at = count / kWidth * kWidth; at < round_up(count, kKeyChunk); at += kWidth) {
       store(scores + at, load_until(scores, at, count, -kInfinity));
     }
@@ -174,18 +189,22 @@ template <class Item> class Attention {
     const float peak = largest_lane(larger(larger(peaks[0], peaks[1]), larger(peaks[2], peaks[3])));
     return sum_row(count, [&](Floats sum, int at) ELINVAR_LAMBDA {
       const Floats weights = exp_of_negative(load(scores + at) - peak);
-      store(scores + at, kScaled ? weights * load(value_scales(task_, at / kBlock) + at % kBlock) : weights);
+      store(scores + at,
+            kScaled ? weights * load(value_scales(task_, (skipped + at) / kBlock) + at % kBlock) : weights);
       return sum + weights;
     });
   }
 
-  // Lanes are dimensions. All rows go together over the positions that all see; each later token
-  // then adds its own few, so a masked position is never multiplied.
+  // Lanes are dimensions. All rows go together over the positions that all see; before and after
+  // them each token adds its own few, so a masked position is never multiplied.
   void mix_values() {
     __builtin_memset(mixed_, 0, rows_ * dim_ * sizeof(float));
-    mix_range(0, rows_, 0, visible(0));
+    const int begin = hidden(rows_ - 1), end = greater(begin, visible(0));
+    for (int row = 0; row < rows_ && hidden(row) < begin; row += task_.heads)
+      mix_range(row, task_.heads, hidden(row), lesser(begin, visible(row)));
+    mix_range(0, rows_, begin, end);
     for (int row = task_.heads; row < rows_; row += task_.heads)
-      mix_range(row, task_.heads, visible(0), visible(row));
+      mix_range(row, task_.heads, end, visible(row));
   }
 
   __attribute__((noinline)) void mix_range(int first_row, int rows, int begin, int end) {
@@ -194,7 +213,7 @@ template <class Item> class Attention {
       const int block = begin / kBlock, count = lesser(end - begin, kBlock - begin % kBlock);
       const Item* values =
           reinterpret_cast<Item*>(page_of(task_, block) + task_.layout.values_at) + begin % kBlock * dim_;
-      Prefetcher ahead = prefetch_part(blocks_ + block + 2);
+      Prefetcher ahead = prefetch_part(blocks_ + block - first_block_ + 2);
       row_tiles.each([&]<int Rows>(int row) ELINVAR_LAMBDA {
         constexpr int kVectors = tile_vectors(Rows, kFloatTileSums);
         const float* weights = scores_ + (first_row + row) * stride_ + begin;
@@ -226,7 +245,7 @@ template <class Item> class Attention {
   }
 
   const AttentionTask task_;
-  const int dim_, rows_, context_, blocks_;
+  const int dim_, rows_, context_, first_block_, blocks_;
   const size_t stride_;
   float *const scores_, *const queries_, *const mixed_, *const totals_;
 };

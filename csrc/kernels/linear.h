@@ -10,34 +10,43 @@ constexpr size_t kPrefetchDistance = 8192;
 
 using PanelSums = float[kPanel];
 
+template <int Vectors> ELINVAR_INLINE GroupScale round_inputs(const Floats* parts, int8_t* out) {
+  Int8Range range;
+  ELINVAR_UNROLL
+  for (int i = 0; i < Vectors; ++i) range.include(parts[i]);
+  const float scale = range.scale(), inverse = 1.0f / scale;
+  Floats total = {};
+  ELINVAR_UNROLL
+  for (int i = 0; i < Vectors; ++i) {
+    const Floats rounded = round_scaled(parts[i], inverse);
+    store_low_bytes(out + i * kWidth, bits_of(rounded));
+    total += rounded - kRounder;
+  }
+  const bool needs_offset = kDotKeepsOffset && scale == scale;
+  return {scale, needs_offset ? -128 * static_cast<int32_t>(add_lanes(total)) : 0};
+}
+
 inline void pack_input(const float* x, const MatrixView& matrix, const PackedRows& packed, int row) {
   const int width = matrix.inputs;
-  const bool integer = is_integer(matrix.format);
+  const WeightFormat format = matrix.format;
   const float* balance = input_scales(matrix);
   for (int g = 0; g < ceil_div(width, kGroup); ++g) {
     const size_t slot = static_cast<size_t>(g) * packed.rows + row;
+    int8_t* bytes = static_cast<int8_t*>(packed.values) + slot * kGroup;
     Group group;
     load_group(x, g * kGroup, width, group);
-    if (!integer) {
+    if (is_rotated(format)) {
+      if (balance) scale_group(group, balance + g * kGroup);
+      hadamard(group);
+      packed.scales[slot] = round_inputs<kGroupVectors>(group, bytes);
+    } else if (is_gguf(format)) {
+      constexpr int kVectors = kGroupVectors / 2;
+      packed.scales[2 * slot] = round_inputs<kVectors>(group, bytes);
+      packed.scales[2 * slot + 1] = round_inputs<kVectors>(group + kVectors, bytes + kHalfGroup);
+    } else {
       for (int i = 0; i < kGroupVectors; ++i)
         store(static_cast<float*>(packed.values) + slot * kGroup + i * kWidth, group[i]);
-      continue;
     }
-    if (balance) scale_group(group, balance + g * kGroup);
-    hadamard(group);
-    Int8Range range;
-    ELINVAR_UNROLL
-    for (Floats part : group) range.include(part);
-    const float scale = range.scale(), inverse = 1.0f / scale;
-    Floats total = {};
-    ELINVAR_UNROLL
-    for (int i = 0; i < kGroupVectors; ++i) {
-      const Floats rounded = round_scaled(group[i], inverse);
-      store_low_bytes(static_cast<int8_t*>(packed.values) + slot * kGroup + i * kWidth, bits_of(rounded));
-      total += rounded - kRounder;
-    }
-    const bool needs_offset = kDotKeepsOffset && scale == scale;
-    packed.scales[slot] = {scale, needs_offset ? -128 * static_cast<int32_t>(add_lanes(total)) : 0};
   }
 }
 
@@ -102,18 +111,21 @@ ELINVAR_INLINE void multiply_floats(const uint8_t* tile, const float* inputs, Pa
   }
 }
 
-// `tile` is int8. `weight_scales` is null unless the format has scales in each tile.
-template <int Rows, int Lines>
+template <WeightFormat Format> constexpr int kScalesInGroup = is_gguf(Format) ? 2 : 1;
+
+// The inputs that share a scale. `tile` is int8, whatever the format was.
+template <WeightFormat Format, int Rows, int Lines>
 ELINVAR_INLINE void multiply_integers(const uint8_t* tile, const uint16_t* weight_scales,
                                       const int8_t* inputs, const GroupScale* scales, PanelSums* sums,
                                       Prefetcher& ahead) {
-  constexpr int kVectors = tile_vectors(Rows, kIntTileSums);
+  constexpr int kVectors = tile_vectors(Rows, kIntTileSums), kScales = kScalesInGroup<Format>;
   for (int first = 0; first < kPanel; first += kVectors * kWidth) {
     Ints dots[Rows][kVectors];
-    each_vector<Rows, kVectors>(
-        [&](int r, int v) ELINVAR_LAMBDA { dots[r][v] = splat(kDotKeepsOffset ? scales[r].offset : 0); });
+    each_vector<Rows, kVectors>([&](int r, int v) ELINVAR_LAMBDA {
+      dots[r][v] = splat(kDotKeepsOffset ? scales[r * kScales].offset : 0);
+    });
     ELINVAR_NO_UNROLL
-    for (int k = 0; k < kGroup; k += 4) {
+    for (int k = 0; k < kGroup / kScales; k += 4) {
       ahead.advance<Lines>();
       Quads weights[kVectors];
       ELINVAR_UNROLL
@@ -123,23 +135,27 @@ ELINVAR_INLINE void multiply_integers(const uint8_t* tile, const uint16_t* weigh
         dots[r][v] = dot_quads(dots[r][v], weights[v], splat(load<uint32_t>(inputs + r * kGroup + k)));
       });
     }
-    Floats tile_scales[kVectors], input_scales[Rows];
-    ELINVAR_UNROLL
-    for (int v = 0; v < kVectors; ++v)
-      tile_scales[v] = weight_scales ? load_bf16(weight_scales + first + v * kWidth) : Floats{};
+    Floats tile_scales[kVectors] = {}, input_scales[Rows];
+    if constexpr (Format != WeightFormat::int8) {
+      ELINVAR_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        const uint16_t* from = weight_scales + first + v * kWidth;
+        tile_scales[v] = is_gguf(Format) ? load_f16(from) : load_bf16(from);
+      }
+    }
     each_vector<Rows, kVectors>([&](int r, int v) ELINVAR_LAMBDA {
-      if (v == 0) input_scales[r] = splat(scales[r].scale);
+      if (v == 0) input_scales[r] = splat(scales[r * kScales].scale);
       float* sum = &sums[r][first + v * kWidth];
-      const Floats scale = weight_scales ? input_scales[r] * tile_scales[v] : input_scales[r];
+      const Floats scale = Format == WeightFormat::int8 ? input_scales[r] : input_scales[r] * tile_scales[v];
       store(sum, fused(to_floats(dots[r][v]), scale, load(sum)));
     });
   }
 }
 
-// Widens an int4 tile to an int8 one, once for all rows.
-ELINVAR_INLINE void unpack_nibbles(const uint8_t* tile, uint8_t* widened) {
+// Widens a tile of nibbles to an int8 one, once for all rows.
+template <WeightFormat Format> ELINVAR_INLINE void unpack_nibbles(const uint8_t* tile, uint8_t* widened) {
   uint8_t levels[16];
-  for (int i = 0; i < 16; ++i) levels[i] = static_cast<uint8_t>(kInt4Levels[i] + 128);
+  for (int i = 0; i < 16; ++i) levels[i] = static_cast<uint8_t>(nibble_level(Format, i) + 128);
   constexpr int kQuadRow = kPanel * 4;
   for (int word = 0; word < kGroup / 8; ++word) {
     ELINVAR_UNROLL
@@ -160,15 +176,20 @@ __attribute__((noinline)) void sum_panel(const PanelTask& task, const uint8_t* t
     const size_t slot = static_cast<size_t>(g) * task.input.rows + task.first_row;
     Prefetcher ahead(tile + greater(kPrefetchDistance, tile_bytes(Format)), tile_bytes(Format));
     if constexpr (is_integer(Format)) {
-      constexpr bool kNibbles = Format == WeightFormat::int4;
+      constexpr bool kNibbles = has_nibbles(Format);
+      constexpr int kScales = kScalesInGroup<Format>;
       alignas(64) uint8_t widened[tile_bytes(WeightFormat::int8)];
-      if (kNibbles) unpack_nibbles(tile, widened);
-      const auto* weight_scales = kNibbles ? reinterpret_cast<const uint16_t*>(tile + kNibbleBytes) : nullptr;
+      if (kNibbles) unpack_nibbles<Format>(tile, widened);
+      const auto* weight_scales = reinterpret_cast<const uint16_t*>(tile + scales_at(Format));
       const int8_t* inputs = static_cast<const int8_t*>(task.input.values) + slot * kGroup;
-      const GroupScale* scales = task.input.scales + slot;
+      const GroupScale* scales = task.input.scales + slot * kScales;
       row_tiles.each([&]<int Rows>(int row) ELINVAR_LAMBDA {
-        multiply_integers<Rows, Lines>(kNibbles ? widened : tile, weight_scales, inputs + row * kGroup,
-                                       scales + row, sums + row, ahead);
+        ELINVAR_NO_UNROLL
+        for (int half = 0; half < kScales; ++half) {
+          multiply_integers<Format, Rows, Lines>(
+              (kNibbles ? widened : tile) + half * kHalfGroup * kPanel, weight_scales + half * kPanel,
+              inputs + row * kGroup + half * kHalfGroup, scales + row * kScales + half, sums + row, ahead);
+        }
       });
     } else {
       const float* inputs = static_cast<const float*>(task.input.values) + slot * kGroup;
@@ -198,10 +219,12 @@ inline void finish_panel(const PanelTask& task, const uint8_t* channel_scales, c
       if (channel_scales) x *= load(channel_scales + 4 * at);
       return bias ? x + load(bias + at) : x;
     };
-    const size_t start = (task.first_row + row) * task.stride + task.panel * width;
+    const int out_row = task.out_rows ? task.out_rows[task.first_row + row] : task.first_row + row;
+    const size_t start = out_row * task.stride + task.panel * width;
     for (int at = 0; at < width; at += kWidth) {
       Floats x = output(at);
-      if (task.gated) x = times_sigmoid(x, x) * output(width + at);
+      if (task.activation != Activation::none) x = activated(x, task.activation);
+      if (task.gated) x *= output(width + at);
       if (task.residual) x += load(task.residual + start + at);
       store(task.out + start + at, x);
     }
@@ -223,6 +246,8 @@ inline void multiply_panel(const PanelTask& task) {
     case WeightFormat::bf16: sum_panel<WeightFormat::bf16>(task, panel, sums); break;
     case WeightFormat::int8: sum_panel<WeightFormat::int8>(task, panel, sums); break;
     case WeightFormat::int4: sum_panel<WeightFormat::int4>(task, panel, sums); break;
+    case WeightFormat::q8_0: sum_panel<WeightFormat::q8_0>(task, panel, sums); break;
+    case WeightFormat::q4_0: sum_panel<WeightFormat::q4_0>(task, panel, sums); break;
   }
   finish_panel(task, channel_scales, sums);
 }

@@ -46,3 +46,16 @@ ELINVAR_INLINE Floats times_sigmoid(Floats x, Floats gate) {
   const Floats decay = exp_of_negative(-magnitude(gate));
   return (gate < 0.0f ? x * decay : x) / (decay + 1.0f);
 }
+
+ELINVAR_INLINE Floats activated(Floats x, Activation activation) {
+  // (1 + tanh(u)) / 2 is sigmoid(2 u), and GELU's u is sqrt(2 / pi) (x + 0.044715 x^3).
+  constexpr float kSlope = 1.5957691f, kCubic = 0.071354816f;
+  return times_sigmoid(x, activation == Activation::gelu ? x * polynomial(x * x, kSlope, kCubic) : x);
+}
+
+// cap * tanh(x / cap). An infinite x gives NaN, or the cap would hide an overflow.
+ELINVAR_INLINE Floats capped(Floats x, float cap) {
+  const Floats decay = exp_of_negative(magnitude(x) * (-2.0f / cap));
+  const Floats size = cap * (1.0f - decay) / (1.0f + decay);
+  return (x < 0.0f ? -size : size) + poison(x);
+}

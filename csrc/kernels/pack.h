@@ -149,7 +149,32 @@ inline void pack_int4(const SourceRows& source, const float* balance, uint8_t* p
       }
     }
     for (int output = 0; output < kPanel; ++output) {
-      store(panel + kNibbleBytes + 2 * output, static_cast<uint16_t>(scale_bits[output] >> 16));
+      store(panel + scales_at(WeightFormat::int4) + 2 * output,
+            static_cast<uint16_t>(scale_bits[output] >> 16));
+    }
+  }
+}
+
+// GGUF's blocks keep their bits. In Q4_0's, the first 16 inputs are the low nibbles.
+inline void pack_blocks(const SourceRows& source, uint8_t* panel) {
+  constexpr uint8_t kZeros[34] = {};
+  constexpr uint32_t kLow = 0x0f0f0f0f;
+  const WeightFormat format = source.format;
+  for (int index = 0; index < 2 * ceil_div(source.inputs, kGroup); ++index) {
+    uint8_t* tile = panel + index / 2 * tile_bytes(format);
+    uint8_t* words = tile + index % 2 * scales_at(format) / 2;
+    for (int output = 0; output < kPanel; ++output) {
+      const auto* row = static_cast<const uint8_t*>(source.rows[output]);
+      const uint8_t* block =
+          row && index * kHalfGroup < source.inputs ? row + source_bytes(format, index * kHalfGroup) : kZeros;
+      const auto quad = [&](int i) { return load<uint32_t>(block + 2 + 4 * i); };
+      store(tile + scales_at(format) + (index % 2 * kPanel + output) * 2, load<uint16_t>(block));
+      for (int word = 0; word < (has_nibbles(format) ? 4 : 8); ++word) {
+        const int first = word % 2 * 2, shift = word / 2 * 4;
+        store(words + (word * kPanel + output) * 4,
+              has_nibbles(format) ? (quad(first) >> shift & kLow) | (quad(first + 1) >> shift & kLow) << 4
+                                  : quad(word) ^ 0x80808080);
+      }
     }
   }
 }
@@ -162,10 +187,12 @@ inline void pack_panel(const SourceRows& source, const MatrixView& matrix, uint8
     case WeightFormat::bf16: return pack_floats<uint32_t>(source.rows, 2 * count, size, panel);
     case WeightFormat::int8: return pack_int8(source, panel);
     case WeightFormat::int4: return pack_int4(source, input_scales(matrix), panel);
+    case WeightFormat::q8_0:
+    case WeightFormat::q4_0: return pack_blocks(source, panel);
   }
 }
 
-// One output's 64 weights in a tile, before scaling and rotating back.
+// One output's 64 weights in a tile. Rotated ones have yet to be scaled and turned back.
 inline void read_column(const uint8_t* tile, WeightFormat format, int output, Group& group) {
   alignas(64) float floats[kGroup];
   alignas(64) uint16_t halves[kGroup];
@@ -176,15 +203,20 @@ inline void read_column(const uint8_t* tile, WeightFormat format, int output, Gr
       case WeightFormat::bf16:
         halves[k] = load<uint16_t>(tile + (k / 2 * kPanel + output) * 4 + k % 2 * 2);
         break;
-      case WeightFormat::int8: floats[k] = tile[(k / 4 * kPanel + output) * 4 + k % 4] - 128; break;
+      case WeightFormat::int8:
+      case WeightFormat::q8_0: floats[k] = tile[(k / 4 * kPanel + output) * 4 + k % 4] - 128; break;
       case WeightFormat::int4:
-        floats[k] = kInt4Levels[tile[(k / 8 * kPanel + output) * 4 + k % 4] >> (k & 4) & 15];
+      case WeightFormat::q4_0:
+        floats[k] = nibble_level(format, tile[(k / 8 * kPanel + output) * 4 + k % 4] >> (k & 4) & 15);
     }
+    if (is_gguf(format))
+      halves[k] = load<uint16_t>(tile + scales_at(format) + (k / kHalfGroup * kPanel + output) * 2);
   }
   for (int i = 0; i < kGroupVectors; ++i) {
     group[i] = format == WeightFormat::f16    ? load_f16(halves + i * kWidth)
                : format == WeightFormat::bf16 ? load_bf16(halves + i * kWidth)
                                               : load(floats + i * kWidth);
+    if (is_gguf(format)) group[i] *= load_f16(halves + i * kWidth);
   }
 }
 
@@ -196,11 +228,12 @@ inline void read_row(const MatrixView& matrix, int row, float* out) {
     const uint8_t* tile = panel + g * tile_bytes(format);
     Group group;
     read_column(tile, format, output, group);
-    if (is_integer(format)) {
+    if (is_rotated(format)) {
       const float scale =
           format == WeightFormat::int8
               ? load<float>(panel + groups * tile_bytes(format) + 4 * output)
-              : __builtin_bit_cast(float, uint32_t{load<uint16_t>(tile + kNibbleBytes + 2 * output)} << 16);
+              : __builtin_bit_cast(float,
+                                   uint32_t{load<uint16_t>(tile + scales_at(format) + 2 * output)} << 16);
       hadamard(group);
       for (Floats& x : group) x *= scale;
       if (const float* balance = input_scales(matrix)) scale_group(group, balance + g * kGroup);

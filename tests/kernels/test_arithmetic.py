@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import scipy.special
 
-from elinvar.backend.base import CacheShape, Draw
+from elinvar.backend.base import Attention, CacheShape, Draw
 from elinvar.backend.cpu import CpuBackend, _kernels, isa
 from elinvar.errors import SetupError
 from tests.support.programs import run_rows, with_logits
@@ -17,9 +17,10 @@ def normal(*shape, seed=0):
     return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(np.float32)
 
 
-def multiply(x, parts, quantization="none", bias=None, gated=False):
+def multiply(x, parts, quantization="none", bias=None, gated=False, activation="none"):
     return run_rows(
-        x, lambda ops, rows, cpu: ops.linear(rows, cpu.pack(parts, quantization, gated), bias)
+        x,
+        lambda ops, rows, cpu: ops.linear(rows, cpu.pack(parts, quantization, gated), bias, None, activation),
     ).logits()
 
 
@@ -50,7 +51,7 @@ def test_quantized_linear_is_not_hurt_by_an_outlier(quantization, relative_error
 def test_gated_linear_is_silu_of_the_gates_times_the_values():
     gates = np.linspace(-100, 100, 333, dtype=np.float32)[:, None]
     bias = np.concatenate([np.zeros(333), np.arange(333)]).astype(np.float32)
-    found = multiply([[1.0]], [gates, np.ones_like(gates)], bias=bias, gated=True)[0]
+    found = multiply([[1.0]], [gates, np.ones_like(gates)], bias=bias, gated=True, activation="silu")[0]
     expected = gates[:, 0] * scipy.special.expit(gates[:, 0].astype(np.float64)) * (1 + np.arange(333))
     np.testing.assert_allclose(found, expected, rtol=12 * EPSILON, atol=1e-30)
 
@@ -62,9 +63,29 @@ def test_a_packed_table_gives_its_rows_back(quantization, relative_error):
     assert np.linalg.norm(found - table) <= relative_error * np.linalg.norm(table)
 
 
+def test_gelu_and_the_soft_cap():
+    x = np.linspace(-30, 30, 333, dtype=np.float32)[None]
+    wide = x.astype(np.float64)
+    gelu = wide * (1 + np.tanh(np.sqrt(2 / np.pi) * (wide + 0.044715 * wide**3))) / 2
+    np.testing.assert_allclose(
+        multiply([[1.0]], [x.T], activation="gelu"), gelu, rtol=4 * EPSILON, atol=4 * EPSILON
+    )
+    capped = run_rows([*x, x[0] + np.inf], lambda ops, rows, cpu: ops.soft_cap(rows, 7.0)).logits()
+    np.testing.assert_allclose(capped[:1], 7 * np.tanh(wide / 7), rtol=0, atol=4 * 7 * EPSILON)
+    assert np.isnan(capped[1]).all()
+
+
+def test_routing_breaks_ties_downwards_and_passes_on_a_fault():
+    logits = [[1, 3, 1, 1], [0, 0, 0, 0], [0, 1, np.nan, 2]]
+    routes = run_rows(logits, lambda ops, x, cpu: ops.route(x, 2, True)).logits()
+    assert routes[:2, :2].tolist() == [[0, 1], [0, 1]]
+    np.testing.assert_allclose(routes[:2, 2:], scipy.special.softmax([[1, 3], [0, 0]], 1), rtol=4 * EPSILON)
+    assert np.isnan(routes[2, 2:]).all()
+
+
 def test_rms_norm():
     x, gain = normal(5, 77), normal(77)
-    found = run_rows(x, lambda ops, rows, cpu: ops.rms_norm(rows, gain, 1e-5)).logits()
+    found = run_rows(x, lambda ops, rows, cpu: ops.norm(rows, gain, 1e-5)).logits()
     expected = x / np.sqrt((x.astype(np.float64) ** 2).mean(1, keepdims=True) + 1e-5) * gain
     np.testing.assert_allclose(found, expected, rtol=8 * EPSILON)
 
@@ -76,22 +97,22 @@ def test_rotary_angles_are_right_far_into_the_context():
     np.testing.assert_allclose(found, np.hstack([np.cos(angles), np.sin(angles)]), rtol=0, atol=EPSILON)
 
 
-def attend(qkv, kv_dtype, heads, kv_heads, head_dim):
-    def operation(ops, x, cpu):
-        return ops.attention(x, ops.rotary_angles(np.zeros(head_dim // 2, np.float32), 1.0), 0, heads, 0.25)
-
-    return run_rows(qkv, operation, CacheShape(kv_dtype, 1, kv_heads, head_dim))
+def attend(qkv, kv_dtype, heads, kv_heads, head_dim, window=0):
+    layer, shape = Attention(0, heads, 0.25, window), CacheShape(kv_dtype, 1, kv_heads, head_dim)
+    return run_rows(qkv, lambda ops, x, cpu: ops.attention(x, None, layer), shape)
 
 
 @pytest.mark.parametrize(("kv_dtype", "tolerance"), [("f16", 3e-3), ("int8", 6e-2)])
 @pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), [(1, 1, 2), (6, 2, 20), (7, 1, 64)])
-def test_attention_over_a_pool_full_of_nan(kv_dtype, tolerance, heads, kv_heads, head_dim):
+@pytest.mark.parametrize("window", [0, 1, 5, 40])
+def test_attention_over_a_pool_full_of_nan(kv_dtype, tolerance, heads, kv_heads, head_dim, window):
     qkv = normal(75, heads + 2 * kv_heads, head_dim)
     queries, keys, values = np.split(qkv.astype(np.float64), [heads, heads + kv_heads], axis=1)
     keys, values = (np.repeat(part, heads // kv_heads, axis=1) for part in (keys, values))
     scores = np.einsum("qhd,khd->hqk", queries, keys) * 0.25 + np.triu(np.full((75, 75), -np.inf), 1)
+    scores += np.tril(np.full((75, 75), -np.inf), -(window or 75))
     expected = np.einsum("hqk,khd->qhd", scipy.special.softmax(scores, axis=-1), values)
-    program = attend(qkv.reshape(75, -1), kv_dtype, heads, kv_heads, head_dim)
+    program = attend(qkv.reshape(75, -1), kv_dtype, heads, kv_heads, head_dim, window)
     assert program.faults == []
     np.testing.assert_allclose(program.logits(), expected.reshape(75, -1), rtol=0, atol=tolerance)
 
@@ -119,9 +140,7 @@ def test_quantizers_pass_on_what_is_not_finite(quantization, value):
 
 
 def test_an_overflow_in_a_norm_is_not_a_row_of_zeros():
-    found = run_rows(
-        [[1e30, 1.0]], lambda ops, x, cpu: ops.rms_norm(x, np.ones(2, np.float32), 1e-5)
-    ).logits()
+    found = run_rows([[1e30, 1.0]], lambda ops, x, cpu: ops.norm(x, np.ones(2, np.float32), 1e-5)).logits()
     assert np.isnan(found).all()
 
 

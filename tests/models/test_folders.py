@@ -109,7 +109,11 @@ def configure(**changes):
         ("config.json", configure(model_type="mamba"), "'mamba'"),
         ("config.json", configure(hidden_size="76"), "hidden_size in config.json must be a whole number"),
         ("config.json", configure(intermediate_size=100), r"has shape \(101, 76\).*implies \(100, 76\)"),
-        ("config.json", configure(rope_scaling={"type": "spiral"}), "'spiral' is not supported"),
+        (
+            "config.json",
+            configure(rope_scaling={"type": "spiral"}),
+            "'spiral' in config.json is not supported",
+        ),
         ("config.json", configure(quantization_config={"quant_method": "awq"}), "awq.*--quantization"),
     ],
 )

@@ -42,8 +42,19 @@ def two_nodes(cpus):
             "--object-store-memory=100000000",
             "--disable-usage-stats",
         ]
-        head = [f"--node-ip-address={HEAD}", "--head", "--port=6390", "--include-dashboard=false", f"--temp-dir={home}"]
-        second = [f"--node-ip-address={SECOND}", f"--address={ADDRESS}", "--min-worker-port=20000", "--max-worker-port=20999"]
+        head = [
+            f"--node-ip-address={HEAD}",
+            "--head",
+            "--port=6390",
+            "--include-dashboard=false",
+            f"--temp-dir={home}",
+        ]
+        second = [
+            f"--node-ip-address={SECOND}",
+            f"--address={ADDRESS}",
+            "--min-worker-port=20000",
+            "--max-worker-port=20999",
+        ]
         nodes = []
         try:
             for flags in (head, second):

@@ -13,6 +13,8 @@ from numpy.typing import NDArray
 
 Quantization: TypeAlias = Literal["none", "int8", "int4"]
 KvDtype: TypeAlias = Literal["f16", "int8"]
+Activation: TypeAlias = Literal["none", "silu", "gelu"]
+"""`gelu` is the tanh form."""
 Floats: TypeAlias = NDArray[np.float32]
 Ids: TypeAlias = NDArray[np.int32]
 
@@ -41,6 +43,23 @@ class CacheShape:
     layers: int
     kv_heads: int
     head_dim: int
+
+
+class Attention(NamedTuple):
+    """One layer's attention."""
+
+    layer: int
+    """Its place in the cache."""
+    heads: int
+    scale: float
+    window: int = 0
+    """The most positions that a token sees, itself included; 0 for all."""
+    cap: float = 0.0
+    """If not 0, scores become `cap * tanh(score / cap)`."""
+    query_gain: Floats | None = None
+    key_gain: Floats | None = None
+    """With these, each head is RMS-normalized before it is rotated."""
+    epsilon: float = 0.0
 
 
 class Span(NamedTuple):
@@ -81,6 +100,13 @@ Choice: TypeAlias = tuple[int, float, list[tuple[int, float]]]
 """A token (or NOT_FINITE, or ALL_MASKED), its log-probability, and the alternatives with theirs."""
 
 
+def stored_format(part: NDArray[Any]) -> tuple[str, int]:
+    """The format and the number of inputs of an array that `Backend.pack` is given."""
+    if part.dtype.names:
+        return part.dtype.names[0].lower(), 32 * part.shape[1]
+    return {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}[part.dtype.name], part.shape[1]
+
+
 class Rows(Protocol):
     """Activations: a row of float32 for each token of the batch."""
 
@@ -104,21 +130,45 @@ class Collective(Protocol):
 class Ops(Protocol):
     """The operations of a forward pass. None changes its arguments."""
 
-    def embed(self, table: PackedMatrix) -> Rows:
-        """Each token's row of the table."""
+    def embed(self, table: PackedMatrix, scale: float = 1.0, positions: PackedMatrix | None = None) -> Rows:
+        """Each token's row of the table, times `scale`, plus its position's row."""
 
-    def rms_norm(self, x: Rows, gain: Floats, epsilon: float) -> Rows: ...
+    def norm(
+        self, x: Rows, gain: Floats, epsilon: float, bias: Floats | None = None, residual: Rows | None = None
+    ) -> Rows:
+        """An RMS norm, or with a bias a layer norm; then `+ residual`."""
 
     def linear(
-        self, x: Rows, matrix: PackedMatrix, bias: Floats | None = None, residual: Rows | None = None
+        self,
+        x: Rows,
+        matrix: PackedMatrix,
+        bias: Floats | None = None,
+        residual: Rows | None = None,
+        activation: Activation = "none",
     ) -> Rows:
-        """`x @ matrix.T + bias`, then `silu(gates) * values` if it is gated, then `+ residual`."""
+        """`x @ matrix.T + bias`, activated (if gated: the gates, times the values), `+ residual`."""
+
+    def soft_cap(self, x: Rows, cap: float) -> Rows:
+        """`cap * tanh(x / cap)`"""
+
+    def route(self, logits: Rows, chosen: int, normalized: bool) -> Rows:
+        """Each token's `chosen` best experts, ties going to the lower index, with their weights: the
+        softmax over all experts, or if `normalized` over those."""
+
+    def expert_linear(
+        self, x: Rows, routes: Rows, matrices: Sequence[PackedMatrix], activation: Activation = "none"
+    ) -> Rows:
+        """A row for each of a token's experts. `x` has those rows already, or one for each token."""
+
+    def mix_experts(self, results: Rows, routes: Rows, residual: Rows | None = None) -> Rows:
+        """`residual`, plus each expert's weighted row in the order of their indices."""
 
     def rotary_angles(self, frequencies: Floats, scale: float) -> Rows:
         """Each position's cosines, then its sines, times `scale`."""
 
-    def attention(self, qkv: Rows, angles: Rows, layer: int, heads: int, scale: float) -> Rows:
-        """Rotates queries and keys, stores keys and values, and attends to what is stored."""
+    def attention(self, qkv: Rows, angles: Rows | None, layer: Attention) -> Rows:
+        """Rotates the first `angles.width` dimensions of queries and keys, stores keys and values, and
+        attends to what is stored."""
 
     def output_rows(self, x: Rows) -> Rows:
         """The rows of the tokens that get logits."""
@@ -175,6 +225,9 @@ class Backend(Protocol):
         kept: Sequence[range] | None = None,
     ) -> PackedMatrix:
         """Stacks and packs `[outputs, inputs]` arrays of one float type. It holds on to none of them.
+
+        Unless it quantizes, it also takes `[outputs, inputs / 32]` arrays of GGUF's blocks, whose
+        type has one field, named Q8_0 or Q4_0, and keeps their values.
 
         With `kept`, only those rows of each part are packed, and give the bits that they would
         give in the whole matrix.

@@ -6,16 +6,20 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from elinvar.checkpoint.gguf.header import read_header
 from elinvar.errors import SetupError
 
 TOKENIZER_FILES = (
     "tokenizer.json",
     "tokenizer.model",
+    "vocab.json",
+    "merges.txt",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
+    "additional_chat_templates/tool_use.jinja",
 )
 SIDE_FILES = ("config.json", "generation_config.json", *TOKENIZER_FILES)
 """Everything but the weights that is ever read."""
@@ -29,14 +33,27 @@ def refuse_lfs_pointer(path: Path, head: bytes) -> None:
 @dataclass(frozen=True)
 class ModelFolder:
     path: Path
+    """A folder, or a GGUF file, which stands for one."""
     tokenizer_path: Path | None = None
     """Another folder, which has the say for the files of the tokenizer."""
 
+    @property
+    def is_gguf(self) -> bool:
+        return self.path.is_file()
+
     def file(self, name: str) -> Path:
-        return (self.tokenizer_path or self.path) / name if name in TOKENIZER_FILES else self.path / name
+        return self._owner(name) / name
+
+    def _owner(self, name: str) -> Path:
+        return (self.tokenizer_path or self.path) if name in TOKENIZER_FILES else self.path
 
     def read_text(self, name: str) -> str | None:
         """None if there is no such file. Editors' byte-order marks and UTF-16 are understood."""
+        if self._owner(name).is_file():
+            header = read_header(self._owner(name))
+            if name == "tokenizer.json" and header.tokenizer_problem:
+                raise SetupError(header.tokenizer_problem)
+            return header.files.get(name)
         path = self.file(name)
         try:
             data = path.read_bytes()
@@ -60,7 +77,12 @@ class ModelFolder:
 
     @cached_property
     def config(self) -> dict[str, Any]:
-        if not (self.path / "config.json").exists():
+        if self.read_text("config.json") is None:
+            if (self.path / "adapter_config.json").exists():
+                raise SetupError(
+                    f"{self.path} is a LoRA adapter; merge it into its model first, with PEFT's "
+                    "merge_and_unload"
+                )
             raise SetupError(f"{self.path} has no config.json, so it is not a Hugging Face model folder")
         return self.read_json("config.json")
 
@@ -77,9 +99,10 @@ class ModelFolder:
         found: set[int] = set()
         for name, source in (
             ("config.json", self.config),
+            ("config.json", self.config.get("text_config")),
             ("generation_config.json", self.generation_config),
         ):
-            value = source.get("eos_token_id")
+            value = source.get("eos_token_id") if isinstance(source, dict) else None
             ids = value if isinstance(value, list) else [] if value is None else [value]
             if not all(isinstance(token, int) for token in ids):
                 raise SetupError(f"eos_token_id in {self.path / name} must be a token id or a list of them")

@@ -5,11 +5,12 @@ so tensors are mapped here, and their pages are given back once they have been p
 """
 
 import json
+import math
 import mmap
 import struct
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import ml_dtypes
 import numpy as np
@@ -23,9 +24,25 @@ SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 PACKED_FILE = "elinvar.safetensors"
 
-_DTYPES: dict[str, Any] = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16, "U8": np.uint8}
+DTYPES: dict[str, Any] = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16, "U8": np.uint8}
 _LENGTH = struct.Struct("<Q")
 _ALIGNMENT = 64
+
+
+class Tensors(Protocol):
+    """A model's weights, under the names that Transformers gives them."""
+
+    path: Path
+
+    def __contains__(self, name: str) -> bool: ...
+
+    def tensor(self, name: str) -> NDArray[Any]: ...
+
+    def bytes_per_weight(self) -> float:
+        """On average, once they are loaded."""
+
+    def release(self) -> None:
+        """Takes the pages read so far out of this process's memory. Views stay valid."""
 
 
 class TensorFile:
@@ -53,15 +70,24 @@ class TensorFile:
         entry = self.entries.get(name)
         if entry is None:
             raise SetupError(f"{self.path} lacks the tensor {name}; download or convert it again")
-        if entry["dtype"] not in _DTYPES:
+        if entry["dtype"] not in DTYPES:
             raise SetupError(f"{name} in {self.path} is {entry['dtype']}; use the bf16, fp16 or fp32 model")
         begin, end = entry["data_offsets"]
         data = memoryview(self._memory)[self._start + begin : self._start + end]
-        return np.ndarray(entry["shape"], _DTYPES[entry["dtype"]], data)
+        return np.ndarray(entry["shape"], DTYPES[entry["dtype"]], data)
 
     def release(self) -> None:
-        """Takes the pages read so far out of this process's memory. Views stay valid."""
         self._memory.madvise(mmap.MADV_DONTNEED)
+
+
+def read_index(folder: ModelFolder) -> dict[str, str]:
+    """The file of each tensor."""
+    owners = folder.read_json(INDEX_FILE).get("weight_map")
+    if not isinstance(owners, dict) or not all(isinstance(name, str) for name in owners.values()):
+        raise SetupError(f"{folder.path / INDEX_FILE} has no weight_map; download it again")
+    if outside := [name for name in owners.values() if Path(name).is_absolute() or ".." in Path(name).parts]:
+        raise SetupError(f"{folder.path / INDEX_FILE} names {outside[0]!r}, which is outside the folder")
+    return owners
 
 
 class Checkpoint:
@@ -70,14 +96,14 @@ class Checkpoint:
     def __init__(self, folder: ModelFolder) -> None:
         self.path = folder.path
         if (folder.path / INDEX_FILE).exists():
-            owners = folder.read_json(INDEX_FILE).get("weight_map")
-            if not isinstance(owners, dict) or not all(isinstance(name, str) for name in owners.values()):
-                raise SetupError(f"{folder.path / INDEX_FILE} has no weight_map; download it again")
+            owners = read_index(folder)
             shards = {name: TensorFile(folder.path / name) for name in set(owners.values())}
             self._files = {tensor: shards[name] for tensor, name in owners.items()}
         elif (folder.path / SINGLE_FILE).exists():
             single = TensorFile(folder.path / SINGLE_FILE)
             self._files = dict.fromkeys(single.entries, single)
+        elif shards_alone := sorted(folder.path.glob("model-*-of-*.safetensors")):
+            raise SetupError(f"{shards_alone[0]} is a shard, and {INDEX_FILE} is missing; download it too")
         else:
             raise SetupError(
                 f"{folder.path} has neither {SINGLE_FILE} nor {INDEX_FILE}; pickled weights (.bin, .pth) can "
@@ -94,6 +120,11 @@ class Checkpoint:
         if name not in self._files:
             raise SetupError(f"the weights in {self.path} lack the tensor {name}; download them again")
         return self._files[name].tensor(name)
+
+    def bytes_per_weight(self) -> float:
+        entries = [entry for file in set(self._files.values()) for entry in file.entries.values()]
+        size: int = sum(entry["data_offsets"][1] - entry["data_offsets"][0] for entry in entries)
+        return size / max(1, sum(int(math.prod(entry["shape"])) for entry in entries))
 
     def release(self) -> None:
         for file in set(self._files.values()):

@@ -27,7 +27,7 @@ def batch(
     --seed (0 by default) and its position.
 
     Args:
-        model: A Hugging Face id or a folder.
+        model: A Hugging Face id, a folder or a GGUF file.
         input: JSON Lines or a JSON array of prompts, of messages, or in OpenAI's batch format.
         output: The results, one line for each row, in the input's order.
     """

@@ -26,7 +26,7 @@ def chat(
     """Talk to a model in the terminal.
 
     Args:
-        model: A Hugging Face id or a folder.
+        model: A Hugging Face id, a folder or a GGUF file.
         system: A system message to begin with.
     """
     engine = engine or EngineOptions()

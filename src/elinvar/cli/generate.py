@@ -24,7 +24,7 @@ def generate(
     """Print one answer on standard output, and its seed and finish reason on standard error.
 
     Args:
-        model: A Hugging Face id or a folder.
+        model: A Hugging Face id, a folder or a GGUF file.
         prompt: The text to continue; - reads it from standard input.
         chat: Send the prompt as a user's message, through the model's chat template.
     """

@@ -23,7 +23,7 @@ def serve(
     """Serve a model over HTTP.
 
     Args:
-        model: A Hugging Face id or a folder.
+        model: A Hugging Face id, a folder or a GGUF file.
     """
     server.serve(model, options or ServerOptions(), engine or EngineOptions(), limits or Limits(), _announce)
 

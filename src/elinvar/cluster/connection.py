@@ -99,7 +99,9 @@ def _join(address: str) -> None:
     except (OSError, ValueError, OverflowError) as error:
         raise SetupError(f"no Ray cluster answers at --ray-address {address}: {error}") from error
     except ray.exceptions.RayError as error:
-        raise SetupError(f"the Ray cluster at {address} refused to be joined: {' '.join(str(error).split())}") from error
+        raise SetupError(
+            f"the Ray cluster at {address} refused to be joined: {' '.join(str(error).split())}"
+        ) from error
 
 
 @contextmanager

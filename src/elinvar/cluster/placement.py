@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from elinvar.backend.cpu.machine import usable_cores
 from elinvar.checkpoint.folder import ModelFolder
+from elinvar.checkpoint.hub import commit_of
 from elinvar.cluster.connection import connect
 from elinvar.engine import messages
 from elinvar.engine.build import build_engine
@@ -31,11 +32,11 @@ class OnRay:
         options = replace(options, threads=_threads(cpus, processes, options.threads))
         if folder.tokenizer_path and (options.ray_address is None or os.path.exists(options.tokenizer or "")):
             options = replace(options, tokenizer=str(folder.tokenizer_path))
-        if options.ray_address is None or os.path.isdir(os.path.expanduser(model)):
+        if options.ray_address is None or os.path.exists(os.path.expanduser(model)):
             self.load = messages.Load(str(folder.path), options)
         else:
             # Each machine downloads for itself, and must get the same commit.
-            self.load = messages.Load(model, replace(options, revision=folder.path.name))
+            self.load = messages.Load(model, replace(options, revision=commit_of(folder.path)))
         self._folder = folder
         self._neighbours = -(-processes // sum(map(bool, cpus)))
 

@@ -28,7 +28,7 @@ _ATTENTION_SLOWNESS = 3
 
 def build_engine(folder: ModelFolder, options: EngineOptions, load: Callable[[], Runner]) -> Engine:
     """`load` is called once the quick checks have passed."""
-    config = read_config(folder)
+    config = read_config(folder, options.max_model_len)
     if (options.max_model_len or 0) > config.max_positions:
         raise SetupError(
             f"--max-model-len is {options.max_model_len}, but the model's limit is {config.max_positions}"
@@ -51,8 +51,8 @@ def build_engine(folder: ModelFolder, options: EngineOptions, load: Callable[[],
         * config.head_dim
         * (1 if quantization == "none" else _ATTENTION_SLOWNESS)
     )
-    scheduler = Scheduler(options, pool, Pacer(parity=config.layer_weights / attention))
-    weights = "unquantized" if quantization == "none" else quantization
+    scheduler = Scheduler(options, pool, Pacer(parity=config.token_products / attention))
+    weights = quantization if quantization != "none" else "GGUF" if folder.is_gguf else "unquantized"
     recipe = f"w.{quantization}-kv.{options.kv_cache_dtype}"
     info = EngineInfo(
         fingerprint=f"elinvar-{facts.arithmetic}-{recipe}-{model_digest(config, facts.tensor_digests)}",

@@ -1,6 +1,7 @@
 """The engine's settings: flags on the command line, and keyword arguments of LLM and AsyncLLM."""
 
 from dataclasses import dataclass, fields
+from datetime import datetime
 from typing import Literal, get_args, get_origin
 
 from elinvar.backend.base import BLOCK_SIZE, KvDtype, Quantization
@@ -23,6 +24,10 @@ class EngineOptions:
     """A branch, tag or commit of a hub model."""
     tokenizer: str | None = None
     """A folder or hub id, or a file in a folder, whose tokenizer and chat template replace the model's."""
+    chat_template: str | None = None
+    """A Jinja template, or a file with one, that replaces the model's."""
+    template_date: str | None = None
+    """The date, as YYYY-MM-DD, for chat templates that write it into the prompt. By default, today."""
     quantization: Quantization | None = None
     """Quantize the weights while loading. By default they stay as they are stored."""
     kv_cache_dtype: KvDtype = "f16"
@@ -66,11 +71,20 @@ class EngineOptions:
     def uses_ray(self) -> bool:
         return self.replicas * self.shards > 1 or self.ray_address is not None
 
+    def pinned_date(self) -> datetime | None:
+        return None if self.template_date is None else datetime.fromisoformat(self.template_date)
+
     def __post_init__(self) -> None:
         if not isinstance(self.worker_timeout, int | float) or not 0 < self.worker_timeout < 1e6:
             raise SetupError(
                 f"--worker-timeout must be a number of seconds above 0, not {self.worker_timeout!r}"
             )
+        try:
+            self.pinned_date()
+        except (TypeError, ValueError):
+            raise SetupError(
+                f"--template-date must be a date such as 2025-01-31, not {self.template_date!r}"
+            ) from None
         for option in fields(self):
             value = getattr(self, option.name)
             if value is None and option.default is None:

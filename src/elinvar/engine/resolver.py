@@ -12,7 +12,7 @@ from elinvar.sampling import checks
 from elinvar.sampling.params import SamplingParams
 from elinvar.sampling.seeds import random_seed
 from elinvar.text.messages import Message
-from elinvar.text.template import ChatTemplate, read_template
+from elinvar.text.template import ChatTemplate, read_given_template, read_template
 from elinvar.text.tokenizer import Tokenizer
 
 Prompt: TypeAlias = str | Sequence[int]
@@ -33,10 +33,13 @@ class Resolver:
         self._folder = folder
         self._options = options
         self._defaults = _sampling_defaults(folder) if options.generation_config else {}
+        self._given_template = options.chat_template and self._compile(
+            read_given_template(options.chat_template)
+        )
 
     @property
     def has_chat_template(self) -> bool:
-        return read_template(self._folder) is not None
+        return bool(self._given_template or read_template(self._folder))
 
     def params(self, **given: Any) -> SamplingParams:
         """Settings that are None or left out take the server's defaults."""
@@ -119,15 +122,21 @@ class Resolver:
             )
         return list(zip(batch, params, strict=True))
 
+    def _compile(self, source: str) -> ChatTemplate:
+        return ChatTemplate(source, self.tokenizer.special_tokens, self._options.pinned_date())
+
     @cached_property
     def _template(self) -> ChatTemplate:
+        if self._given_template:
+            return self._given_template
         source = read_template(self._folder)
         if source is None:
             raise RequestError(
-                "messages", "need a chat template, and this model has none; send a plain prompt"
+                "messages",
+                "need a chat template, and this model has none; send a plain prompt, or give --chat-template",
             )
         try:
-            return ChatTemplate(source, self.tokenizer.special_tokens)
+            return self._compile(source)
         except SetupError as error:
             raise RequestError("messages", f"cannot be rendered: {error}") from error
 

@@ -47,7 +47,9 @@ class LocalRunner:
         self._folder = folder
         self._collective = collective
         self._neighbours = neighbours
-        self._model = load_model(folder, self.backend, options.quantization, on_progress, shard)
+        self._model = load_model(
+            folder, self.backend, options.quantization, on_progress, shard, options.max_model_len
+        )
         config = self._model.decoder.config
         kv_heads = len(shard.split_heads(config.kv_heads, config.kv_heads).own)
         self._shape = CacheShape(

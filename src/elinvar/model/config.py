@@ -1,13 +1,9 @@
-"""A decoder's shape, and checked reading of config.json."""
+"""A decoder's shape."""
 
-import math
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
+from elinvar.backend.base import Activation
 from elinvar.errors import SetupError
-
-_MAX_SIZE = 1 << 24
 
 
 @dataclass(frozen=True)
@@ -17,8 +13,20 @@ class Rotary:
 
 
 @dataclass(frozen=True)
+class Mixture:
+    experts: int
+    chosen: int
+    size: int
+    """An expert's intermediate size."""
+    normalized: bool
+    layers: tuple[int, ...]
+    """The others have an ordinary MLP."""
+
+
+@dataclass(frozen=True)
 class DecoderConfig:
-    """Everything besides the weights that decides the logits. It enters the fingerprint."""
+    """Everything besides the weights that decides the logits. It enters the fingerprint, where
+    fields at their defaults are left out; the defaults are Llama's."""
 
     vocab_size: int
     hidden_size: int
@@ -29,10 +37,33 @@ class DecoderConfig:
     head_dim: int
     max_positions: int
     norm_epsilon: float
-    rotary: Rotary
+    rotary: Rotary | None
+    """Without it, positions have a learned table."""
     tied_head: bool
     attention_bias: bool
     mlp_bias: bool
+
+    qkv_bias: bool = False
+    """Biases on the inputs of attention, even if its output has none."""
+    activation: Activation = "silu"
+    gated_mlp: bool = True
+    mixture: Mixture | None = None
+    layer_norms: bool = False
+    """Norms subtract the mean, and have a bias."""
+    gain_offset: float = 0.0
+    """Added to the stored gains of norms."""
+    post_norms: bool = False
+    """Attention and the MLP have a norm after them too."""
+    head_norms: bool = False
+    windows: tuple[int, ...] = ()
+    """Each layer's, if any has one; 0 for none."""
+    window_rotary: Rotary | None = None
+    """Replaces `rotary` in the layers that have a window."""
+    attention_scales: tuple[float, ...] = ()
+    """Each layer's, if they are not 1 / sqrt(head_dim)."""
+    embedding_scale: float = 1.0
+    score_cap: float = 0.0
+    logit_cap: float = 0.0
 
     def __post_init__(self) -> None:
         if self.heads % self.kv_heads:
@@ -43,52 +74,29 @@ class DecoderConfig:
             raise SetupError(
                 f"config.json gives heads of size {self.head_dim}; rotary embedding needs an even size"
             )
+        if self.mixture and self.mixture.chosen > self.mixture.experts:
+            raise SetupError(
+                f"config.json sends each token to {self.mixture.chosen} of only {self.mixture.experts} "
+                "experts"
+            )
 
     @property
     def layer_weights(self) -> int:
-        """Weights in all the layers' matrices, which is also a token's multiply-adds in them."""
-        attention = 2 * (self.heads + self.kv_heads) * self.head_dim
-        return self.layers * self.hidden_size * (attention + 3 * self.intermediate_size)
+        """Weights in all the layers' matrices."""
+        return self._weights(self.mixture.experts if self.mixture else 0)
+
+    @property
+    def token_products(self) -> int:
+        """One token's multiply-adds in them."""
+        return self._weights(self.mixture.chosen if self.mixture else 0)
 
     @property
     def table_weights(self) -> int:
         return self.vocab_size * self.hidden_size * (1 if self.tied_head else 2)
 
-
-class Settings:
-    """Typed access to config.json, or to an object in it. Null counts as absent."""
-
-    def __init__(self, values: Mapping[str, Any]) -> None:
-        self._values = values
-
-    def get(self, name: str, default: Any = None) -> Any:
-        value = self._values.get(name)
-        return default if value is None else value
-
-    def size(self, name: str, default: int | None = None) -> int:
-        value = self.get(name, default)
-        if type(value) is not int or not 0 < value <= _MAX_SIZE:
-            raise self._wrong(name, f"a whole number from 1 to {_MAX_SIZE}")
-        return value
-
-    def number(self, name: str, default: float | None = None) -> float:
-        value = self.get(name, default)
-        if type(value) not in (int, float) or not 0 < value < math.inf:
-            raise self._wrong(name, "a positive number")
-        return float(value)
-
-    def flag(self, name: str, default: bool) -> bool:
-        value = self.get(name, default)
-        if not isinstance(value, bool):
-            raise self._wrong(name, "true or false")
-        return value
-
-    def section(self, name: str) -> "Settings":
-        value = self.get(name, {})
-        if not isinstance(value, dict):
-            raise self._wrong(name, "an object")
-        return Settings(value)
-
-    def _wrong(self, name: str, expected: str) -> SetupError:
-        found = repr(self._values[name]) if name in self._values else "missing"
-        return SetupError(f"{name} in config.json must be {expected}, but is {found}")
+    def _weights(self, experts: int) -> int:
+        inner = self.layers * self.intermediate_size
+        if self.mixture:
+            inner += len(self.mixture.layers) * (experts * self.mixture.size - self.intermediate_size)
+        attention = 2 * self.layers * (self.heads + self.kv_heads) * self.head_dim
+        return self.hidden_size * (attention + (3 if self.gated_mlp else 2) * inner)

@@ -14,6 +14,7 @@ from elinvar.model.shard import Split
 from elinvar.model.weights import CheckpointWeights, Weights
 
 FORMAT_VERSION = 1
+_AS_STORED = ("f32", "f16", "bf16", "q8_0", "q4_0", "int8")
 
 
 def save(weights: CheckpointWeights, path: Path) -> None:
@@ -50,9 +51,6 @@ class ConvertedWeights(Weights):
             raise SetupError(f"{path} has an unknown quantization; convert the model again")
         self.quantization = cast(Quantization, metadata["quantization"])
 
-    def __contains__(self, name: str) -> bool:
-        return name in self._file.entries
-
     def vector(self, name: str, size: int) -> Floats:
         data = self._file.tensor(name)
         if data.shape != (4 * size,):
@@ -68,7 +66,7 @@ class ConvertedWeights(Weights):
                 "--tensor-parallel-size needs the original model; a converted one cannot be split that way"
             )
         outputs = parts[name].total if gated else sum(rows.total for rows in parts.values())
-        for format in ("f32", "f16", "bf16") if quantization == "none" else (quantization,):
+        for format in _AS_STORED if quantization == "none" else (quantization,):
             if self._matrices.get(name) == [format, outputs, inputs]:
                 return PackedMatrix(self._file.tensor(name), format, outputs, inputs, gated)
         raise self._mismatch(name)

@@ -1,32 +1,19 @@
 """The forward pass that every family shares."""
 
-import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from typing import TypeAlias
 
 import numpy as np
 
-from elinvar.backend.base import Collective, Floats, Ops, PackedMatrix, Rows
+from elinvar.backend.base import Collective, Ops, PackedMatrix, Rows
 from elinvar.model.config import DecoderConfig
+from elinvar.model.layers import Join, Layer, Norm
 from elinvar.model.shard import Shard, Split
 
-
-@dataclass(frozen=True)
-class Linear:
-    matrix: PackedMatrix
-    bias: Floats | None = None
-
-    def __call__(self, ops: Ops, x: Rows, residual: Rows | None = None) -> Rows:
-        return ops.linear(x, self.matrix, self.bias, residual)
-
-
-@dataclass(frozen=True)
-class Layer:
-    attention_norm: Floats
-    qkv: Linear
-    attention_out: Linear
-    mlp_norm: Floats
-    gate_up: Linear
-    down: Linear
+_Block: TypeAlias = Callable[[Rows | None], Rows]
+"""Computes this rank's columns of attention's or the MLP's output, plus a residual."""
 
 
 @dataclass(frozen=True)
@@ -36,43 +23,66 @@ class Decoder:
     config: DecoderConfig
     shard: Shard
     embedding: PackedMatrix | None
+    positions: PackedMatrix | None
     layers: list[Layer]
-    final_norm: Floats | None
+    final_norm: Norm | None
     head: PackedMatrix | None
 
     def forward(self, ops: Ops, collective: Collective | None = None) -> Rows:
-        """Each rank computes its `own` columns of every linear layer, and they are then joined."""
-        config, shard, epsilon = self.config, self.shard, self.config.norm_epsilon
+        """Each rank computes its own columns of every linear layer, and they are then joined."""
+        config, shard = self.config, self.shard
 
-        def joined(own: Rows, split: Split) -> Rows:
+        def join(own: Rows, split: Split) -> Rows:
             return ops.all_gather(own, split.sizes, collective) if collective and shard.ranks > 1 else own
 
-        hidden, inner = shard.split(config.hidden_size), shard.split(config.intermediate_size)
-        queries = shard.split_heads(config.kv_heads, config.heads * config.head_dim)
-        angles = ops.rotary_angles(np.array(config.rotary.frequencies, np.float32), config.rotary.scale)
         if self.embedding:
-            x = ops.embed(self.embedding)
+            x = ops.embed(self.embedding, config.embedding_scale, self.positions)
         else:
             assert collective
             x = ops.receive(config.hidden_size, collective)
-        own = ops.columns(x, hidden.own.start, hidden.own.stop) if shard.ranks > 1 else x
-
-        for index, layer in enumerate(self.layers):
-            qkv = layer.qkv(ops, ops.rms_norm(x, layer.attention_norm, epsilon))
-            mixed = ops.attention(
-                qkv, angles, index, len(queries.own) // config.head_dim, 1 / math.sqrt(config.head_dim)
-            )
-            if self.head and layer is self.layers[-1]:
-                # Every key and value is stored by now, so the other rows have no further use.
-                own, mixed = ops.output_rows(own), ops.output_rows(mixed)
-            own = layer.attention_out(ops, joined(mixed, queries), residual=own)
-            gated = layer.gate_up(ops, ops.rms_norm(joined(own, hidden), layer.mlp_norm, epsilon))
-            own = layer.down(ops, joined(gated, inner), residual=own)
-            x = joined(own, hidden)
-
+        x = self._run_layers(ops, x, join)
         if self.head is None or self.final_norm is None:
             assert collective
             return ops.send(x, collective)
-        return joined(
-            ops.linear(ops.rms_norm(x, self.final_norm, epsilon), self.head), shard.split(config.vocab_size)
+        logits = ops.linear(self.final_norm(ops, x), self.head)
+        return join(
+            ops.soft_cap(logits, config.logit_cap) if config.logit_cap else logits,
+            shard.split(config.vocab_size),
         )
+
+    def _run_layers(self, ops: Ops, x: Rows, join: Join) -> Rows:
+        config, shard = self.config, self.shard
+        hidden = shard.split(config.hidden_size)
+        queries = shard.split_heads(config.kv_heads, config.heads * config.head_dim)
+        angles = {
+            rotary: ops.rotary_angles(np.array(rotary.frequencies, np.float32), rotary.scale)
+            if rotary
+            else None
+            for rotary in dict.fromkeys(layer.rotary for layer in self.layers)
+        }
+
+        def add(block: _Block, residual: Rows, post_norm: Norm | None) -> tuple[Rows, Rows]:
+            """The sum, and the next residual: its own columns, unless a norm needs them all."""
+            if post_norm:
+                total = post_norm(ops, join(block(None), hidden), residual)
+                return total, total
+            own = block(residual)
+            return join(own, hidden), own
+
+        residual = (
+            x if shard.ranks == 1 or config.post_norms else ops.columns(x, hidden.own.start, hidden.own.stop)
+        )
+        for layer in self.layers:
+            mixed = ops.attention(
+                layer.qkv(ops, layer.attention_norm(ops, x)), angles[layer.rotary], layer.attention
+            )
+            if self.head and layer is self.layers[-1]:
+                # Every key and value is stored by now, so the other rows have no further use.
+                residual, mixed = ops.output_rows(residual), ops.output_rows(mixed)
+            x, residual = add(
+                partial(layer.attention_out, ops, join(mixed, queries)), residual, layer.after_attention
+            )
+            x, residual = add(
+                partial(layer.mlp, ops, layer.mlp_norm(ops, x), join), residual, layer.after_mlp
+            )
+        return x

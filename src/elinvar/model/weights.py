@@ -1,4 +1,4 @@
-"""How a family asks for its weights, and the source that packs them from a checkpoint."""
+"""How the decoder asks for its weights, and the source that packs them from a checkpoint."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
@@ -9,21 +9,19 @@ import xxhash
 from numpy.typing import NDArray
 
 from elinvar.backend.base import Backend, Floats, PackedMatrix, Quantization
-from elinvar.checkpoint.tensors import Checkpoint
+from elinvar.checkpoint import blocks
 from elinvar.errors import SetupError
-from elinvar.model.decoder import Linear
-from elinvar.model.shard import Split
+from elinvar.model.layers import Linear
+from elinvar.model.names import NamedTensors
+from elinvar.model.shard import WHOLE, Split
 
 
 class Weights(ABC):
-    """Tensors go by their names in the checkpoint, and every shape is checked."""
+    """Tensors go by Llama's names, and every shape is checked."""
 
     quantization: Quantization
     digests: dict[str, str]
     """Of the original values of whole tensors: at least those that were asked for."""
-
-    @abstractmethod
-    def __contains__(self, name: str) -> bool: ...
 
     @abstractmethod
     def vector(self, name: str, size: int) -> Floats: ...
@@ -57,13 +55,17 @@ class Weights(ABC):
             {name: rows}, inputs, "none" if self.quantization == "none" else "int8", gated=False
         )
 
+    def unquantized(self, name: str, outputs: int, inputs: int) -> PackedMatrix:
+        """A small matrix that much depends on. Every rank has all of it."""
+        return self.matrix({name: WHOLE.split(outputs)}, inputs, "none", gated=False)
+
 
 class CheckpointWeights(Weights):
     """Packs one matrix at a time, so the checkpoint is never in memory beside its packed copy."""
 
     def __init__(
         self,
-        checkpoint: Checkpoint,
+        checkpoint: NamedTensors,
         backend: Backend,
         quantization: Quantization,
         on_packed: Callable[[int], None],
@@ -71,40 +73,43 @@ class CheckpointWeights(Weights):
         self.quantization = quantization
         self.vectors: dict[str, Floats] = {}
         self.matrices: dict[str, PackedMatrix] = {}
+        self.widened: set[str] = set()
+        """GGUF types that could not be kept as they are."""
         self._checkpoint = checkpoint
         self._backend = backend
         self._on_packed = on_packed
         self.digests = {}
 
-    def __contains__(self, name: str) -> bool:
-        return name in self._checkpoint
-
     def vector(self, name: str, size: int) -> Floats:
-        self.vectors[name] = self._read(name, (size,)).astype(np.float32)
+        self.vectors[name] = blocks.to_floats(self._read(name, (size,)))
         return self.vectors[name]
 
     def matrix(
         self, parts: Mapping[str, Split], inputs: int, quantization: Quantization, gated: bool
     ) -> PackedMatrix:
         tensors = [self._read(name, (rows.total, inputs)) for name, rows in parts.items()]
-        if len({tensor.dtype for tensor in tensors}) > 1:
-            tensors = [tensor.astype(np.float32) for tensor in tensors]
+        types = {blocks.block_type(tensor) for tensor in tensors}
+        if quantization == "none" and None not in types:
+            self.widened.update(name for name in types if name and name not in blocks.KEPT)
+            if types.isdisjoint(blocks.KEPT):
+                quantization = "int8"
+            elif len(types) > 1:
+                tensors = [blocks.to_q8_0(tensor) for tensor in tensors]
+        if len({tensor.dtype for tensor in tensors}) > 1 or (quantization != "none" and any(types)):
+            tensors = [blocks.to_floats(tensor) for tensor in tensors]
         matrix = self.matrices[next(iter(parts))] = self._backend.pack(
             tensors, quantization, gated, [rows.own for rows in parts.values()]
         )
-        self._checkpoint.release()
-        self._on_packed(sum(tensor.size for tensor in tensors))
+        self._checkpoint.stored.release()
+        self._on_packed(inputs * sum(rows.total for rows in parts.values()))
         return matrix
 
     def _read(self, name: str, shape: tuple[int, ...]) -> NDArray[Any]:
-        tensor = self._checkpoint.tensor(name)
+        tensor = np.ascontiguousarray(self._checkpoint.read(name, shape))
         if tensor.dtype == np.uint8:
             raise SetupError(
-                f"{name} in {self._checkpoint.path} is quantized; use the bf16, fp16 or fp32 model"
+                f"{name} in {self._checkpoint.stored.path} is quantized; use the bf16, fp16 or fp32 model"
             )
-        if tensor.shape != shape:
-            raise SetupError(
-                f"{name} in {self._checkpoint.path} has shape {tensor.shape}, but config.json implies {shape}"
-            )
-        self.digests[name] = f"{tensor.dtype.name}:{xxhash.xxh3_128_hexdigest(tensor.view(np.uint8).data)}"
+        kind = blocks.block_type(tensor) or tensor.dtype.name
+        self.digests[name] = f"{kind}:{xxhash.xxh3_128_hexdigest(tensor.view(np.uint8).data)}"
         return tensor

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from datetime import datetime
+from pathlib import Path
 from typing import Any, NoReturn
 
 import jinja2
@@ -16,26 +17,50 @@ from elinvar.errors import RequestError, SetupError
 from elinvar.text.messages import Message, alternating, normalize, with_one_system
 
 
-def read_template(folder: ModelFolder) -> str | None:
-    if (source := folder.read_text("chat_template.jinja")) is not None:
+def read_template(folder: ModelFolder, name: str = "default") -> str | None:
+    """A model may have a second template, named tool_use."""
+    file = "chat_template.jinja" if name == "default" else f"additional_chat_templates/{name}.jinja"
+    if (source := folder.read_text(file)) is not None:
         return source.replace("\r\n", "\n")
     stored = folder.tokenizer_config.get("chat_template") or folder.read_json("chat_template.json").get(
         "chat_template"
     )
     if isinstance(stored, list):
         stored = {
-            entry.get("name"): entry.get("template") for entry in stored if isinstance(entry, dict)
-        }.get("default")
+            str(entry.get("name")): entry.get("template") for entry in stored if isinstance(entry, dict)
+        }
+    stored = (stored if isinstance(stored, dict) else {"default": stored}).get(name)
     return stored if isinstance(stored, str) else None
 
 
+def read_given_template(given: str) -> str:
+    """A template's own text, or the path of a file that holds it."""
+    if "{{" in given or "{%" in given:
+        return given
+    path = Path(given).expanduser().absolute()
+    folder = ModelFolder(path.parent)
+    source = (
+        folder.read_json(path.name).get("chat_template")
+        if path.suffix == ".json"
+        else folder.read_text(path.name)
+    )
+    if not isinstance(source, str) or not source.strip():
+        raise SetupError(f"--chat-template {given!r} is neither a Jinja template nor a file with one")
+    return source.replace("\r\n", "\n")
+
+
 class ChatTemplate:
-    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+    def __init__(self, source: str, special_tokens: Mapping[str, str], date: datetime | None = None) -> None:
+        """`date` is what the template is told that it is; by default the present."""
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
         )
         environment.filters["tojson"] = _to_json
-        environment.globals.update(special_tokens, raise_exception=_raise, strftime_now=_format_now)
+        environment.globals.update(
+            special_tokens,
+            raise_exception=_raise,
+            strftime_now=lambda pattern: (date or datetime.now()).strftime(pattern),
+        )
         try:
             self._template = environment.from_string(source)
         except jinja2.TemplateSyntaxError as error:
@@ -85,7 +110,3 @@ def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
 
 def _raise(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
-
-
-def _format_now(pattern: str) -> str:
-    return datetime.now().strftime(pattern)

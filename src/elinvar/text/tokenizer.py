@@ -8,6 +8,7 @@ from typing import Any
 import tokenizers
 
 from elinvar.checkpoint.folder import ModelFolder
+from elinvar.checkpoint.tokenizer_files import named_tokens, tokenizer_json
 from elinvar.errors import SetupError
 
 _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -25,11 +26,7 @@ _BYTE_OF_LETTER = _byte_level_alphabet()
 
 class Tokenizer:
     def __init__(self, folder: ModelFolder) -> None:
-        path, text = folder.file("tokenizer.json"), folder.read_text("tokenizer.json")
-        if text is None:
-            raise SetupError(
-                f"{path} is missing; save the tokenizer there with Transformers' save_pretrained"
-            )
+        path, text = folder.file("tokenizer.json"), tokenizer_json(folder)
         try:
             self._inner = tokenizers.Tokenizer.from_str(text)
         except Exception as error:  # The library raises nothing more specific.
@@ -37,7 +34,7 @@ class Tokenizer:
         self._inner.no_truncation()
         self._inner.no_padding()
 
-        self.special_tokens = _named_tokens(folder)
+        self.special_tokens = named_tokens(folder)
         """Texts by role, such as "bos_token"."""
         named = {role: self._inner.token_to_id(text) for role, text in self.special_tokens.items()}
         added = self._inner.get_added_tokens_decoder()
@@ -120,13 +117,3 @@ class Tokenizer:
                     f"tokenizer.json has the decoder {decoder['type']}; byte-level and SentencePiece "
                     "ones are supported"
                 )
-
-
-def _named_tokens(folder: ModelFolder) -> dict[str, str]:
-    named = {}
-    for source in (folder.read_json("special_tokens_map.json"), folder.tokenizer_config):
-        for role, value in source.items():
-            text = value.get("content") if isinstance(value, dict) else value
-            if role.endswith("_token") and isinstance(text, str):
-                named[role] = text
-    return named

@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 
 from elinvar.backend.cpu import CpuBackend
-from elinvar.checkpoint.folder import SIDE_FILES
+from elinvar.checkpoint.folder import SIDE_FILES, ModelFolder
 from elinvar.checkpoint.locate import locate
 from elinvar.checkpoint.tensors import PACKED_FILE
 from elinvar.engine.options import EngineOptions
@@ -22,7 +22,7 @@ def convert_model(model: str, output: Path, options: EngineOptions) -> int:
     """The folder appears whole or not at all. Returns the size of its weights."""
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise SetupError(f"{output} already exists and is not an empty folder; remove it or choose another")
-    source = locate(model, options.revision)
+    source = locate(model, options.revision, options.tokenizer)
     if (source.path / PACKED_FILE).exists():
         raise SetupError(f"{model} is already converted; convert the original model instead")
     with progress_bar("Converting") as on_progress:
@@ -38,15 +38,22 @@ def convert_model(model: str, output: Path, options: EngineOptions) -> int:
             draft.mkdir()
             converted.save(weights, draft / PACKED_FILE)
             for name in SIDE_FILES:
-                if (source.path / name).exists():
-                    shutil.copyfile(source.path / name, draft / name)
-            for path in (*draft.iterdir(), draft):
+                _copy(source, name, draft / name)
+            for path in (*draft.rglob("*"), draft):
                 _sync(path)
             draft.rename(target)
         _sync(target.parent)
     except OSError as error:
         raise SetupError(f"{output} could not be written: {error}") from error
     return (target / PACKED_FILE).stat().st_size
+
+
+def _copy(source: ModelFolder, name: str, target: Path) -> None:
+    if source.file(name).exists():
+        target.parent.mkdir(exist_ok=True)
+        shutil.copyfile(source.file(name), target)
+    elif (text := source.read_text(name)) is not None:
+        target.write_text(text, encoding="utf-8")
 
 
 def _sync(path: Path) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from elinvar.backend.base import Choice, Draw, Floats, Span
+from elinvar.backend.base import Attention, Choice, Draw, Floats, Span
 
 BLOCK_SIZE: int
 PANEL: int
@@ -15,6 +15,13 @@ class WeightFormat(enum.Enum):
     bf16 = 2
     int8 = 3
     int4 = 4
+    q8_0 = 5
+    q4_0 = 6
+
+class Activation(enum.Enum):
+    none = 0
+    silu = 1
+    gelu = 2
 
 class KvFormat(enum.Enum):
     f16 = 0
@@ -51,14 +58,27 @@ class Program:
         kv_heads: int,
         head_dim: int,
     ) -> None: ...
-    def add_slot(self, width: int, outputs_only: bool, /) -> int: ...
-    def embed(self, out: int, table: Matrix, /) -> None: ...
-    def rms_norm(self, out: int, x: int, gain: Floats, epsilon: float, /) -> None: ...
-    def linear(
-        self, out: int, x: int, residual: int | None, matrix: Matrix, bias: Floats | None, gated: bool
+    def add_slot(self, width: int, outputs_only: bool, fanout: int, /) -> int: ...
+    def embed(self, out: int, table: Matrix, scale: float, positions: Matrix | None) -> None: ...
+    def norm(
+        self, out: int, x: int, residual: int | None, gain: Floats, bias: Floats | None, epsilon: float
     ) -> None: ...
+    def linear(
+        self,
+        out: int,
+        x: int,
+        routes: int | None,
+        residual: int | None,
+        matrices: Sequence[Matrix],
+        bias: Floats | None,
+        gated: bool,
+        activation: Activation,
+    ) -> None: ...
+    def soft_cap(self, out: int, x: int, cap: float, /) -> None: ...
+    def route(self, out: int, logits: int, normalized: bool, /) -> None: ...
+    def mix_experts(self, out: int, results: int, routes: int, residual: int | None) -> None: ...
     def rotary_angles(self, out: int, frequencies: Floats, scale: float, /) -> None: ...
-    def attention(self, out: int, qkv: int, angles: int, layer: int, heads: int, scale: float, /) -> None: ...
+    def attention(self, out: int, qkv: int, angles: int | None, layer: Attention) -> None: ...
     def output_rows(self, out: int, x: int, /) -> None: ...
     def run(self, spans: Sequence[Span], /) -> list[int]: ...
     def pause(self) -> None: ...

@@ -6,15 +6,24 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from elinvar.backend.base import CacheShape, Choice, Draw, Floats, Ops, PackedMatrix, Quantization, Rows, Span
+from elinvar.backend.base import (
+    CacheShape,
+    Choice,
+    Draw,
+    Floats,
+    Ops,
+    PackedMatrix,
+    Quantization,
+    Rows,
+    Span,
+    stored_format,
+)
 from elinvar.backend.cpu import _kernels, machine, memory
 from elinvar.backend.cpu.isa import choose_kernel_set
 from elinvar.backend.cpu.recorder import Recorder, stored_outputs
 
 # Raise this whenever a change alters any bit of any answer, and renew the golden digests.
 ARITHMETIC_VERSION = 1
-
-_FLOAT_FORMATS = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
 
 
 class CpuProgram:
@@ -71,11 +80,12 @@ class CpuBackend:
         gated: bool = False,
         kept: Sequence[range] | None = None,
     ) -> PackedMatrix:
-        source = _kernels.WeightFormat[_FLOAT_FORMATS[parts[0].dtype.name]]
+        stored, inputs = stored_format(parts[0])
+        source = _kernels.WeightFormat[stored]
         target = source if quantization == "none" else _kernels.WeightFormat[quantization]
         whole = [np.require(part, requirements=("C", "A")).view(np.uint8) for part in parts]
         rows = [part[own.start : own.stop] for part, own in zip(whole, kept, strict=True)] if kept else whole
-        outputs, inputs = len(rows[0]) if gated else sum(map(len, rows)), parts[0].shape[1]
+        outputs = len(rows[0]) if gated else sum(map(len, rows))
         data = self._arena.take(_kernels.matrix_bytes(target, stored_outputs(outputs, gated), inputs))
         self._device.pack(rows, whole, source, inputs, gated, target, data)
         return PackedMatrix(data, target.name, outputs, inputs, gated)

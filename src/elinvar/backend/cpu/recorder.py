@@ -2,12 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass, replace
 from typing import Any, TypeAlias, cast
 
 import numpy as np
 
-from elinvar.backend.base import Collective, Floats, PackedMatrix, Rows
+from elinvar.backend.base import Activation, Attention, Collective, Floats, PackedMatrix, Rows
 from elinvar.backend.cpu import _kernels
 
 Exchange: TypeAlias = tuple[int | None, int, Callable[[Floats], Floats]]
@@ -18,6 +18,7 @@ Exchange: TypeAlias = tuple[int | None, int, Callable[[Floats], Floats]]
 class _Value:
     width: int
     outputs_only: bool = False
+    fanout: int = 1
 
 
 def stored_outputs(outputs: int, gated: bool) -> int:
@@ -34,28 +35,57 @@ class Recorder:
         self._calls: list[tuple[Any, _Value, tuple[object, ...]]] = []
         self._exchanges: list[Exchange] = []
 
-    def embed(self, table: PackedMatrix) -> Rows:
-        return self._note(self._program.embed, _Value(table.inputs), _bind(table))
+    def embed(self, table: PackedMatrix, scale: float = 1.0, positions: PackedMatrix | None = None) -> Rows:
+        return self._note(
+            self._program.embed, _Value(table.inputs), _bind(table), scale, positions and _bind(positions)
+        )
 
-    def rms_norm(self, x: Rows, gain: Floats, epsilon: float) -> Rows:
-        return self._note(self._program.rms_norm, _like(x, x.width), x, gain, epsilon)
+    def norm(
+        self, x: Rows, gain: Floats, epsilon: float, bias: Floats | None = None, residual: Rows | None = None
+    ) -> Rows:
+        return self._note(self._program.norm, _like(x, x.width), x, residual, gain, bias, epsilon)
 
     def linear(
-        self, x: Rows, matrix: PackedMatrix, bias: Floats | None = None, residual: Rows | None = None
+        self,
+        x: Rows,
+        matrix: PackedMatrix,
+        bias: Floats | None = None,
+        residual: Rows | None = None,
+        activation: Activation = "none",
     ) -> Rows:
         if matrix.gated and bias is not None:
             run = _kernels.PANEL // 2
             halves = np.pad(bias.reshape(2, -1), ((0, 0), (0, -matrix.outputs % run)))
             bias = halves.reshape(2, -1, run).swapaxes(0, 1).ravel()
-        out = _like(x, matrix.outputs)
-        return self._note(self._program.linear, out, x, residual, _bind(matrix), bias, matrix.gated)
+        layer = [_bind(matrix)], bias, matrix.gated, _kernels.Activation[activation]
+        return self._note(self._program.linear, _like(x, matrix.outputs), x, None, residual, *layer)
+
+    def soft_cap(self, x: Rows, cap: float) -> Rows:
+        return self._note(self._program.soft_cap, _like(x, x.width), x, cap)
+
+    def route(self, logits: Rows, chosen: int, normalized: bool) -> Rows:
+        return self._note(self._program.route, _like(logits, 2 * chosen), logits, normalized)
+
+    def expert_linear(
+        self, x: Rows, routes: Rows, matrices: Sequence[PackedMatrix], activation: Activation = "none"
+    ) -> Rows:
+        out = replace(_like(x, matrices[0].outputs), fanout=routes.width // 2)
+        layer = (
+            [_bind(matrix) for matrix in matrices],
+            None,
+            matrices[0].gated,
+            _kernels.Activation[activation],
+        )
+        return self._note(self._program.linear, out, x, routes, None, *layer)
+
+    def mix_experts(self, results: Rows, routes: Rows, residual: Rows | None = None) -> Rows:
+        return self._note(self._program.mix_experts, _like(routes, results.width), results, routes, residual)
 
     def rotary_angles(self, frequencies: Floats, scale: float) -> Rows:
         return self._note(self._program.rotary_angles, _Value(2 * len(frequencies)), frequencies, scale)
 
-    def attention(self, qkv: Rows, angles: Rows, layer: int, heads: int, scale: float) -> Rows:
-        out = _Value(heads * self._head_dim)
-        return self._note(self._program.attention, out, qkv, angles, layer, heads, scale)
+    def attention(self, qkv: Rows, angles: Rows | None, layer: Attention) -> Rows:
+        return self._note(self._program.attention, _Value(layer.heads * self._head_dim), qkv, angles, layer)
 
     def output_rows(self, x: Rows) -> Rows:
         return self._note(self._program.output_rows, _Value(x.width, outputs_only=True), x)
@@ -90,13 +120,13 @@ class Recorder:
             if isinstance(argument, _Value) and argument is not result
         }
         slots: dict[object, int] = {}
-        unused: dict[tuple[int, bool], list[int]] = defaultdict(list)
+        unused: dict[tuple[Any, ...], list[int]] = defaultdict(list)
         for index, (operation, out, arguments) in enumerate(self._calls):
-            kind = (out.width, out.outputs_only)
+            kind = astuple(out)
             slots[out] = unused[kind].pop() if unused[kind] else self._program.add_slot(*kind)
             operation(slots[out], *(slots[a] if isinstance(a, _Value) else a for a in arguments))
             for value in {a for a in arguments if isinstance(a, _Value) and last_reader.get(a) == index}:
-                unused[value.width, value.outputs_only].append(slots[value])
+                unused[astuple(value)].append(slots[value])
         return slots[result], self._exchanges
 
     def _pause(self, target: int, source: int | None, exchange: Callable[[Floats], Floats]) -> None:
@@ -109,7 +139,7 @@ class Recorder:
 
 
 def _like(x: Rows, width: int) -> _Value:
-    return _Value(width, cast(_Value, x).outputs_only)
+    return replace(cast(_Value, x), width=width)
 
 
 def _bind(matrix: PackedMatrix) -> _kernels.Matrix:

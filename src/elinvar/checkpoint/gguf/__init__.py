@@ -1,0 +1,1 @@
+"""A GGUF file, presented as the Hugging Face folder that it was made from."""

@@ -1,0 +1,133 @@
+"""Translates GGUF's metadata into a folder's small files."""
+
+import json
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+from elinvar.checkpoint import vocabulary
+from elinvar.errors import SetupError
+
+# Mistral and Mixtral are stored as "llama".
+_MODEL_TYPES = {"llama": "llama", "qwen2": "qwen2", "qwen3": "qwen3", "qwen3moe": "qwen3_moe"}
+_SETTINGS = {
+    "context_length": "max_position_embeddings",
+    "embedding_length": "hidden_size",
+    "feed_forward_length": "intermediate_size",
+    "block_count": "num_hidden_layers",
+    "attention.head_count": "num_attention_heads",
+    "attention.head_count_kv": "num_key_value_heads",
+    "attention.key_length": "head_dim",
+    "attention.layer_norm_rms_epsilon": "rms_norm_eps",
+    "attention.sliding_window": "sliding_window",
+    "rope.freq_base": "rope_theta",
+    "expert_count": "num_experts",
+    "expert_used_count": "num_experts_per_tok",
+    "expert_feed_forward_length": "moe_intermediate_size",
+}
+_SPLITTINGS = {
+    **dict.fromkeys(["default", "gpt-2"], "gpt2"),
+    **dict.fromkeys(["llama3", "llama-v3", "llama-bpe", "falcon3"], "llama3"),
+    **dict.fromkeys(["qwen2", "deepseek-r1-qwen"], "qwen2"),
+    "smollm": "smollm",
+    "tekken": "tekken",
+}
+# Converters record only one end token, though chat models have several.
+_END_PIECES = ("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|end|>")
+
+
+def model_config(
+    path: Path, values: Mapping[str, Any], tensors: Collection[str], slowing: list[float] | None
+) -> dict[str, Any]:
+    """`slowing` divides the rotary frequencies, which is how Llama 3's scaling is stored."""
+    architecture = values.get("general.architecture")
+    if architecture not in _MODEL_TYPES or values.get("general.type", "model") != "model":
+        raise SetupError(
+            f"{path} holds a {architecture!r} {values.get('general.type', 'model')}, and GGUF is read only "
+            "for Llama, Mistral and Qwen models; use the model's safetensors"
+        )
+    own = _within(values, architecture)
+    config: dict[str, Any] = {name: own.get(key) for key, name in _SETTINGS.items()}
+    config["head_dim"] = config["head_dim"] or config["hidden_size"] // config["num_attention_heads"]
+    model_type = _MODEL_TYPES[architecture]
+    if model_type == "llama":
+        model_type = (
+            "mixtral" if config["num_experts"] else "mistral" if config["sliding_window"] else "llama"
+        )
+    pieces, kinds = (values.get(f"tokenizer.ggml.{name}", ()) for name in ("tokens", "token_type"))
+    ends = [
+        token
+        for token, (piece, kind) in enumerate(zip(pieces, kinds, strict=False))
+        if piece in _END_PIECES and kind == vocabulary.Kind.CONTROL
+    ]
+    ends += [
+        values[key] for role in ("eos", "eot", "eom") if (key := f"tokenizer.ggml.{role}_token_id") in values
+    ]
+    return config | {
+        "model_type": model_type,
+        "vocab_size": own.get("vocab_size", len(pieces)),
+        "tie_word_embeddings": "output.weight" not in tensors,
+        "attention_bias": "blk.0.attn_output.bias" in tensors,
+        "mlp_bias": "blk.0.ffn_down.bias" in tensors,
+        "norm_topk_prob": True,
+        "partial_rotary_factor": own.get("rope.dimension_count", config["head_dim"]) / config["head_dim"],
+        "rope_scaling": _rotary_scaling(own, slowing),
+        "eos_token_id": ends,
+    }
+
+
+def _rotary_scaling(own: Mapping[str, Any], slowing: list[float] | None) -> dict[str, Any] | None:
+    if slowing:
+        return {"rope_type": "longrope", "short_factor": slowing, "long_factor": slowing}
+    scaling = _within(own, "rope.scaling")
+    factor = scaling.get("factor", own.get("rope.scale_linear"))
+    if not factor or scaling.get("type") == "none":
+        return None
+    trained = scaling.get("original_context_length", own["context_length"])
+    return {
+        "rope_type": scaling.get("type", "linear"),
+        "factor": factor,
+        "original_max_position_embeddings": trained,
+    }
+
+
+def tokenizer_files(values: Mapping[str, Any]) -> dict[str, str]:
+    own = _within(values, "tokenizer.ggml")
+    model, splitting = own.get("model"), _SPLITTINGS.get(own.get("pre", "default"))
+    if model == "llama":
+        tokenizer = vocabulary.sentence_pieces(
+            own["tokens"], own["scores"], own["token_type"], leading_space=own.get("add_space_prefix", True)
+        )
+    elif model == "gpt2" and splitting:
+        # Unused pieces only pad the vocabulary, and must not be sampled.
+        pieces = enumerate(zip(own["tokens"], own["token_type"], strict=True))
+        ids = {piece: token for token, (piece, kind) in pieces if kind != vocabulary.Kind.UNUSED}
+        tokenizer = vocabulary.byte_level(ids, own["merges"], splitting)
+        vocabulary.add_whole_pieces(tokenizer, own["tokens"], own["token_type"])
+    else:
+        raise ValueError(f"its kind is {model!r}, split as {own.get('pre')!r}")
+    if "bos_token_id" in own and own.get(
+        "add_bos_token", model == "llama" or splitting in ("llama3", "tekken")
+    ):
+        vocabulary.begin_with(tokenizer, own["bos_token_id"])
+
+    roles = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
+    settings = {
+        f"{role}_token": own["tokens"][own[key]]
+        for role, name in roles.items()
+        if (key := f"{name}_token_id") in own
+    }
+    templates = {
+        "default": values.get("tokenizer.chat_template"),
+        **_within(values, "tokenizer.chat_template"),
+    }
+    settings["chat_template"] = [{"name": name, "template": text} for name, text in templates.items() if text]
+    return {"tokenizer.json": tokenizer.to_str(), "tokenizer_config.json": json.dumps(settings)}
+
+
+def _within(values: Mapping[str, Any], section: str) -> dict[str, Any]:
+    return {
+        key.removeprefix(f"{section}."): value
+        for key, value in values.items()
+        if key.startswith(f"{section}.")
+    }

@@ -1,0 +1,130 @@
+"""Gives a folder's tokenizer as the text of a tokenizer.json, whichever files it is kept in."""
+
+from typing import Any
+
+from tokenizers import AddedToken, Regex, Tokenizer, normalizers
+
+from elinvar.checkpoint import vocabulary
+from elinvar.checkpoint.cache import remembered
+from elinvar.checkpoint.folder import ModelFolder, refuse_lfs_pointer
+from elinvar.errors import SetupError
+
+_UNIGRAM, _BPE = 1, 2
+
+
+def tokenizer_json(folder: ModelFolder) -> str:
+    if (text := folder.read_text("tokenizer.json")) is not None:
+        return text
+    for name, build in (("tokenizer.model", _from_sentencepiece), ("merges.txt", _from_merges)):
+        if not (path := folder.file(name)).exists():
+            continue
+        try:
+            settings = [
+                folder.tokenizer_config,
+                _added_tokens(folder),
+                named_tokens(folder),
+                folder.read_text("vocab.json"),
+            ]
+            return str(remembered(path, settings, lambda: _finish(build(folder), folder)))  # noqa: B023
+        except SetupError:
+            raise
+        except Exception as error:  # The libraries raise nothing more specific.
+            raise SetupError(
+                f"{path} is not a valid tokenizer ({error}); download it again, or name another with "
+                "--tokenizer"
+            ) from error
+    raise SetupError(
+        f"{folder.file('tokenizer.json').parent} has no tokenizer.json, tokenizer.model or merges.txt; name "
+        "a tokenizer with --tokenizer"
+    )
+
+
+def named_tokens(folder: ModelFolder) -> dict[str, str]:
+    """Texts by role, such as "bos_token". Transformers leaves out the defaults of its classes."""
+    named = {}
+    if folder.file("tokenizer.model").exists():
+        named = {"bos_token": "<s>", "eos_token": "</s>"}
+    elif folder.file("merges.txt").exists() and not folder.file("tokenizer.json").exists():
+        named = {"eos_token": "<|endoftext|>"}
+    for source in (folder.read_json("special_tokens_map.json"), folder.tokenizer_config):
+        for role, value in source.items():
+            text = value.get("content") if isinstance(value, dict) else value
+            if role.endswith("_token") and isinstance(text, str):
+                named[role] = text
+    return named
+
+
+def _from_sentencepiece(folder: ModelFolder) -> Tokenizer:
+    from sentencepiece import sentencepiece_model_pb2
+
+    path, settings = folder.file("tokenizer.model"), folder.tokenizer_config
+    refuse_lfs_pointer(path, data := path.read_bytes())
+    model = sentencepiece_model_pb2.ModelProto.FromString(data)  # type: ignore[attr-defined]
+    trainer, normalizer = model.trainer_spec, model.normalizer_spec
+    if not model.pieces or trainer.model_type not in (_UNIGRAM, _BPE) or trainer.treat_whitespace_as_suffix:
+        raise ValueError("it is neither a BPE nor a unigram model with leading spaces")
+    cleaning: list[normalizers.Normalizer] = []
+    if normalizer.precompiled_charsmap:
+        cleaning.append(normalizers.Precompiled(normalizer.precompiled_charsmap))
+    if normalizer.remove_extra_whitespaces:
+        cleaning += [normalizers.Replace(Regex(r"\A +| +\z"), ""), normalizers.Replace(Regex(" {2,}"), " ")]
+    tokenizer = vocabulary.sentence_pieces(
+        [piece.piece for piece in model.pieces],
+        [piece.score for piece in model.pieces],
+        [piece.type for piece in model.pieces],
+        leading_space=normalizer.add_dummy_prefix and settings.get("add_prefix_space") is not False,
+        after_special_tokens=settings.get("legacy") is not False,
+        unigram=trainer.model_type == _UNIGRAM,
+        cleaning=cleaning,
+    )
+    if trainer.bos_id >= 0 and settings.get("add_bos_token") is not False:
+        vocabulary.begin_with(tokenizer, trainer.bos_id)
+    return tokenizer
+
+
+def _from_merges(folder: ModelFolder) -> Tokenizer:
+    merges = [
+        line
+        for line in (folder.read_text("merges.txt") or "").splitlines()
+        if line and not line.startswith("#version")
+    ]
+    kind = str(
+        folder.tokenizer_config.get("tokenizer_class") or folder.read_json("config.json").get("model_type")
+    )
+    return vocabulary.byte_level(
+        folder.read_json("vocab.json"), merges, "qwen2" if "qwen" in kind.lower() else "gpt2"
+    )
+
+
+def _added_tokens(folder: ModelFolder) -> dict[int, dict[str, Any]]:
+    older = {token: {"content": text} for text, token in folder.read_json("added_tokens.json").items()}
+    return older | {
+        int(token): entry for token, entry in folder.tokenizer_config.get("added_tokens_decoder", {}).items()
+    }
+
+
+def _finish(tokenizer: Tokenizer, folder: ModelFolder) -> str:
+    for token, entry in sorted(_added_tokens(folder).items()):
+        options = {
+            name: bool(entry.get(name))
+            for name in ("single_word", "lstrip", "rstrip", "normalized", "special")
+        }
+        tokenizer.add_tokens([AddedToken(entry["content"], **options)])
+        if tokenizer.token_to_id(entry["content"]) != token:
+            raise ValueError(f"the added token {entry['content']!r} cannot have the id {token}")
+    named = named_tokens(folder)
+    special = [*named.values(), *(folder.tokenizer_config.get("additional_special_tokens") or ())]
+    known = {entry.content for entry in tokenizer.get_added_tokens_decoder().values() if entry.special}
+    tokenizer.add_special_tokens(
+        [
+            text
+            for text in special
+            if isinstance(text, str) and text not in known and tokenizer.token_to_id(text) is not None
+        ]
+    )
+    if (
+        folder.tokenizer_config.get("add_bos_token")
+        and (first := tokenizer.token_to_id(named.get("bos_token", ""))) is not None
+    ):
+        vocabulary.begin_with(tokenizer, first)
+    return str(tokenizer.to_str())

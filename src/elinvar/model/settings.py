@@ -1,0 +1,81 @@
+"""Checked reading of config.json."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from elinvar.errors import SetupError
+
+_MAX_SIZE = 1 << 24
+_T = TypeVar("_T")
+
+
+class Settings:
+    """Typed access to config.json, or to an object in it. Null counts as absent."""
+
+    def __init__(self, values: Mapping[str, Any], context: int | None = None) -> None:
+        self.context = context
+        """The context length that the user asked for."""
+        self.values = values
+
+    def over(self, **defaults: Any) -> "Settings":
+        """Transformers may leave out what equals a family's default. A null overrules these."""
+        return Settings({**defaults, **self.values}, self.context)
+
+    def replacing(self, **values: Any) -> "Settings":
+        return Settings({**self.values, **values}, self.context)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        value = self.values.get(name)
+        return default if value is None else value
+
+    def size(self, name: str, default: int | None = None) -> int:
+        value = self.get(name, default)
+        if type(value) is not int or not 0 < value <= _MAX_SIZE:
+            raise self._wrong(name, f"a whole number from 1 to {_MAX_SIZE}")
+        return value
+
+    def number(self, name: str, default: float | None = None) -> float:
+        value = self.get(name, default)
+        if type(value) not in (int, float) or not 0 < value < math.inf:
+            raise self._wrong(name, "a positive number")
+        return float(value)
+
+    def numbers(self, name: str, count: int) -> list[float]:
+        values = self.get(name)
+        if not isinstance(values, list) or len(values) != count:
+            raise self._wrong(name, f"a list of {count} numbers")
+        return [self.replacing(**{name: value}).number(name) for value in values]
+
+    def items(self, name: str) -> list[Any]:
+        if not isinstance(values := self.get(name, []), list):
+            raise self._wrong(name, "a list")
+        return values
+
+    def choice(self, name: str, options: Mapping[str, _T], default: str) -> _T:
+        if not isinstance(value := self.get(name, default), str) or value not in options:
+            raise SetupError(
+                f"{name} {value!r} in config.json is not supported; these are: {', '.join(options)}"
+            )
+        return options[value]
+
+    def refuse(self, name: str, cure: str) -> None:
+        """For a setting that would change the result, and is not implemented."""
+        if self.get(name):
+            raise SetupError(f"{name} in config.json is not supported; {cure}")
+
+    def flag(self, name: str, default: bool) -> bool:
+        value = self.get(name, default)
+        if not isinstance(value, bool):
+            raise self._wrong(name, "true or false")
+        return value
+
+    def section(self, name: str) -> "Settings":
+        value = self.get(name, {})
+        if not isinstance(value, dict):
+            raise self._wrong(name, "an object")
+        return Settings(value, self.context)
+
+    def _wrong(self, name: str, expected: str) -> SetupError:
+        found = repr(self.values[name])[:80] if name in self.values else "missing"
+        return SetupError(f"{name} in config.json must be {expected}, but is {found}")

@@ -1,0 +1,87 @@
+"""A tiny random checkpoint of each family, made and saved by Transformers."""
+
+import copy
+
+import torch
+import transformers
+
+from tests.support import tiny
+
+SIZES = {
+    "vocab_size": tiny.TOKENS,
+    "hidden_size": 96,
+    "intermediate_size": 160,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 3,
+    "max_position_embeddings": 512,
+}
+TOKENS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": tiny.END}
+GEMMA = {"head_dim": 24, "query_pre_attn_scalar": 20, "sliding_window": 37}
+GEMMA3 = GEMMA | {"sliding_window_pattern": 2, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}
+FAMILIES = {
+    "llama": {"rope_scaling": {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 64}},
+    "mistral": {"sliding_window": 70, "head_dim": 20},
+    "ministral": {
+        "sliding_window": 9,
+        "head_dim": 16,
+        "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+    },
+    "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 50},
+    "qwen2": {"use_sliding_window": True, "sliding_window": 3, "max_window_layers": 2},
+    "qwen3": {"head_dim": 32, "tie_word_embeddings": True},
+    "qwen3_moe": {
+        "num_experts": 7,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 64,
+        "mlp_only_layers": [1],
+    },
+    "gemma": {"head_dim": 24},
+    "gemma2": GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 5.0},
+    "gemma3_text": GEMMA3,
+    "gemma3": GEMMA3,
+    "phi3": {
+        "sliding_window": 90,
+        "partial_rotary_factor": 0.75,
+        "original_max_position_embeddings": 100,
+        "rope_scaling": {
+            "type": "longrope",
+            "short_factor": [1, 1, 1.1, 1.2, 1.3, 2],
+            "long_factor": [1, 2, 3, 5, 8, 13],
+        },
+    },
+    "gpt2": {"scale_attn_by_inverse_layer_idx": True},
+}
+VISION = {
+    "hidden_size": 8,
+    "intermediate_size": 8,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 1,
+    "image_size": 32,
+}
+
+
+def network(family, **changes):
+    settings = SIZES | TOKENS | FAMILIES[family] | changes
+    if family == "gpt2":
+        del settings["intermediate_size"], settings["num_key_value_heads"]
+    elif family == "gemma3":
+        settings = {"text_config": settings, "vision_config": VISION, "mm_tokens_per_image": 4}
+    torch.manual_seed(0)
+    made = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(family, **copy.deepcopy(settings))
+    )
+    # Norms and biases start at one and zero, where a mistake in them would not show.
+    for weights in made.parameters():
+        weights.data += torch.randn_like(weights) * (0.1 if weights.ndim > 1 else 0.2)
+    return made
+
+
+def save(made, folder, **options):
+    made.save_pretrained(folder, **options)
+    tiny.write_tokenizer(folder)
+    return folder
+
+
+def write_family(folder, family, **changes):
+    return save(network(family, **changes), folder)
