@@ -119,7 +119,7 @@ def draw_chart(rows: list[Row], title: str, path: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=DEFAULT_MODEL)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--formats", nargs="+", choices=llama_cpp.FORMATS, default=list(llama_cpp.FORMATS))
     parser.add_argument("--chart")
     arguments = parser.parse_args()

@@ -30,8 +30,17 @@ PASSAGE = (
     "night. Before that, they had to build balances from two metals, which bent to make up for the error, "
     "and adjusting one could take a skilled worker several weeks."
 )
+CODE = """def price(items, tax):
+    total = 0
+    for item in items:
+        if item.in_stock and not item.is_gift:
+            total += item.price * item.quantity
+    if total > 100:
+        total -= 10
+    return round(total * (1 + tax), 2)
+"""
 TASKS = {
-    "edit": f'Copy this text exactly, but write "clock" for "watch":\n\n{PASSAGE}',
+    "edit": f"Rename the variable `total` to `amount` in this code:\n\n```python\n{CODE}```",
     "extract": f"{PASSAGE}\n\nQuote the last two sentences of the text above, word for word.",
     "story": "Write a short story about a lighthouse keeper.",
     "explain": "Explain how vaccines work.",
