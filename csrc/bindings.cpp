@@ -107,16 +107,16 @@ std::vector<int> run(BoundProgram& self, std::vector<SpanFields> fields) {
 }
 
 using DrawFields = std::tuple<int, int, float, int, float, float, float, uint64_t, int, int, bool, float,
-                              nb::object, nb::object, nb::object>;
+                              nb::object, nb::object, nb::object, nb::object>;
 using ChoiceFields = std::tuple<int, float, std::vector<std::pair<int, float>>>;
 
 std::vector<ChoiceFields> sample(BoundProgram& self, int logits, const std::vector<DrawFields>& fields) {
   std::vector<Draw> draws;
   for (const auto& [row, token, temperature, top_k, top_p, min_p, typical_p, seed, position, alternatives,
-                    processed, penalty, repeated, biased, biases] : fields) {
+                    processed, penalty, repeated, biased, biases, allowed] : fields) {
     draws.push_back({row, token, temperature, top_k, top_p, min_p, typical_p, seed, position, alternatives,
                      processed, penalty, copy_if_given<int32_t>(repeated), copy_if_given<int32_t>(biased),
-                     copy_if_given<float>(biases)});
+                     copy_if_given<float>(biases), copy_if_given<uint8_t>(allowed)});
   }
   const WithoutGil released;
   std::vector<ChoiceFields> choices;

@@ -54,7 +54,7 @@ class Sampler {
 
  private:
   int pick(const Draw& draw, float peak) {
-    const bool edited = !draw.repeated.empty() || !draw.biased.empty();
+    const bool edited = !draw.repeated.empty() || !draw.biased.empty() || !draw.allowed.empty();
     if (!edited && draw.temperature == 0) return kernels_.find_first(logits_, count_, peak);
     std::copy_n(logits_, count_, scores_);
     if (edited) {
@@ -75,6 +75,10 @@ class Sampler {
           lesser(logit > 0 ? logit / draw.repetition_penalty : logit * draw.repetition_penalty, 1e30f);
     }
     for (size_t i = 0; i < draw.biased.size(); ++i) scores_[draw.biased[i]] += draw.biases[i];
+    for (int first = 0; !draw.allowed.empty() && first < count_; first += 8) {
+      const int bits = draw.allowed[first / 8];
+      for (int i = 0; bits != 0xff && i < 8; ++i) scores_[first + i] = bits >> i & 1 ? scores_[first + i] : kMasked;
+    }
   }
 
   // Each filter sees the distribution that the one before it left.
@@ -179,6 +183,7 @@ void check(const Draw& draw, const Rows& logits) {
   require(draw.token < logits.width && std::ranges::all_of(draw.repeated, is_token) &&
               std::ranges::all_of(draw.biased, is_token),
           "a token id is outside the vocabulary");
+  require(draw.allowed.empty() || draw.allowed.size() * 8 >= static_cast<size_t>(logits.width), "the mask needs a bit for each token");
   require(draw.biased.size() == draw.biases.size(), "each biased token needs one bias");
   require(std::isfinite(draw.temperature) && draw.temperature >= 0,
           "the temperature must be finite, and not negative");

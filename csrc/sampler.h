@@ -19,6 +19,7 @@ struct Draw {
   float repetition_penalty = 1;
   std::vector<int32_t> repeated = {}, biased = {};
   std::vector<float> biases = {};
+  std::vector<uint8_t> allowed = {};
 };
 
 constexpr int kNotFinite = -1, kAllMasked = -2;

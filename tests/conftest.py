@@ -3,6 +3,7 @@ import os
 import pytest
 
 os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "NO_PROXY": "127.0.0.1"}
+os.environ |= {"OPENAI_AGENTS_DISABLE_TRACING": "1", "LANGSMITH_TRACING": "false", "OTEL_SDK_DISABLED": "true"}
 pytest.register_assert_rewrite("tests.support")
 
 from elinvar import LLM  # noqa: E402

@@ -162,7 +162,7 @@ def test_the_other_routes(tiny_server):
         {"top_n_tokens": 999},
         {"truncate": 0},
         {"adapter_id": "a"},
-        {"grammar": {"type": "regex"}},
+        {"grammar": {"type": "regex", "value": "("}},
     ],
     ids=str,
 )

@@ -106,6 +106,10 @@ def configure(**changes):
         ("tokenizer.json", cut, "tokenizer.json is not a valid tokenizer"),
         ("config.json", cut, "config.json is not valid JSON"),
         ("config.json", lambda path: path.unlink(), "has no config.json"),
+        ("config.json", lambda path: path.rename(path.with_name("adapter_config.json")), "LoRA adapter; merge"),
+        ("model.safetensors", lambda path: path.rename(path.with_name("model-1-of-2.safetensors")), "index.json is missing"),
+        ("model.safetensors.index.json", configure(weight_map={"a": "../b"}), "outside the folder"),
+        ("tokenizer.json", lambda path: path.unlink(), "has no tokenizer.json.*--tokenizer"),
         ("config.json", configure(model_type="mamba"), "'mamba'"),
         ("config.json", configure(hidden_size="76"), "hidden_size in config.json must be a whole number"),
         ("config.json", configure(intermediate_size=100), r"has shape \(101, 76\).*implies \(100, 76\)"),
@@ -127,3 +131,15 @@ def test_a_model_too_large_for_memory_is_refused_with_a_cure(tiny_model, monkeyp
     monkeypatch.setattr(CpuBackend, "free_bytes", lambda self: 150_000)
     with pytest.raises(SetupError, match=r"is free; --quantization int8 needs"):
         LLM(tiny_model)
+
+
+def test_the_template_and_its_date_can_be_given(tiny_model, tiny_llm, tmp_path):
+    template = "{{ strftime_now('%d %b %Y') }}: {{ messages[0].content }}"
+    (tmp_path / "mine.jinja").write_text(template, "utf-16")
+    expected = tiny_llm.generate("31 Jan 2025: Hello", PARAMS)[0].prompt_token_ids
+    for given in (template, str(tmp_path / "mine.jinja")):
+        llm = LLM(tiny_model, chat_template=given, template_date="2025-01-31")
+        assert llm.chat(HELLO, PARAMS)[0].prompt_token_ids == expected
+    for options, message in (({"chat_template": "absent.jinja"}, "neither"), ({"chat_template": "{% if"}, "line 1"), ({"template_date": "soon"}, "a date")):
+        with pytest.raises(SetupError, match=message):
+            LLM(tiny_model, **options)

@@ -10,6 +10,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp
 
+from elinvar.api.anthropic.routes import anthropic_routes
 from elinvar.api.errors import ApiError
 from elinvar.api.http import Body, read_body, routes
 from elinvar.api.openai import routes as openai
@@ -42,6 +43,7 @@ def create_app(service: Service, triton_requests: LiveRequests) -> ASGIApp:
                 service, [("GET", "/health", _health), ("GET", "/livez", _live)], render_error, public=True
             ),
             *routes(service, shared, render_error),
+            *anthropic_routes(service),
             *tgi.tgi_routes(service),
             *triton_routes(service, triton_requests),
         ],

@@ -140,6 +140,10 @@ def sse(content: object) -> bytes:
     return b"data: " + _encode(content) + b"\n\n"
 
 
+def named_sse(kind: str, **content: object) -> bytes:
+    return f"event: {kind}\n".encode() + sse({"type": kind, **content})
+
+
 async def collect(http: Request, subscription: Subscription) -> list[RequestOutput]:
     """Waits for every sample to succeed. A client that goes away cancels them."""
     watcher = asyncio.create_task(_cancel_on_disconnect(http.receive, subscription))

@@ -1,6 +1,7 @@
 """What every protocol is given: the engine, behind the server's limits and its monitor."""
 
 import hmac
+import re
 import time
 from collections.abc import Iterable
 from typing import Any
@@ -13,7 +14,11 @@ from elinvar.engine.resolver import Prompt, Resolver
 from elinvar.engine.staged import StagedEngine
 from elinvar.engine.subscription import Subscription
 from elinvar.errors import RequestError, UnavailableError
+from elinvar.sampling.grammar import Grammar
 from elinvar.sampling.params import SamplingParams
+
+# TGI's clients send placeholders, and agent frameworks a hosted model's name.
+_DEFAULT_NAMES = re.compile(r"tgi|dummy|(gpt-[3-9]|claude-).*")
 
 
 class Service:
@@ -45,11 +50,12 @@ class Service:
         return self.engine.options.max_num_seqs * len(self.engine.replicas) + self.limits.max_queued_requests
 
     def serves(self, model: str | None) -> bool:
-        """A client may leave out the model or its owner, or send one of TGI's clients' placeholders."""
+        """A client may leave out the model or its owner, or send the name that it has by default."""
         return (
             not model
             or self.options.like_tgi
-            or model in ("tgi", "dummy", self.name, self.name.rstrip("/").rpartition("/")[2])
+            or bool(_DEFAULT_NAMES.fullmatch(model))
+            or model in (self.name, self.name.rstrip("/").rpartition("/")[2])
         )
 
     def authorize(self, headers: Iterable[tuple[str, Any]]) -> None:
@@ -95,9 +101,9 @@ class Service:
             self.limits.check("max_prompt_chars", field, len(prompt))
         return self.resolver.encode(prompt, field, add_special_tokens)
 
-    def request(self, prompt: list[int], params: SamplingParams, field: str, raw: bool = False) -> Request:
+    def request(self, prompt: list[int], params: SamplingParams, field: str, raw: bool = False, grammar: Grammar | None = None) -> Request:
         self.limits.check("max_input_tokens", field, len(prompt))
-        return self.resolver.request(prompt, params, field, raw)
+        return self.resolver.request(prompt, params, field, raw, grammar)
 
     def submit(self, requests: list[Request], protocol: str, request_id: str, streamed: bool) -> Subscription:
         if self.draining:

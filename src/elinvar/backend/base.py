@@ -74,7 +74,7 @@ class Span(NamedTuple):
 
 class Draw(NamedTuple):
     """How to choose or score one token. Edits and filters apply in the order of their steps:
-    repetition penalty, biases, temperature, top-k, top-p, min-p, typical-p."""
+    repetition penalty, biases, mask, temperature, top-k, top-p, min-p, typical-p."""
 
     row: int
     token: int = -1
@@ -94,6 +94,8 @@ class Draw(NamedTuple):
     biased: Ids | None = None
     biases: Floats | None = None
     """Added to the logits of `biased`, in order. Minus infinity forbids a token."""
+    allowed: NDArray[np.uint8] | None = None
+    """A bit for each token, the lowest first. Those at 0 are forbidden."""
 
 
 Choice: TypeAlias = tuple[int, float, list[tuple[int, float]]]

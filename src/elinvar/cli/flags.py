@@ -30,6 +30,12 @@ class Sampling:
     """Subtracted from a token's logit for each time that it is in the answer."""
     logit_bias: dict[str, float] | None = None
     """Added to a token's logit, as in --logit-bias.198=-100."""
+    json_schema: Annotated[str | None, Parameter(json_dict=False)] = None
+    """The answer is JSON that fits this schema."""
+    regex: Annotated[str | None, Parameter(allow_leading_hyphen=True)] = None
+    """The whole answer matches this."""
+    choice: Annotated[list[str] | None, Parameter(json_list=False)] = None
+    """An answer that is allowed; may be repeated."""
     seed: int | None = None
     """Repeats an earlier answer."""
     max_tokens: int | None = None

@@ -87,7 +87,7 @@ class BeamSearch:
                 going_on[sequence.child(token)] = beam
                 if len(going_on) == self._width:
                     break
-            elif rank < self._width:
+            elif rank < self._width and event.finish_reason != "error":
                 self._finished.append((self._merit(beam), beam))
         self._finished = sorted(self._finished, key=lambda entry: -entry[0])[: self._width]
         return going_on

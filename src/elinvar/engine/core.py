@@ -10,8 +10,10 @@ from typing import TypeAlias
 
 from elinvar.backend.base import NOT_FINITE, Draw, Program, Span
 from elinvar.engine.answer import NOTHING_ALLOWED, Answer, Language
+from elinvar.engine.arrivals import Arrival, Compiling
+from elinvar.engine.outputs import ending
 from elinvar.engine.beams import BeamSearch
-from elinvar.engine.events import EngineInfo, Event, Logprob, Request, Stats
+from elinvar.engine.events import EngineInfo, Event, FinishReason, Logprob, Request, Stats
 from elinvar.engine.options import EngineOptions
 from elinvar.engine.scheduler import Scheduler, Work
 from elinvar.engine.sequence import Sequence
@@ -40,6 +42,7 @@ class Engine:
         self._requests: dict[int, Request] = {}
         self._answers: dict[int, dict[Sequence, Answer]] = defaultdict(dict)
         self._searches: dict[int, BeamSearch] = {}
+        self._compiling = Compiling(language)
         self._events: Events = []
 
     @property
@@ -57,16 +60,21 @@ class Engine:
         self, request_id: int, request: Request, client: int = 0, sent: Mapping[int, list[int]] | None = None
     ) -> None:
         """`sent` resumes a request: only its samples run, each from the tokens that it has sent."""
+        arrival = Arrival(request_id, request, client, sent or {index: [] for index in range(request.params.n)})
+        self._requests[request_id] = request
+        if request.grammar:
+            self._compiling.add(arrival)
+        else:
+            self._admit(arrival, arrival.answers(self.language))
+
+    def _admit(self, arrival: Arrival, answers: list[Answer]) -> None:
+        request_id, request, client, sent = arrival
         params, length = request.params, len(request.prompt)
         # Without the prefix cache, the samples of one request still share their prompt.
         scope = params.cache_salt if self._options.enable_prefix_caching else request_id
         salt = hashlib.blake2b(repr(scope).encode(), digest_size=32).digest()
         scores: list[Logprob] | None = None if params.prompt_logprobs is None else []
-        self._requests[request_id] = request
-        for index, tokens in (sent or {index: [] for index in range(params.n)}).items():
-            answer = Answer(request, index, self.language)
-            for token in tokens:
-                answer.accept(token, None)
+        for answer, tokens in zip(answers, sent.values(), strict=True):
             sequence = Sequence(
                 request_id, [*request.prompt, *tokens], length, length + answer.limit, salt, client=client
             )
@@ -78,7 +86,13 @@ class Engine:
             sequence.drafter = Drafter() if self._options.speculate else None
             self._answers[request_id][sequence] = answer
 
+    def _turn_away(self, arrival: Arrival, reason: FinishReason, detail: str | None = None) -> None:
+        self._events += ((arrival.id, ending(arrival.request, index, reason, detail)) for index in arrival.sent)
+        del self._requests[arrival.id]
+
     def cancel(self, request_id: int) -> Events:
+        if arrival := self._compiling.cancel(request_id):
+            self._turn_away(arrival, "cancelled")
         if search := self._searches.get(request_id):
             self._end_search(request_id, search.abort("cancelled"))
         for sequence, answer in list(self._answers.get(request_id, {}).items()):
@@ -87,7 +101,16 @@ class Engine:
 
     def step(self) -> Events:
         """The engine must be busy."""
-        plan = self._scheduler.schedule()
+        for arrival, answers in self._compiling.finished(wait=not self._answers and not self._searches):
+            if isinstance(answers, str):
+                self._turn_away(arrival, "error", answers)
+            else:
+                self._admit(arrival, answers)
+        if self._answers or self._searches:
+            self._run(self._scheduler.schedule())
+        return self._take_events()
+
+    def _run(self, plan: list[Work]) -> None:
         spans = [work.span() for work in plan]
         started = time.perf_counter()
         for source, target in self._scheduler.copies:
@@ -118,7 +141,6 @@ class Engine:
         self._sample([(work, row) for work, row in ready if work.sequence.request_id in self._answers])
         if searching:
             self._extend_beams(searching)
-        return self._take_events()
 
     def _score_prompt(self, span: Span, row: int, sequence: Sequence) -> bool:
         """Returns whether the logits were finite."""

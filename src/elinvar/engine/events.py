@@ -5,6 +5,7 @@ from typing import Literal, TypeAlias
 import msgspec
 
 from elinvar.backend.base import BLOCK_SIZE
+from elinvar.sampling.grammar import Grammar
 from elinvar.sampling.params import SamplingParams
 from elinvar.sampling.rules import Counting
 
@@ -22,6 +23,9 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     stop_sequences: list[list[int]] = []
     """Runs of tokens that end the answer, and stay in it."""
     counting: Counting = "answer"
+    grammar: Grammar | None = None
+    shown_ids: list[int] = []
+    """Special tokens that stay in the text, for a parser to find."""
 
 
 class Logprob(msgspec.Struct, frozen=True, array_like=True):
@@ -46,8 +50,8 @@ class Event(msgspec.Struct, kw_only=True, omit_defaults=True):
     logprob: Logprob | None = None
     finish_reason: FinishReason | None = None
     stop_reason: int | str | None = None
-    """For "stop", the end token or the stop string. For "length", "max_tokens" or "max_model_len".
-    For "error", what went wrong."""
+    """For "stop", the end token, the stop string, or None if a format is complete. For "length",
+    "max_tokens" or "max_model_len". For "error", what went wrong."""
     prompt_logprobs: list[Logprob] | None = None
     """On a sample's first event: the prompt's tokens from the second on."""
     cached_tokens: int = 0

@@ -9,6 +9,7 @@ from elinvar.engine.events import EngineInfo, Request
 from elinvar.engine.options import EngineOptions
 from elinvar.errors import RequestError, SetupError
 from elinvar.sampling import checks
+from elinvar.sampling.grammar import Grammar, format_part, joined
 from elinvar.sampling.params import SamplingParams
 from elinvar.sampling.seeds import random_seed
 from elinvar.text.messages import Message
@@ -58,12 +59,18 @@ class Resolver:
         add_generation_prompt: bool = True,
         variables: Mapping[str, Any] | None = None,
     ) -> str:
-        return self._template.render(messages, add_generation_prompt, variables)
+        return self.template().render(messages, add_generation_prompt, variables)
+
+    def template(self, with_tools: bool = False) -> ChatTemplate:
+        return (with_tools and self._tool_template) or self._template
 
     def request(
-        self, prompt: list[int], params: SamplingParams, field: str = "prompt", raw: bool = True
+        self, prompt: list[int], params: SamplingParams, field: str = "prompt", raw: bool = True, grammar: Grammar | None = None
     ) -> Request:
-        """`prompt` comes from `encode`. Only a `raw` completion may be empty by default."""
+        """`prompt` comes from `encode`. Only a `raw` completion may be empty by default. A `grammar`
+        includes the format that `params` ask for. Checking that is slow, and belongs in a thread."""
+        if not grammar and (part := format_part(params)):
+            grammar = joined(part)
         limit, vocab_size = self.info.max_model_len, self.info.vocab_size
         if not prompt:
             raise RequestError(field, "must have at least one token")
@@ -77,6 +84,7 @@ class Resolver:
         return Request(
             prompt=prompt,
             params=params,
+            grammar=grammar,
             seed=random_seed() if params.seed is None else params.seed,
             allow_empty=(raw or self._options.allow_empty)
             if params.allow_empty is None
@@ -127,16 +135,18 @@ class Resolver:
 
     @cached_property
     def _template(self) -> ChatTemplate:
-        if self._given_template:
-            return self._given_template
-        source = read_template(self._folder)
-        if source is None:
-            raise RequestError(
-                "messages",
-                "need a chat template, and this model has none; send a plain prompt, or give --chat-template",
-            )
+        if template := self._given_template or self._stored_template("default"):
+            return template
+        raise RequestError("messages", "need a chat template, and this model has none; send a plain prompt, or give --chat-template")
+
+    @cached_property
+    def _tool_template(self) -> ChatTemplate | None:
+        return None if self._given_template else self._stored_template("tool_use")
+
+    def _stored_template(self, name: str) -> ChatTemplate | None:
         try:
-            return self._compile(source)
+            source = read_template(self._folder, name)
+            return None if source is None else self._compile(source)
         except SetupError as error:
             raise RequestError("messages", f"cannot be rendered: {error}") from error
 

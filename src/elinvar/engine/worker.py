@@ -51,6 +51,7 @@ def run_worker(
     except SetupError as error:
         channel.send(messages.Refused(str(error)))
         return
+    engine.language.matchers.prepare()
     # A full collection would otherwise walk every imported module between two tokens.
     gc.freeze()
     channel.send(messages.Ready(engine.info))

@@ -1,5 +1,6 @@
 """Checks of single values, with errors that name the field and the allowed range."""
 
+import json
 import numbers
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -60,6 +61,19 @@ def token_ids(field: str, value: object, vocab_size: int = MAX_INT32) -> list[in
         return [integer(field, token, 0, vocab_size - 1) for token in ids]
     except RequestError as error:
         raise RequestError(field, f"has a token id that {error.problem}") from None
+
+
+def json_schema(field: str, value: Any) -> str:
+    """As JSON text, which keeps the order of the properties. The grammar's compiler checks the rest."""
+    try:
+        schema = json.loads(value) if isinstance(value, str) else value
+        if hasattr(schema, "model_json_schema"):
+            schema = schema.model_json_schema()
+        if schema is True or isinstance(schema, Mapping):
+            return text(field, json.dumps({} if schema is True else dict(schema), ensure_ascii=False, allow_nan=False))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise RequestError(field, f"is not valid JSON: {error}") from None
+    raise RequestError(field, f"must be a JSON schema, not {_show(value)}")
 
 
 def _show(value: object) -> str:

@@ -9,6 +9,7 @@ from elinvar.sampling import checks
 
 MAX_ALTERNATIVES = 100
 MAX_BEAMS = 256
+FORMATS = ("json_schema", "regex", "choice", "grammar")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +43,14 @@ class SamplingParams:
     """Added to these tokens' logits, from -100 to 100."""
     bad_words: str | Sequence[str] = ()
     """Words whose tokens are never completed, with or without a space before them."""
+    json_schema: Any = None
+    """The answer is JSON that fits this schema, given as a mapping, as JSON text or as a pydantic model."""
+    regex: str | None = None
+    """The whole answer matches this."""
+    choice: Sequence[str] | None = None
+    """The answer is one of these."""
+    grammar: str | None = None
+    """The answer follows this grammar, in Lark's syntax or in GBNF."""
     max_tokens: int | None = None
     """The most tokens to generate; without it, up to the context limit. 0 only scores the prompt."""
     min_tokens: int = 0
@@ -93,6 +102,14 @@ class SamplingParams:
         settle("frequency_penalty", checks.number, -2, 2)
         settle("logit_bias", _biases)
         settle("bad_words", checks.texts)
+        settle("json_schema", checks.json_schema, optional=True)
+        settle("regex", checks.text, optional=True)
+        settle("choice", checks.texts, optional=True)
+        settle("grammar", checks.text, optional=True)
+        if len(given := [name for name in FORMATS if getattr(self, name) is not None]) > 1:
+            raise RequestError(given[1], f"cannot be combined with {given[0]}")
+        if self.choice == ():
+            raise RequestError("choice", "must have at least one string")
         settle("max_tokens", checks.integer, 0, optional=True)
         settle(
             "min_tokens", checks.integer, 0, checks.MAX_INT32 if self.max_tokens is None else self.max_tokens

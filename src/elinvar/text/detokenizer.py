@@ -2,7 +2,7 @@
 
 import codecs
 import copy
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Self
 
 from elinvar.text.tokenizer import Tokenizer
@@ -23,9 +23,11 @@ codecs.register_error(_REPLACE_EACH_BYTE, _replace_each_byte)
 class Detokenizer:
     """Continues `prompt`: the first token keeps its leading space if there is text before it."""
 
-    def __init__(self, tokenizer: Tokenizer, skip_special_tokens: bool, prompt: Sequence[int] = ()) -> None:
+    def __init__(self, tokenizer: Tokenizer, skip_special_tokens: bool, prompt: Sequence[int] = (), shown: Collection[int] = ()) -> None:
+        """`shown` are special tokens that are never skipped."""
         self._tokenizer = tokenizer
         self._skipped = tokenizer.special_ids if skip_special_tokens else frozenset()
+        self._shown = shown
         self._strip = tokenizer.strips_leading_space and not tokenizer.has_text(prompt)
         self._utf8 = codecs.getincrementaldecoder("utf-8")(
             "replace" if tokenizer.byte_level else _REPLACE_EACH_BYTE
@@ -38,7 +40,7 @@ class Detokenizer:
 
     def push(self, token: int) -> str:
         """The characters that this token completes."""
-        if token in self._skipped:
+        if token in self._skipped and token not in self._shown:
             return ""
         data = self._tokenizer.token_bytes(token)
         if self._strip and data:

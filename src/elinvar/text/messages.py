@@ -21,7 +21,7 @@ def normalize(messages: Sequence[Message]) -> list[dict[str, Any]]:
         role = "system" if message["role"] == "developer" else message["role"]
         given = {key: value for key, value in message.items() if value is not None}
         normalized.append(
-            given | {"role": role, "content": _text(message.get("content"), f"messages[{index}].content")}
+            given | {"role": role, "content": text_of(message.get("content"), f"messages[{index}].content")}
         )
     return normalized
 
@@ -45,7 +45,7 @@ def alternating(messages: Sequence[Message]) -> list[Message]:
     return list(turns)
 
 
-def _text(content: object, field: str) -> str:
+def text_of(content: object, field: str) -> str:
     if content is None or isinstance(content, str):
         return content or ""
     if not isinstance(content, list):
@@ -53,7 +53,7 @@ def _text(content: object, field: str) -> str:
     texts = []
     for part in content:
         match part:
-            case str(text) | {"type": "text", "text": str(text)}:
+            case str(text) | {"type": "text" | "input_text" | "output_text" | "reasoning_text" | "summary_text", "text": str(text)}:
                 texts.append(text)
             case {"type": str(kind)} if kind != "text":
                 raise RequestError(field, f"has a part of type {kind[:40]!r}; only text is supported")

@@ -29,7 +29,7 @@ class StopScanner:
             end, start, stop = min(matches)
             self._tail = ""
             return window[unsent : end if self._keep_stop else start], stop
-        held = min(_partial_match(window, stop) for stop in self._stops)
+        held = min(partial_match(window, stop) for stop in self._stops)
         self._tail = window[held:]
         return text if self._keep_stop else window[:held], None
 
@@ -39,7 +39,7 @@ class StopScanner:
         return "" if self._keep_stop else tail
 
 
-def _partial_match(window: str, stop: str) -> int:
+def partial_match(window: str, stop: str) -> int:
     """Where the longest unfinished occurrence starts, or the window's length if there is none."""
     at = window.find(stop[0], max(0, len(window) - len(stop) + 1))
     while at >= 0 and not stop.startswith(window[at:]):

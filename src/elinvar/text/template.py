@@ -15,6 +15,9 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from elinvar.checkpoint.folder import ModelFolder
 from elinvar.errors import RequestError, SetupError
 from elinvar.text.messages import Message, alternating, normalize, with_one_system
+from elinvar.text.reply import THINK, THINK_END
+from elinvar.text.tool_messages import for_template
+from elinvar.text.tools import Tool, native_format
 
 
 def read_template(folder: ModelFolder, name: str = "default") -> str | None:
@@ -52,6 +55,8 @@ def read_given_template(given: str) -> str:
 class ChatTemplate:
     def __init__(self, source: str, special_tokens: Mapping[str, str], date: datetime | None = None) -> None:
         """`date` is what the template is told that it is; by default the present."""
+        self.call_format = native_format(source)
+        self.thinks = THINK_END in source or THINK in source
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
         )
@@ -73,11 +78,12 @@ class ChatTemplate:
         messages: Sequence[Message],
         add_generation_prompt: bool = True,
         variables: Mapping[str, Any] | None = None,
+        tools: Sequence[Tool] = (),
     ) -> str:
         """Messages that the template refuses as they are get two more tries, in simpler forms."""
-        normalized = normalize(messages)
+        normalized = for_template(normalize(messages), self.call_format, tools)
         given = {
-            "tools": None,
+            "tools": [tool.described() for tool in tools] if tools and self.call_format else None,
             "documents": None,
             **(variables or {}),
             "add_generation_prompt": add_generation_prompt,

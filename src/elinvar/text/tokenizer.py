@@ -39,6 +39,8 @@ class Tokenizer:
         named = {role: self._inner.token_to_id(text) for role, text in self.special_tokens.items()}
         added = self._inner.get_added_tokens_decoder()
         self.special_ids = frozenset(token for token, entry in added.items() if entry.special)
+        # llguidance counts an added token in angle brackets as special, whatever its flag says.
+        self._controls = {entry.content: token for token, entry in added.items() if entry.special or re.fullmatch("<.*>", entry.content)}
         self.bos_id: int | None = named.get("bos_token")
         self.end_ids = frozenset(
             token for token in (*folder.end_ids(), named.get("eos_token")) if token is not None
@@ -76,6 +78,18 @@ class Tokenizer:
         """The vocabulary's own spelling, or None for an id that has no text."""
         piece: str | None = self._inner.id_to_token(token)
         return piece
+
+    @property
+    def size(self) -> int:
+        """One more than the largest id."""
+        return int(max(self._inner.get_vocab().values(), default=-1)) + 1
+
+    def control_id(self, text: str) -> int | None:
+        """The token for a marker, if it is one that a grammar cannot spell as text."""
+        return self._controls.get(text)
+
+    def to_json(self) -> str:
+        return str(self._inner.to_str())
 
     def token_bytes(self, token: int) -> bytes:
         if token not in self._bytes:

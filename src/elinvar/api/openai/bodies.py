@@ -5,6 +5,10 @@ from typing import Any, ClassVar
 import pydantic
 
 from elinvar.api.errors import ApiError
+from elinvar.api.bodies import Harmless, ModelBody
+from elinvar.api.chat import Chat
+from elinvar.api.formats import ANY_OBJECT, format_settings
+from elinvar.api.openai.tools import read_tools
 from elinvar.api.http import Body, Json
 from elinvar.api.service import Service
 from elinvar.errors import RequestError
@@ -12,14 +16,7 @@ from elinvar.sampling import checks
 from elinvar.sampling.params import SamplingParams
 
 
-class ModelBody(Body):
-    model: str | None = None
-
-    def check_model(self, service: Service) -> None:
-        if not service.serves(self.model):
-            raise ApiError(
-                404, f"model {str(self.model)[:200]!r} is not served here; {service.name!r} is", "model"
-            )
+_VLLM_FORMATS = {"json": "json_schema", "regex": "regex", "choice": "choice", "grammar": "grammar"}
 
 
 class StreamOptions(Body):
@@ -54,19 +51,7 @@ class _SameAsParams(Body):
 
 
 class GenerationBody(ModelBody, _SameAsParams):
-    model_config = pydantic.ConfigDict(extra="allow")
-
-    UNSUPPORTED: ClassVar[dict[str, tuple[object, ...]]] = {
-        "allowed_token_ids": (),
-        "guided_choice": (),
-        "guided_grammar": (),
-        "guided_json": (),
-        "guided_regex": (),
-        "logits_processors": ([],),
-        "response_format": ({"type": "text"},),
-        "structured_outputs": (),
-    }
-    """Fields that would change the answer, each with its harmless values besides null."""
+    UNSUPPORTED: ClassVar[Harmless] = {"allowed_token_ids": (), "logits_processors": ([],)}
 
     seed: Any = None
     max_tokens: Any = None
@@ -78,17 +63,31 @@ class GenerationBody(ModelBody, _SameAsParams):
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     return_token_ids: bool | None = None
+    response_format: Any = None
+    structured_outputs: Json | None = None
+
+    def format(self) -> tuple[str, Json]:
+        """The field that asks for a format, and the settings that it stands for."""
+        extra, structured = self.model_extra or {}, self.structured_outputs or {}
+        asked = {"response_format": format_settings("response_format", self.response_format)}
+        for wire, name in _VLLM_FORMATS.items():
+            for field, value in ((f"guided_{wire}", extra.get(f"guided_{wire}")), (f"structured_outputs.{wire}", structured.get(wire))):
+                asked[field] = {} if value is None else {name: value}
+        asked["structured_outputs.json_object"] = {"json_schema": ANY_OBJECT} if structured.get("json_object") else {}
+        if unknown := [key for key, value in structured.items() if value and key not in (*_VLLM_FORMATS, "json_object")]:
+            raise RequestError(f"structured_outputs.{unknown[0][:40]}", "is not supported")
+        if len(given := [(field, settings) for field, settings in asked.items() if settings]) > 1:
+            raise RequestError(given[1][0], f"cannot be combined with {given[0][0]}")
+        return given[0] if given else ("response_format", {})
 
     def sampling_params(self, service: Service, **settled: Any) -> SamplingParams:
-        for name, value in (self.model_extra or {}).items():
-            if name in self.UNSUPPORTED and value not in (None, *self.UNSUPPORTED[name]):
-                raise RequestError(name, "is not supported")
+        self.refuse_unsupported()
         if self.temperature is not None:
             checks.number("temperature", self.temperature, 0, 2)
         given = {name: getattr(self, name) for name in _SameAsParams.model_fields}
         given |= {"seed": None if self.seed == -1 else self.seed, "logit_bias": self._biases()}
         return service.params(
-            **given | settled, beam_width=self.beam_width or (self.n if self.use_beam_search else None)
+            **given | settled | self.format()[1], beam_width=self.beam_width or (self.n if self.use_beam_search else None)
         )
 
     def truncated(self, service: Service, prompt: list[int]) -> list[int]:
@@ -116,25 +115,38 @@ class CompletionBody(GenerationBody):
 
 class ChatPrompt(Body):
     add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    add_special_tokens: bool | None = None
     chat_template_kwargs: Json | None = None
+    reasoning_effort: str | None = None
+    tools: list[Json] | None = None
+    tool_choice: Any = None
+    parallel_tool_calls: bool | None = None
 
-    def render(self, service: Service, messages: list[Json]) -> str:
-        return service.resolver.render(
-            messages, self.add_generation_prompt is not False, self.chat_template_kwargs
+    def chat(self, messages: list[Json]) -> Chat:
+        return Chat(
+            messages,
+            read_tools(self.tools, self.tool_choice, self.parallel_tool_calls),
+            effort_variables(self.reasoning_effort) | (self.chat_template_kwargs or {}),
+            self.add_generation_prompt is not False,
+            bool(self.continue_final_message),
+            bool(self.add_special_tokens),
         )
+
+
+def effort_variables(effort: str | None) -> Json:
+    return {} if effort is None else {"reasoning_effort": effort, "enable_thinking": effort != "none"}
 
 
 class ChatBody(GenerationBody, ChatPrompt):
     UNSUPPORTED = GenerationBody.UNSUPPORTED | {
         "audio": (),
         "chat_template": (),
-        "continue_final_message": (False,),
         "documents": ([],),
         "echo": (False,),
         "functions": ([],),
         "modalities": (["text"],),
-        "tool_choice": ("none", "auto"),
-        "tools": ([],),
+        "web_search_options": (),
     }
 
     messages: list[Json]
@@ -146,7 +158,6 @@ class ChatBody(GenerationBody, ChatPrompt):
 class TokenizeBody(ModelBody, ChatPrompt):
     prompt: str | None = None
     messages: list[Json] | None = None
-    add_special_tokens: bool | None = None
     return_token_strs: bool | None = None
 
 

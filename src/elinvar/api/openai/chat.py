@@ -1,10 +1,14 @@
 """POST /v1/chat/completions"""
 
 import asyncio
+from functools import partial
 
 from starlette.requests import Request
 from starlette.responses import Response
 
+from elinvar.api.chat import Turn
+from elinvar.api.formats import format_named
+from elinvar.text.reply import Piece, ReplyParser
 from elinvar.api.http import Json, read_body
 from elinvar.api.openai.bodies import ChatBody
 from elinvar.api.openai.replies import Reply, token_text
@@ -14,7 +18,7 @@ from elinvar.engine.events import Logprob
 from elinvar.engine.outputs import CompletionOutput
 from elinvar.errors import RequestError
 from elinvar.sampling import checks
-from elinvar.sampling.params import MAX_ALTERNATIVES
+from elinvar.sampling.params import MAX_ALTERNATIVES, SamplingParams
 from elinvar.text.tokenizer import Tokenizer
 
 
@@ -25,13 +29,14 @@ async def chat(service: Service, http: Request) -> Response:
 
 
 def prepare_chat(service: Service, body: ChatBody) -> Reply:
-    request = _resolve(service, body)
-    writers = [_MessageWriter(service.resolver.tokenizer, bool(body.stream)) for _ in range(request.params.n)]
+    with format_named(body.format()[0]):
+        turn = body.chat(body.messages).resolve(service, _params(service, body), partial(body.truncated, service))
+    writers = [_MessageWriter(service.resolver.tokenizer, turn, bool(body.stream)) for _ in range(turn.request.params.n)]
     kind = "chat.completion.chunk" if body.stream else "chat.completion"
-    return Reply(service, body, [request], "chatcmpl", kind, writers)
+    return Reply(service, body, [turn.request], "chatcmpl", kind, writers)
 
 
-def _resolve(service: Service, body: ChatBody) -> events.Request:
+def _params(service: Service, body: ChatBody) -> SamplingParams:
     limit = "max_tokens" if body.max_completion_tokens is None else "max_completion_tokens"
     max_tokens = getattr(body, limit)
     if max_tokens is not None:
@@ -39,23 +44,43 @@ def _resolve(service: Service, body: ChatBody) -> events.Request:
     alternatives = checks.integer("top_logprobs", body.top_logprobs or 0, 0, MAX_ALTERNATIVES)
     if alternatives and not body.logprobs:
         raise RequestError("top_logprobs", "needs logprobs to be true")
-    params = body.sampling_params(
-        service, max_tokens=max_tokens, logprobs=alternatives if body.logprobs else None
-    )
-    prompt = service.encode(body.render(service, body.messages), "messages", bool(body.add_special_tokens))
-    return service.request(body.truncated(service, prompt), params, "messages")
+    return body.sampling_params(service, max_tokens=max_tokens, logprobs=alternatives if body.logprobs else None)
 
 
 class _MessageWriter:
-    def __init__(self, tokenizer: Tokenizer, streamed: bool) -> None:
+    def __init__(self, tokenizer: Tokenizer, turn: Turn, streamed: bool) -> None:
         self._tokenizer = tokenizer
-        self._field = "delta" if streamed else "message"
-        self._opening = {"role": "assistant"}
+        self._turn = turn
+        self._streamed = streamed
+        self._parser = ReplyParser(turn.form)
+        self._opening: Json = {"role": "assistant"}
+        self._calls = 0
 
     def write(self, part: CompletionOutput, prompt_logprobs: list[Logprob] | None) -> Json:
-        opening, self._opening = self._opening, {}
+        message, self._opening = self._opening | {"content": ""}, {}
+        for piece in self._parser.push(part.text, part.finish_reason is not None):
+            if piece.kind in ("call", "arguments"):
+                self._add_to_calls(message.setdefault("tool_calls", []), piece, part.seed)
+            else:
+                field = "content" if piece.kind == "text" else "reasoning_content"
+                message[field] = message.get(field, "") + piece.text
+        if "tool_calls" in message:
+            message["content"] = message["content"] or None
         logprobs = part.logprobs and {"content": [self._with_alternatives(score) for score in part.logprobs]}
-        return {self._field: opening | {"content": part.text}, "logprobs": logprobs}
+        choice = {"delta" if self._streamed else "message": message, "logprobs": logprobs}
+        return choice | {"finish_reason": "tool_calls"} if self._calls and part.finish_reason == "stop" else choice
+
+    def _add_to_calls(self, calls: list[Json], piece: Piece, seed: int) -> None:
+        if piece.kind == "call":
+            function = {"name": piece.text, "arguments": ""}
+            calls.append({"id": self._turn.call_id(seed, self._calls), "type": "function", "function": function})
+            self._calls += 1
+        elif calls:
+            calls[-1]["function"]["arguments"] += piece.text
+        else:
+            calls.append({"function": {"arguments": piece.text}})
+        if self._streamed:
+            calls[-1]["index"] = self._calls - 1
 
     def _with_alternatives(self, score: Logprob) -> Json:
         return self._entry(score.token_id, score.logprob) | {

@@ -6,6 +6,7 @@ from typing import Any
 from starlette.requests import Request
 from starlette.responses import Response
 
+from elinvar.api.formats import format_named
 from elinvar.api.http import Json, read_body
 from elinvar.api.openai.bodies import CompletionBody
 from elinvar.api.openai.replies import Reply, token_text
@@ -28,7 +29,8 @@ async def complete(service: Service, http: Request) -> Response:
 
 
 def prepare_completion(service: Service, body: CompletionBody) -> Reply:
-    requests, echoes = _resolve(service, body)
+    with format_named(body.format()[0]):
+        requests, echoes = _resolve(service, body)
     tokenizer = service.resolver.tokenizer
     writers = [
         _TextWriter(tokenizer, request, echo)

@@ -107,7 +107,8 @@ class Reply:
     def _choice(self, position: int, output: RequestOutput, part: CompletionOutput) -> Json:
         index = position * len(output.outputs) + part.index
         choice = {"index": index} | self._writers[index].write(part, output.prompt_logprobs)
-        choice |= {"finish_reason": part.finish_reason, "stop_reason": part.stop_reason, "seed": part.seed}
+        choice.setdefault("finish_reason", part.finish_reason)
+        choice |= {"stop_reason": part.stop_reason, "seed": part.seed}
         if self._body.return_token_ids:
             choice["token_ids"] = part.token_ids
         if index not in self._begun:

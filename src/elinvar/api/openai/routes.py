@@ -1,13 +1,17 @@
 """The table of routes, and the small ones: models and tokenizing."""
 
 import asyncio
+from functools import partial
 
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from elinvar.api.errors import ApiError
 from elinvar.api.http import Json, json_response, read_body, routes
-from elinvar.api.openai.bodies import DetokenizeBody, ModelBody, TokenizeBody
+from elinvar.api.bodies import ModelBody
+from elinvar.api.openai.responses import respond
+from elinvar.api.openai.bodies import DetokenizeBody, TokenizeBody
 from elinvar.api.openai.chat import chat
 from elinvar.api.openai.completions import complete
 from elinvar.api.openai.replies import render_error
@@ -16,16 +20,30 @@ from elinvar.errors import RequestError
 from elinvar.sampling import checks
 from elinvar.text.detokenizer import decode
 
+_REFUSED = {
+    ("POST", "/v1/embeddings"): "embeddings",
+    ("POST", "/v1/audio/{rest:path}"): "audio models",
+    ("POST", "/v1/images/{rest:path}"): "image models",
+    ("POST", "/v1/load_lora_adapter"): "LoRA adapters",
+    **{(method, "/v1/responses/{rest:path}"): "stored responses" for method in ("GET", "DELETE")},
+}
+
 
 def openai_routes(service: Service) -> list[Route]:
     table = [
         ("POST", "/v1/completions", complete),
         ("POST", "/v1/chat/completions", chat),
+        ("POST", "/v1/responses", respond),
+        *((method, path, partial(_refuse, feature)) for (method, path), feature in _REFUSED.items()),
         ("GET", "/v1/models", _list_models),
         ("GET", "/v1/models/{model:path}", _get_model),
         ("POST", "/detokenize", _detokenize),
     ]
     return routes(service, table, render_error)
+
+
+async def _refuse(feature: str, service: Service, http: Request) -> Response:
+    raise ApiError(400, f"{feature} are not supported")
 
 
 async def _list_models(service: Service, http: Request) -> Response:
@@ -52,7 +70,7 @@ async def tokenize(service: Service, http: Request) -> Response:
 def _tokens_of(service: Service, body: TokenizeBody) -> Json:
     tokenizer = service.resolver.tokenizer
     if body.messages is not None:
-        ids = service.encode(body.render(service, body.messages), "messages", bool(body.add_special_tokens))
+        ids = body.chat(body.messages).encode(service)
     elif body.prompt is not None:
         ids = (
             service.encode(body.prompt, "prompt", body.add_special_tokens is not False) if body.prompt else []

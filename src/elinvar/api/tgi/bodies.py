@@ -5,6 +5,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from elinvar.api.errors import renamed_fields
+from elinvar.api.formats import format_named, format_settings
 from elinvar.api.http import Body
 from elinvar.api.service import Service
 from elinvar.engine.events import Request
@@ -61,7 +62,7 @@ class GenerateBody(Body):
 
     def resolve(self, service: Service, streamed: bool) -> Request:
         given = self.settings
-        for name in ("watermark", "grammar", "adapter_id"):
+        for name in ("watermark", "adapter_id"):
             if getattr(given, name):
                 raise RequestError(name, "is not supported")
         if streamed and (given.decoder_input_details or given.best_of not in (None, 1)):
@@ -70,7 +71,7 @@ class GenerateBody(Body):
             )
         if given.max_new_tokens is not None:
             checks.integer("max_new_tokens", given.max_new_tokens, 1)
-        with renamed_fields(_FIELDS):
+        with renamed_fields(_FIELDS), format_named("grammar"):
             params = service.params(
                 temperature=given.temperature if given.samples else 0,
                 top_k=given.top_k,
@@ -87,8 +88,9 @@ class GenerateBody(Body):
                 prompt_logprobs=0 if given.decoder_input_details else None,
                 allow_empty=given.allow_empty,
                 cache_salt=given.cache_salt,
+                **format_settings("grammar", given.grammar),
             )
-        request = service.request(given.encode(service, self.inputs), params, "inputs")
+            request = service.request(given.encode(service, self.inputs), params, "inputs")
         limit, length = service.resolver.info.max_model_len, len(request.prompt)
         if length + (given.max_new_tokens or 0) > limit:
             raise RequestError(

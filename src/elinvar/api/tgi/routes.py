@@ -63,7 +63,7 @@ async def tokenize(service: Service, http: Request) -> Response:
 
 async def _chat_tokenize(service: Service, http: Request) -> Response:
     body = await read_body(service, http, ChatBody)
-    text = await asyncio.to_thread(body.render, service, body.messages)
+    text = await asyncio.to_thread(body.chat(body.messages).render, service)
     return json_response(
         {"tokenize_response": await asyncio.to_thread(_spans, service, text, False), "templated_text": text}
     )

@@ -7,6 +7,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from elinvar.api.errors import renamed_fields
+from elinvar.api.formats import ANY_OBJECT, format_named
 from elinvar.api.service import Service
 from elinvar.api.triton.models import UNSUPPORTED, Model
 from elinvar.api.triton.tensors import DTYPES, Tensor, datatype_of
@@ -15,6 +16,7 @@ from elinvar.errors import RequestError
 from elinvar.sampling import checks
 
 _MAX_BIAS = 100
+_GUIDES = {"json_schema": "json_schema", "regex": "regex", "ebnf_grammar": "grammar"}
 
 
 class Inputs:
@@ -61,7 +63,7 @@ class Inputs:
             if spec.required and (spec.meaning or name) not in self._tensors:
                 raise RequestError(name, "is required")
         service.check_batch("text_input" if self.model.takes_text else "input_ids", self.rows, 1)
-        with renamed_fields(self._wire_names):
+        with renamed_fields(self._wire_names), format_named("guided_decoding_guide"):
             return [self._request(service, row, logprobs) for row in range(self.rows)]
 
     def _request(self, service: Service, row: int, logprobs: bool) -> Request:
@@ -93,6 +95,7 @@ class Inputs:
             logprobs=0 if logprobs else None,
             allow_empty=value("allow_empty"),
             cache_salt=value("cache_salt") or None,
+            **_guide(value("guided_decoding_guide_type", ""), value("guided_decoding_guide", "")),
         )
         if self.model.takes_text:
             request = service.request(service.encode(value("text_input"), "text_input"), params, "text_input")
@@ -134,3 +137,11 @@ class Inputs:
         service.limits.check("max_stop_strings", name, len(words))
         service.limits.check("max_stop_chars", name, max(map(len, words), default=0))
         return words
+
+
+def _guide(kind: str, guide: str) -> dict[str, Any]:
+    if kind in _GUIDES:
+        return {_GUIDES[kind]: guide}
+    if kind != "json" and (kind or guide):
+        raise RequestError("guided_decoding_guide_type", f"must be json, {', '.join(_GUIDES)}")
+    return {"json_schema": ANY_OBJECT} if kind else {}

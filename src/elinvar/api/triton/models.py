@@ -71,6 +71,7 @@ _COMMON_INPUTS = {
     "seed": Spec("UINT64"),
     "random_seed": Spec("UINT64", meaning="seed"),
     "min_length": Spec("INT32", meaning="min_tokens"),
+    **dict.fromkeys(["guided_decoding_guide_type", "guided_decoding_guide"], Spec("BYTES")),
     "cache_salt": Spec("BYTES"),
 }
 _TEXT_INPUTS = {
@@ -119,7 +120,6 @@ UNSUPPORTED = {
     **dict.fromkeys(["no_repeat_ngram_size", "prompt_vocab_size", "early_stopping"], 0),
     "runtime_top_p_decay": 1,
     **dict.fromkeys(["lora_task_id", "lora_weights", "lora_config", "prompt_embedding_table"], None),
-    **dict.fromkeys(["guided_decoding_guide", "guided_decoding_guide_type"], ""),
     **dict.fromkeys(
         ["decoder_text_input", "decoder_input_ids", "encoder_input_features", "image_input"], None
     ),

@@ -1,0 +1,102 @@
+"""Structured output. A random model tries everything that a grammar allows."""
+
+import json
+import re
+import threading
+from typing import Literal
+
+import jsonschema
+import pydantic
+import pytest
+
+from elinvar import LLM, RequestError, SamplingParams
+from elinvar.sampling import matcher
+from tests.support import tiny
+
+
+class Part(pydantic.BaseModel, extra="forbid"):
+    name: str = pydantic.Field(max_length=5)
+    kind: Literal["wheel", "spring"]
+    count: int = pydantic.Field(ge=-5, le=300)
+    inner: "Part | None" = None
+
+
+def samples(llm, **settings):
+    return llm.generate("one", SamplingParams(**{"seed": 0, "n": 12, "max_tokens": 300} | settings))[0].outputs
+
+
+@pytest.mark.parametrize(
+    "more",
+    [{}, {"stop": ['"', "e"]}, {"stop_token_ids": list(range(3, 200))}, {"ignore_eos": True}, {"min_tokens": 250}, {"beam_width": 3, "n": 3}],
+)
+def test_output_that_stops_is_valid(tiny_llm, more):
+    stopped = [sample for sample in samples(tiny_llm, json_schema=Part, **more) if sample.finish_reason != "length"]
+    assert len(stopped) >= 3
+    for sample in stopped:
+        jsonschema.validate(json.loads(sample.text), Part.model_json_schema())
+
+
+@pytest.mark.parametrize(
+    ("settings", "pattern"),
+    [
+        ({"regex": r"[0-9]{2}-(é|日)+/"}, r"[0-9]{2}-(é|日)+/"),
+        ({"choice": ["a.", 'a."\\', "<|end|>"]}, r'a\.("\\)?|<\|end\|>'),
+        ({"grammar": 'start: "(" start* ")"'}, r"\([()]*\)"),
+        ({"grammar": 'root ::= "x" [0-9] | "y"'}, r"x\d|y"),
+        ({"regex": "a{0}", "allow_empty": False}, ""),
+    ],
+)
+def test_other_formats(tiny_llm, settings, pattern):
+    stopped = [sample.text for sample in samples(tiny_llm, **settings) if sample.finish_reason != "length"]
+    assert stopped and all(re.fullmatch(pattern, text) for text in stopped)
+
+
+def test_a_format_that_is_completed_by_the_last_allowed_token_has_stopped(tiny_llm):
+    assert {(sample.finish_reason, sample.stop_reason) for sample in samples(tiny_llm, choice=["x", "y"], max_tokens=1)} == {("stop", None)}
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"json_schema": {"type": "nope"}}, "json_schema.*Invalid type: nope"),
+        ({"json_schema": {"not": {"type": "string"}, "x-guidance": {"lenient": True}}}, "not supported.*not"),
+        ({"json_schema": {"$ref": "#/$defs/absent"}}, "absent"),
+        ({"json_schema": {"type": "integer", "minimum": 3, "maximum": 2}}, "minimum"),
+        ({"json_schema": "{"}, "not valid JSON"),
+        ({"json_schema": [1]}, "must be a JSON schema"),
+        ({"regex": "(?=a)"}, "regex is invalid"),
+        ({"grammar": "start: absent"}, "grammar is invalid"),
+        ({"choice": []}, "at least one"),
+        ({"regex": "a", "choice": ["a"]}, "choice cannot be combined with regex"),
+    ],
+)
+def test_bad_formats_say_why(tiny_llm, settings, message):
+    with pytest.raises(RequestError, match=message):
+        samples(tiny_llm, **settings)
+
+
+def test_a_matcher_in_error_is_not_a_stop(tiny_model, monkeypatch):
+    monkeypatch.setattr(matcher, "LIMITS", type(matcher.LIMITS)(max_lexer_states=12))
+    for sample in samples(LLM(tiny_model), regex="[a-c]{60}"):
+        assert sample.finish_reason == "error" and "the grammar failed" in sample.stop_reason
+
+
+def test_streams_go_on_while_a_grammar_compiles(tiny_model, monkeypatch):
+    gate, compile_now = threading.Event(), matcher.Matchers._compile
+    monkeypatch.setattr(matcher.Matchers, "_compile", lambda self, source: gate.wait(60) and compile_now(self, source))
+    llm = LLM(tiny_model)
+    engine, params = llm._engine, [SamplingParams(regex="ab"), SamplingParams(regex="cd"), SamplingParams(max_tokens=9, ignore_eos=True)]
+    for request_id, request in enumerate(llm._resolver.completions(["one"] * 3, params)):
+        engine.add(request_id, request)
+    assert [request_id for _ in range(12) for request_id, _ in engine.step()] == [2] * 9
+    assert [event.finish_reason for _, event in engine.cancel(1)] == ["cancelled"]
+    gate.set()
+    text = ""
+    while engine.busy:
+        text += "".join(event.text for _, event in engine.step())
+    assert text == "ab"
+
+
+def test_a_model_without_an_end_token(tmp_path):
+    tiny.edit_json(tiny.write_model(tmp_path, eos_token_id=None) / "tokenizer_config.json", eos_token=None)
+    assert {sample.text for sample in samples(LLM(tmp_path), choice=["x", "y"])} == {"x", "y"}
