@@ -13,7 +13,7 @@ import torch
 import transformers
 
 from elinvar.backend.base import BLOCK_SIZE, CacheShape, KvDtype, Quantization, Span
-from elinvar.backend.cpu import CpuBackend
+from elinvar.backend.devices import Device, open_backend
 from elinvar.checkpoint.locate import locate
 from elinvar.model.loader import load_model
 from elinvar.text.tokenizer import Tokenizer
@@ -46,16 +46,20 @@ def compare(reference: torch.Tensor, logits: torch.Tensor, tokens: list[int]) ->
 
 
 def elinvar_logits(
-    model: str, tokens: list[int], quantization: Quantization = "none", kv_dtype: KvDtype = "f16"
+    model: str,
+    tokens: list[int],
+    quantization: Quantization = "none",
+    kv_dtype: KvDtype = "f16",
+    device: Device = "cpu",
 ) -> tuple[torch.Tensor, int]:
     """Also returns the bytes of the packed matrices."""
-    backend = CpuBackend()
+    backend = open_backend(device, None)
     loaded = load_model(locate(model), backend, quantization, lambda fraction: None, context=len(tokens))
     config, blocks = loaded.decoder.config, len(tokens) // BLOCK_SIZE + 1
     shape = CacheShape(kv_dtype, config.layers, config.kv_heads, config.head_dim)
     program = backend.compile(loaded.decoder.forward, shape, blocks)
-    program.run([Span(tokens, 0, len(tokens), list(range(blocks)))])
-    size = sum(matrix.data.size for matrix in loaded.weights.matrices.values())
+    program.step([Span(tokens, 0, len(tokens), list(range(blocks)))])
+    size = sum(matrix.data.size for matrix in loaded.weights.matrices.values() if device == "cpu")
     return torch.from_numpy(np.array(program.logits())), size
 
 

@@ -32,7 +32,7 @@ def seconds(program: Program, spans: list[Span]) -> float:
     times: list[float] = []
     while len(times) < 5 or sum(times) < 0.4:
         started = time.perf_counter()
-        program.run(spans)
+        program.step(spans, ())
         times.append(time.perf_counter() - started)
     return statistics.median(times)
 

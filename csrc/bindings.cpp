@@ -164,6 +164,10 @@ NB_MODULE(_kernels, module) {
       "arithmetic_digest",
       [](const std::string& set, int rounds) { return arithmetic_digest(Device(set, 1).kernels, rounds); },
       nb::call_guard<WithoutGil>());
+  module.def("noise_key", [](uint64_t seed, int position) {
+    const NoiseKey key = noise_key(seed, position);
+    return std::pair(key.first, key.second);
+  });
   module.def("matrix_bytes", [](WeightFormat format, int outputs, int inputs) {
     require(is_dimension(outputs) && is_dimension(inputs), "a matrix's sizes must be from 1 to 2^24");
     return matrix_bytes({nullptr, format, outputs, inputs});

@@ -17,12 +17,6 @@ uint64_t scramble(uint64_t x) {
   return x ^ x >> 31;
 }
 
-NoiseKey noise_key(uint64_t seed, int position) {
-  constexpr uint64_t kGolden = 0x9e3779b97f4a7c15;
-  const uint64_t key = scramble(scramble(seed + kGolden) + kGolden * static_cast<uint64_t>(position));
-  return {static_cast<uint32_t>(key), static_cast<uint32_t>(key >> 32)};
-}
-
 // Probability mass in fixed point, where sums are exact and so have no order.
 int64_t mass_of(float weight) { return static_cast<int64_t>(weight * 0x1p38f); }
 
@@ -77,7 +71,8 @@ class Sampler {
     for (size_t i = 0; i < draw.biased.size(); ++i) scores_[draw.biased[i]] += draw.biases[i];
     for (int first = 0; !draw.allowed.empty() && first < count_; first += 8) {
       const int bits = draw.allowed[first / 8];
-      for (int i = 0; bits != 0xff && i < 8; ++i) scores_[first + i] = bits >> i & 1 ? scores_[first + i] : kMasked;
+      for (int i = 0; bits != 0xff && i < 8; ++i)
+        scores_[first + i] = bits >> i & 1 ? scores_[first + i] : kMasked;
     }
   }
 
@@ -183,7 +178,8 @@ void check(const Draw& draw, const Rows& logits) {
   require(draw.token < logits.width && std::ranges::all_of(draw.repeated, is_token) &&
               std::ranges::all_of(draw.biased, is_token),
           "a token id is outside the vocabulary");
-  require(draw.allowed.empty() || draw.allowed.size() * 8 >= static_cast<size_t>(logits.width), "the mask needs a bit for each token");
+  require(draw.allowed.empty() || draw.allowed.size() * 8 >= static_cast<size_t>(logits.width),
+          "the mask needs a bit for each token");
   require(draw.biased.size() == draw.biases.size(), "each biased token needs one bias");
   require(std::isfinite(draw.temperature) && draw.temperature >= 0,
           "the temperature must be finite, and not negative");
@@ -191,6 +187,12 @@ void check(const Draw& draw, const Rows& logits) {
 }
 
 }  // namespace
+
+NoiseKey noise_key(uint64_t seed, int position) {
+  constexpr uint64_t kGolden = 0x9e3779b97f4a7c15;
+  const uint64_t key = scramble(scramble(seed + kGolden) + kGolden * static_cast<uint64_t>(position));
+  return {static_cast<uint32_t>(key), static_cast<uint32_t>(key >> 32)};
+}
 
 std::vector<Choice> sample_rows(Device& device, const Rows& logits, std::span<const Draw> draws) {
   std::vector<Choice> choices(draws.size());

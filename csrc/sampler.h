@@ -30,6 +30,8 @@ struct Choice {
   std::vector<std::pair<int, float>> alternatives = {};
 };
 
+NoiseKey noise_key(uint64_t seed, int position);
+
 std::vector<Choice> sample_rows(Device& device, const Rows& logits, std::span<const Draw> draws);
 
 }  // namespace elinvar

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import random
 import signal
 import socket
@@ -139,6 +140,18 @@ def test_the_sync_front_runs_shards_too(tiny_model, tiny_llm, cluster):
     llm = LLM(tiny_model, pipeline_parallel_size=2, threads=1, ray_address=cluster.address)
     params = SamplingParams(seed=0, max_tokens=9, prompt_logprobs=1)
     assert llm.generate([5] * 200, params) == tiny_llm.generate([5] * 200, params)
+
+
+def test_the_gpu_back_end_splits_over_the_same_collective(tmp_path, cluster):
+    model, params = (
+        tiny.write_model(tmp_path, num_hidden_layers=1),
+        SamplingParams(seed=0, max_tokens=3, logprobs=1),
+    )
+    if os.environ.get("TRITON_INTERPRET") != "1":
+        pytest.skip("this cluster has no GPUs")
+    options = {"device": "cuda", "threads": 1, "kv_cache_tokens": 64}
+    split = LLM(model, **options, tensor_parallel_size=2, ray_address=cluster.address, worker_timeout=60)
+    assert split.generate("one two", params) == LLM(model, **options).generate("one two", params)
 
 
 def test_a_cluster_that_is_too_small_or_absent_is_a_message(tiny_model, cluster):

@@ -47,14 +47,14 @@ def test_beams_equal_transformers(pair, prompt, width, penalty, least):
 @pytest.mark.parametrize("caching", [True, False])
 def test_beams_share_their_blocks_and_compute_one_token_each_a_round(tiny_model, caching):
     llm = LLM(tiny_model, enable_prefix_caching=caching)
-    run, computed, used = llm._engine.program.run, [], []
+    run, computed, used = llm._engine.program.step, [], []
 
-    def counting(spans):
+    def counting(spans, draws):
         computed.extend(len(span.tokens) for span in spans)
         used.append(llm._engine.stats.used_blocks)
-        return run(spans)
+        return run(spans, draws)
 
-    llm._engine.program.run = counting
+    llm._engine.program.step = counting
     llm.generate([5] * 320, SamplingParams(beam_width=4, max_tokens=40, ignore_eos=True))
     assert sum(computed) == 320 + 4 * 39
     assert max(used) <= 10 + 4 * 2 and llm._engine.stats.used_blocks == 0

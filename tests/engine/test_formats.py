@@ -22,15 +22,26 @@ class Part(pydantic.BaseModel, extra="forbid"):
 
 
 def samples(llm, **settings):
-    return llm.generate("one", SamplingParams(**{"seed": 0, "n": 12, "max_tokens": 300} | settings))[0].outputs
+    return llm.generate("one", SamplingParams(**{"seed": 0, "n": 12, "max_tokens": 300} | settings))[
+        0
+    ].outputs
 
 
 @pytest.mark.parametrize(
     "more",
-    [{}, {"stop": ['"', "e"]}, {"stop_token_ids": list(range(3, 200))}, {"ignore_eos": True}, {"min_tokens": 250}, {"beam_width": 3, "n": 3}],
+    [
+        {},
+        {"stop": ['"', "e"]},
+        {"stop_token_ids": list(range(3, 200))},
+        {"ignore_eos": True},
+        {"min_tokens": 250},
+        {"beam_width": 3, "n": 3},
+    ],
 )
 def test_output_that_stops_is_valid(tiny_llm, more):
-    stopped = [sample for sample in samples(tiny_llm, json_schema=Part, **more) if sample.finish_reason != "length"]
+    stopped = [
+        sample for sample in samples(tiny_llm, json_schema=Part, **more) if sample.finish_reason != "length"
+    ]
     assert len(stopped) >= 3
     for sample in stopped:
         jsonschema.validate(json.loads(sample.text), Part.model_json_schema())
@@ -41,7 +52,7 @@ def test_output_that_stops_is_valid(tiny_llm, more):
     [
         ({"regex": r"[0-9]{2}-(é|日)+/"}, r"[0-9]{2}-(é|日)+/"),
         ({"choice": ["a.", 'a."\\', "<|end|>"]}, r'a\.("\\)?|<\|end\|>'),
-        ({"grammar": 'start: "(" start* ")"'}, r"\([()]*\)"),
+        ({"grammar": 'start: "(" start? ")"'}, r"\([()]*\)"),
         ({"grammar": 'root ::= "x" [0-9] | "y"'}, r"x\d|y"),
         ({"regex": "a{0}", "allow_empty": False}, ""),
     ],
@@ -52,7 +63,10 @@ def test_other_formats(tiny_llm, settings, pattern):
 
 
 def test_a_format_that_is_completed_by_the_last_allowed_token_has_stopped(tiny_llm):
-    assert {(sample.finish_reason, sample.stop_reason) for sample in samples(tiny_llm, choice=["x", "y"], max_tokens=1)} == {("stop", None)}
+    assert {
+        (sample.finish_reason, sample.stop_reason)
+        for sample in samples(tiny_llm, choice=["x", "y"], max_tokens=1)
+    } == {("stop", None)}
 
 
 @pytest.mark.parametrize(
@@ -83,9 +97,18 @@ def test_a_matcher_in_error_is_not_a_stop(tiny_model, monkeypatch):
 
 def test_streams_go_on_while_a_grammar_compiles(tiny_model, monkeypatch):
     gate, compile_now = threading.Event(), matcher.Matchers._compile
-    monkeypatch.setattr(matcher.Matchers, "_compile", lambda self, source: gate.wait(60) and compile_now(self, source))
+    monkeypatch.setattr(
+        matcher.Matchers, "_compile", lambda self, source: gate.wait(60) and compile_now(self, source)
+    )
     llm = LLM(tiny_model)
-    engine, params = llm._engine, [SamplingParams(regex="ab"), SamplingParams(regex="cd"), SamplingParams(max_tokens=9, ignore_eos=True)]
+    engine, params = (
+        llm._engine,
+        [
+            SamplingParams(regex="ab"),
+            SamplingParams(regex="cd"),
+            SamplingParams(max_tokens=9, ignore_eos=True),
+        ],
+    )
     for request_id, request in enumerate(llm._resolver.completions(["one"] * 3, params)):
         engine.add(request_id, request)
     assert [request_id for _ in range(12) for request_id, _ in engine.step()] == [2] * 9

@@ -39,7 +39,12 @@ def random_params(rng):
     }
     chosen = {name: rng.choice(values) for name, values in options.items() if rng.random() < 0.3}
     if rng.random() < 0.2:
-        chosen |= rng.choice([{"regex": "(the|one|[a-z] )+[.]"}, {"json_schema": {"type": "array", "items": {"enum": [1, 22]}}}])
+        chosen |= rng.choice(
+            [
+                {"regex": "(the|one|[a-z] )+[.]"},
+                {"json_schema": {"type": "array", "items": {"enum": [1, 22]}}},
+            ]
+        )
     if rng.random() < 0.15:
         chosen |= {"beam_width": 3, "n": 1, "length_penalty": rng.choice([0, 1.5])}
     return SamplingParams(seed=rng.getrandbits(64), max_tokens=rng.randint(3, 90), logprobs=2, **chosen)

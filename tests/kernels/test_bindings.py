@@ -68,7 +68,7 @@ def test_python_and_the_kernels_agree_on_the_block_size():
 )
 def test_bad_spans(span, message):
     with pytest.raises(ValueError, match=message):
-        with_logits([0.0], [0.0]).run([span])
+        with_logits([0.0], [0.0]).step([span])
 
 
 @pytest.mark.parametrize(
@@ -162,7 +162,7 @@ def test_a_program_keeps_its_weights_and_takes_callers_in_turn():
     del program.cache
     gc.collect()
     span = Span(list(range(64)), 0, 64, [0, 1])
-    threads = [threading.Thread(target=lambda: [program.run([span]) for _ in range(200)]) for _ in range(3)]
+    threads = [threading.Thread(target=lambda: [program.step([span]) for _ in range(200)]) for _ in range(3)]
     for thread in threads:
         thread.start()
     for thread in threads:

@@ -106,8 +106,16 @@ def configure(**changes):
         ("tokenizer.json", cut, "tokenizer.json is not a valid tokenizer"),
         ("config.json", cut, "config.json is not valid JSON"),
         ("config.json", lambda path: path.unlink(), "has no config.json"),
-        ("config.json", lambda path: path.rename(path.with_name("adapter_config.json")), "LoRA adapter; merge"),
-        ("model.safetensors", lambda path: path.rename(path.with_name("model-1-of-2.safetensors")), "index.json is missing"),
+        (
+            "config.json",
+            lambda path: path.rename(path.with_name("adapter_config.json")),
+            "LoRA adapter; merge",
+        ),
+        (
+            "model.safetensors",
+            lambda path: path.rename(path.with_name("model-1-of-2.safetensors")),
+            "index.json is missing",
+        ),
         ("model.safetensors.index.json", configure(weight_map={"a": "../b"}), "outside the folder"),
         ("tokenizer.json", lambda path: path.unlink(), "has no tokenizer.json.*--tokenizer"),
         ("config.json", configure(model_type="mamba"), "'mamba'"),
@@ -140,6 +148,10 @@ def test_the_template_and_its_date_can_be_given(tiny_model, tiny_llm, tmp_path):
     for given in (template, str(tmp_path / "mine.jinja")):
         llm = LLM(tiny_model, chat_template=given, template_date="2025-01-31")
         assert llm.chat(HELLO, PARAMS)[0].prompt_token_ids == expected
-    for options, message in (({"chat_template": "absent.jinja"}, "neither"), ({"chat_template": "{% if"}, "line 1"), ({"template_date": "soon"}, "a date")):
+    for options, message in (
+        ({"chat_template": "absent.jinja"}, "neither"),
+        ({"chat_template": "{% if"}, "line 1"),
+        ({"template_date": "soon"}, "a date"),
+    ):
         with pytest.raises(SetupError, match=message):
             LLM(tiny_model, **options)

@@ -27,7 +27,10 @@ from tests.support.shards import sharded_logits
 
 HELLO = [{"role": "user", "content": "Hello there, it's 1234!"}]
 PARAMS = SamplingParams(seed=0, max_tokens=12, logprobs=1)
-AS_GGUF_HAS_THEM = {"qwen2": {"use_sliding_window": False}, "qwen3_moe": {"mlp_only_layers": [], "norm_topk_prob": True}}
+AS_GGUF_HAS_THEM = {
+    "qwen2": {"use_sliding_window": False},
+    "qwen3_moe": {"mlp_only_layers": [], "norm_topk_prob": True},
+}
 
 
 @pytest.fixture
@@ -37,7 +40,14 @@ def folder(tmp_path):
 
 @pytest.mark.parametrize(
     ("family", "kind"),
-    [("llama", "F32"), ("mistral", "F16"), ("mixtral", "BF16"), ("qwen2", "F16"), ("qwen3", "BF16"), ("qwen3_moe", "F32")],
+    [
+        ("llama", "F32"),
+        ("mistral", "F16"),
+        ("mixtral", "BF16"),
+        ("qwen2", "F16"),
+        ("qwen3", "BF16"),
+        ("qwen3_moe", "F32"),
+    ],
 )
 def test_float_files_give_the_folders_bits(tmp_path, family, kind):
     folder = families.write_family(tmp_path / "folder", family, **AS_GGUF_HAS_THEM.get(family, {}))
@@ -59,12 +69,19 @@ def test_real_weights_tokenizer_and_template(small_model, tmp_path):
 def test_blocks_keep_their_values_exactly(kind):
     number = gguf.GGMLQuantizationType[kind]
     data = gguf.quantize(np.random.default_rng(0).standard_normal((70, 96), np.float32), number)
-    tensor, values = data.view(blocks.block_dtype(kind, *gguf.GGML_QUANT_SIZES[number])), gguf.dequantize(data, number)
+    tensor, values = (
+        data.view(blocks.block_dtype(kind, *gguf.GGML_QUANT_SIZES[number])),
+        gguf.dequantize(data, number),
+    )
     for stored in (tensor, blocks.to_q8_0(tensor)):
         matrix = CpuBackend(1).pack([stored], "none")
-        assert (run_rows(values, lambda ops, x, cpu, matrix=matrix: ops.embed(matrix)).logits() == values).all()
+        assert (
+            run_rows(values, lambda ops, x, cpu, matrix=matrix: ops.embed(matrix)).logits() == values
+        ).all()
         # 127 is rounded to itself, with a scale of 1.
-        columns = run_rows(127 * np.eye(96), lambda ops, x, cpu, matrix=matrix: ops.linear(x, matrix)).logits()
+        columns = run_rows(
+            127 * np.eye(96), lambda ops, x, cpu, matrix=matrix: ops.linear(x, matrix)
+        ).logits()
         assert (columns == 127 * values.T).all()
 
 
@@ -87,13 +104,19 @@ def test_quantized_files(folder, tmp_path, caplog, type_of, widened):
     workload = random_workload(rng, 8)
     convert_model(str(file), tmp_path / "converted", EngineOptions())
     for source in (file, tmp_path / "converted"):
-        assert in_sync_front(source, recipe | random_options(rng), workload)[0] == alone(file, recipe, workload)
+        assert in_sync_front(source, recipe | random_options(rng), workload)[0] == alone(
+            file, recipe, workload
+        )
     assert sharded_logits(file, TOKENS, 2, 2) == sharded_logits(file, TOKENS)
-    assert sharded_logits(file, TOKENS, quantization="int4") == sharded_logits(folder, TOKENS, quantization="int4")
+    assert sharded_logits(file, TOKENS, quantization="int4") == sharded_logits(
+        folder, TOKENS, quantization="int4"
+    )
 
 
 def test_llama_3s_rotary_factors(tmp_path):
-    folder = families.write_family(tmp_path / "folder", "llama", rope_scaling={"rope_type": "linear", "factor": 4.0})
+    folder = families.write_family(
+        tmp_path / "folder", "llama", rope_scaling={"rope_type": "linear", "factor": 4.0}
+    )
     file = write_gguf(folder, tmp_path / "model.gguf", extra={"rope_freqs.weight": np.full(8, 4, np.float32)})
     assert sharded_logits(file, TOKENS) == sharded_logits(folder, TOKENS)
 
@@ -124,12 +147,19 @@ def test_a_sentencepiece_vocabulary(folder, tmp_path):
 
 
 def test_what_cannot_be_read_is_named(folder, tmp_path):
-    file = write_gguf(folder, tmp_path / "model.gguf", describe=lambda writer, folder: writer.add_tokenizer_model("rwkv"))
+    file = write_gguf(
+        folder, tmp_path / "model.gguf", describe=lambda writer, folder: writer.add_tokenizer_model("rwkv")
+    )
     with pytest.raises(SetupError, match=r"'rwkv'.*--tokenizer"):
         LLM(file)
     assert LLM(file, tokenizer=str(folder)).chat(HELLO, PARAMS) == LLM(folder).chat(HELLO, PARAMS)
     data = file.read_bytes()
-    damages = {"cut off": data[:-99], "or damaged": data[:70], "'mamba'.*safetensors": data.replace(b"llama", b"mamba"), "not a GGUF": b"PK"}
+    damages = {
+        "cut off": data[:-99],
+        "or damaged": data[:70],
+        "'mamba'.*safetensors": data.replace(b"llama", b"mamba"),
+        "not a GGUF": b"PK",
+    }
     for message, damaged in damages.items():
         file.write_bytes(damaged)
         with pytest.raises(SetupError, match=message):

@@ -6,8 +6,6 @@ import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-import pytest
-
 from tests.support import families
 from tests.support.gguf_files import write_gguf
 from tests.support.server import run
@@ -17,21 +15,28 @@ COMMIT = "a" * 40
 
 class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
-        name, revision, file = re.match(r"(?:/api/models)?/owner/(\w+)(?:/\w+/(\w+))?/?([^?]*)", self.path).groups()
+        name, revision, file = re.match(
+            r"(?:/api/models)?/owner/(\w+)(?:/\w+/(\w+))?/?([^?]*)", self.path
+        ).groups()
         files = {path.name: path.read_bytes() for path in self.server.folder.iterdir()}
         if name == "absent":
             return self.reply(404, {"X-Error-Code": "RepoNotFound"})
         if revision not in (None, "main", COMMIT):
             return self.reply(404, {"X-Error-Code": "RevisionNotFound"})
         if "/tree/" in self.path:
-            listing = [{"type": "file", "path": key, "size": len(data), "oid": hashlib.sha1(data).hexdigest()} for key, data in files.items()]
+            listing = [
+                {"type": "file", "path": key, "size": len(data), "oid": hashlib.sha1(data).hexdigest()}
+                for key, data in files.items()
+            ]
             return self.reply(200, {}, json.dumps(listing).encode())
         if not file:
             info = {"id": f"owner/{name}", "sha": COMMIT, "siblings": [{"rfilename": key} for key in files]}
             return self.reply(200, {}, json.dumps(info).encode())
         if name == "gated" and self.headers["Authorization"] != "Bearer hf_key":
             return self.reply(401, {"X-Error-Code": "GatedRepo"})
-        return self.reply(200, {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(files[file]).hexdigest()}, files[file])
+        return self.reply(
+            200, {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(files[file]).hexdigest()}, files[file]
+        )
 
     do_HEAD = do_GET
 
@@ -51,10 +56,17 @@ def test_gates_wrong_names_the_cache_and_no_network(tmp_path):
         hub.folder = families.write_family(tmp_path / "hub", "qwen3")
         write_gguf(hub.folder, hub.folder / "f32.gguf")
         threading.Thread(target=hub.serve_forever, daemon=True).start()
-        env = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HUB_CACHE": str(tmp_path / "cache"), "HF_TOKEN": "", "HF_HUB_OFFLINE": "0"}
+        env = {
+            "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
+            "HF_HUB_CACHE": str(tmp_path / "cache"),
+            "HF_TOKEN": "",
+            "HF_HUB_OFFLINE": "0",
+        }
 
         def generate(model, *flags, **more):
-            return run("generate", model, "--prompt", "one", "--max-tokens", 5, "--seed", 0, *flags, env=env | more)
+            return run(
+                "generate", model, "--prompt", "one", "--max-tokens", 5, "--seed", 0, *flags, env=env | more
+            )
 
         try:
             assert "is gated: accept its terms" in generate("owner/gated").stderr

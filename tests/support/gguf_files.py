@@ -14,7 +14,10 @@ ARCHITECTURES = {"qwen2": "qwen2", "qwen3": "qwen3", "qwen3_moe": "qwen3moe"}
 
 def write_gguf(folder, path, type_of=lambda name: "F32", describe=None, extra=None, **options):
     """Leaves the values that the file holds in the folder too, as float32."""
-    config, weights = json.loads((folder / "config.json").read_text()), load_file(folder / "model.safetensors")
+    config, weights = (
+        json.loads((folder / "config.json").read_text()),
+        load_file(folder / "model.safetensors"),
+    )
     architecture = ARCHITECTURES.get(config["model_type"], "llama")
     head_dim = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
     writer = gguf.GGUFWriter(path, architecture, **options)
@@ -30,7 +33,10 @@ def write_gguf(folder, path, type_of=lambda name: "F32", describe=None, extra=No
         weights[name] = gguf.dequantize(data, kind)
         if architecture == "llama" and re.search(r"[qk]_proj", name):
             data = data.reshape(-1, 2, head_dim // 2, *data.shape[1:]).swapaxes(1, 2).reshape(data.shape)
-        stack = re.sub(r"block_sparse_moe.experts.\d+", "feed_forward.experts", name)
+        stack = name.replace("block_sparse_moe.experts", "mlp.experts")
+        stack = (
+            stack.replace(".w1.", ".gate_proj.").replace(".w2.", ".down_proj.").replace(".w3.", ".up_proj.")
+        )
         stack = names.get_name(re.sub(r"experts.\d+", "experts", stack), try_suffixes=[".weight", ".bias"])
         stacks.setdefault(stack, (kind, []))[1].append(data)
     for name, (kind, parts) in stacks.items():

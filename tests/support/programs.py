@@ -15,7 +15,7 @@ def run_rows(rows, operation, shape=None, backend=None):
         lambda ops: operation(ops, ops.embed(table), backend), shape or CacheShape("f16", 1, 1, 2), blocks
     )
     program.cache[:] = 0xFF
-    program.faults = program.run([Span(list(range(len(rows))), 0, len(rows), list(range(blocks))[::-1])])
+    program.faults, _ = program.step([Span(list(range(len(rows))), 0, len(rows), list(range(blocks))[::-1])])
     return program
 
 

@@ -2,7 +2,6 @@ import random
 
 import pytest
 import tokenizers
-import transformers
 
 from elinvar.checkpoint.folder import ModelFolder
 from elinvar.checkpoint.locate import locate
@@ -18,7 +17,6 @@ TEXT = "The  function returns 日本語 and 🙂🙃,\n  indented é"
 def sentencepiece_pair(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sentencepiece")
     processor = spm.train(folder)
-    transformers.LlamaTokenizer.from_pretrained(folder, add_bos_token=True).save_pretrained(folder)
     tiny.edit_json(folder / "config.json")
     return Tokenizer(ModelFolder(folder)), processor
 

@@ -18,11 +18,23 @@ def form(calls=HERMES, **more):
 
 
 CASES = [
-    (form(), f"Let me see.\n<tool_call>\n{F}\n</tool_call>\n<tool_call>{G}</tool_call>\n", [("text", "Let me see."), *TWO_CALLS]),
+    (
+        form(),
+        f"Let me see.\n<tool_call>\n{F}\n</tool_call>\n<tool_call>{G}</tool_call>\n",
+        [("text", "Let me see."), *TWO_CALLS],
+    ),
     (form(), f"<tool_call>{G}</tool_call> Done. ", [*TWO_CALLS[2:], ("text", "Done. ")]),
-    (form(), '<tool_call>{"arguments": {"a": 1}, "name": "f"}</tool_call>', [("call", "f"), ("arguments", '{"a": 1}')]),
+    (
+        form(),
+        '<tool_call>{"arguments": {"a": 1}, "name": "f"}</tool_call>',
+        [("call", "f"), ("arguments", '{"a": 1}')],
+    ),
     (form(), '<tool_call>{"name": "f"}', [("call", "f"), ("arguments", "{}")]),
-    (form(), '<tool_call>{"name": "f", "arguments": {"a": "cut', [("call", "f"), ("arguments", '{"a": "cut')]),
+    (
+        form(),
+        '<tool_call>{"name": "f", "arguments": {"a": "cut',
+        [("call", "f"), ("arguments", '{"a": "cut')],
+    ),
     (form(), f"<tool_call>{G}\n</tool_c", TWO_CALLS[2:]),
     (form(), 'A <tool_call> tag, <tool_call>{"name": "h", "arguments": {}} and <tool_ ', None),
     (form(has_format=True), f'["<tool_call>{G}"]', None),
@@ -31,9 +43,17 @@ CASES = [
     (form(LLAMA3), f"See {G}", None),
     (form(MISTRAL), f'[TOOL_CALLS] [{F[:-1]}, "id": "abcdefghi"}}, {G}]', TWO_CALLS),
     (form(MISTRAL_ARGS), f"[TOOL_CALLS]f[ARGS]{TRICKY}[TOOL_CALLS]g[CALL_ID]abc[ARGS]{{}}", TWO_CALLS),
-    (form(None, thinking="may begin"), "<think>\na < b\n</think>\n\n  Yes", [("thinking", "a < b"), ("text", "  Yes")]),
+    (
+        form(None, thinking="may begin"),
+        "<think>\na < b\n</think>\n\n  Yes",
+        [("thinking", "a < b"), ("text", "  Yes")],
+    ),
     (form(None, thinking="may begin"), " <thin <think>", None),
-    (form(thinking="has begun"), f"Use <tool_call>.</think><tool_call>{G}", [("thinking", "Use <tool_call>."), *TWO_CALLS[2:]]),
+    (
+        form(thinking="has begun"),
+        f"Use <tool_call>.</think><tool_call>{G}",
+        [("thinking", "Use <tool_call>."), *TWO_CALLS[2:]],
+    ),
     (form(thinking="has begun"), "Cut </thi", [("thinking", "Cut </thi")]),
 ]
 

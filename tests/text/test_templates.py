@@ -9,7 +9,7 @@ from elinvar.text.tokenizer import Tokenizer
 TALK = [
     {"role": "system", "content": "Be <b>brief</b> & {{ kind }}."},
     {"role": "user", "content": "héllo"},
-    {"role": "assistant", "content": "Hi.", "tool_calls": [{"z": "é<", "a": 1}]},
+    {"role": "assistant", "content": "Hi.", "notes": [{"z": "é<", "a": 1}]},
     {"role": "user", "content": " again "},
 ]
 EVERY_FEATURE = """{{ bos_token }}

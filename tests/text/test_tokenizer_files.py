@@ -17,7 +17,10 @@ from tests.support import spm, tiny
 
 
 def texts():
-    rng, words = random.Random(0), [*sample_text()[:9000].split(), "日本語", "ﬁ", "🙂", "\n", "\t", " ", "   ", "12"]
+    rng, words = (
+        random.Random(0),
+        [*sample_text()[:9000].split(), "日本語", "ﬁ", "🙂", "\n", "\t", " ", "   ", "12"],
+    )
     return [" ".join(rng.choices(words[-rng.choice([12, 900]) :], k=rng.randint(1, 12))) for _ in range(300)]
 
 
@@ -63,7 +66,9 @@ def test_a_vocabulary_with_merges(tmp_path):
     for name in ("vocab.json", "merges.txt"):
         shutil.copy(source.path / name, tmp_path)
     ours, theirs = tokenizer_in(tmp_path), transformers.AutoTokenizer.from_pretrained(source.path)
-    assert all(ours.encode(text + "<|endoftext|>") == theirs.encode(text + "<|endoftext|>") for text in texts())
+    assert all(
+        ours.encode(text + "<|endoftext|>") == theirs.encode(text + "<|endoftext|>") for text in texts()
+    )
 
 
 @pytest.mark.parametrize("content", [b"", b"IQ== 0\nIg== 1\n"])

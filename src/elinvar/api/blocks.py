@@ -48,7 +48,9 @@ class BlockWriter(Protocol):
     def whole(self, blocks: list[Block], output: RequestOutput) -> Json: ...
 
 
-async def send_blocks(service: Service, http: Request, turn: Turn, writer: BlockWriter, protocol: str, streamed: bool) -> Response:
+async def send_blocks(
+    service: Service, http: Request, turn: Turn, writer: BlockWriter, protocol: str, streamed: bool
+) -> Response:
     subscription, reply = service.submit([turn.request], protocol, writer.id, streamed), _Reply(turn, writer)
     if streamed:
         return EventStream(service, subscription, reply.stream(subscription))
@@ -80,7 +82,9 @@ class _Reply:
     def push(self, text: str, finish_reason: str | None) -> Iterator[bytes]:
         blocks, writer = self.blocks, self._writer
         for piece in self._parser.push(text, finish_reason is not None):
-            if piece.kind != "arguments" and (piece.kind == "call" or not blocks or blocks[-1].kind != piece.kind):
+            if piece.kind != "arguments" and (
+                piece.kind == "call" or not blocks or blocks[-1].kind != piece.kind
+            ):
                 yield from map(writer.close, blocks[-1:])
                 block = Block(len(blocks), piece.kind)
                 if piece.kind == "call":

@@ -22,7 +22,9 @@ class ModelBody(Body):
 
     def check_model(self, service: Service) -> None:
         if not service.serves(self.model):
-            raise ApiError(404, f"model {str(self.model)[:200]!r} is not served here; {service.name!r} is", "model")
+            raise ApiError(
+                404, f"model {str(self.model)[:200]!r} is not served here; {service.name!r} is", "model"
+            )
 
     def refuse_unsupported(self) -> None:
         for name, value in (self.model_extra or {}).items():

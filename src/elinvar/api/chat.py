@@ -45,7 +45,9 @@ class Chat:
     def render(self, service: Service) -> str:
         template = service.resolver.template(with_tools=bool(self.tools.shown))
         if not self.continues_last:
-            return template.render(self.messages, self.add_generation_prompt, self.variables, self.tools.shown)
+            return template.render(
+                self.messages, self.add_generation_prompt, self.variables, self.tools.shown
+            )
         *earlier, last = normalize(self.messages)
         if last["role"] != "assistant" or last.get("tool_calls"):
             raise RequestError("messages", "can be continued only if the last is an assistant's text")
@@ -54,17 +56,25 @@ class Chat:
     def encode(self, service: Service) -> list[int]:
         return service.encode(self.render(service), "messages", self.add_special_tokens)
 
-    def resolve(self, service: Service, params: SamplingParams, cut: Callable[[list[int]], list[int]] = list) -> Turn:
+    def resolve(
+        self, service: Service, params: SamplingParams, cut: Callable[[list[int]], list[int]] = list
+    ) -> Turn:
         text, tokenizer = self.render(service), service.resolver.tokenizer
         prompt = cut(service.encode(text, "messages", self.add_special_tokens))
         template, answer = service.resolver.template(with_tools=bool(self.tools.shown)), format_part(params)
         has_thought = self.continues_last or text.rstrip().endswith(THINK_END)
         form = ReplyForm(
-            thinking=None if not template.thinks or has_thought else "has begun" if text.rstrip().endswith(THINK) else "may begin",
+            thinking=None
+            if not template.thinks or has_thought
+            else "has begun"
+            if text.rstrip().endswith(THINK)
+            else "may begin",
             calls=(template.call_format or HERMES) if self.tools.callable else None,
             names={tool.name for tool in self.tools.callable},
             has_format=answer is not None,
         )
-        request = service.request(prompt, params, "messages", grammar=reply_grammar(tokenizer, form, self.tools, answer))
+        request = service.request(
+            prompt, params, "messages", grammar=reply_grammar(tokenizer, form, self.tools, answer)
+        )
         shown = [token for token in map(tokenizer.control_id, form.markers) if token is not None]
         return Turn(replace(request, shown_ids=shown), form)

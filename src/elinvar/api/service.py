@@ -101,7 +101,14 @@ class Service:
             self.limits.check("max_prompt_chars", field, len(prompt))
         return self.resolver.encode(prompt, field, add_special_tokens)
 
-    def request(self, prompt: list[int], params: SamplingParams, field: str, raw: bool = False, grammar: Grammar | None = None) -> Request:
+    def request(
+        self,
+        prompt: list[int],
+        params: SamplingParams,
+        field: str,
+        raw: bool = False,
+        grammar: Grammar | None = None,
+    ) -> Request:
         self.limits.check("max_input_tokens", field, len(prompt))
         return self.resolver.request(prompt, params, field, raw, grammar)
 

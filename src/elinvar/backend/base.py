@@ -16,6 +16,8 @@ KvDtype: TypeAlias = Literal["f16", "int8"]
 Activation: TypeAlias = Literal["none", "silu", "gelu"]
 """`gelu` is the tanh form."""
 Floats: TypeAlias = NDArray[np.float32]
+DeviceRows: TypeAlias = Any
+"""Rows of float32 where the back end keeps them: a NumPy array or a tensor."""
 Ids: TypeAlias = NDArray[np.int32]
 
 BLOCK_SIZE: Final = 32
@@ -29,7 +31,8 @@ ALL_MASKED: Final = -2
 class PackedMatrix:
     """A weight matrix in the layout that the back end's kernels read."""
 
-    data: NDArray[np.uint8]
+    data: Any
+    """On the CPU, bytes, which are also what a converted model stores."""
     format: str
     outputs: int
     inputs: int
@@ -119,13 +122,13 @@ class Rows(Protocol):
 class Collective(Protocol):
     """One rank's link to the others of its model. Values only travel: no sum crosses a rank."""
 
-    def all_gather(self, rows: Floats, widths: Sequence[int]) -> Floats:
+    def all_gather(self, rows: DeviceRows, widths: Sequence[int]) -> DeviceRows:
         """Joins the columns of the stage's ranks, in their order."""
 
-    def send(self, rows: Floats) -> None:
+    def send(self, rows: DeviceRows) -> None:
         """To the next stage. It may return before they have arrived."""
 
-    def receive(self, count: int, width: int) -> Floats:
+    def receive(self, count: int, width: int) -> DeviceRows:
         """From the stage before."""
 
 
@@ -188,8 +191,9 @@ class Ops(Protocol):
 class Program(Protocol):
     """A forward pass with its KV cache."""
 
-    def run(self, spans: Sequence[Span]) -> list[int]:
-        """Returns the batch's indices of the tokens whose keys or values were not finite."""
+    def step(self, spans: Sequence[Span], draws: Sequence[Draw]) -> tuple[list[int], list[Choice]]:
+        """Runs the spans and samples their logits, in one trip to the device or the cluster. Also
+        returns the batch's indices of the tokens whose keys or values were not finite."""
 
     def copy_block(self, source: int, target: int) -> None: ...
 
@@ -234,6 +238,9 @@ class Backend(Protocol):
         With `kept`, only those rows of each part are packed, and give the bits that they would
         give in the whole matrix.
         """
+
+    def place(self, matrix: PackedMatrix) -> PackedMatrix:
+        """Takes a matrix that the CPU back end has packed."""
 
     def compile(self, forward: Callable[[Ops], Rows], shape: CacheShape, blocks: int) -> LocalProgram:
         """`forward` returns the logits. It must issue the same operations on every call."""

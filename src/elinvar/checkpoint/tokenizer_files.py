@@ -9,8 +9,6 @@ from elinvar.checkpoint.cache import remembered
 from elinvar.checkpoint.folder import ModelFolder, refuse_lfs_pointer
 from elinvar.errors import SetupError
 
-_UNIGRAM, _BPE = 1, 2
-
 
 def tokenizer_json(folder: ModelFolder) -> str:
     if (text := folder.read_text("tokenizer.json")) is not None:
@@ -55,26 +53,26 @@ def named_tokens(folder: ModelFolder) -> dict[str, str]:
 
 
 def _from_sentencepiece(folder: ModelFolder) -> Tokenizer:
-    from sentencepiece import sentencepiece_model_pb2
+    from elinvar.checkpoint.sentencepiece_file import BPE, UNIGRAM, parse_model
 
     path, settings = folder.file("tokenizer.model"), folder.tokenizer_config
     refuse_lfs_pointer(path, data := path.read_bytes())
-    model = sentencepiece_model_pb2.ModelProto.FromString(data)  # type: ignore[attr-defined]
-    trainer, normalizer = model.trainer_spec, model.normalizer_spec
-    if not model.pieces or trainer.model_type not in (_UNIGRAM, _BPE) or trainer.treat_whitespace_as_suffix:
+    model = parse_model(data)
+    trainer, normalizer = model.trainer, model.normalizer
+    if not model.pieces or trainer.model_type not in (UNIGRAM, BPE) or trainer.trailing_spaces:
         raise ValueError("it is neither a BPE nor a unigram model with leading spaces")
     cleaning: list[normalizers.Normalizer] = []
-    if normalizer.precompiled_charsmap:
-        cleaning.append(normalizers.Precompiled(normalizer.precompiled_charsmap))
-    if normalizer.remove_extra_whitespaces:
+    if normalizer.character_map:
+        cleaning.append(normalizers.Precompiled(normalizer.character_map))
+    if normalizer.squeezes_spaces:
         cleaning += [normalizers.Replace(Regex(r"\A +| +\z"), ""), normalizers.Replace(Regex(" {2,}"), " ")]
     tokenizer = vocabulary.sentence_pieces(
-        [piece.piece for piece in model.pieces],
+        [piece.text for piece in model.pieces],
         [piece.score for piece in model.pieces],
-        [piece.type for piece in model.pieces],
-        leading_space=normalizer.add_dummy_prefix and settings.get("add_prefix_space") is not False,
+        [piece.kind for piece in model.pieces],
+        leading_space=normalizer.leading_space and settings.get("add_prefix_space") is not False,
         after_special_tokens=settings.get("legacy") is not False,
-        unigram=trainer.model_type == _UNIGRAM,
+        unigram=trainer.model_type == UNIGRAM,
         cleaning=cleaning,
     )
     if trainer.bos_id >= 0 and settings.get("add_bos_token") is not False:

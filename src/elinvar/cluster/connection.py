@@ -21,7 +21,7 @@ _LOOPBACK = "127.0.0.1"
 _OBJECT_STORE_BYTES = 100 << 20
 
 
-def connect(address: str | None, cpus: int) -> None:
+def connect(address: str | None, cpus: int, gpus: int) -> None:
     """A program that has called `ray.init` itself keeps that connection."""
     if "ray" in sys.modules and sys.modules["ray"].is_initialized():
         return
@@ -35,7 +35,7 @@ def connect(address: str | None, cpus: int) -> None:
             )
         os.environ[switch] = "0"
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-    _in_lasting_thread(lambda: _join(address) if address else _start_private(cpus))
+    _in_lasting_thread(lambda: _join(address) if address else _start_private(cpus, gpus))
 
 
 def _in_lasting_thread(start: Callable[[], None]) -> None:
@@ -67,7 +67,7 @@ def _private_home(root: Path) -> Iterator[None]:
         yield
 
 
-def _start_private(cpus: int) -> None:
+def _start_private(cpus: int, gpus: int) -> None:
     root = Path(tempfile.mkdtemp(prefix="elinvar-"))
     # Registered first, so it runs after Ray's own clean-up.
     atexit.register(shutil.rmtree, root, ignore_errors=True)
@@ -77,7 +77,7 @@ def _start_private(cpus: int) -> None:
         ray.init(
             "local",
             num_cpus=cpus,
-            num_gpus=0,
+            num_gpus=gpus,
             object_store_memory=_OBJECT_STORE_BYTES,
             include_dashboard=False,
             logging_level=logging.ERROR,

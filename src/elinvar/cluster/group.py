@@ -6,6 +6,7 @@ import ray
 from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from elinvar.backend.devices import needs_gpu
 from elinvar.engine.messages import Load
 from elinvar.errors import SetupError
 
@@ -18,25 +19,29 @@ class Group:
     def __init__(self, load: Load, neighbours: int) -> None:
         self.load = load
         self.neighbours = neighbours
+        self._gpus = int(needs_gpu(load.options.device))
         self._reserved = placement_group(
-            [{"CPU": load.options.threads}] * load.options.shards, strategy="SPREAD"
+            [{"CPU": load.options.threads, "GPU": self._gpus}] * load.options.shards, strategy="SPREAD"
         )
 
     def wait(self) -> None:
         if not self._reserved.wait(_PLACING_SECONDS):
             options, free = self.load.options, ray.available_resources().get("CPU", 0)
             raise SetupError(
-                f"a replica needs {options.shards} times {options.threads} CPUs, but the cluster has "
-                f"{free:g} free; "
+                f"a replica needs {options.shards} times {options.threads} CPUs{' and a GPU' * self._gpus}, "
+                "but the cluster has "
+                f"{free:g} CPUs free; "
                 "add nodes, or end other jobs"
             )
 
-    def start(self, kind: type, bundle: int, *arguments: object) -> Any:
+    def start(self, kind: type, bundle: int, *arguments: object, holds_weights: bool) -> Any:
         """An actor whose long calls leave room for a ping."""
         where = PlacementGroupSchedulingStrategy(self._reserved, bundle)
         return (
             ray.remote(kind)
-            .options(num_cpus=0, max_concurrency=4, scheduling_strategy=where)
+            .options(
+                num_cpus=0, num_gpus=self._gpus * holds_weights, max_concurrency=4, scheduling_strategy=where
+            )
             .remote(*arguments)
         )
 

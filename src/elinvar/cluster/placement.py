@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from elinvar.backend.cpu.machine import usable_cores
+from elinvar.backend.devices import count_gpus, needs_gpu
 from elinvar.checkpoint.folder import ModelFolder
 from elinvar.checkpoint.hub import commit_of
 from elinvar.cluster.connection import connect
@@ -25,9 +26,16 @@ class OnRay:
             read_config(folder)
         )
         processes = options.replicas * options.shards
-        connect(options.ray_address, max(usable_cores(), processes * (options.threads or 1)))
+        on_gpus = needs_gpu(options.device)
+        connect(
+            options.ray_address,
+            max(usable_cores(), processes * (options.threads or 1)),
+            count_gpus() if on_gpus else 0,
+        )
         import ray
 
+        if on_gpus and (gpus := ray.cluster_resources().get("GPU", 0)) < processes:
+            raise SetupError(f"the layout needs {processes} GPUs, but the cluster has {gpus:g}")
         cpus = [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
         options = replace(options, threads=_threads(cpus, processes, options.threads))
         if folder.tokenizer_path and (options.ray_address is None or os.path.exists(options.tokenizer or "")):
@@ -38,7 +46,7 @@ class OnRay:
             # Each machine downloads for itself, and must get the same commit.
             self.load = messages.Load(model, replace(options, revision=commit_of(folder.path)))
         self._folder = folder
-        self._neighbours = -(-processes // sum(map(bool, cpus)))
+        self._neighbours = 1 if on_gpus else -(-processes // sum(map(bool, cpus)))
 
     def launch(self, on_report: Callable[[messages.Report], None], on_exit: Callable[[str], None]) -> Worker:
         from elinvar.cluster.replica import RayWorker

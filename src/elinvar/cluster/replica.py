@@ -41,7 +41,7 @@ class RayWorker:
 
     async def connect(self) -> None:
         await asyncio.to_thread(self._group.wait)
-        actor = self._group.start(Replica, 0, self._group)
+        actor = self._group.start(Replica, 0, self._group, holds_weights=self._group.load.options.shards == 1)
         self._pumps = [asyncio.create_task(pump(actor)) for pump in (self._deliver, self._collect)]
 
     def send(self, command: Command) -> None:

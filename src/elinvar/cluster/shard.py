@@ -7,6 +7,7 @@ import numpy as np
 import ray
 
 from elinvar.backend.base import Choice, Draw, Span
+from elinvar.backend.devices import needs_gpu
 from elinvar.checkpoint.locate import locate
 from elinvar.engine.messages import Load
 from elinvar.engine.runner import Facts, LocalRunner
@@ -27,9 +28,11 @@ class ShardActor:
 
     def load(self, load: Load, neighbours: int, meeting: str) -> SetupError | None:
         """A refusal is returned, since Ray would wrap a raised one in a traceback."""
-        from elinvar.cluster.gloo import GlooCollective
+        from elinvar.cluster.collective import TorchCollective
 
-        self._collective = GlooCollective(self._shard, meeting, ray.util.get_node_ip_address())
+        self._collective = TorchCollective(
+            self._shard, meeting, ray.util.get_node_ip_address(), needs_gpu(load.options.device)
+        )
         try:
             folder = locate(load.model, load.options.revision)
             self._runner = LocalRunner(
@@ -45,20 +48,22 @@ class ShardActor:
     def compile(self, blocks: int) -> None:
         self._program = self._runner.compile(blocks)
 
-    def run(self, micro_batches: list[list[Span]], copies: list[tuple[int, int]]) -> list[int]:
+    def step(
+        self, micro_batches: list[list[Span]], copies: list[tuple[int, int]], draws: Sequence[Draw]
+    ) -> tuple[list[int], list[Choice]]:
         for source, target in copies:
             self._program.copy_block(source, target)
         keeps_logits = self._shard.is_last and self._shard.rank == 0 and len(micro_batches) > 1
         faults, logits, start = [], [], 0
         for spans in micro_batches:
-            faults += [start + fault for fault in self._program.run(spans)]
+            faults += [start + fault for fault in self._program.step(spans, ())[0]]
             start += sum(len(span.tokens) for span in spans)
             if keeps_logits:
                 logits.append(self._program.logits())
         self._collective.flush()
         if logits:
             self._program.set_logits(np.concatenate(logits))
-        return faults
+        return faults, self.sample(draws)
 
     def sample(self, draws: Sequence[Draw]) -> list[Choice]:
         return self._program.sample(draws)

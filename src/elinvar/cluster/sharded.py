@@ -28,7 +28,9 @@ class ShardedRunner:
         self._options = options = group.load.options
         ranks, stages = options.tensor_parallel_size, options.pipeline_parallel_size
         shards = [Shard(rank, ranks, stage, stages) for stage in range(stages) for rank in range(ranks)]
-        self._actors = [group.start(ShardActor, bundle, shard) for bundle, shard in enumerate(shards)]
+        self._actors = [
+            group.start(ShardActor, bundle, shard, holds_weights=True) for bundle, shard in enumerate(shards)
+        ]
         self._sampler = self._actors[-ranks]
         self._copies: list[tuple[int, int]] = []
         # Importing a library holds the GIL, and so holds up pings.
@@ -60,20 +62,23 @@ class ShardedRunner:
     def copy_block(self, source: int, target: int) -> None:
         self._copies.append((source, target))
 
-    def run(self, spans: Sequence[Span]) -> list[int]:
+    def step(self, spans: Sequence[Span], draws: Sequence[Draw]) -> tuple[list[int], list[Choice]]:
         """Every stage takes the micro-batches in order, each as soon as the stage before is done with it."""
         stages, tokens = self._options.pipeline_parallel_size, sum(len(span.tokens) for span in spans)
         count = (
             1 if stages == 1 else max(min(stages, len(spans)), min(2 * stages, tokens // _MICRO_BATCH_TOKENS))
         )
         copies, self._copies = self._copies, []
-        return sorted(
-            {
-                fault
-                for faults in self._call_all("run", micro_batches(spans, count), copies)
-                for fault in faults
-            }
+        batches = micro_batches(spans, count)
+        results = self._results(
+            [
+                actor.step.remote(batches, copies, draws if actor is self._sampler else ())
+                for actor in self._actors
+            ]
         )
+        return sorted({fault for faults, _ in results for fault in faults}), [
+            choice for _, choices in results for choice in choices
+        ]
 
     def sample(self, draws: Sequence[Draw]) -> list[Choice]:
         choices: list[Choice] = self._results([self._sampler.sample.remote(draws)])[0] if draws else []

@@ -46,7 +46,9 @@ class Answer:
         self._rules = LogitRules(
             params, self._seed, request.prompt, language.textless_ids, request.bad_sequences, request.counting
         )
-        self._detokenizer = Detokenizer(language.tokenizer, params.skip_special_tokens, request.prompt, request.shown_ids)
+        self._detokenizer = Detokenizer(
+            language.tokenizer, params.skip_special_tokens, request.prompt, request.shown_ids
+        )
         self._matcher = language.matchers.start(request.grammar.source) if request.grammar else None
         self._has_prose = not request.grammar or request.grammar.has_prose
         self._stops = StopScanner(params.stop, params.include_stop_str_in_output)
@@ -109,7 +111,11 @@ class Answer:
         elif is_last:
             event.text += self._stops.flush()
             event.finish_reason, event.stop_reason = (
-                ("stop", token) if is_stop else ("stop", None) if is_complete else ("length", self._limit_name)
+                ("stop", token)
+                if is_stop
+                else ("stop", None)
+                if is_complete
+                else ("length", self._limit_name)
             )
         return event
 

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable
 
 from elinvar.backend.base import BLOCK_SIZE
+from elinvar.backend.devices import has_gpu_driver
 from elinvar.checkpoint.folder import ModelFolder
 from elinvar.engine.answer import Language
 from elinvar.engine.blocks import BlockPool
@@ -33,6 +34,8 @@ def build_engine(folder: ModelFolder, options: EngineOptions, load: Callable[[],
         raise SetupError(
             f"--max-model-len is {options.max_model_len}, but the model's limit is {config.max_positions}"
         )
+    if options.device is None and has_gpu_driver():
+        _log.warning("This machine has an NVIDIA GPU; --device cuda uses it, with the [cuda] extra")
     tokenizer = Tokenizer(folder)
     runner = load()
     facts = runner.facts()

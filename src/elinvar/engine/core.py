@@ -8,13 +8,13 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import TypeAlias
 
-from elinvar.backend.base import NOT_FINITE, Draw, Program, Span
+from elinvar.backend.base import NOT_FINITE, Choice, Draw, Program, Span
 from elinvar.engine.answer import NOTHING_ALLOWED, Answer, Language
 from elinvar.engine.arrivals import Arrival, Compiling
-from elinvar.engine.outputs import ending
 from elinvar.engine.beams import BeamSearch
 from elinvar.engine.events import EngineInfo, Event, FinishReason, Logprob, Request, Stats
 from elinvar.engine.options import EngineOptions
+from elinvar.engine.outputs import ending
 from elinvar.engine.scheduler import Scheduler, Work
 from elinvar.engine.sequence import Sequence
 from elinvar.engine.speculation import Drafter
@@ -60,7 +60,9 @@ class Engine:
         self, request_id: int, request: Request, client: int = 0, sent: Mapping[int, list[int]] | None = None
     ) -> None:
         """`sent` resumes a request: only its samples run, each from the tokens that it has sent."""
-        arrival = Arrival(request_id, request, client, sent or {index: [] for index in range(request.params.n)})
+        arrival = Arrival(
+            request_id, request, client, sent or {index: [] for index in range(request.params.n)}
+        )
         self._requests[request_id] = request
         if request.grammar:
             self._compiling.add(arrival)
@@ -87,7 +89,9 @@ class Engine:
             self._answers[request_id][sequence] = answer
 
     def _turn_away(self, arrival: Arrival, reason: FinishReason, detail: str | None = None) -> None:
-        self._events += ((arrival.id, ending(arrival.request, index, reason, detail)) for index in arrival.sent)
+        self._events += (
+            (arrival.id, ending(arrival.request, index, reason, detail)) for index in arrival.sent
+        )
         del self._requests[arrival.id]
 
     def cancel(self, request_id: int) -> Events:
@@ -112,16 +116,23 @@ class Engine:
 
     def _run(self, plan: list[Work]) -> None:
         spans = [work.span() for work in plan]
+        first_rows = list(itertools.accumulate((span.outputs for span in spans), initial=0))
+        # Those that are due a token, each with the row of logits that decides it.
+        due = [
+            (work, end - len(work.draft) - 1)
+            for work, end in zip(plan, first_rows[1:], strict=True)
+            if work.count == work.sequence.remaining
+            and work.sequence.max_length > work.sequence.prompt_length
+        ]
+        draws = [self._draw(work.sequence, row) for work, row in due]
         started = time.perf_counter()
         for source, target in self._scheduler.copies:
             self.program.copy_block(source, target)
-        faults = self.program.run(spans)
+        faults, choices = self.program.step(spans, draws)
         self._scheduler.observe(plan, time.perf_counter() - started)
 
         failed = _faulty_work(plan, spans, faults) if faults else set()
-        ready: list[tuple[Work, int]] = []
-        rows = itertools.accumulate((span.outputs for span in spans), initial=0)
-        for index, (work, span, row) in enumerate(zip(plan, spans, rows, strict=False)):
+        for index, (work, span, row) in enumerate(zip(plan, spans, first_rows, strict=False)):
             sequence = work.sequence
             if not sequence.blocks:
                 continue  # Its search has just failed.
@@ -129,18 +140,26 @@ class Engine:
                 self._fail(sequence, _NUMERICAL_FAULT)
                 continue
             self._scheduler.advance(sequence, work.count)
-            if sequence.remaining:
-                continue
-            if sequence.max_length == sequence.prompt_length:
+            if not sequence.remaining and sequence.max_length == sequence.prompt_length:
                 self._emit(sequence, self._answer(sequence).end("length", "max_tokens"))
-            else:
-                ready.append((work, row + span.outputs - len(work.draft) - 1))
-        searching = [
-            (work.sequence, row) for work, row in ready if work.sequence.request_id in self._searches
-        ]
-        self._sample([(work, row) for work, row in ready if work.sequence.request_id in self._answers])
-        if searching:
-            self._extend_beams(searching)
+
+        # Where a draft guessed the token, the next row holds exactly the logits that a later step
+        # would have computed, so it is drawn from too.
+        for depth in itertools.count():
+            taken = zip(due, draws, choices, strict=True)
+            due = [
+                (work, row + 1)
+                for (work, row), draw, choice in taken
+                if self._take(work, depth, draw, choice)
+            ]
+            if not due:
+                return
+            draws = [self._draw(work.sequence, row) for work, row in due]
+            choices = self.program.sample(draws)
+
+    def _draw(self, sequence: Sequence, row: int) -> Draw:
+        search = self._searches.get(sequence.request_id)
+        return search.draw(sequence, row) if search else self._answer(sequence).draw(row)
 
     def _score_prompt(self, span: Span, row: int, sequence: Sequence) -> bool:
         """Returns whether the logits were finite."""
@@ -164,42 +183,32 @@ class Engine:
             scores.append(Logprob(token, logprob, top))
         return True
 
-    def _sample(self, ready: list[tuple[Work, int]]) -> None:
-        """Draws each sequence's token from its row. Where a draft guessed that token, the next row
-        holds exactly the logits that a later step would have computed, so it is drawn from too."""
-        depth = 0
-        while ready:
-            draws = [self._answer(work.sequence).draw(row + depth) for work, row in ready]
-            guessed = []
-            for (work, row), draw, (token, logprob, top) in zip(
-                ready, draws, self.program.sample(draws), strict=True
-            ):
-                sequence = work.sequence
-                if token < 0:
-                    self._fail(sequence, _NUMERICAL_FAULT if token == NOT_FINITE else NOTHING_ALLOWED)
-                    continue
-                event = self._answer(sequence).accept(
-                    token, Logprob(token, logprob, top) if draw.alternatives >= 0 else None
-                )
-                self._emit(sequence, event)
-                sequence.tokens.append(token)
-                if event.finish_reason is None and depth < len(work.draft) and work.draft[depth] == token:
-                    self._scheduler.advance(sequence, 1)
-                    guessed.append((work, row))
-                elif work.draft and sequence.drafter:
-                    sequence.drafter.observe(len(work.draft), depth)
-                    self.stats.drafted_tokens += len(work.draft)
-                    self.stats.accepted_drafts += depth
-            ready, depth = guessed, depth + 1
-
-    def _extend_beams(self, ready: list[tuple[Sequence, int]]) -> None:
-        draws = [self._searches[sequence.request_id].draw(sequence, row) for sequence, row in ready]
-        for (sequence, _), (token, _, top) in zip(ready, self.program.sample(draws), strict=True):
-            if search := self._searches.get(sequence.request_id):
-                if token == NOT_FINITE:
-                    self._fail(sequence, _NUMERICAL_FAULT)
-                elif events := search.offer(sequence, top):
-                    self._end_search(sequence.request_id, events)
+    def _take(self, work: Work, depth: int, draw: Draw, choice: Choice) -> bool:
+        """Gives a sequence its token, and returns whether that was the next of its draft."""
+        sequence, (token, logprob, top) = work.sequence, choice
+        if not sequence.blocks:
+            return False  # It has failed in this step.
+        search = self._searches.get(sequence.request_id)
+        if token == NOT_FINITE or (token < 0 and not search):
+            self._fail(sequence, _NUMERICAL_FAULT if token == NOT_FINITE else NOTHING_ALLOWED)
+            return False
+        if search:
+            if events := search.offer(sequence, top):
+                self._end_search(sequence.request_id, events)
+            return False
+        event = self._answer(sequence).accept(
+            token, Logprob(token, logprob, top) if draw.alternatives >= 0 else None
+        )
+        self._emit(sequence, event)
+        sequence.tokens.append(token)
+        if event.finish_reason is None and depth < len(work.draft) and work.draft[depth] == token:
+            self._scheduler.advance(sequence, 1)
+            return True
+        if work.draft and sequence.drafter:
+            sequence.drafter.observe(len(work.draft), depth)
+            self.stats.drafted_tokens += len(work.draft)
+            self.stats.accepted_drafts += depth
+        return False
 
     def _end_search(self, request_id: int, events: list[Event]) -> None:
         self._events += ((request_id, event) for event in events)

@@ -5,6 +5,7 @@ from datetime import datetime
 from typing import Literal, get_args, get_origin
 
 from elinvar.backend.base import BLOCK_SIZE, KvDtype, Quantization
+from elinvar.backend.devices import Device
 from elinvar.errors import SetupError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -32,6 +33,8 @@ class EngineOptions:
     """Quantize the weights while loading. By default they stay as they are stored."""
     kv_cache_dtype: KvDtype = "f16"
     """How keys and values are stored."""
+    device: Device | None = None
+    """Where the model runs; by default, on the CPU."""
     threads: int | None = None
     """Kernel threads. By default, one for each physical core that this process may use."""
     max_model_len: int | None = None

@@ -65,7 +65,12 @@ class Resolver:
         return (with_tools and self._tool_template) or self._template
 
     def request(
-        self, prompt: list[int], params: SamplingParams, field: str = "prompt", raw: bool = True, grammar: Grammar | None = None
+        self,
+        prompt: list[int],
+        params: SamplingParams,
+        field: str = "prompt",
+        raw: bool = True,
+        grammar: Grammar | None = None,
     ) -> Request:
         """`prompt` comes from `encode`. Only a `raw` completion may be empty by default. A `grammar`
         includes the format that `params` ask for. Checking that is slow, and belongs in a thread."""
@@ -137,7 +142,10 @@ class Resolver:
     def _template(self) -> ChatTemplate:
         if template := self._given_template or self._stored_template("default"):
             return template
-        raise RequestError("messages", "need a chat template, and this model has none; send a plain prompt, or give --chat-template")
+        raise RequestError(
+            "messages",
+            "need a chat template, and this model has none; send a plain prompt, or give --chat-template",
+        )
 
     @cached_property
     def _tool_template(self) -> ChatTemplate | None:

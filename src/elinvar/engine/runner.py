@@ -5,7 +5,7 @@ from functools import partial
 from typing import Protocol
 
 from elinvar.backend.base import Backend, CacheShape, Collective, LocalProgram, Program, Quantization
-from elinvar.backend.cpu import CpuBackend
+from elinvar.backend.devices import open_backend
 from elinvar.checkpoint.folder import ModelFolder
 from elinvar.engine.options import EngineOptions
 from elinvar.errors import SetupError
@@ -43,7 +43,7 @@ class LocalRunner:
         neighbours: int = 1,
     ) -> None:
         """`neighbours` is how many processes share this machine's memory."""
-        self.backend: Backend = CpuBackend(options.threads)
+        self.backend: Backend = open_backend(options.device, options.threads)
         self._folder = folder
         self._collective = collective
         self._neighbours = neighbours

@@ -7,7 +7,7 @@ from typing import cast, get_args
 
 import numpy as np
 
-from elinvar.backend.base import Floats, PackedMatrix, Quantization
+from elinvar.backend.base import Backend, Floats, PackedMatrix, Quantization
 from elinvar.checkpoint.tensors import TensorFile, write_aligned
 from elinvar.errors import SetupError
 from elinvar.model.shard import Split
@@ -34,7 +34,8 @@ def save(weights: CheckpointWeights, path: Path) -> None:
 class ConvertedWeights(Weights):
     """Serves views of the mapped file, so processes share one copy and nothing is loaded."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, backend: Backend) -> None:
+        self._backend = backend
         self._file = TensorFile(path)
         metadata = self._file.metadata
         if (version := metadata.get("elinvar_format")) != str(FORMAT_VERSION):
@@ -68,7 +69,9 @@ class ConvertedWeights(Weights):
         outputs = parts[name].total if gated else sum(rows.total for rows in parts.values())
         for format in _AS_STORED if quantization == "none" else (quantization,):
             if self._matrices.get(name) == [format, outputs, inputs]:
-                return PackedMatrix(self._file.tensor(name), format, outputs, inputs, gated)
+                return self._backend.place(
+                    PackedMatrix(self._file.tensor(name), format, outputs, inputs, gated)
+                )
         raise self._mismatch(name)
 
     def _mismatch(self, name: str) -> SetupError:

@@ -64,7 +64,7 @@ def load_model(
     """With no `quantization`, the weights stay as they are stored."""
     config = read_config(folder, context)
     if (folder.path / PACKED_FILE).exists():
-        converted = ConvertedWeights(folder.path / PACKED_FILE)
+        converted = ConvertedWeights(folder.path / PACKED_FILE, backend)
         if quantization not in (None, converted.quantization):
             raise SetupError(
                 f"{folder.path} was converted with --quantization {converted.quantization}; "

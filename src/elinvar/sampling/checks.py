@@ -70,7 +70,9 @@ def json_schema(field: str, value: Any) -> str:
         if hasattr(schema, "model_json_schema"):
             schema = schema.model_json_schema()
         if schema is True or isinstance(schema, Mapping):
-            return text(field, json.dumps({} if schema is True else dict(schema), ensure_ascii=False, allow_nan=False))
+            return text(
+                field, json.dumps({} if schema is True else dict(schema), ensure_ascii=False, allow_nan=False)
+            )
     except (TypeError, ValueError, RecursionError) as error:
         raise RequestError(field, f"is not valid JSON: {error}") from None
     raise RequestError(field, f"must be a JSON schema, not {_show(value)}")

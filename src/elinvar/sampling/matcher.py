@@ -51,7 +51,11 @@ class Matcher:
         inner = self._inner
         self._mask = inner.compute_bitmask()
         # A matcher in error also reads as stopped.
-        self.problem = f"the grammar failed: {inner.get_error().partition(chr(10))[0][:300]}" if inner.is_error() else None
+        self.problem = (
+            f"the grammar failed: {inner.get_error().partition(chr(10))[0][:300]}"
+            if inner.is_error()
+            else None
+        )
         self.may_end = not self.problem and inner.is_accepting()
         self.must_end = self.may_end and inner.is_stopped()
 
@@ -61,9 +65,8 @@ class Matchers:
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, end_ids: Collection[int]) -> None:
         self._tokenizer = tokenizer
-        # llguidance needs an end token. For a model without one, an id past the vocabulary serves.
-        self._size = max(vocab_size, tokenizer.size) + (not end_ids)
-        self._end_ids = sorted(end_ids) or [self._size - 1]
+        self._vocab_size = vocab_size
+        self._end_ids = sorted(token for token in end_ids if tokenizer.piece(token) is not None)
         self._vocabulary: LLTokenizer | str | None = None
         self._lock = threading.Lock()
         self._compiled = lru_cache(_KEPT_GRAMMARS)(self._compile)
@@ -73,8 +76,13 @@ class Matchers:
         second, so a server makes it before it serves."""
         with self._lock:
             if self._vocabulary is None:
+                # llguidance needs an end token, even for a model that has none.
+                spare, size = not self._end_ids, self._tokenizer.size
+                self._end_ids = self._end_ids or [size]
                 try:
-                    self._vocabulary = LLTokenizer(self._tokenizer.to_json(), self._size, self._end_ids)
+                    self._vocabulary = LLTokenizer(
+                        self._tokenizer.to_json(spare), max(self._vocab_size, size + spare), self._end_ids
+                    )
                 except ValueError as error:
                     self._vocabulary = f"this model's tokenizer cannot be used with grammars: {error}"
             return self._vocabulary

@@ -11,7 +11,9 @@ from elinvar.text.tools import CallFormat, Tool, ToolUse
 
 def reply_grammar(tokenizer: Tokenizer, form: ReplyForm, use: ToolUse, answer: Part | None) -> Grammar | None:
     """`answer` is the format that a reply without calls must have. None if nothing is enforced."""
-    enforces_calls = form.calls and (use.required or not use.parallel or any(tool.strict for tool in use.callable))
+    enforces_calls = form.calls and (
+        use.required or not use.parallel or any(tool.strict for tool in use.callable)
+    )
     if not answer and not enforces_calls:
         return None
     writer = _Writer(tokenizer)
@@ -24,7 +26,13 @@ def reply_grammar(tokenizer: Tokenizer, form: ReplyForm, use: ToolUse, answer: P
     # Prose may not begin with what the parser would take for something else.
     openings = [THINK] * (form.thinking == "may begin") + list(form.calls.openings if form.calls else ())
     others = f" & ~(/\\s*/ ({' | '.join(map(literal, openings))}) TEXT)" if openings else ""
-    rules = [f"start: {thinking} ({' | '.join(bodies)})", *writer.rules, f"PROSE: TEXT{others}", "TEXT: /(?s:.*)/", r"GAP: /\n{1,2}/"]
+    rules = [
+        f"start: {thinking} ({' | '.join(bodies)})",
+        *writer.rules,
+        f"PROSE: TEXT{others}",
+        "TEXT: /(?s:.*)/",
+        r"GAP: /\n{1,2}/",
+    ]
     parts = writer.parts | ({"answer": answer} if answer else {})
     return joined({"lark_grammar": "\n".join(rules)}, not answer and not use.required, **parts)
 
@@ -47,7 +55,10 @@ class _Writer:
         return name if token is None else f"({name} | {text} <[{token}]>)"
 
     def calls(self, form: CallFormat, use: ToolUse, after_prose: bool) -> str:
-        calls = [self._call(form, tool, index, use.required or tool.strict) for index, tool in enumerate(use.callable)]
+        calls = [
+            self._call(form, tool, index, use.required or tool.strict)
+            for index, tool in enumerate(use.callable)
+        ]
         self.rules.append("call: " + " | ".join(calls))
         marker = self.spelled([form.marker])
         opening = f"{marker}?" if form.is_bare else self.up_to(form.marker) if after_prose else marker
@@ -60,7 +71,11 @@ class _Writer:
         schema: dict[str, Any] = {"type": "object"}
         if enforced:
             # A function that lists its parameters takes no others.
-            closed = {"additionalProperties": False} if tool.parameters.keys() & {"properties"} or not tool.parameters else {}
+            closed = (
+                {"additionalProperties": False}
+                if tool.parameters.keys() & {"properties"} or not tool.parameters
+                else {}
+            )
             schema = schema | closed | tool.parameters
         self.parts[f"arguments_{index}"] = checked(f"tools ({tool.name})", json_part(schema))
         before, after = form.around_arguments(tool.name)

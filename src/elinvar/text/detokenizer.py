@@ -23,7 +23,13 @@ codecs.register_error(_REPLACE_EACH_BYTE, _replace_each_byte)
 class Detokenizer:
     """Continues `prompt`: the first token keeps its leading space if there is text before it."""
 
-    def __init__(self, tokenizer: Tokenizer, skip_special_tokens: bool, prompt: Sequence[int] = (), shown: Collection[int] = ()) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        skip_special_tokens: bool,
+        prompt: Sequence[int] = (),
+        shown: Collection[int] = (),
+    ) -> None:
         """`shown` are special tokens that are never skipped."""
         self._tokenizer = tokenizer
         self._skipped = tokenizer.special_ids if skip_special_tokens else frozenset()

@@ -53,7 +53,10 @@ def text_of(content: object, field: str) -> str:
     texts = []
     for part in content:
         match part:
-            case str(text) | {"type": "text" | "input_text" | "output_text" | "reasoning_text" | "summary_text", "text": str(text)}:
+            case str(text) | {
+                "type": "text" | "input_text" | "output_text" | "reasoning_text" | "summary_text",
+                "text": str(text),
+            }:
                 texts.append(text)
             case {"type": str(kind)} if kind != "text":
                 raise RequestError(field, f"has a part of type {kind[:40]!r}; only text is supported")

@@ -40,7 +40,11 @@ class Tokenizer:
         added = self._inner.get_added_tokens_decoder()
         self.special_ids = frozenset(token for token, entry in added.items() if entry.special)
         # llguidance counts an added token in angle brackets as special, whatever its flag says.
-        self._controls = {entry.content: token for token, entry in added.items() if entry.special or re.fullmatch("<.*>", entry.content)}
+        self._controls = {
+            entry.content: token
+            for token, entry in added.items()
+            if entry.special or re.fullmatch("<.*>", entry.content)
+        }
         self.bos_id: int | None = named.get("bos_token")
         self.end_ids = frozenset(
             token for token in (*folder.end_ids(), named.get("eos_token")) if token is not None
@@ -88,8 +92,18 @@ class Tokenizer:
         """The token for a marker, if it is one that a grammar cannot spell as text."""
         return self._controls.get(text)
 
-    def to_json(self) -> str:
-        return str(self._inner.to_str())
+    def to_json(self, spare_end: bool) -> str:
+        """Every control token is marked as special, so that text which spells one stays text. A
+        `spare_end` is one more, with the id `size`."""
+        content = json.loads(self._inner.to_str())
+        for entry in content["added_tokens"]:
+            entry["special"] = entry["content"] in self._controls
+        if spare_end:
+            flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
+            content["added_tokens"].append(
+                {"id": self.size, "content": "<spare end>", "special": True, **flags}
+            )
+        return json.dumps(content)
 
     def token_bytes(self, token: int) -> bytes:
         if token not in self._bytes:

@@ -19,7 +19,9 @@ To call one, write its name and its arguments as JSON, in this form:
 Its result will come back to you in <tool_response> tags."""
 
 
-def for_template(messages: list[dict[str, Any]], form: CallFormat | None, tools: Sequence[Tool]) -> list[dict[str, Any]]:
+def for_template(
+    messages: list[dict[str, Any]], form: CallFormat | None, tools: Sequence[Tool]
+) -> list[dict[str, Any]]:
     """Without a native `form`, it all becomes plain text, with calls in the Hermes format."""
     messages = [_with_parsed_calls(message, index) for index, message in enumerate(messages)]
     if form is None:
@@ -28,7 +30,8 @@ def for_template(messages: list[dict[str, Any]], form: CallFormat | None, tools:
         return [
             split
             for message in messages
-            for split in [message | {"tool_calls": [call]} for call in message.get("tool_calls", ())] or [message]
+            for split in [message | {"tool_calls": [call]} for call in message.get("tool_calls", ())]
+            or [message]
         ]
     return [_with_short_ids(message) for message in messages] if form in (MISTRAL, MISTRAL_ARGS) else messages
 
@@ -36,16 +39,20 @@ def for_template(messages: list[dict[str, Any]], form: CallFormat | None, tools:
 def _with_parsed_calls(message: dict[str, Any], index: int) -> dict[str, Any]:
     """Clients send arguments as JSON text, which templates would encode a second time."""
     calls, given = [], message.get("tool_calls") or []
-    for call in given if isinstance(given, list) else [None]:
+    for call in given if isinstance(given, list) else [given]:
         match call:
             case {"function": {"name": str(name), **rest}}:
-                arguments = rest.get("arguments") or {}
+                arguments: Any = rest.get("arguments") or {}
                 with suppress(TypeError, ValueError, RecursionError):
                     arguments = json.loads(arguments)
                 calls.append(call | {"type": "function", "function": {"name": name, "arguments": arguments}})
             case _:
-                raise RequestError(f"messages[{index}].tool_calls", "must be a list of calls, each with a function's name")
-    return {key: value for key, value in message.items() if key != "tool_calls"} | ({"tool_calls": calls} if calls else {})
+                raise RequestError(
+                    f"messages[{index}].tool_calls", "must be a list of calls, each with a function's name"
+                )
+    return {key: value for key, value in message.items() if key != "tool_calls"} | (
+        {"tool_calls": calls} if calls else {}
+    )
 
 
 def _with_short_ids(message: dict[str, Any]) -> dict[str, Any]:
@@ -55,8 +62,14 @@ def _with_short_ids(message: dict[str, Any]) -> dict[str, Any]:
         return hashlib.sha256(repr(given).encode()).hexdigest()[:9]
 
     if "tool_calls" in message:
-        return message | {"tool_calls": [call | {"id": short(call.get("id"))} for call in message["tool_calls"]]}
-    return message | {"tool_call_id": short(message.get("tool_call_id"))} if message["role"] == "tool" else message
+        return message | {
+            "tool_calls": [call | {"id": short(call.get("id"))} for call in message["tool_calls"]]
+        }
+    return (
+        message | {"tool_call_id": short(message.get("tool_call_id"))}
+        if message["role"] == "tool"
+        else message
+    )
 
 
 def _as_text(messages: list[dict[str, Any]], tools: Sequence[Tool]) -> list[dict[str, Any]]:
@@ -64,7 +77,12 @@ def _as_text(messages: list[dict[str, Any]], tools: Sequence[Tool]) -> list[dict
     for before, message in zip([{"role": None}, *messages], messages, strict=False):
         if message["role"] == "tool":
             earlier = plain.pop()["content"] + "\n" if before["role"] == "tool" else ""
-            plain.append({"role": "user", "content": f"{earlier}<tool_response>\n{message['content']}\n</tool_response>"})
+            plain.append(
+                {
+                    "role": "user",
+                    "content": f"{earlier}<tool_response>\n{message['content']}\n</tool_response>",
+                }
+            )
         elif "tool_calls" in message:
             plain.append({"role": message["role"], "content": "\n".join(_lines(message))})
         else:

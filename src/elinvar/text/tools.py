@@ -20,9 +20,17 @@ class Tool:
 
     @classmethod
     def read(cls, field: str, given: object, schema_key: str) -> Self:
-        if not isinstance(given, dict) or not isinstance(name := given.get("name"), str) or not _NAME.fullmatch(name):
+        if (
+            not isinstance(given, dict)
+            or not isinstance(name := given.get("name"), str)
+            or not _NAME.fullmatch(name)
+        ):
             raise RequestError(field, "needs a name of up to 128 letters, digits and _.:/-")
-        for key, kind, expected in (("description", str, "a string"), (schema_key, dict, "a JSON schema"), ("strict", bool, "true or false")):
+        for key, kind, expected in (
+            ("description", str, "a string"),
+            (schema_key, dict, "a JSON schema"),
+            ("strict", bool, "true or false"),
+        ):
             if not isinstance(given.get(key), kind | None):
                 raise RequestError(f"{field}.{key}", f"must be {expected}")
         return cls(name, given.get("description"), given.get(schema_key) or {}, bool(given.get("strict")))
@@ -30,7 +38,10 @@ class Tool:
     def described(self) -> dict[str, Any]:
         """As chat templates expect it."""
         parameters = self.parameters or {"type": "object", "properties": {}}
-        return {"type": "function", "function": {"name": self.name, "description": self.description or "", "parameters": parameters}}
+        return {
+            "type": "function",
+            "function": {"name": self.name, "description": self.description or "", "parameters": parameters},
+        }
 
 
 @dataclass(frozen=True)
@@ -86,7 +97,9 @@ class CallFormat:
         return [f'{{"name": {json.dumps(name, ensure_ascii=False)}, "{self.arguments_key}": '], ["}"]
 
 
-HERMES = CallFormat("<tool_call>", ("\n",), ("\n", "</tool_call>", "\n", "<tool_call>", "\n"), ("\n", "</tool_call>"))
+HERMES = CallFormat(
+    "<tool_call>", ("\n",), ("\n", "</tool_call>", "\n", "<tool_call>", "\n"), ("\n", "</tool_call>")
+)
 LLAMA3 = CallFormat("<|python_tag|>", between=("; ",), arguments_key="parameters", is_bare=True)
 MISTRAL = CallFormat("[TOOL_CALLS]", ("[",), (", ",), ("]",))
 MISTRAL_ARGS = CallFormat("[TOOL_CALLS]", between=("[TOOL_CALLS]",), name_end="[ARGS]")

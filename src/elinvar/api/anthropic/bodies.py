@@ -47,21 +47,37 @@ class PromptBody(ModelBody):
 
     def chat(self) -> Chat:
         self.refuse_unsupported()
-        messages: list[Json] = [{"role": "system", "content": text_of(self.system, "system")}] if self.system else []
+        messages: list[Json] = (
+            [{"role": "system", "content": text_of(self.system, "system")}] if self.system else []
+        )
         for index, message in enumerate(self.messages):
             messages += _translate(message, f"messages[{index}].content")
         variables = {"enable_thinking": self.thinking is not None and self.thinking.type != "disabled"}
         continues = bool(self.messages) and self.messages[-1].role == "assistant"
-        return Chat(messages, self._tool_use(), variables | (self.chat_template_kwargs or {}), continues_last=continues)
+        return Chat(
+            messages,
+            self._tool_use(),
+            variables | (self.chat_template_kwargs or {}),
+            continues_last=continues,
+        )
 
     def _tool_use(self) -> ToolUse:
         tools, choice = [], self.tool_choice or _ToolChoice()
         for index, entry in enumerate(self.tools or ()):
             if entry.get("type") not in (None, "custom"):
-                raise RequestError(f"tools[{index}]", f"has the type {str(entry['type'])[:40]!r}; only tools with an input_schema are supported")
+                raise RequestError(
+                    f"tools[{index}]",
+                    f"has the type {str(entry['type'])[:40]!r}; only tools with an input_schema are "
+                    "supported",
+                )
             tools.append(Tool.read(f"tools[{index}]", entry, "input_schema"))
         mode = "required" if choice.type in ("any", "tool") else choice.type
-        return ToolUse.of(tools, mode, (choice.name or "") if choice.type == "tool" else None, not choice.disable_parallel_tool_use)
+        return ToolUse.of(
+            tools,
+            mode,
+            (choice.name or "") if choice.type == "tool" else None,
+            not choice.disable_parallel_tool_use,
+        )
 
 
 class MessagesBody(PromptBody):
@@ -77,25 +93,33 @@ class MessagesBody(PromptBody):
     cache_salt: Any = None
 
     def resolve(self, service: Service) -> Turn:
-        settings = {name: getattr(self, name) for name in ("temperature", "top_k", "top_p", "seed", "cache_salt")}
-        settings |= format_settings("output_config.format", (self.output_config and self.output_config.format) or self.output_format)
+        settings = {
+            name: getattr(self, name) for name in ("temperature", "top_k", "top_p", "seed", "cache_salt")
+        }
+        settings |= format_settings(
+            "output_config.format", (self.output_config and self.output_config.format) or self.output_format
+        )
         limit = checks.integer("max_tokens", self.max_tokens, 1)
         with format_named("output_config.format"), renamed_fields({"stop": "stop_sequences"}):
-            return self.chat().resolve(service, service.params(**settings, max_tokens=limit, stop=self.stop_sequences))
+            return self.chat().resolve(
+                service, service.params(**settings, max_tokens=limit, stop=self.stop_sequences)
+            )
 
 
 def _translate(message: _Message, field: str) -> Iterator[Json]:
     """Each tool result becomes a message of its own."""
     own: Json = {"role": message.role}
     texts, results = [], 0
-    for block in [message.content] if isinstance(message.content, str) else checks.items(field, message.content):
+    for block in (
+        [message.content] if isinstance(message.content, str) else checks.items(field, message.content)
+    ):
         match block:
             case {"type": "tool_use", "id": str(call_id), "name": str(name), "input": dict(arguments)}:
                 call = {"id": call_id, "function": {"name": name, "arguments": json.dumps(arguments)}}
                 own.setdefault("tool_calls", []).append(call)
-            case {"type": "tool_result", "tool_use_id": str(call_id)}:
+            case {"type": "tool_result", "tool_use_id": str(call_id), **result}:
                 results += 1
-                text = "Error: " * bool(block.get("is_error")) + text_of(block.get("content"), field)
+                text = "Error: " * bool(result.get("is_error")) + text_of(result.get("content"), field)
                 yield {"role": "tool", "tool_call_id": call_id, "content": text}
             case {"type": "thinking", "thinking": str(thinking)}:
                 own["reasoning_content"] = thinking

@@ -25,13 +25,19 @@ _ERROR_TYPES = {
     500: "api_error",
     503: "overloaded_error",
 }
-_DELTAS = {"thinking": ("thinking_delta", "thinking"), "text": ("text_delta", "text"), "call": ("input_json_delta", "partial_json")}
+_DELTAS = {
+    "thinking": ("thinking_delta", "thinking"),
+    "text": ("text_delta", "text"),
+    "call": ("input_json_delta", "partial_json"),
+}
 _LIMITS = {"max_tokens": "max_tokens", "max_model_len": "model_context_window_exceeded"}
 
 
 def anthropic_routes(service: Service) -> list[Route]:
     table = [("POST", "/v1/messages", _create), ("POST", "/v1/messages/count_tokens", _count_tokens)]
-    return routes(service, table, lambda error: json_response({"type": "error", "error": _error(error)}, error.status))
+    return routes(
+        service, table, lambda error: json_response({"type": "error", "error": _error(error)}, error.status)
+    )
 
 
 def _error(error: ApiError) -> Json:

@@ -2,19 +2,15 @@
 
 from typing import Any, ClassVar
 
-import pydantic
-
-from elinvar.api.errors import ApiError
 from elinvar.api.bodies import Harmless, ModelBody
 from elinvar.api.chat import Chat
 from elinvar.api.formats import ANY_OBJECT, format_settings
-from elinvar.api.openai.tools import read_tools
 from elinvar.api.http import Body, Json
+from elinvar.api.openai.tools import read_tools
 from elinvar.api.service import Service
 from elinvar.errors import RequestError
 from elinvar.sampling import checks
 from elinvar.sampling.params import SamplingParams
-
 
 _VLLM_FORMATS = {"json": "json_schema", "regex": "regex", "choice": "choice", "grammar": "grammar"}
 
@@ -71,10 +67,17 @@ class GenerationBody(ModelBody, _SameAsParams):
         extra, structured = self.model_extra or {}, self.structured_outputs or {}
         asked = {"response_format": format_settings("response_format", self.response_format)}
         for wire, name in _VLLM_FORMATS.items():
-            for field, value in ((f"guided_{wire}", extra.get(f"guided_{wire}")), (f"structured_outputs.{wire}", structured.get(wire))):
+            for field, value in (
+                (f"guided_{wire}", extra.get(f"guided_{wire}")),
+                (f"structured_outputs.{wire}", structured.get(wire)),
+            ):
                 asked[field] = {} if value is None else {name: value}
-        asked["structured_outputs.json_object"] = {"json_schema": ANY_OBJECT} if structured.get("json_object") else {}
-        if unknown := [key for key, value in structured.items() if value and key not in (*_VLLM_FORMATS, "json_object")]:
+        asked["structured_outputs.json_object"] = (
+            {"json_schema": ANY_OBJECT} if structured.get("json_object") else {}
+        )
+        if unknown := [
+            key for key, value in structured.items() if value and key not in (*_VLLM_FORMATS, "json_object")
+        ]:
             raise RequestError(f"structured_outputs.{unknown[0][:40]}", "is not supported")
         if len(given := [(field, settings) for field, settings in asked.items() if settings]) > 1:
             raise RequestError(given[1][0], f"cannot be combined with {given[0][0]}")
@@ -87,7 +90,8 @@ class GenerationBody(ModelBody, _SameAsParams):
         given = {name: getattr(self, name) for name in _SameAsParams.model_fields}
         given |= {"seed": None if self.seed == -1 else self.seed, "logit_bias": self._biases()}
         return service.params(
-            **given | settled | self.format()[1], beam_width=self.beam_width or (self.n if self.use_beam_search else None)
+            **given | settled | self.format()[1],
+            beam_width=self.beam_width or (self.n if self.use_beam_search else None),
         )
 
     def truncated(self, service: Service, prompt: list[int]) -> list[int]:

@@ -8,17 +8,16 @@ from starlette.responses import Response
 
 from elinvar.api.chat import Turn
 from elinvar.api.formats import format_named
-from elinvar.text.reply import Piece, ReplyParser
 from elinvar.api.http import Json, read_body
 from elinvar.api.openai.bodies import ChatBody
 from elinvar.api.openai.replies import Reply, token_text
 from elinvar.api.service import Service
-from elinvar.engine import events
 from elinvar.engine.events import Logprob
 from elinvar.engine.outputs import CompletionOutput
 from elinvar.errors import RequestError
 from elinvar.sampling import checks
 from elinvar.sampling.params import MAX_ALTERNATIVES, SamplingParams
+from elinvar.text.reply import Piece, ReplyParser
 from elinvar.text.tokenizer import Tokenizer
 
 
@@ -30,8 +29,13 @@ async def chat(service: Service, http: Request) -> Response:
 
 def prepare_chat(service: Service, body: ChatBody) -> Reply:
     with format_named(body.format()[0]):
-        turn = body.chat(body.messages).resolve(service, _params(service, body), partial(body.truncated, service))
-    writers = [_MessageWriter(service.resolver.tokenizer, turn, bool(body.stream)) for _ in range(turn.request.params.n)]
+        turn = body.chat(body.messages).resolve(
+            service, _params(service, body), partial(body.truncated, service)
+        )
+    writers = [
+        _MessageWriter(service.resolver.tokenizer, turn, bool(body.stream))
+        for _ in range(turn.request.params.n)
+    ]
     kind = "chat.completion.chunk" if body.stream else "chat.completion"
     return Reply(service, body, [turn.request], "chatcmpl", kind, writers)
 
@@ -44,7 +48,9 @@ def _params(service: Service, body: ChatBody) -> SamplingParams:
     alternatives = checks.integer("top_logprobs", body.top_logprobs or 0, 0, MAX_ALTERNATIVES)
     if alternatives and not body.logprobs:
         raise RequestError("top_logprobs", "needs logprobs to be true")
-    return body.sampling_params(service, max_tokens=max_tokens, logprobs=alternatives if body.logprobs else None)
+    return body.sampling_params(
+        service, max_tokens=max_tokens, logprobs=alternatives if body.logprobs else None
+    )
 
 
 class _MessageWriter:
@@ -57,7 +63,8 @@ class _MessageWriter:
         self._calls = 0
 
     def write(self, part: CompletionOutput, prompt_logprobs: list[Logprob] | None) -> Json:
-        message, self._opening = self._opening | {"content": ""}, {}
+        message: Json = self._opening | {"content": ""}
+        self._opening = {}
         for piece in self._parser.push(part.text, part.finish_reason is not None):
             if piece.kind in ("call", "arguments"):
                 self._add_to_calls(message.setdefault("tool_calls", []), piece, part.seed)
@@ -68,12 +75,18 @@ class _MessageWriter:
             message["content"] = message["content"] or None
         logprobs = part.logprobs and {"content": [self._with_alternatives(score) for score in part.logprobs]}
         choice = {"delta" if self._streamed else "message": message, "logprobs": logprobs}
-        return choice | {"finish_reason": "tool_calls"} if self._calls and part.finish_reason == "stop" else choice
+        return (
+            choice | {"finish_reason": "tool_calls"}
+            if self._calls and part.finish_reason == "stop"
+            else choice
+        )
 
     def _add_to_calls(self, calls: list[Json], piece: Piece, seed: int) -> None:
         if piece.kind == "call":
             function = {"name": piece.text, "arguments": ""}
-            calls.append({"id": self._turn.call_id(seed, self._calls), "type": "function", "function": function})
+            calls.append(
+                {"id": self._turn.call_id(seed, self._calls), "type": "function", "function": function}
+            )
             self._calls += 1
         elif calls:
             calls[-1]["function"]["arguments"] += piece.text

@@ -48,16 +48,21 @@ class ResponseBody(ModelBody):
     def resolve(self, service: Service) -> Turn:
         self.refuse_unsupported()
         if stored := [name for name in _STORED if (self.model_extra or {}).get(name)]:
-            raise RequestError(stored[0], "needs stored responses, which are not supported; send the history as input")
+            raise RequestError(
+                stored[0], "needs stored responses, which are not supported; send the history as input"
+            )
         if self.max_output_tokens is not None:
             checks.integer("max_output_tokens", self.max_output_tokens, 1)
         system = [{"role": "system", "content": self.instructions}] if self.instructions else []
         chat = Chat(
             system + _messages(self.input),
             read_tools(self.tools, self.tool_choice, self.parallel_tool_calls),
-            effort_variables(self.reasoning.effort if self.reasoning else None) | (self.chat_template_kwargs or {}),
+            effort_variables(self.reasoning.effort if self.reasoning else None)
+            | (self.chat_template_kwargs or {}),
         )
-        settings = {name: getattr(self, name) for name in ("temperature", "top_p", "top_k", "seed", "cache_salt")}
+        settings = {
+            name: getattr(self, name) for name in ("temperature", "top_p", "top_k", "seed", "cache_salt")
+        }
         settings |= format_settings("text.format", self.text and self.text.format)
         with format_named("text.format"), renamed_fields({"messages": "input"}):
             return chat.resolve(service, service.params(**settings, max_tokens=self.max_output_tokens))
@@ -70,18 +75,29 @@ def _messages(items: object) -> list[Json]:
     messages: list[Json] = []
 
     def reply(extends_text: bool = False) -> Json:
-        if not messages or messages[-1]["role"] != "assistant" or (messages[-1].get("content") and not extends_text):
+        if (
+            not messages
+            or messages[-1]["role"] != "assistant"
+            or (messages[-1].get("content") and not extends_text)
+        ):
             messages.append({"role": "assistant"})
         return messages[-1]
 
     for index, item in enumerate(checks.items("input", items)):
         field = f"input[{index}]"
         match item:
-            case {"type": "function_call", "call_id": str(call_id), "name": str(name), "arguments": str(arguments)}:
+            case {
+                "type": "function_call",
+                "call_id": str(call_id),
+                "name": str(name),
+                "arguments": str(arguments),
+            }:
                 call = {"id": call_id, "function": {"name": name, "arguments": arguments}}
                 reply(extends_text=True).setdefault("tool_calls", []).append(call)
             case {"type": "function_call_output", "call_id": str(call_id), "output": output}:
-                messages.append({"role": "tool", "tool_call_id": call_id, "content": text_of(output, f"{field}.output")})
+                messages.append(
+                    {"role": "tool", "tool_call_id": call_id, "content": text_of(output, f"{field}.output")}
+                )
             case {"type": "reasoning"}:
                 reply()["reasoning_content"] = text_of(item.get("content") or item.get("summary"), field)
             case {"role": "assistant", "content": content}:

@@ -58,14 +58,20 @@ class _Writer:
         return b"".join(self._event(name, response=self._response) for name in ("created", "in_progress"))
 
     def open(self, block: Block) -> bytes:
-        item = self._item(block) | {"status": "in_progress"} | ({} if block.kind == "call" else {"content": []})
-        return self._event("output_item.added", output_index=block.index, item=item) + self._part_event("added", replace(block, text=""))
+        item: Json = (
+            self._item(block) | {"status": "in_progress"} | ({} if block.kind == "call" else {"content": []})
+        )
+        return self._event("output_item.added", output_index=block.index, item=item) + self._part_event(
+            "added", replace(block, text="")
+        )
 
     def extend(self, block: Block, text: str) -> bytes:
         return self._event(f"{_EVENTS[block.kind]}.delta", **self._place(block), delta=text)
 
     def close(self, block: Block) -> bytes:
-        whole = {"name": block.name, "arguments": block.text} if block.kind == "call" else {"text": block.text}
+        whole = (
+            {"name": block.name, "arguments": block.text} if block.kind == "call" else {"text": block.text}
+        )
         return (
             self._event(f"{_EVENTS[block.kind]}.done", **self._place(block), **whole)
             + self._part_event("done", block)
@@ -101,7 +107,11 @@ class _Writer:
         return named_sse(f"response.{name}", sequence_number=next(self._numbers), **content)
 
     def _part_event(self, what: str, block: Block) -> bytes:
-        return b"" if block.kind == "call" else self._event(f"content_part.{what}", **self._place(block), part=_part(block))
+        return (
+            b""
+            if block.kind == "call"
+            else self._event(f"content_part.{what}", **self._place(block), part=_part(block))
+        )
 
     def _item_id(self, block: Block) -> str:
         return f"{self.id.replace('resp', _PREFIXES[block.kind])}{block.index}"
@@ -113,7 +123,12 @@ class _Writer:
     def _item(self, block: Block) -> Json:
         item: Json = {"id": self._item_id(block), "status": "incomplete" if block.is_cut_off else "completed"}
         if block.kind == "call":
-            return item | {"type": "function_call", "call_id": block.call_id, "name": block.name, "arguments": block.text}
+            return item | {
+                "type": "function_call",
+                "call_id": block.call_id,
+                "name": block.name,
+                "arguments": block.text,
+            }
         if block.kind == "thinking":
             return item | {"type": "reasoning", "summary": [], "content": [_part(block)]}
         return item | {"type": "message", "role": "assistant", "content": [_part(block)]}

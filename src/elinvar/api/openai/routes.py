@@ -7,14 +7,14 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from elinvar.api.errors import ApiError
-from elinvar.api.http import Json, json_response, read_body, routes
 from elinvar.api.bodies import ModelBody
-from elinvar.api.openai.responses import respond
+from elinvar.api.errors import ApiError
+from elinvar.api.http import Handler, Json, json_response, read_body, routes
 from elinvar.api.openai.bodies import DetokenizeBody, TokenizeBody
 from elinvar.api.openai.chat import chat
 from elinvar.api.openai.completions import complete
 from elinvar.api.openai.replies import render_error
+from elinvar.api.openai.responses import respond
 from elinvar.api.service import Service
 from elinvar.errors import RequestError
 from elinvar.sampling import checks
@@ -30,7 +30,7 @@ _REFUSED = {
 
 
 def openai_routes(service: Service) -> list[Route]:
-    table = [
+    table: list[tuple[str, str, Handler]] = [
         ("POST", "/v1/completions", complete),
         ("POST", "/v1/chat/completions", chat),
         ("POST", "/v1/responses", respond),

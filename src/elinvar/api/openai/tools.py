@@ -9,7 +9,9 @@ def read_tools(given: list[Json] | None, choice: object, parallel: bool | None) 
     tools = []
     for index, entry in enumerate(given or ()):
         if entry.get("type", "function") != "function":
-            raise RequestError(f"tools[{index}]", f"has the type {str(entry['type'])[:40]!r}; only functions are supported")
+            raise RequestError(
+                f"tools[{index}]", f"has the type {str(entry['type'])[:40]!r}; only functions are supported"
+            )
         tools.append(Tool.read(f"tools[{index}]", entry.get("function", entry), "parameters"))
     match choice:
         case None | "auto" | "none" | "required":

@@ -20,7 +20,8 @@ from elinvar.backend.base import (
 )
 from elinvar.backend.cpu import _kernels, machine, memory
 from elinvar.backend.cpu.isa import choose_kernel_set
-from elinvar.backend.cpu.recorder import Recorder, stored_outputs
+from elinvar.backend.cpu.panels import stored_outputs
+from elinvar.backend.cpu.recorder import Recorder
 
 # Raise this whenever a change alters any bit of any answer, and renew the golden digests.
 ARITHMETIC_VERSION = 1
@@ -36,13 +37,13 @@ class CpuProgram:
         recorder = Recorder(self._program, shape.head_dim)
         self._logits, self._exchanges = recorder.finish(forward(recorder))
 
-    def run(self, spans: Sequence[Span]) -> list[int]:
+    def step(self, spans: Sequence[Span], draws: Sequence[Draw] = ()) -> tuple[list[int], list[Choice]]:
         faults = self._program.run(spans)
         for source, target, exchange in self._exchanges:
             given = self._program.read(target if source is None else source)
             self._program.write(target, np.ascontiguousarray(exchange(given)))
             faults = self._program.resume()
-        return faults
+        return faults, self.sample(draws)
 
     def copy_block(self, source: int, target: int) -> None:
         self.cache[target] = self.cache[source]
@@ -89,6 +90,9 @@ class CpuBackend:
         data = self._arena.take(_kernels.matrix_bytes(target, stored_outputs(outputs, gated), inputs))
         self._device.pack(rows, whole, source, inputs, gated, target, data)
         return PackedMatrix(data, target.name, outputs, inputs, gated)
+
+    def place(self, matrix: PackedMatrix) -> PackedMatrix:
+        return matrix
 
     def compile(self, forward: Callable[[Ops], Rows], shape: CacheShape, blocks: int) -> CpuProgram:
         return CpuProgram(self._device, forward, shape, blocks)

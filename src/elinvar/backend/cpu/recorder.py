@@ -5,10 +5,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import astuple, dataclass, replace
 from typing import Any, TypeAlias, cast
 
-import numpy as np
-
 from elinvar.backend.base import Activation, Attention, Collective, Floats, PackedMatrix, Rows
 from elinvar.backend.cpu import _kernels
+from elinvar.backend.cpu.panels import stored_bias, stored_outputs
 
 Exchange: TypeAlias = tuple[int | None, int, Callable[[Floats], Floats]]
 """What Python does at a pause: it fills a slot from another, or from nothing but its own shape."""
@@ -19,11 +18,6 @@ class _Value:
     width: int
     outputs_only: bool = False
     fanout: int = 1
-
-
-def stored_outputs(outputs: int, gated: bool) -> int:
-    """Rows of a packed matrix: a gated one has whole panels, half gates and half values."""
-    return 2 * outputs + -2 * outputs % _kernels.PANEL if gated else outputs
 
 
 class Recorder:
@@ -53,10 +47,7 @@ class Recorder:
         residual: Rows | None = None,
         activation: Activation = "none",
     ) -> Rows:
-        if matrix.gated and bias is not None:
-            run = _kernels.PANEL // 2
-            halves = np.pad(bias.reshape(2, -1), ((0, 0), (0, -matrix.outputs % run)))
-            bias = halves.reshape(2, -1, run).swapaxes(0, 1).ravel()
+        bias = None if bias is None else stored_bias(bias, matrix)
         layer = [_bind(matrix)], bias, matrix.gated, _kernels.Activation[activation]
         return self._note(self._program.linear, _like(x, matrix.outputs), x, None, residual, *layer)
 

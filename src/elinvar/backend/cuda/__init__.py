@@ -1,0 +1,1 @@
+"""The NVIDIA back end: PyTorch holds the memory, and the kernels are in the Triton language."""

@@ -1,0 +1,77 @@
+"""`Backend` on an NVIDIA GPU, or in Triton's interpreter."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+import triton
+from numpy.typing import NDArray
+
+from elinvar.backend.base import CacheShape, Ops, PackedMatrix, Quantization, Rows
+from elinvar.backend.cpu import CpuBackend
+from elinvar.backend.cuda import cache, launching
+from elinvar.backend.cuda.matrix import upload
+from elinvar.backend.cuda.program import CudaProgram
+from elinvar.errors import SetupError
+
+# Raise this whenever a change alters any bit of any answer.
+ARITHMETIC_VERSION = 1
+
+_OLDEST = (8, 0)
+
+
+class CudaBackend:
+    def __init__(self, threads: int | None = None) -> None:
+        self._device, architecture, self.description = _find_device()
+        self._packer = CpuBackend(threads)
+        # The compiler decides the order within a reduction, so its version is part of the arithmetic.
+        self.arithmetic = f"cuda{ARITHMETIC_VERSION}.{architecture}.triton{triton.__version__}"
+
+    def free_bytes(self) -> int:
+        if self._device.type == "cpu":
+            return self._packer.free_bytes()
+        torch.cuda.empty_cache()
+        return int(torch.cuda.mem_get_info()[0])
+
+    def block_bytes(self, shape: CacheShape) -> int:
+        return cache.block_bytes(shape)
+
+    def pack(
+        self,
+        parts: Sequence[NDArray[Any]],
+        quantization: Quantization,
+        gated: bool = False,
+        kept: Sequence[range] | None = None,
+    ) -> PackedMatrix:
+        return self.place(self._packer.pack(parts, quantization, gated, kept))
+
+    def place(self, matrix: PackedMatrix) -> PackedMatrix:
+        try:
+            return replace(matrix, data=upload(matrix, self._device))
+        except ValueError as error:
+            raise SetupError(f"{error}; convert the model again") from error
+        except torch.cuda.OutOfMemoryError as error:
+            raise SetupError(
+                "the weights do not fit the GPU; try --quantization or --tensor-parallel-size"
+            ) from error
+
+    def compile(self, forward: Callable[[Ops], Rows], shape: CacheShape, blocks: int) -> CudaProgram:
+        return CudaProgram(self._device, forward, shape, blocks)
+
+
+def _find_device() -> tuple[Any, str, str]:
+    """With its architecture, and a description."""
+    if launching.INTERPRETED:
+        return torch.device("cpu"), "interpreter", "CUDA kernels in Triton's interpreter"
+    if not torch.cuda.is_available():
+        cause = (
+            "this PyTorch was built without CUDA"
+            if torch.version.cuda is None
+            else "no NVIDIA GPU or driver was found"
+        )
+        raise SetupError(f"--device cuda cannot be used: {cause}")
+    name, capability = torch.cuda.get_device_name(), torch.cuda.get_device_capability()
+    if capability < _OLDEST:
+        raise SetupError(f"--device cuda needs an Ampere GPU or a later one, and this is a {name}")
+    return torch.device("cuda"), f"sm{capability[0]}{capability[1]}", name

@@ -1,0 +1,28 @@
+"""The KV pool, in the pages that kernels/attention.py describes."""
+
+from typing import Any
+
+import torch
+
+from elinvar.backend.base import BLOCK_SIZE, CacheShape
+
+
+def padded_head(shape: CacheShape) -> int:
+    """Tiles have sizes that are powers of two."""
+    return max(32, 1 << (shape.head_dim - 1).bit_length())
+
+
+def page_bytes(shape: CacheShape) -> int:
+    return 2 * BLOCK_SIZE * (2 * padded_head(shape) if shape.dtype == "f16" else padded_head(shape) + 4)
+
+
+def block_bytes(shape: CacheShape) -> int:
+    return shape.layers * shape.kv_heads * page_bytes(shape)
+
+
+class Cache:
+    def __init__(self, shape: CacheShape, blocks: int, device: Any) -> None:
+        self.shape = shape
+        self.memory = torch.empty((blocks, block_bytes(shape)), dtype=torch.uint8, device=device)
+        self.items = self.memory.view(torch.float16 if shape.dtype == "f16" else torch.int8)
+        self.scales = None if shape.dtype == "f16" else self.memory.view(torch.float32)

@@ -1,0 +1,73 @@
+"""`Program` on a GPU. A step makes one copy to the device and one back."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, cast
+
+import numpy as np
+import torch
+
+from elinvar.backend.base import CacheShape, Choice, Draw, Floats, Ops, Rows, Span
+from elinvar.backend.cuda import draws as sampler
+from elinvar.backend.cuda.batch import BatchLists, BatchShape, arrange, is_decoding
+from elinvar.backend.cuda.cache import Cache
+from elinvar.backend.cuda.graphs import Graphs
+from elinvar.backend.cuda.ops import Constants, CudaOps, Tensor, as_tensor, tile_rows
+from elinvar.backend.cuda.staging import Staging
+from elinvar.backend.cuda.survey import Survey
+
+
+class CudaProgram:
+    def __init__(self, device: Any, forward: Callable[[Ops], Rows], shape: CacheShape, blocks: int) -> None:
+        self._forward = forward
+        self._survey = Survey()
+        forward(cast(Ops, self._survey))
+        group = max(1, self._survey.heads // shape.kv_heads)
+        self._tile_tokens = tile_rows(group) // group
+        self._cache = Cache(shape, blocks, device)
+        self.cache = self._cache.memory
+        self._constants = Constants(device)
+        self._staging = Staging(device)
+        self.graphs = Graphs() if device.type == "cuda" and not self._survey.uses_collective else None
+        self._logits = as_tensor(np.empty((0, 1), np.float32), device)
+
+    def step(self, spans: Sequence[Span], draws: Sequence[Draw] = ()) -> tuple[list[int], list[Choice]]:
+        shape, lists = arrange(spans, self._tile_tokens, len(self.cache))
+        if (
+            min(lists.tokens) < 0
+            or max(lists.tokens) >= self._survey.vocabulary
+            or max(lists.positions) >= self._survey.context
+        ):
+            raise ValueError("a token id or a position is outside its table")
+        *placed, fields, pointed_into = self._staging.send(*lists, *sampler.encode(draws))
+        if self.graphs and is_decoding(spans):
+            logits, faults = self.graphs.run(
+                shape, self._staging.words.data_ptr(), lambda: self._run(shape, BatchLists(*placed))
+            )
+        else:
+            logits, faults = self._run(shape, BatchLists(*placed))
+        rows = len(spans) if is_decoding(spans) else len(logits.data)
+        self._logits = Tensor(logits.data[:rows], logits.width)
+        results = sampler.sample(self._logits.data, logits.width, draws, fields, pointed_into)
+        back = torch.cat([faults, results]).cpu().numpy()
+        return np.flatnonzero(back[: shape.rows]).tolist(), sampler.decode(draws, back[shape.rows :])
+
+    def sample(self, draws: Sequence[Draw]) -> list[Choice]:
+        if not draws:
+            return []
+        results = sampler.sample(
+            self._logits.data, self._logits.width, draws, *self._staging.send(*sampler.encode(draws))
+        )
+        return sampler.decode(draws, results.cpu().numpy())
+
+    def copy_block(self, source: int, target: int) -> None:
+        self.cache[target] = self.cache[source]
+
+    def logits(self) -> Floats:
+        return np.array(self._logits.data[:, : self._logits.width].cpu().numpy(), np.float32)
+
+    def set_logits(self, logits: Floats) -> None:
+        self._logits = as_tensor(logits, self._constants.device)
+
+    def _run(self, shape: BatchShape, lists: BatchLists) -> tuple[Tensor, Any]:
+        ops = CudaOps(shape, lists, self._cache, self._constants)
+        return cast(Tensor, self._forward(ops)), ops.faults

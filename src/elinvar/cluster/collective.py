@@ -1,0 +1,97 @@
+"""The collective, over Gloo, or between GPUs over NCCL."""
+
+import time
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as distributed
+from ray.experimental import internal_kv
+
+from elinvar.backend.base import DeviceRows
+from elinvar.model.shard import Shard
+
+# A hung shard is found by pings, so the collective itself waits for any stage, however slow.
+_PATIENCE = timedelta(days=1)
+
+
+class _Noticeboard(distributed.Store):  # type: ignore[misc]
+    """Where ranks find each other's addresses: Ray's key-value store. PyTorch's own store would
+    open another port, and look up its clients in DNS."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self._prefix = f"elinvar/{name}/"
+
+    def set(self, key: str, value: bytes) -> None:
+        internal_kv._internal_kv_put(self._prefix + key, value)
+
+    def get(self, key: str) -> bytes:
+        while (value := internal_kv._internal_kv_get(self._prefix + key)) is None:
+            time.sleep(0.05)
+        return bytes(value)
+
+    def check(self, keys: Sequence[str]) -> bool:
+        return all(internal_kv._internal_kv_exists(self._prefix + key) for key in keys)
+
+    def wait(self, keys: Sequence[str], timeout: timedelta | None = None) -> None:
+        for key in keys:
+            self.get(key)
+
+
+class TorchCollective:
+    """A rank gathers within its stage, and passes rows to the same rank of the next stage."""
+
+    def __init__(self, shard: Shard, meeting: str, host: str, on_gpu: bool) -> None:
+        torch.set_num_threads(1)
+        self._store = _Noticeboard(meeting)
+        self._shard = shard
+        self._host = host
+        self._device = "cuda" if on_gpu else "cpu"
+        self._stage = self._join(f"stage {shard.stage}", shard.rank, shard.ranks)
+        self._line = self._join(f"line {shard.rank}", shard.stage, shard.stages)
+        self._sending: list[Any] = []
+
+    def all_gather(self, rows: DeviceRows, widths: Sequence[int]) -> DeviceRows:
+        if not len(rows):
+            return self._rows(0, sum(widths))
+        # Only equal sizes can be gathered.
+        own = self._copy(rows, max(widths))
+        parts = [torch.empty_like(own) for _ in widths]
+        self._stage.allgather([parts], [own]).wait()
+        return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], 1)
+
+    def send(self, rows: DeviceRows) -> None:
+        self._sending.append(self._line.send([self._copy(rows, rows.shape[1])], self._shard.stage + 1, 0))
+
+    def flush(self) -> None:
+        """Waits until all that was sent has been received."""
+        for sent in self._sending:
+            sent.wait()
+        self._sending.clear()
+
+    def receive(self, count: int, width: int) -> DeviceRows:
+        rows = self._rows(count, width)
+        self._line.recv([rows], self._shard.stage - 1, 0).wait()
+        return rows
+
+    def _rows(self, count: int, width: int) -> Any:
+        return torch.zeros((count, width), dtype=torch.float32, device=self._device)
+
+    def _copy(self, rows: DeviceRows, width: int) -> Any:
+        copy = self._rows(len(rows), width)
+        (copy if torch.is_tensor(rows) else copy.numpy())[:, : rows.shape[1]] = rows
+        return copy
+
+    def _join(self, name: str, rank: int, size: int) -> Any:
+        if size == 1:
+            return None
+        store = distributed.PrefixStore(name, self._store)
+        if self._device == "cuda":
+            return distributed.ProcessGroupNCCL(store, rank, size, _PATIENCE)
+        # Left alone, Gloo would listen wherever the host name resolves, not where Ray reaches this node.
+        options = distributed.ProcessGroupGloo._Options()
+        options._devices = [distributed.ProcessGroupGloo.create_device(hostname=self._host)]
+        options._timeout, options._threads = _PATIENCE, 1
+        return distributed.ProcessGroupGloo(store, rank, size, options)
