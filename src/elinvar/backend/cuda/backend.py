@@ -19,6 +19,8 @@ from elinvar.errors import SetupError
 ARITHMETIC_VERSION = 1
 
 _OLDEST = (8, 0)
+# The interpreter may copy every tensor that a launch names, the whole KV pool included.
+_INTERPRETER_BYTES = 1 << 28
 
 
 class CudaBackend:
@@ -30,7 +32,7 @@ class CudaBackend:
 
     def free_bytes(self) -> int:
         if self._device.type == "cpu":
-            return self._packer.free_bytes()
+            return min(self._packer.free_bytes(), _INTERPRETER_BYTES)
         torch.cuda.empty_cache()
         return int(torch.cuda.mem_get_info()[0])
 
