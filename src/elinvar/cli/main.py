@@ -26,6 +26,7 @@ app.command("elinvar.cli.batch:batch", help="Answer a file of requests, resumabl
 app.command("elinvar.cli.compat:app", name="compat", help="Serve from another server's command line.")
 app.command("elinvar.cli.convert:convert", help="Quantize and pack a model once, for instant starts.")
 app.command("elinvar.cli.bench:bench", help="Measure any OpenAI-compatible server.")
+app.command("elinvar.cli.audit:audit", help="Check any OpenAI-compatible server for answers that vary.")
 
 
 def main() -> None:

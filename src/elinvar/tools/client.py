@@ -1,21 +1,29 @@
-"""A small client for the completions route of any OpenAI-compatible server."""
+"""A small client for any OpenAI-compatible server."""
 
 import time
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 import aiohttp
 import msgspec
+from aiohttp.http_exceptions import HttpProcessingError
 
 from elinvar.errors import ElinvarError
-
-_SILENCE_LIMIT = 900
 
 
 class ServerError(ElinvarError):
     """The server could not be reached, or answered with an error."""
+
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+
+    @property
+    def is_refusal(self) -> bool:
+        """Whether the server declined the request, rather than failed at it."""
+        return self.status is not None and (400 <= self.status < 500 or self.status == 501)
 
 
 @dataclass
@@ -36,23 +44,28 @@ class Client:
         self._session = session
 
     async def call(self, path: str, body: object = None) -> Any:
+        """Without a body, a GET. Bytes are sent as they are."""
         async with self._open(path, body) as response:
             return _decode(await response.read())
+
+    async def chunks(self, path: str, body: dict[str, Any]) -> AsyncGenerator[dict[str, Any], None]:
+        """The server-sent events of a streamed answer."""
+        async with self._open(path, body) as response:
+            async for line in response.content:
+                if not line.startswith(b"data:") or line[5:].strip() == b"[DONE]":
+                    continue
+                chunk = _decode(line[5:])
+                if not isinstance(chunk, dict) or chunk.get("error"):
+                    raise ServerError(f"{self.root} ended a stream with an error: {str(chunk)[:300]!r}")
+                yield chunk
 
     async def stream(
         self, body: dict[str, Any], timing: Timing, on_token: Callable[[], None] | None = None
     ) -> None:
-        """Fills in `timing` as tokens arrive."""
+        """Fills in `timing` as the tokens of a completion arrive."""
         body = {"model": self.model, "stream": True, "stream_options": {"include_usage": True}} | body
-        async with self._open("/v1/completions", body) as response:
-            async for line in response.content:
-                if not line.startswith(b"data:") or line[5:].strip() == b"[DONE]":
-                    continue
-                now, chunk = time.perf_counter(), _decode(line[5:])
-                if chunk.get("error"):
-                    raise ServerError(
-                        f"{self.root} ended a stream with an error: {str(chunk['error'])[:300]!r}"
-                    )
+        async with aclosing(self.chunks("/v1/completions", body)) as chunks:
+            async for chunk in chunks:
                 if usage := chunk.get("usage"):
                     timing.prompt_tokens, timing.output_tokens = (
                         usage["prompt_tokens"],
@@ -61,7 +74,7 @@ class Client:
                 # Some servers close with a chunk that carries the finish reason and no token.
                 choice = (chunk.get("choices") or [None])[0]
                 if choice and (choice.get("text") or not choice.get("finish_reason") or not timing.arrivals):
-                    timing.arrivals.append(now)
+                    timing.arrivals.append(time.perf_counter())
                     if on_token:
                         on_token()
         if not timing.arrivals:
@@ -70,27 +83,34 @@ class Client:
     @asynccontextmanager
     async def _open(self, path: str, body: object) -> AsyncIterator[aiohttp.ClientResponse]:
         url = self.root + path
+        data = body if body is None or isinstance(body, bytes) else msgspec.json.encode(body)
         try:
             async with self._session.request(
-                "GET" if body is None else "POST", url, json=body, allow_redirects=False
+                "GET" if data is None else "POST",
+                url,
+                data=data,
+                headers={"Content-Type": "application/json"},
+                allow_redirects=False,
             ) as response:
                 if response.status != 200:
-                    raise ServerError(
-                        f"{url} answered {response.status}: {(await response.text(errors='replace'))[:300]!r}"
-                    )
+                    text = await response.text(errors="replace")
+                    raise ServerError(f"{url} answered {response.status}: {text[:300]!r}", response.status)
                 yield response
-        except (aiohttp.ClientError, TimeoutError) as error:
-            raise ServerError(f"{url} cannot be reached: {error or 'it timed out'}") from error
+        # A malformed URL or key is a ValueError.
+        except (aiohttp.ClientError, HttpProcessingError, TimeoutError, ValueError) as error:
+            raise ServerError(f"{url} cannot be reached: {str(error) or 'it timed out'}") from error
 
 
 @asynccontextmanager
-async def connect(url: str, model: str | None, api_key: str | None) -> AsyncIterator[Client]:
+async def connect(
+    url: str, model: str | None, api_key: str | None, silence_limit: float = 900
+) -> AsyncIterator[Client]:
     """`url` may end in /v1. Without `model`, the server's first one is used."""
     root = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
     async with aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0, force_close=True),
         headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
-        timeout=aiohttp.ClientTimeout(sock_connect=30, sock_read=_SILENCE_LIMIT),
+        timeout=aiohttp.ClientTimeout(sock_connect=30, sock_read=silence_limit),
     ) as session:
         client = Client(session, root)
         try:

@@ -1,0 +1,1 @@
+"""Checks any OpenAI-compatible server for answers that depend on their neighbours."""
