@@ -17,6 +17,7 @@ from elinvar.api.openai import routes as openai
 from elinvar.api.openai.chat import chat
 from elinvar.api.openai.completions import complete
 from elinvar.api.openai.replies import render_error
+from elinvar.api.playground.routes import playground_routes
 from elinvar.api.service import Service
 from elinvar.api.tgi import routes as tgi
 from elinvar.api.triton.http import triton_routes
@@ -43,6 +44,7 @@ def create_app(service: Service, triton_requests: LiveRequests) -> ASGIApp:
                 service, [("GET", "/health", _health), ("GET", "/livez", _live)], render_error, public=True
             ),
             *routes(service, shared, render_error),
+            *playground_routes(service),
             *anthropic_routes(service),
             *tgi.tgi_routes(service),
             *triton_routes(service, triton_requests),

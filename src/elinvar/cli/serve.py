@@ -36,7 +36,5 @@ def _announce(service: Service, url: str, grpc_address: str | None) -> None:
     also = f", and gRPC at {grpc_address}" if grpc_address else ""
     key = ' -H "Authorization: Bearer $ELINVAR_API_KEY"' if service.options.api_key else ""
     print(f"Serving {service.name} at {url}{also} ({service.resolver.info.description})")
-    print(
-        f"Try: curl {url}/v1/{path}{key} -H 'Content-Type: application/json' -d {shlex.quote(body)}",
-        flush=True,
-    )
+    print(f"Try: curl {url}/v1/{path}{key} -H 'Content-Type: application/json' -d {shlex.quote(body)}")
+    print(f"Or open {url}/ui", flush=True)
