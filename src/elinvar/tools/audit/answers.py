@@ -1,7 +1,7 @@
 """What a server said, read alike from both routes, streamed or not."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import msgspec
@@ -108,10 +108,13 @@ class Difference:
     position: int | None
     expected: object
     found: object
+    same_text: bool = False
 
     def __str__(self) -> str:
         where = self.kind if self.position is None else f"{self.kind} {self.position}"
-        return f"{where} is {self.found!r}, not {self.expected!r}"
+        return (
+            f"{where} is {self.found!r}, not {self.expected!r}" + " (the text is the same)" * self.same_text
+        )
 
 
 def text_difference(expected: Answer, found: Answer) -> Difference | None:
@@ -126,15 +129,16 @@ def text_difference(expected: Answer, found: Answer) -> Difference | None:
 
 def difference(expected: Answer, found: Answer) -> Difference | None:
     """Log-probabilities are compared exactly: where they drift, some other prompt's text changes."""
-    if text := text_difference(expected, found):
-        return text
+    if expected.text != found.text:
+        return text_difference(expected, found)
+    change = None
     if expected.finish_reasons != found.finish_reasons:
-        return Difference("the finish reason", None, expected.finish_reasons, found.finish_reasons)
-    if not (expected.tokens and found.tokens):
-        return None
-    return _first("token", expected.tokens, found.tokens) or _first(
-        "the log-probability of token", expected.logprobs, found.logprobs
-    )
+        change = Difference("the finish reason", None, expected.finish_reasons, found.finish_reasons)
+    elif expected.tokens and found.tokens:
+        change = _first("token", expected.tokens, found.tokens) or _first(
+            "the log-probability of token", expected.logprobs, found.logprobs
+        )
+    return change and replace(change, same_text=True)
 
 
 def shared_length(one: Sequence[object], other: Sequence[object]) -> int:

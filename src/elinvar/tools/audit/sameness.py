@@ -25,13 +25,13 @@ async def crowd(probe: Probe) -> Finding:
 
     replies = await together(arrive(*entry) for entry in enumerate(requests + neighbours))
     changes = [
-        (request, expected.text == reply.answer.text, change)
+        (request, change)
         for request, expected, reply in zip(requests, alone, replies, strict=False)
         if (change := difference(expected, reply.answer))
     ]
     if not changes:
         return passed(f"4 answers had the same {compared(alone[0])} alone and among 15 others")
-    request, _, change = min(changes, key=lambda entry: entry[1])
+    request, change = min(changes, key=lambda entry: entry[1].same_text)
     return failed(f"{len(changes)} of 4 answers changed among 15 others", request, change)
 
 
