@@ -43,23 +43,25 @@ def test_every_answer_is_what_it_is_alone(tmp_path, quantization, kv_cache_dtype
         "kv_cache_dtype": kv_cache_dtype,
         "max_model_len": 96,
     }
+    # Every prompt ends just short of a block's edge, and every other one shares a cached block.
+    fixed = {"max_tokens": 6, "ignore_eos": True, "stop": (), "n": 1, "beam_width": 1, "cache_salt": None}
     workload = [
         (
             [5, 6, 7] * 11 * (index % 2) + TOKENS[index : index + 28],
-            replace(random_params(rng), max_tokens=6, n=1, beam_width=1),
+            replace(random_params(rng), **fixed, prompt_logprobs=None if index % 2 else 1),
         )
         for index in range(4 * SCALE)
     ]
     expected, happened = alone(model, recipe, workload), Counter()
     convert_model(str(model), tmp_path / "converted", EngineOptions(quantization=quantization))
     for source, options in (
-        (model, {"max_num_batched_tokens": 41, "kv_cache_tokens": 160}),
+        (model, {"max_num_batched_tokens": 41, "kv_cache_tokens": 128}),
         (tmp_path / "converted", {"speculate": "ngram", "prefill_policy": "fair", "kv_cache_tokens": 4096}),
     ):
         outputs, stats = in_sync_front(source, recipe | options, workload)
         assert outputs == expected and stats.used_blocks == 0
         happened.update(structs.asdict(stats))
-    assert all(happened[occurrence] for occurrence in ("preemptions", "cached_tokens", "mixed_steps"))
+    assert {"preemptions", "cached_tokens", "mixed_steps"} <= set(+happened)
 
 
 def test_serving(tiny_model):
