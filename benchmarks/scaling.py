@@ -1,4 +1,4 @@
-"""Elinvar alone: stalls, long contexts, crowds, speculation, memory and start-up.
+"""Elinvar alone: stalls, long contexts, crowds, speculation, formats, memory and start-up.
 
 python -m benchmarks.scaling [--model ID] [SECTION ...]
 """
@@ -44,6 +44,16 @@ TASKS = {
     "extract": f"{PASSAGE}\n\nQuote the last two sentences of the text above, word for word.",
     "story": "Write a short story about a lighthouse keeper.",
     "explain": "Explain how vaccines work.",
+}
+PEOPLE = {
+    "type": "array",
+    "minItems": 40,
+    "items": {
+        "type": "object",
+        "properties": {"name": {"type": "string"}, "born": {"type": "integer"}, "work": {"type": "string"}},
+        "required": ["name", "born", "work"],
+        "additionalProperties": False,
+    },
 }
 
 
@@ -119,6 +129,24 @@ def speculation(model: str) -> None:
                 )
 
 
+def formats(model: str) -> None:
+    """The schema asks for more than fits, so both kinds of answer run to the same limit."""
+
+    def seconds(server: Server, samples: int, **fields: object) -> float:
+        body = {"prompt": "Famous people, as JSON:", "seed": 0, "n": samples, "max_tokens": 128, **fields}
+        reply = httpx.post(f"{server.url}/v1/completions", json=body, timeout=600, trust_env=False)
+        assert reply.json()["usage"]["completion_tokens"] == samples * 128
+        return reply.elapsed.total_seconds()
+
+    with serving(elinvar_command(model, "int8")) as server:
+        for samples in (1, 16):
+            shares = [
+                seconds(server, samples, ignore_eos=True) / seconds(server, samples, guided_json=PEOPLE)
+                for _ in range(7)
+            ]
+            print(f"{samples} at once under a JSON schema: {median(shares):.0%} of the speed without")
+
+
 def memory(model: str) -> None:
     """The peak covers loading and the crowd workload."""
     config, crowd = read_config(locate(model)), STANDARD["crowd"]
@@ -174,7 +202,7 @@ def _idle_cpu(server: Server, seconds: float = 3) -> float:
     return (sum(sum(process.cpu_times()[:2]) for process in family) - before) / seconds
 
 
-SECTIONS = {section.__name__: section for section in (stall, context, clients, speculation, memory)}
+SECTIONS = {section.__name__: section for section in (stall, context, clients, speculation, formats, memory)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
