@@ -18,9 +18,9 @@ POISON = """
 import os, sys
 if "elinvar.engine.child" in sys.orig_argv:
     from elinvar.backend.cpu.backend import CpuProgram
-    run = CpuProgram.run
+    step = CpuProgram.step
     poisoned = lambda spans: any(span.tokens[-3:] == [77] * 3 for span in spans)
-    CpuProgram.run = lambda self, spans: os._exit(9) if poisoned(spans) else run(self, spans)
+    CpuProgram.step = lambda self, spans: os._exit(9) if poisoned(spans) else step(self, spans)
 """
 
 

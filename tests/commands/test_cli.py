@@ -64,7 +64,7 @@ def test_chat_remembers_the_conversation_until_cleared(small_model, small_llm):
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        (["serve", "./no/such/folder", "--port", "0"], "neither a folder nor"),
+        (["serve", "./no/such/folder", "--port", "0"], "neither a folder, a file nor"),
         (["serve", "owner/absent", "--port", "0"], "could not be downloaded"),
         (["serve", "TINY", "--port", "0", "--max-model-len", "99999"], "the model's limit is 4096"),
         (["serve", "TINY", "--port", "0", "--kv-cache-tokens", "2000000000"], "GB is free"),

@@ -11,7 +11,7 @@ import pytest
 
 from elinvar import LLM, RequestError, SamplingParams
 from elinvar.sampling import matcher
-from tests.support import tiny
+from tests.support import spm, tiny
 
 
 class Part(pydantic.BaseModel, extra="forbid"):
@@ -123,3 +123,19 @@ def test_streams_go_on_while_a_grammar_compiles(tiny_model, monkeypatch):
 def test_a_model_without_an_end_token(tmp_path):
     tiny.edit_json(tiny.write_model(tmp_path, eos_token_id=None) / "tokenizer_config.json", eos_token=None)
     assert {sample.text for sample in samples(LLM(tmp_path), choice=["x", "y"])} == {"x", "y"}
+
+
+@pytest.mark.parametrize("kind", ["byte-level", "bpe", "unigram"])
+def test_text_that_spells_a_control_token_stays_text(tmp_path, kind):
+    model, text = tiny.write_model(tmp_path / "model", vocab_size=600), "a<|end|></s><unk> <|start|><s><b>"
+    if kind != "byte-level":
+        (model / "tokenizer.json").unlink()
+        (model / "tokenizer_config.json").write_text("{}")
+        spm.train(model, model_type=kind, user_defined_symbols=["<b>"])
+    for sample in samples(LLM(model), choice=[text], n=2):
+        assert (sample.text, sample.finish_reason) == (text, "stop")
+
+
+def test_a_real_vocabularys_control_tokens_stay_text(small_llm):
+    text = "<|im_end|><issue_start>"
+    assert samples(small_llm, choice=[text], n=1)[0].text == text

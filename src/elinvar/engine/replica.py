@@ -130,7 +130,8 @@ class Replica:
         was_ready = self.ready
         self._kill()
         if self._loaded and not self._loaded.done():
-            self._loaded.set_exception(SetupError(f"the worker {how} while loading; is memory short?"))
+            cause = "unless it said why above, memory may be short"
+            self._loaded.set_exception(SetupError(f"the worker {how} while loading; {cause}"))
         elif was_ready:
             _log.warning("The worker %s; starting another", how)
             self.past_stats.append(self.stats)

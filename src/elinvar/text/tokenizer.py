@@ -24,6 +24,23 @@ def _byte_level_alphabet() -> dict[str, int]:
 _BYTE_OF_LETTER = _byte_level_alphabet()
 
 
+def _rename(content: dict[str, Any], names: dict[str, str]) -> None:
+    """Renames added tokens in a tokenizer's JSON, keeping every id."""
+    for entry in content["added_tokens"]:
+        entry["content"] = names.get(entry["content"], entry["content"])
+    model = content["model"]
+    if model["type"] == "Unigram":
+        model["vocab"] = [[names.get(piece, piece), score] for piece, score in model["vocab"]]
+        return
+    model["vocab"] = {names.get(piece, piece): token for piece, token in model["vocab"].items()}
+    model["unk_token"] = names.get(model["unk_token"], model["unk_token"])
+    model["merges"] = [
+        [left, right]
+        for left, right in model.get("merges", ())
+        if left not in names and right not in names and left + right not in names
+    ]
+
+
 class Tokenizer:
     def __init__(self, folder: ModelFolder) -> None:
         path, text = folder.file("tokenizer.json"), tokenizer_json(folder)
@@ -93,11 +110,10 @@ class Tokenizer:
         return self._controls.get(text)
 
     def to_json(self, spare_end: bool) -> str:
-        """Every control token is marked as special, so that text which spells one stays text. A
-        `spare_end` is one more, with the id `size`."""
+        """For llguidance. Control tokens get other names, since it would turn a grammar's text that
+        spells one into that token, and then reject it. A `spare_end` is one more, with the id `size`."""
         content = json.loads(self._inner.to_str())
-        for entry in content["added_tokens"]:
-            entry["special"] = entry["content"] in self._controls
+        _rename(content, {text: f"<\ue000{token}>" for text, token in self._controls.items()})
         if spare_end:
             flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
             content["added_tokens"].append(
