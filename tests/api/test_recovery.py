@@ -20,7 +20,7 @@ if "elinvar.engine.child" in sys.orig_argv:
     from elinvar.backend.cpu.backend import CpuProgram
     step = CpuProgram.step
     poisoned = lambda spans: any(span.tokens[-3:] == [77] * 3 for span in spans)
-    CpuProgram.step = lambda self, spans: os._exit(9) if poisoned(spans) else step(self, spans)
+    CpuProgram.step = lambda self, *work: os._exit(9) if poisoned(work[0]) else step(self, *work)
 """
 
 

@@ -22,7 +22,7 @@ TOOLS = [
     {"type": "function", "function": {"name": "time", "strict": True}},
 ]
 NAMED = {"type": "function", "function": {"name": "weather"}}
-HELLO = [{"role": "user", "content": "Hello"}]
+QUESTION = [{"role": "user", "content": "Think"}]
 THINK, THINK_END = tiny.TOKENS + 2, tiny.TOKENS + 3
 
 
@@ -41,7 +41,7 @@ def thinker(tmp_path_factory):
 
 def ask(server, **body):
     body = {"tools": TOOLS, "seed": 0, "temperature": 2, "max_tokens": 900, "reasoning_effort": "none"} | body
-    return server.chat(body.pop("messages", HELLO), **body)["choices"]
+    return server.chat(body.pop("messages", QUESTION), **body)["choices"]
 
 
 def called(choice):
@@ -76,7 +76,7 @@ def test_parallel_calls_stream_as_they_come_whole_and_go_back_in(server):
         if choice["finish_reason"] == "tool_calls" and len(called(choice)) > 1
     )
     body = {
-        "messages": HELLO,
+        "messages": QUESTION,
         "tools": TOOLS,
         "tool_choice": "required",
         "seed": whole["seed"],
@@ -99,7 +99,7 @@ def test_parallel_calls_stream_as_they_come_whole_and_go_back_in(server):
     results = [
         {"role": "tool", "tool_call_id": call["id"], "content": f"result {i}"} for i, call in enumerate(calls)
     ]
-    ids = server.post("/tokenize", messages=[*HELLO, whole["message"], *results], tools=TOOLS)["tokens"]
+    ids = server.post("/tokenize", messages=[*QUESTION, whole["message"], *results], tools=TOOLS)["tokens"]
     prompt = server.post("/detokenize", tokens=ids)["prompt"]
     assert prompt.count('"arguments": {') >= len(calls) and "result 1" in prompt and '"enum"' in prompt
 
@@ -156,7 +156,7 @@ def test_three_protocols_give_one_reply_streamed_or_not(thinker):
         expected = ([message["reasoning_content"]] if "reasoning_content" in message else []) + calls
         kinds |= set(map(type, expected))
 
-        body = {"input": "Hello", "tools": flat, "tool_choice": "required", **extra}
+        body = {"input": QUESTION, "tools": flat, "tool_choice": "required", **extra}
         with thinker.client.responses.stream(**body) as stream:
             for response in (stream.get_final_response(), thinker.client.responses.create(**body)):
                 assert [
@@ -166,7 +166,7 @@ def test_three_protocols_give_one_reply_streamed_or_not(thinker):
                     for item in response.output
                 ] == expected
         body = {
-            "messages": HELLO,
+            "messages": QUESTION,
             "tools": tools,
             "tool_choice": {"type": "any"},
             "thinking": {"type": "adaptive"},
@@ -210,7 +210,7 @@ def test_every_protocol_takes_a_format(tiny_server):
         ][0]["content"][0]["text"],
         post(
             "/v1/messages",
-            messages=HELLO,
+            messages=QUESTION,
             max_tokens=30,
             output_config={"format": {"type": "json_schema", "schema": schema}},
         )["content"][0]["text"],
@@ -269,6 +269,6 @@ IMAGE = [{"role": "user", "content": [{"type": "image"}]}]
 )
 def test_refusals_name_their_cause(tiny_server, path, body, words):
     response = tiny_server.http.post(
-        f"/v1/{path}", json={"messages": HELLO, "input": "a", "max_tokens": 5} | body
+        f"/v1/{path}", json={"messages": QUESTION, "input": "a", "max_tokens": 5} | body
     )
     assert response.status_code == 400 and words in response.json()["error"]["message"]
