@@ -127,3 +127,10 @@ def test_bench_runs_the_four_workloads_and_a_load_of_ones_own(tiny_server):
     assert results[1]["pause"] is None and results[3]["pause"]["longest"] > 0
     table = run("bench", tiny_server.url, "--rate", 200, "--requests", 10, "--output-tokens", 5).stdout
     assert "custom" in table and "solo" not in table
+
+
+def test_a_character_that_the_locale_lacks_is_escaped(tiny_model):
+    flags = ["--prompt", "one", "--seed", 1, "--max-tokens", 30, "--ignore-eos"]
+    text = run("generate", tiny_model, *flags).stdout
+    escaped = run("generate", tiny_model, *flags, env={"PYTHONIOENCODING": "ascii"}).stdout
+    assert text != escaped == text.encode("ascii", "backslashreplace").decode()

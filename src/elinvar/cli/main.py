@@ -1,5 +1,6 @@
 """The `elinvar` command."""
 
+import io
 import logging
 import os
 import sys
@@ -34,6 +35,9 @@ def main() -> None:
     for name, value in list(os.environ.items()):
         if name.startswith("ELINVAR_") and value.startswith(("tcp://", "udp://")):
             del os.environ[name]
+    # A model may write any character, whatever the locale can encode.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     logging.basicConfig(format="%(message)s")
     try:
         app()
