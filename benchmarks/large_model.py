@@ -22,7 +22,7 @@ def measure(folder: str) -> None:
     prompts, seconds = random_prompts(BATCH, 8, LLAMA_2_7B["vocab_size"]), []
     for count in (1, TOKENS):
         params, started = (
-            SamplingParams(temperature=0, max_tokens=count, ignore_eos=True, logprobs=0),
+            SamplingParams(temperature=0, seed=0, max_tokens=count, ignore_eos=True, logprobs=0),
             time.perf_counter(),
         )
         outputs = llm.generate(prompts, params)

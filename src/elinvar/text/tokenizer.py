@@ -3,8 +3,10 @@
 import json
 import re
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
+import msgspec
 import tokenizers
 
 from elinvar.checkpoint.folder import ModelFolder
@@ -32,12 +34,13 @@ def _rename(content: dict[str, Any], names: dict[str, str]) -> None:
     if model["type"] == "Unigram":
         model["vocab"] = [[names.get(piece, piece), score] for piece, score in model["vocab"]]
         return
-    model["vocab"] = {names.get(piece, piece): token for piece, token in model["vocab"].items()}
+    for old in names.keys() & model["vocab"].keys():
+        model["vocab"][names[old]] = model["vocab"].pop(old)
     model["unk_token"] = names.get(model["unk_token"], model["unk_token"])
     model["merges"] = [
-        [left, right]
-        for left, right in model.get("merges", ())
-        if left not in names and right not in names and left + right not in names
+        pair
+        for pair in model.get("merges", ())
+        if pair[0] not in names and pair[1] not in names and pair[0] + pair[1] not in names
     ]
 
 
@@ -100,7 +103,7 @@ class Tokenizer:
         piece: str | None = self._inner.id_to_token(token)
         return piece
 
-    @property
+    @cached_property
     def size(self) -> int:
         """One more than the largest id."""
         return int(max(self._inner.get_vocab().values(), default=-1)) + 1
@@ -112,14 +115,14 @@ class Tokenizer:
     def to_json(self, spare_end: bool) -> str:
         """For llguidance. Control tokens get other names, since it would turn a grammar's text that
         spells one into that token, and then reject it. A `spare_end` is one more, with the id `size`."""
-        content = json.loads(self._inner.to_str())
+        content = msgspec.json.decode(self._inner.to_str())
         _rename(content, {text: f"<\ue000{token}>" for text, token in self._controls.items()})
         if spare_end:
             flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
             content["added_tokens"].append(
                 {"id": self.size, "content": "<spare end>", "special": True, **flags}
             )
-        return json.dumps(content)
+        return msgspec.json.encode(content).decode()
 
     def token_bytes(self, token: int) -> bytes:
         if token not in self._bytes:
