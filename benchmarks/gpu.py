@@ -118,7 +118,7 @@ def main() -> None:
     contestants = {
         "Elinvar bf16": (elinvar, (folder,), 2 * (config.layer_weights + head)),
         "Elinvar int8": (elinvar, (folder, "int8"), config.layer_weights + head),
-        "Elinvar int4": (elinvar, (folder, "int4"), config.layer_weights * 17 // 32 + head),
+        "Elinvar int4": (elinvar, (folder, "int4"), config.layer_weights * 35 // 64 + head),
         "Transformers bf16": (transformers, (folder,), 2 * (config.layer_weights + head)),
     }
     if importlib.util.find_spec("vllm"):

@@ -36,7 +36,7 @@ class Limits:
         """The least time for a load, if reading memory and multiplying overlapped perfectly."""
         products = self.float_products if quantization == "none" else self.int8_products
         table = config.vocab_size * config.hidden_size
-        in_layers, in_table = {"none": (2, 2), "int8": (1, 1), "int4": (17 / 32, 1)}[quantization]
+        in_layers, in_table = {"none": (2, 2), "int8": (1, 1), "int4": (35 / 64, 1)}[quantization]
         weights = config.layer_weights * in_layers + table * in_table
         head_bytes = 2 * config.layers * config.head_dim
 

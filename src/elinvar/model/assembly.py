@@ -78,20 +78,27 @@ class Assembly:
     def _feed_forward(self, module: str, index: int) -> Mlp | Experts:
         mixture = self.config.mixture
         if not mixture or index not in mixture.layers:
-            return self._mlp(module, self.config.intermediate_size)
+            return self._mlp(module, self.config.intermediate_size, index)
         router = self.weights.unquantized(f"{module}.gate.weight", mixture.experts, self.config.hidden_size)
         return Experts(
             mixture,
             router,
-            [self._mlp(f"{module}.experts.{expert}", mixture.size) for expert in range(mixture.experts)],
+            [
+                self._mlp(f"{module}.experts.{expert}", mixture.size, index)
+                for expert in range(mixture.experts)
+            ],
         )
 
-    def _mlp(self, module: str, size: int) -> Mlp:
+    def _mlp(self, module: str, size: int, index: int) -> Mlp:
         config, inner = self.config, self.shard.split(size)
         parts = {f"{module}.{name}_proj": inner for name in (("gate", "up") if config.gated_mlp else ("up",))}
         up = self.weights.linear(parts, config.hidden_size, config.mlp_bias, config.gated_mlp)
+        # Early down projections write the few huge activations that all later layers lean on.
         down = self.weights.linear(
-            {f"{module}.down_proj": self.shard.split(config.hidden_size)}, size, config.mlp_bias
+            {f"{module}.down_proj": self.shard.split(config.hidden_size)},
+            size,
+            config.mlp_bias,
+            delicate=index < config.layers // 8,
         )
         return Mlp(replace(up, activation=config.activation), down, inner)
 

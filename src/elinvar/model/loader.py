@@ -126,7 +126,7 @@ def _check_memory(
     sizes = {
         "none": int(stored.bytes_per_weight() * (config.layer_weights + config.table_weights)),
         "int8": config.layer_weights + config.table_weights,
-        "int4": config.layer_weights * 17 // 32 + config.table_weights,
+        "int4": config.layer_weights * 35 // 64 + config.table_weights,
     }
     sizes = {name: size // (shard.ranks * shard.stages) for name, size in sizes.items()}
     if sizes[quantization] > free:

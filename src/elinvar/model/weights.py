@@ -33,11 +33,17 @@ class Weights(ABC):
         """Stacks the named tensors, of which only the own rows are kept."""
 
     def linear(
-        self, parts: Mapping[str, Split], inputs: int, bias: bool = False, gated: bool = False
+        self,
+        parts: Mapping[str, Split],
+        inputs: int,
+        bias: bool = False,
+        gated: bool = False,
+        delicate: bool = False,
     ) -> Linear:
-        """Fuses modules that read the same input."""
+        """Fuses modules that read the same input. A `delicate` one keeps at least 8 bits."""
+        quantization = self._at_least_int8 if delicate else self.quantization
         matrix = self.matrix(
-            {f"{name}.weight": rows for name, rows in parts.items()}, inputs, self.quantization, gated
+            {f"{name}.weight": rows for name, rows in parts.items()}, inputs, quantization, gated
         )
         if not bias:
             return Linear(matrix)
@@ -51,13 +57,15 @@ class Weights(ABC):
     def table(self, name: str, rows: Split, inputs: int) -> PackedMatrix:
         """An embedding table or output head. Errors in these reach the logits undamped, so they
         keep at least 8 bits."""
-        return self.matrix(
-            {name: rows}, inputs, "none" if self.quantization == "none" else "int8", gated=False
-        )
+        return self.matrix({name: rows}, inputs, self._at_least_int8, gated=False)
 
     def unquantized(self, name: str, outputs: int, inputs: int) -> PackedMatrix:
         """A small matrix that much depends on. Every rank has all of it."""
         return self.matrix({name: WHOLE.split(outputs)}, inputs, "none", gated=False)
+
+    @property
+    def _at_least_int8(self) -> Quantization:
+        return "none" if self.quantization == "none" else "int8"
 
 
 class CheckpointWeights(Weights):
