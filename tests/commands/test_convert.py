@@ -23,7 +23,10 @@ def behaviour(llm):
 
 @pytest.mark.parametrize("quantization", ["none", "int8", "int4"])
 def test_a_converted_folder_gives_the_bits_of_quantizing_at_start_up(tmp_path, monkeypatch, quantization):
-    source = tiny.write_model(tmp_path / "source", mlp_bias=True, tie_word_embeddings=quantization == "int8")
+    # From eight layers on, int4 mixes in 8-bit matrices.
+    source = tiny.write_model(
+        tmp_path / "source", num_hidden_layers=8, mlp_bias=True, tie_word_embeddings=quantization == "int8"
+    )
     result = run("convert", source, "-o", tmp_path / "out", "--quantization", quantization)
     assert result.returncode == 0, result.stderr
     expected = behaviour(LLM(source, quantization=quantization))

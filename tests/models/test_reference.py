@@ -7,9 +7,7 @@ import pytest
 from benchmarks import accuracy
 from elinvar.backend.cpu import CpuBackend
 from elinvar.checkpoint.locate import locate
-from elinvar.engine.options import EngineOptions
 from elinvar.model.loader import load_model
-from elinvar.tools.convert import convert_model
 from tests.support import tiny
 
 
@@ -75,10 +73,7 @@ def test_tiny_llamas_of_odd_sizes(tmp_path, changes):
     assert accuracy.compare(expected, found, tokens).logprob_error <= 0.005
 
 
-def test_int4_keeps_the_early_down_projections_at_8_bits_also_when_converted(tmp_path):
+def test_int4_keeps_the_early_down_projections_at_8_bits(tmp_path):
     folder = str(tiny.write_model(tmp_path / "model", num_hidden_layers=8))
     loaded = load_model(locate(folder), CpuBackend(1), "int4", lambda fraction: None)
     assert [layer.mlp.down.matrix.format for layer in loaded.decoder.layers] == ["int8"] + ["int4"] * 7
-    convert_model(folder, tmp_path / "converted", EngineOptions(quantization="int4"))
-    found = accuracy.elinvar_logits(str(tmp_path / "converted"), [5, 6, 7], "int4")[0]
-    assert found.equal(accuracy.elinvar_logits(folder, [5, 6, 7], "int4")[0])
