@@ -90,8 +90,11 @@ int main(int, char** argv) {
   threads = std::atoi(argv[1]);
   const double floats =
       peak<Floats, Floats>(1, [](Floats sum, Floats a, Floats b) { return fused(a, b, sum); });
-  const double integers =
-      peak<Ints, Words>(4, [](Ints sum, Words a, Words b) { return dot_quads(sum, to_quads(a), b); });
+  const double integers = peak<Ints, Words>(4, [](Ints sum, Words a, Words b) {
+    Words planes[kInputPlanes];
+    for (Words& plane : planes) plane = b;
+    return dot_quads(sum, to_quads(a), planes);
+  });
   std::printf("{\"bytes\": %.4g, \"float_products\": %.4g, \"int8_products\": %.4g}\n", bandwidth(), floats,
               integers);
 }

@@ -107,10 +107,10 @@ struct SourceRows {
 };
 
 // A linear layer's input, as [group][row][64]: floats, or int8 with a `GroupScale` for each group
-// (for GGUF's formats, for each half of one).
+// (for GGUF's formats, for each half of one). A kernel set may spread the int8 over two planes of 64.
 struct GroupScale {
   float scale;
-  int32_t offset;  // Cancels the 128 that stored weights carry, where the dot product keeps it.
+  int32_t offset;  // What the kernel set's dot product is short by, if anything.
 };
 
 struct PackedRows {

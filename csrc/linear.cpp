@@ -32,7 +32,7 @@ void LinearRunner::run(const LinearLayer& layer, const Rows& x, const Rows* rout
   routes ? sort_by_expert(layer, *routes, out.count) : add_blocks(first, 0, out.count);
 
   const size_t items = out.count * x.stride();
-  const PackedRows input{values_.reserve<uint8_t>(is_integer(first.format) ? items : items * sizeof(float)),
+  const PackedRows input{values_.reserve<uint8_t>(items * sizeof(float)),
                          scales_.reserve<GroupScale>(items / kHalfGroup), out.count};
   device_.for_each_row(out.count, [&](int packed) {
     const int row = routes ? out_rows_[packed] : packed;

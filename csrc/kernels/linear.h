@@ -10,6 +10,9 @@ constexpr size_t kPrefetchDistance = 8192;
 
 using PanelSums = float[kPanel];
 
+constexpr int kInputBytes = kInputPlanes * kGroup;  // Of one row's group of rounded inputs.
+constexpr bool kSumsStartAtOffset = kDotKeepsOffset || kInputPlanes == 2;
+
 template <int Vectors> ELINVAR_INLINE GroupScale round_inputs(const Floats* parts, int8_t* out) {
   Int8Range range;
   ELINVAR_UNROLL
@@ -19,11 +22,21 @@ template <int Vectors> ELINVAR_INLINE GroupScale round_inputs(const Floats* part
   ELINVAR_UNROLL
   for (int i = 0; i < Vectors; ++i) {
     const Floats rounded = round_scaled(parts[i], inverse);
-    store_low_bytes(out + i * kWidth, bits_of(rounded));
-    total += rounded - kRounder;
+    const Floats value = rounded - kRounder;
+    if constexpr (kInputPlanes == 1) {
+      store_low_bytes(out + i * kWidth, bits_of(rounded));
+      total += value;
+    } else {
+      // The mask takes out a weight's offset, and for a negative input also turns w into -w - 1.
+      // That product is short by the input's magnitude, which the group's offset gives back.
+      const auto negative = value < 0;
+      store_low_bytes(out + i * kWidth, bits_of(magnitude(value) + kRounder));
+      store_low_bytes(out + kGroup + i * kWidth, negative ? splat(0x7fu) : splat(0x80u));
+      total += negative ? value : Floats{};
+    }
   }
-  const bool needs_offset = kDotKeepsOffset && scale == scale;
-  return {scale, needs_offset ? -128 * static_cast<int32_t>(add_lanes(total)) : 0};
+  if (!kSumsStartAtOffset || scale != scale) return {scale, 0};
+  return {scale, (kDotKeepsOffset ? -128 : -1) * static_cast<int32_t>(add_lanes(total))};
 }
 
 inline void pack_input(const float* x, const MatrixView& matrix, const PackedRows& packed, int row) {
@@ -32,7 +45,7 @@ inline void pack_input(const float* x, const MatrixView& matrix, const PackedRow
   const float* balance = input_scales(matrix);
   for (int g = 0; g < ceil_div(width, kGroup); ++g) {
     const size_t slot = static_cast<size_t>(g) * packed.rows + row;
-    int8_t* bytes = static_cast<int8_t*>(packed.values) + slot * kGroup;
+    int8_t* bytes = static_cast<int8_t*>(packed.values) + slot * kInputBytes;
     Group group;
     load_group(x, g * kGroup, width, group);
     if (is_rotated(format)) {
@@ -122,17 +135,20 @@ ELINVAR_INLINE void multiply_integers(const uint8_t* tile, const uint16_t* weigh
   for (int first = 0; first < kPanel; first += kVectors * kWidth) {
     Ints dots[Rows][kVectors];
     each_vector<Rows, kVectors>([&](int r, int v) ELINVAR_LAMBDA {
-      dots[r][v] = splat(kDotKeepsOffset ? scales[r * kScales].offset : 0);
+      dots[r][v] = splat(kSumsStartAtOffset ? scales[r * kScales].offset : 0);
     });
     ELINVAR_NO_UNROLL
     for (int k = 0; k < kGroup / kScales; k += 4) {
       ahead.advance<Lines>();
-      Quads weights[kVectors];
-      ELINVAR_UNROLL
-      for (int v = 0; v < kVectors; ++v)
-        weights[v] = to_quads(load<Words>(tile + k * kPanel + (first + v * kWidth) * 4));
       each_vector<Rows, kVectors>([&](int r, int v) ELINVAR_LAMBDA {
-        dots[r][v] = dot_quads(dots[r][v], weights[v], splat(load<uint32_t>(inputs + r * kGroup + k)));
+        // Two planes leave no registers to hold the weights, so each row loads them again.
+        if (kInputPlanes == 2 && v == 0) asm("" : "+r"(tile));
+        const Quads weights = to_quads(load<Words>(tile + k * kPanel + (first + v * kWidth) * 4));
+        Words planes[kInputPlanes];
+        ELINVAR_UNROLL
+        for (int p = 0; p < kInputPlanes; ++p)
+          planes[p] = splat(load<uint32_t>(inputs + r * kInputBytes + p * kGroup + k));
+        dots[r][v] = dot_quads(dots[r][v], weights, planes);
       });
     }
     Floats tile_scales[kVectors] = {}, input_scales[Rows];
@@ -181,14 +197,15 @@ __attribute__((noinline)) void sum_panel(const PanelTask& task, const uint8_t* t
       alignas(64) uint8_t widened[tile_bytes(WeightFormat::int8)];
       if (kNibbles) unpack_nibbles<Format>(tile, widened);
       const auto* weight_scales = reinterpret_cast<const uint16_t*>(tile + scales_at(Format));
-      const int8_t* inputs = static_cast<const int8_t*>(task.input.values) + slot * kGroup;
+      const int8_t* inputs = static_cast<const int8_t*>(task.input.values) + slot * kInputBytes;
       const GroupScale* scales = task.input.scales + slot * kScales;
       row_tiles.each([&]<int Rows>(int row) ELINVAR_LAMBDA {
         ELINVAR_NO_UNROLL
         for (int half = 0; half < kScales; ++half) {
-          multiply_integers<Format, Rows, Lines>(
-              (kNibbles ? widened : tile) + half * kHalfGroup * kPanel, weight_scales + half * kPanel,
-              inputs + row * kGroup + half * kHalfGroup, scales + row * kScales + half, sums + row, ahead);
+          multiply_integers<Format, Rows, Lines>((kNibbles ? widened : tile) + half * kHalfGroup * kPanel,
+                                                 weight_scales + half * kPanel,
+                                                 inputs + row * kInputBytes + half * kHalfGroup,
+                                                 scales + row * kScales + half, sums + row, ahead);
         }
       });
     } else {

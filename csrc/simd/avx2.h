@@ -5,9 +5,9 @@ using Ints = int32_t __attribute__((vector_size(32)));
 using Words = uint32_t __attribute__((vector_size(32)));
 
 constexpr int kWidth = 8;
-// Of 16 registers, float tiles need 4 for operands, and integer tiles 8.
+// Of 16 registers, tiles need 4 for operands.
 constexpr int kFloatTileRows = 6, kFloatTileSums = 12;
-constexpr int kIntTileRows = 4, kIntTileSums = 8;
+constexpr int kIntTileRows = 3, kIntTileSums = 12;
 
 ELINVAR_INLINE Floats fused(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 ELINVAR_INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
@@ -45,21 +45,17 @@ ELINVAR_INLINE Words look_up_bytes(const uint8_t* table, Words indices) {
   return Words(_mm256_shuffle_epi8(entries, __m256i(indices)));
 }
 
-// vpmaddubsw saturates at 16 bits, which offset weights would pass. Magnitudes do not
-// (2 * 127 * 127 < 32768), so the weights' signs move to the inputs.
-struct Quads {
-  __m256i signs, magnitudes;
-};
+// vpmaddubsw saturates at 16 bits, which offset weights would pass and the inputs' magnitudes do not
+// (2 * 127 * 128 < 32768). So the inputs' signs move to the weights. An exclusive or moves them,
+// because on Zen 3 vpsignb would take a third of the multipliers' time.
+using Quads = Words;
 constexpr bool kDotKeepsOffset = false;
+constexpr int kInputPlanes = 2;
 
-ELINVAR_INLINE Quads to_quads(Words stored) {
-  const __m256i weights = __m256i(stored ^ 0x80808080);
-  return {weights, _mm256_abs_epi8(weights)};
-}
+ELINVAR_INLINE Quads to_quads(Words stored) { return stored; }
 
-ELINVAR_INLINE Ints dot_quads(Ints sum, Quads weights, Words inputs) {
-  const __m256i pairs =
-      _mm256_maddubs_epi16(weights.magnitudes, _mm256_sign_epi8(__m256i(inputs), weights.signs));
+ELINVAR_INLINE Ints dot_quads(Ints sum, Quads weights, const Words (&inputs)[kInputPlanes]) {
+  const __m256i pairs = _mm256_maddubs_epi16(__m256i(inputs[0]), __m256i(weights ^ inputs[1]));
   sum += Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
   asm("" : "+x"(sum));  // Keeps GCC from regrouping the additions, which spills the tile.
   return sum;

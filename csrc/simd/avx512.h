@@ -46,15 +46,16 @@ ELINVAR_INLINE Words look_up_bytes(const uint8_t* table, Words indices) {
 // vpdpbusd multiplies unsigned by signed bytes, so it takes the weights as they are stored.
 using Quads = Words;
 constexpr bool kDotKeepsOffset = true;
+constexpr int kInputPlanes = 1;
 
 ELINVAR_INLINE Quads to_quads(Words stored) { return stored; }
 
-ELINVAR_INLINE Ints dot_quads(Ints sum, Quads weights, Words inputs) {
+ELINVAR_INLINE Ints dot_quads(Ints sum, Quads weights, const Words (&inputs)[kInputPlanes]) {
 #ifdef __AVX512VNNI__
   // With the intrinsic, GCC 12 copies every sum to another register and back.
-  asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(inputs));
+  asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(inputs[0]));
   return sum;
 #else
-  return Ints(_mm512_dpbusd_epi32(__m512i(sum), __m512i(weights), __m512i(inputs)));
+  return Ints(_mm512_dpbusd_epi32(__m512i(sum), __m512i(weights), __m512i(inputs[0])));
 #endif
 }

@@ -42,9 +42,10 @@ ELINVAR_INLINE Words look_up_bytes(const uint8_t* table, Words indices) {
 
 using Quads = int8x16_t;
 constexpr bool kDotKeepsOffset = false;
+constexpr int kInputPlanes = 1;
 
 ELINVAR_INLINE Quads to_quads(Words stored) { return vreinterpretq_s8_u32(stored ^ 0x80808080); }
 
-ELINVAR_INLINE Ints dot_quads(Ints sum, Quads weights, Words inputs) {
-  return vdotq_s32(sum, weights, vreinterpretq_s8_u32(inputs));
+ELINVAR_INLINE Ints dot_quads(Ints sum, Quads weights, const Words (&inputs)[kInputPlanes]) {
+  return vdotq_s32(sum, weights, vreinterpretq_s8_u32(inputs[0]));
 }

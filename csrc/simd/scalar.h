@@ -56,13 +56,15 @@ ELINVAR_INLINE Words look_up_bytes(const uint8_t* table, Words indices) {
 // keeps that offset, the caller takes it out again.
 using Quads = Words;
 constexpr bool kDotKeepsOffset = false;
+// One plane holds the int8 inputs. Two hold their magnitudes, and masks for the stored weights.
+constexpr int kInputPlanes = 1;
 
 ELINVAR_INLINE Quads to_quads(Words stored) { return stored ^ 0x80808080; }
 
 // Adds the dot product of each lane's four weights with the same four int8 inputs.
-ELINVAR_INLINE Ints dot_quads(Ints sum, Quads weights, Words inputs) {
+ELINVAR_INLINE Ints dot_quads(Ints sum, Quads weights, const Words (&inputs)[kInputPlanes]) {
   for (int shift = 0; shift < 32; shift += 8) {
-    sum += static_cast<int8_t>(weights >> shift) * static_cast<int8_t>(inputs >> shift);
+    sum += static_cast<int8_t>(weights >> shift) * static_cast<int8_t>(inputs[0] >> shift);
   }
   return sum;
 }
