@@ -24,6 +24,7 @@ def server_command(model: str, quantization: str) -> list[str]:
 def _weights(model: str, format: str) -> Path:
     path = WORK / f"{Path(model).name}.{format}.gguf"
     if not path.exists():
+        WORK.mkdir(parents=True, exist_ok=True)
         unfinished = path.with_suffix(".part")
         if format == "BF16":
             write_gguf(locate(model), unfinished)
