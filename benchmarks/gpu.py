@@ -18,7 +18,7 @@ from statistics import median
 
 import torch
 
-from benchmarks.machine import WORK
+from benchmarks.machine import work_path
 from benchmarks.random_model import LLAMA_3_8B, random_prompts, write_random_model
 from elinvar.checkpoint.folder import ModelFolder
 from elinvar.model.loader import read_config
@@ -108,7 +108,7 @@ def main() -> None:
     tiny = parser.parse_args().tiny
     os.environ["HF_HUB_OFFLINE"] = "1"
     folder = str(
-        write_random_model(WORK / ("tiny" if tiny else "llama-3-8b-shape"), TINY if tiny else LLAMA_3_8B)
+        write_random_model(work_path("tiny" if tiny else "llama-3-8b-shape"), TINY if tiny else LLAMA_3_8B)
     )
     config, (batches, length) = (
         read_config(ModelFolder(Path(folder))),

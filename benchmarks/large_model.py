@@ -8,7 +8,7 @@ import subprocess
 import sys
 import time
 
-from benchmarks.machine import WORK
+from benchmarks.machine import work_path
 from benchmarks.random_model import LLAMA_2_7B, random_prompts, write_random_model
 from elinvar import LLM, SamplingParams
 
@@ -42,6 +42,11 @@ if __name__ == "__main__":
     else:
         # In a process of its own, whose peak does not include writing the checkpoint.
         subprocess.run(
-            [sys.executable, "-m", __spec__.name, write_random_model(WORK / "llama-2-7b-shape", LLAMA_2_7B)],
+            [
+                sys.executable,
+                "-m",
+                __spec__.name,
+                write_random_model(work_path("llama-2-7b-shape"), LLAMA_2_7B),
+            ],
             check=True,
         )

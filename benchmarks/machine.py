@@ -14,8 +14,13 @@ from elinvar.model.config import DecoderConfig
 from elinvar.tools.bench.workloads import Load
 
 THREADS = usable_cores()
-WORK = Path(os.environ.get("ELINVAR_BENCHMARK_DIR", Path.home() / ".cache/elinvar-benchmarks"))
-"""Peers and converted weights are kept here between runs."""
+
+
+def work_path(name: str) -> Path:
+    """A place in the folder that keeps peers and converted weights between runs."""
+    folder = Path(os.environ.get("ELINVAR_BENCHMARK_DIR", Path.home() / ".cache/elinvar-benchmarks"))
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder / name
 
 
 @dataclass(frozen=True)
@@ -67,9 +72,8 @@ def processor() -> str:
 
 @cache
 def _limits_program() -> Path:
-    WORK.mkdir(parents=True, exist_ok=True)
-    source = Path(__file__).with_name("limits.cpp")
+    source, program = Path(__file__).with_name("limits.cpp"), work_path("limits")
     subprocess.run(
-        ["c++", "-std=c++20", "-O2", "-march=native", "-pthread", source, "-o", WORK / "limits"], check=True
+        ["c++", "-std=c++20", "-O2", "-march=native", "-pthread", source, "-o", program], check=True
     )
-    return WORK / "limits"
+    return program

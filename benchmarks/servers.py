@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import uvloop
 
-from benchmarks.machine import THREADS, WORK
+from benchmarks.machine import THREADS, work_path
 from elinvar.checkpoint.locate import locate
 from elinvar.text.tokenizer import Tokenizer
 from elinvar.tools.bench.prompts import Prompts, sample_text
@@ -64,9 +64,8 @@ def serving(command: list[str]) -> Iterator[Server]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     url, started = f"http://127.0.0.1:{port}", time.perf_counter()
-    WORK.mkdir(parents=True, exist_ok=True)
     with (
-        (WORK / "servers.log").open("ab") as log,
+        work_path("servers.log").open("ab") as log,
         subprocess.Popen([*command, "--port", str(port)], stdout=log, stderr=log) as process,
     ):
         try:

@@ -5,7 +5,7 @@ import sys
 import tarfile
 from pathlib import Path
 
-from benchmarks.machine import THREADS, WORK
+from benchmarks.machine import THREADS, work_path
 from benchmarks.peers.gguf_file import write_gguf
 from elinvar.checkpoint.locate import locate
 
@@ -22,9 +22,8 @@ def server_command(model: str, quantization: str) -> list[str]:
 
 
 def _weights(model: str, format: str) -> Path:
-    path = WORK / f"{Path(model).name}.{format}.gguf"
+    path = work_path(f"{Path(model).name}.{format}.gguf")
     if not path.exists():
-        WORK.mkdir(parents=True, exist_ok=True)
         unfinished = path.with_suffix(".part")
         if format == "BF16":
             write_gguf(locate(model), unfinished)
@@ -36,7 +35,7 @@ def _weights(model: str, format: str) -> Path:
 
 
 def _program(name: str) -> Path:
-    root = WORK / "llama.cpp"
+    root = work_path("llama.cpp")
     if not (root / "build/bin" / name).exists():
         print("Building llama.cpp, once; this takes about ten minutes", file=sys.stderr)
         download = [

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from benchmarks.machine import THREADS, WORK
+from benchmarks.machine import THREADS, work_path
 from elinvar.checkpoint.locate import locate
 from elinvar.tools.bench.prompts import Prompts
 from elinvar.tools.bench.workloads import Load
@@ -19,8 +19,6 @@ SETTINGS = {
     "f32, groups of 32": {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 32},
 }
 """Which is faster depends on the processor and the workload, so all run, and the best counts."""
-
-_ENVIRONMENT = WORK / "openvino"
 
 
 @contextmanager
@@ -45,7 +43,7 @@ def running(model: str, settings: dict[str, object]) -> Iterator[Callable[[Promp
 
 
 def _export(model: str) -> Path:
-    folder = WORK / f"{Path(model).name}.openvino"
+    folder = work_path(f"{Path(model).name}.openvino")
     if not (folder / "openvino_tokenizer.xml").exists():
         options = ["--task", "text-generation-with-past", "--weight-format", "int8"]
         command = [
@@ -62,9 +60,10 @@ def _export(model: str) -> Path:
 
 
 def _tool(name: str) -> Path:
-    tools, ready = _ENVIRONMENT / "bin", _ENVIRONMENT / "ready"
+    environment = work_path("openvino")
+    tools, ready = environment / "bin", environment / "ready"
     if not ready.exists():
-        venv.create(_ENVIRONMENT, with_pip=True)
+        venv.create(environment, with_pip=True)
         steps = [
             ["pip", "install", "--quiet", "torch==2.13.0", RELEASE, "optimum-intel", "nncf"],
             # The exporter does not need it, and fails if it was built for another torch.
