@@ -31,6 +31,7 @@ void LinearRunner::run(const LinearLayer& layer, const Rows& x, const Rows* rout
   blocks_.clear();
   routes ? sort_by_expert(layer, *routes, out.count) : add_blocks(first, 0, out.count);
 
+  // Room for floats also holds rounded inputs, in one plane or two.
   const size_t items = out.count * x.stride();
   const PackedRows input{values_.reserve<uint8_t>(items * sizeof(float)),
                          scales_.reserve<GroupScale>(items / kHalfGroup), out.count};
