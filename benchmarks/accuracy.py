@@ -15,7 +15,7 @@ import transformers
 from elinvar.backend.base import BLOCK_SIZE, CacheShape, KvDtype, Quantization, Span
 from elinvar.backend.devices import Device, open_backend
 from elinvar.checkpoint.locate import locate
-from elinvar.model.loader import load_model
+from elinvar.model.loading.loader import load_model
 from elinvar.text.tokenizer import Tokenizer
 
 TOKENS = 1500

@@ -14,8 +14,8 @@ from benchmarks.machine import THREADS, Limits, measure_limits, processor
 from benchmarks.peers import llama_cpp, openvino
 from benchmarks.servers import elinvar_command, prompts_for, serving
 from elinvar.checkpoint.locate import locate
-from elinvar.engine.options import DEFAULT_MODEL
-from elinvar.model.loader import read_config
+from elinvar.model.loading.loader import read_config
+from elinvar.request.options import DEFAULT_MODEL
 from elinvar.tools.bench.workloads import STANDARD, Load
 
 WARM_UP = Load(32, 8, concurrency=16, requests=16)

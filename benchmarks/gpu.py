@@ -21,7 +21,7 @@ import torch
 from benchmarks.machine import work_path
 from benchmarks.random_model import LLAMA_3_8B, random_prompts, write_random_model
 from elinvar.checkpoint.folder import ModelFolder
-from elinvar.model.loader import read_config
+from elinvar.model.loading.loader import read_config
 
 Generate = Callable[[list[list[int]], int], object]
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

@@ -10,7 +10,7 @@ import sys
 import psutil
 
 from benchmarks.servers import elinvar_command, prompts_for, serving
-from elinvar.engine.options import DEFAULT_MODEL
+from elinvar.request.options import DEFAULT_MODEL
 from elinvar.tools.bench.workloads import STANDARD, Load
 
 LAYOUTS = {

@@ -18,8 +18,8 @@ from benchmarks.servers import Server, elinvar_command, prompts_for, serving
 from elinvar.backend.base import CacheShape
 from elinvar.backend.cpu import CpuBackend
 from elinvar.checkpoint.locate import locate
-from elinvar.engine.options import DEFAULT_MODEL, EngineOptions
-from elinvar.model.loader import read_config
+from elinvar.model.loading.loader import read_config
+from elinvar.request.options import DEFAULT_MODEL, EngineOptions
 from elinvar.tools.bench.workloads import STALL_PROMPT, STANDARD, Load
 from elinvar.tools.convert import convert_model
 

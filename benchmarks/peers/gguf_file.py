@@ -8,8 +8,8 @@ import numpy as np
 
 from elinvar.checkpoint.folder import ModelFolder
 from elinvar.checkpoint.tensors import Checkpoint
-from elinvar.model.loader import read_config
-from elinvar.text.template import read_template
+from elinvar.model.loading.loader import read_config
+from elinvar.text.chat.template import read_template
 from elinvar.text.tokenizer import Tokenizer
 
 

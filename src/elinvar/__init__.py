@@ -3,11 +3,11 @@
 The names exported here are the whole public Python API.
 """
 
-from elinvar.engine.async_llm import AsyncLLM
-from elinvar.engine.events import Event, Logprob
-from elinvar.engine.llm import LLM
-from elinvar.engine.outputs import CompletionOutput, RequestOutput
+from elinvar.async_llm import AsyncLLM
 from elinvar.errors import ElinvarError, RequestError, SetupError, UnavailableError
+from elinvar.llm import LLM
+from elinvar.request.events import Event, Logprob
+from elinvar.request.outputs import CompletionOutput, RequestOutput
 from elinvar.sampling.params import SamplingParams
 from elinvar.version import VERSION
 

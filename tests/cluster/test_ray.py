@@ -13,7 +13,7 @@ import pytest
 
 from elinvar.backend.base import Span
 from elinvar.cluster.micro_batches import micro_batches
-from elinvar.engine.routing import Router
+from elinvar.frontend.router import Router
 from tests.support.server import run
 
 ISOLATED = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]

@@ -6,11 +6,11 @@ import random
 import pytest
 
 from elinvar.backend.base import BLOCK_SIZE
-from elinvar.engine.blocks import BlockPool
-from elinvar.engine.options import EngineOptions
-from elinvar.engine.pacer import TARGET_PAUSE, Pacer
-from elinvar.engine.scheduler import Scheduler
+from elinvar.engine.cache.block_pool import BlockPool
+from elinvar.engine.scheduling.pacer import TARGET_PAUSE, Pacer
+from elinvar.engine.scheduling.scheduler import Scheduler
 from elinvar.engine.sequence import Sequence
+from elinvar.request.options import EngineOptions
 
 SECONDS_PER_TOKEN = 0.001
 

@@ -9,9 +9,9 @@ import numpy as np
 
 from elinvar.backend.base import Span
 from elinvar.checkpoint.locate import locate
-from elinvar.engine.options import EngineOptions
-from elinvar.engine.runner import LocalRunner
-from elinvar.model.shard import Shard
+from elinvar.model.parallel import Shard
+from elinvar.request.options import EngineOptions
+from elinvar.worker.runner import LocalRunner
 
 
 @dataclass

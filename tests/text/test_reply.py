@@ -5,8 +5,8 @@ import random
 
 import pytest
 
-from elinvar.text.reply import ReplyForm, ReplyParser
-from elinvar.text.tools import HERMES, LLAMA3, MISTRAL, MISTRAL_ARGS
+from elinvar.text.chat.reply import ReplyForm, ReplyParser
+from elinvar.text.chat.tools import HERMES, LLAMA3, MISTRAL, MISTRAL_ARGS
 
 TRICKY = r'{"a": "} \" </tool_call> \\", "b": [1, {"c": null}]}'
 TWO_CALLS = [("call", "f"), ("arguments", TRICKY), ("call", "g"), ("arguments", "{}")]

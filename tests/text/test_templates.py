@@ -3,7 +3,7 @@ import transformers
 
 from elinvar import RequestError
 from elinvar.checkpoint.locate import locate
-from elinvar.text.template import ChatTemplate, read_template
+from elinvar.text.chat.template import ChatTemplate, read_template
 from elinvar.text.tokenizer import Tokenizer
 
 TALK = [

@@ -75,7 +75,7 @@ class Span(NamedTuple):
     blocks: list[int]
 
 
-class Draw(NamedTuple):
+class SampleRequest(NamedTuple):
     """How to choose or score one token. Edits and filters apply in the order of their steps:
     repetition penalty, biases, mask, temperature, top-k, top-p, min-p, typical-p."""
 
@@ -89,7 +89,7 @@ class Draw(NamedTuple):
     typical_p: float = 1.0
     seed: int = 0
     position: int = 0
-    alternatives: int = -1
+    top_logprobs: int = -1
     """How many of the likeliest tokens to report; -1 for no log-probabilities at all."""
     processed_logprobs: bool = False
     repetition_penalty: float = 1.0
@@ -101,7 +101,7 @@ class Draw(NamedTuple):
     """A bit for each token, the lowest first. Those at 0 are forbidden."""
 
 
-Choice: TypeAlias = tuple[int, float, list[tuple[int, float]]]
+SampleResult: TypeAlias = tuple[int, float, list[tuple[int, float]]]
 """A token (or NOT_FINITE, or ALL_MASKED), its log-probability, and the alternatives with theirs."""
 
 
@@ -191,13 +191,15 @@ class Ops(Protocol):
 class Program(Protocol):
     """A forward pass with its KV cache."""
 
-    def step(self, spans: Sequence[Span], draws: Sequence[Draw]) -> tuple[list[int], list[Choice]]:
+    def step(
+        self, spans: Sequence[Span], draws: Sequence[SampleRequest]
+    ) -> tuple[list[int], list[SampleResult]]:
         """Runs the spans and samples their logits, in one trip to the device or the cluster. Also
         returns the batch's indices of the tokens whose keys or values were not finite."""
 
     def copy_block(self, source: int, target: int) -> None: ...
 
-    def sample(self, draws: Sequence[Draw]) -> list[Choice]:
+    def sample(self, draws: Sequence[SampleRequest]) -> list[SampleResult]:
         """Reads the last run's logits, and leaves them as they are."""
 
 

@@ -8,7 +8,7 @@ import uvloop
 from cyclopts import Parameter
 
 from elinvar.cli.flags import EngineFlags, Sampling, SamplingFlags
-from elinvar.engine.options import EngineOptions
+from elinvar.request.options import EngineOptions
 from elinvar.sampling.params import SamplingParams
 from elinvar.tools.batch.run import run_batch
 

@@ -7,9 +7,9 @@ from typing import Any
 
 from elinvar.cli.flags import EngineFlags, Sampling, SamplingFlags
 from elinvar.cli.terminal import print_answer
-from elinvar.engine.llm import LLM
-from elinvar.engine.options import DEFAULT_MODEL, EngineOptions
 from elinvar.errors import ElinvarError
+from elinvar.llm import LLM
+from elinvar.request.options import DEFAULT_MODEL, EngineOptions
 from elinvar.sampling.params import SamplingParams
 
 # The API's defaults sample the raw distribution, whose tail makes a small model ramble.

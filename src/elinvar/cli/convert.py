@@ -6,7 +6,7 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from elinvar.backend.base import Quantization
-from elinvar.engine.options import EngineOptions
+from elinvar.request.options import EngineOptions
 from elinvar.tools.convert import convert_model
 
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from cyclopts import Parameter
 
-from elinvar.engine.options import EngineOptions
+from elinvar.request.options import EngineOptions
 
 EngineFlags = Annotated[EngineOptions | None, Parameter(name="*", group="Engine")]
 

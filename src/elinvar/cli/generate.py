@@ -8,8 +8,8 @@ from cyclopts import Parameter
 
 from elinvar.cli.flags import EngineFlags, Sampling, SamplingFlags
 from elinvar.cli.terminal import print_answer
-from elinvar.engine.llm import LLM
-from elinvar.engine.options import DEFAULT_MODEL, EngineOptions
+from elinvar.llm import LLM
+from elinvar.request.options import DEFAULT_MODEL, EngineOptions
 from elinvar.sampling.params import SamplingParams
 
 

@@ -6,11 +6,11 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from elinvar.api import server
-from elinvar.api.options import Limits, ServerOptions
-from elinvar.api.service import Service
 from elinvar.cli.flags import EngineFlags
-from elinvar.engine.options import DEFAULT_MODEL, EngineOptions
+from elinvar.request.options import DEFAULT_MODEL, EngineOptions
+from elinvar.server import run
+from elinvar.server.options import Limits, ServerOptions
+from elinvar.server.service import Service
 
 
 def serve(
@@ -25,7 +25,7 @@ def serve(
     Args:
         model: A Hugging Face id, a folder or a GGUF file.
     """
-    server.serve(model, options or ServerOptions(), engine or EngineOptions(), limits or Limits(), _announce)
+    run.serve(model, options or ServerOptions(), engine or EngineOptions(), limits or Limits(), _announce)
 
 
 def _announce(service: Service, url: str, grpc_address: str | None) -> None:

@@ -6,8 +6,8 @@ import time
 from collections.abc import Generator
 from contextlib import closing
 
-from elinvar.engine.events import Event
 from elinvar.errors import ElinvarError
+from elinvar.request.events import Event
 
 # A terminal would obey these, and the model's text must stay text.
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")

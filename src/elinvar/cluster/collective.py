@@ -10,7 +10,7 @@ import torch.distributed as distributed
 from ray.experimental import internal_kv
 
 from elinvar.backend.base import DeviceRows
-from elinvar.model.shard import Shard
+from elinvar.model.parallel import Shard
 
 # A hung shard is found by pings, so the collective itself waits for any stage, however slow.
 _PATIENCE = timedelta(days=1)

@@ -7,8 +7,8 @@ from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from elinvar.backend.devices import needs_gpu
-from elinvar.engine.messages import Load
 from elinvar.errors import SetupError
+from elinvar.worker.messages import Load
 
 _PLACING_SECONDS = 20
 

@@ -10,14 +10,14 @@ from elinvar.backend.devices import count_gpus, needs_gpu
 from elinvar.checkpoint.folder import ModelFolder
 from elinvar.checkpoint.hub import commit_of
 from elinvar.cluster.connection import connect
-from elinvar.engine import messages
-from elinvar.engine.build import build_engine
-from elinvar.engine.core import Engine
-from elinvar.engine.options import EngineOptions
-from elinvar.engine.replica import Worker
+from elinvar.engine.engine import Engine
 from elinvar.errors import SetupError
-from elinvar.model.loader import OnProgress, read_config
-from elinvar.model.shard import Shard
+from elinvar.model.loading.loader import OnProgress, read_config
+from elinvar.model.parallel import Shard
+from elinvar.request.options import EngineOptions
+from elinvar.worker import messages
+from elinvar.worker.build import build_engine
+from elinvar.worker.launcher import Worker
 
 
 class OnRay:

@@ -13,12 +13,12 @@ from ray.exceptions import RayError
 from elinvar.checkpoint.folder import ModelFolder
 from elinvar.cluster.group import Group
 from elinvar.cluster.sharded import ShardedRunner
-from elinvar.engine import messages
-from elinvar.engine.messages import Command, Report
-from elinvar.engine.options import EngineOptions
-from elinvar.engine.runner import LocalRunner, Runner
-from elinvar.engine.worker import run_worker
-from elinvar.model.loader import OnProgress
+from elinvar.model.loading.loader import OnProgress
+from elinvar.request.options import EngineOptions
+from elinvar.worker import messages
+from elinvar.worker.loop import run_worker
+from elinvar.worker.messages import Command, Report
+from elinvar.worker.runner import LocalRunner, Runner
 
 _T = TypeVar("_T")
 

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 import numpy as np
 import ray
 
-from elinvar.backend.base import Choice, Draw, Span
+from elinvar.backend.base import SampleRequest, SampleResult, Span
 from elinvar.backend.devices import needs_gpu
 from elinvar.checkpoint.locate import locate
-from elinvar.engine.messages import Load
-from elinvar.engine.runner import Facts, LocalRunner
 from elinvar.errors import SetupError
-from elinvar.model.shard import Shard
+from elinvar.model.parallel import Shard
+from elinvar.worker.messages import Load
+from elinvar.worker.runner import Facts, LocalRunner
 
 
 class ShardActor:
@@ -49,8 +49,8 @@ class ShardActor:
         self._program = self._runner.compile(blocks)
 
     def step(
-        self, micro_batches: list[list[Span]], copies: list[tuple[int, int]], draws: Sequence[Draw]
-    ) -> tuple[list[int], list[Choice]]:
+        self, micro_batches: list[list[Span]], copies: list[tuple[int, int]], draws: Sequence[SampleRequest]
+    ) -> tuple[list[int], list[SampleResult]]:
         for source, target in copies:
             self._program.copy_block(source, target)
         keeps_logits = self._shard.is_last and self._shard.rank == 0 and len(micro_batches) > 1
@@ -65,5 +65,5 @@ class ShardActor:
             self._program.set_logits(np.concatenate(logits))
         return faults, self.sample(draws)
 
-    def sample(self, draws: Sequence[Draw]) -> list[Choice]:
+    def sample(self, draws: Sequence[SampleRequest]) -> list[SampleResult]:
         return self._program.sample(draws)

@@ -8,13 +8,13 @@ from typing import Any
 import ray
 from ray.exceptions import RayError
 
-from elinvar.backend.base import Choice, Draw, Span
+from elinvar.backend.base import SampleRequest, SampleResult, Span
 from elinvar.cluster.group import Group
 from elinvar.cluster.micro_batches import micro_batches
 from elinvar.cluster.shard import ShardActor
-from elinvar.engine.runner import Facts
 from elinvar.errors import SetupError, UnavailableError
-from elinvar.model.shard import Shard
+from elinvar.model.parallel import Shard
+from elinvar.worker.runner import Facts
 
 # Every micro-batch reads all of a stage's weights, so one this small is not worth cutting again.
 _MICRO_BATCH_TOKENS = 48
@@ -62,7 +62,9 @@ class ShardedRunner:
     def copy_block(self, source: int, target: int) -> None:
         self._copies.append((source, target))
 
-    def step(self, spans: Sequence[Span], draws: Sequence[Draw]) -> tuple[list[int], list[Choice]]:
+    def step(
+        self, spans: Sequence[Span], draws: Sequence[SampleRequest]
+    ) -> tuple[list[int], list[SampleResult]]:
         """Every stage takes the micro-batches in order, each as soon as the stage before is done with it."""
         stages, tokens = self._options.pipeline_parallel_size, sum(len(span.tokens) for span in spans)
         count = (
@@ -80,8 +82,8 @@ class ShardedRunner:
             choice for _, choices in results for choice in choices
         ]
 
-    def sample(self, draws: Sequence[Draw]) -> list[Choice]:
-        choices: list[Choice] = self._results([self._sampler.sample.remote(draws)])[0] if draws else []
+    def sample(self, draws: Sequence[SampleRequest]) -> list[SampleResult]:
+        choices: list[SampleResult] = self._results([self._sampler.sample.remote(draws)])[0] if draws else []
         return choices
 
     def wait_for_a_loss(self) -> None:

@@ -1,1 +1,1 @@
-"""Requests, the scheduler, the step, and the two fronts that run it."""
+"""The engine: it schedules a step, runs the model, and updates the jobs."""

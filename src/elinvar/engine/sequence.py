@@ -10,9 +10,9 @@ A sequence is decoding when one token remains, and gets a new token once none do
 from dataclasses import dataclass, field, replace
 
 from elinvar.backend.base import BLOCK_SIZE
-from elinvar.engine.blocks import block_key
-from elinvar.engine.events import Logprob
-from elinvar.engine.speculation import Drafter
+from elinvar.engine.cache.block_pool import block_key
+from elinvar.engine.speculation.ngram import NgramDrafter
+from elinvar.request.events import Logprob
 
 
 @dataclass(eq=False)
@@ -25,7 +25,7 @@ class Sequence:
     """Only sequences with the same salt share blocks."""
     prompt_scores: list[Logprob] | None = None
     """Entry i scores token i + 1. The samples of a request fill one list together."""
-    drafter: Drafter | None = None
+    drafter: NgramDrafter | None = None
     client: int = 0
     """Sequences that were submitted together take their share of the engine together."""
     parent_tail: bytes | None = None

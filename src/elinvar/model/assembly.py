@@ -9,9 +9,9 @@ from elinvar.backend.base import Attention, Floats
 from elinvar.model.config import DecoderConfig
 from elinvar.model.decoder import Decoder
 from elinvar.model.layers import Experts, Layer, Mlp, Norm
+from elinvar.model.loading.weights import Weights
 from elinvar.model.names import EMBEDDING, HEAD
-from elinvar.model.shard import WHOLE, Shard
-from elinvar.model.weights import Weights
+from elinvar.model.parallel import WHOLE, Shard
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import numpy as np
 from elinvar.backend.base import Collective, Ops, PackedMatrix, Rows
 from elinvar.model.config import DecoderConfig
 from elinvar.model.layers import Join, Layer, Norm
-from elinvar.model.shard import Shard, Split
+from elinvar.model.parallel import Shard, Split
 
 _Block: TypeAlias = Callable[[Rows | None], Rows]
 """Computes this rank's columns of attention's or the MLP's output, plus a residual."""

@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 from elinvar.backend.base import Activation, Attention, Floats, Ops, PackedMatrix, Rows
 from elinvar.model.config import Mixture, Rotary
-from elinvar.model.shard import Split
+from elinvar.model.parallel import Split
 
 Join: TypeAlias = Callable[[Rows, Split], Rows]
 """Puts all ranks' columns together."""

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 from numpy.typing import NDArray
 
-from elinvar.checkpoint.blocks import shape_of
+from elinvar.checkpoint.quantized import shape_of
 from elinvar.checkpoint.tensors import Tensors
 from elinvar.errors import SetupError
 from elinvar.model.config import DecoderConfig

@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from elinvar.sampling.grammar import Grammar, Part, checked, joined, json_part, literal
-from elinvar.text.reply import THINK, THINK_END, ReplyForm
+from elinvar.text.chat.reply import THINK, THINK_END, ReplyForm
+from elinvar.text.chat.tools import CallFormat, Tool, ToolUse
 from elinvar.text.tokenizer import Tokenizer
-from elinvar.text.tools import CallFormat, Tool, ToolUse
 
 
 def reply_grammar(tokenizer: Tokenizer, form: ReplyForm, use: ToolUse, answer: Part | None) -> Grammar | None:

@@ -8,7 +8,7 @@ from typing import Literal, Self, TypeAlias
 
 import numpy as np
 
-from elinvar.backend.base import Draw
+from elinvar.backend.base import SampleRequest
 from elinvar.sampling.params import SamplingParams
 
 Counting: TypeAlias = Literal["answer", "text", "share of text"]
@@ -57,7 +57,7 @@ class LogitRules:
         if self._counts is not None:
             self._counts[token] += 1
 
-    def draw(self, row: int, forbidden: Collection[int]) -> Draw:
+    def draw(self, row: int, forbidden: Collection[int]) -> SampleRequest:
         params, position = self._params, self._prompt_length + len(self.answer)
         biased, biases = self._biased, self._biases
         if changing := self._penalties(position) | dict.fromkeys(
@@ -65,7 +65,7 @@ class LogitRules:
         ):
             biased = np.concatenate([biased, np.fromiter(changing, np.int32)])
             biases = np.concatenate([biases, np.fromiter(changing.values(), np.float32)])
-        return Draw(
+        return SampleRequest(
             row=row,
             temperature=params.temperature,
             top_k=params.top_k,
@@ -74,7 +74,7 @@ class LogitRules:
             typical_p=params.typical_p,
             seed=self._seed,
             position=position,
-            alternatives=-1 if params.logprobs is None else params.logprobs,
+            top_logprobs=-1 if params.logprobs is None else params.logprobs,
             processed_logprobs=params.logprobs_mode == "processed",
             repetition_penalty=params.repetition_penalty,
             repeated=np.fromiter(self._seen, np.int32) if self._seen else None,

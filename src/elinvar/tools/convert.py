@@ -9,12 +9,12 @@ from elinvar.backend.cpu import CpuBackend
 from elinvar.checkpoint.folder import SIDE_FILES, ModelFolder
 from elinvar.checkpoint.locate import locate
 from elinvar.checkpoint.tensors import PACKED_FILE
-from elinvar.engine.options import EngineOptions
-from elinvar.engine.progress import progress_bar
 from elinvar.errors import SetupError
-from elinvar.model import converted
-from elinvar.model.loader import load_model
-from elinvar.model.weights import CheckpointWeights
+from elinvar.frontend.progress import progress_bar
+from elinvar.model.loading import converted
+from elinvar.model.loading.loader import load_model
+from elinvar.model.loading.weights import CheckpointWeights
+from elinvar.request.options import EngineOptions
 from elinvar.text.tokenizer import Tokenizer
 
 

@@ -8,13 +8,13 @@ from numpy.typing import NDArray
 
 from elinvar.backend.base import (
     CacheShape,
-    Choice,
-    Draw,
     Floats,
     Ops,
     PackedMatrix,
     Quantization,
     Rows,
+    SampleRequest,
+    SampleResult,
     Span,
     stored_format,
 )
@@ -37,7 +37,9 @@ class CpuProgram:
         recorder = Recorder(self._program, shape.head_dim)
         self._logits, self._exchanges = recorder.finish(forward(recorder))
 
-    def step(self, spans: Sequence[Span], draws: Sequence[Draw] = ()) -> tuple[list[int], list[Choice]]:
+    def step(
+        self, spans: Sequence[Span], draws: Sequence[SampleRequest] = ()
+    ) -> tuple[list[int], list[SampleResult]]:
         faults = self._program.run(spans)
         for source, target, exchange in self._exchanges:
             given = self._program.read(target if source is None else source)
@@ -48,7 +50,7 @@ class CpuProgram:
     def copy_block(self, source: int, target: int) -> None:
         self.cache[target] = self.cache[source]
 
-    def sample(self, draws: Sequence[Draw]) -> list[Choice]:
+    def sample(self, draws: Sequence[SampleRequest]) -> list[SampleResult]:
         return self._program.sample(self._logits, draws)
 
     def logits(self) -> Floats:

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from elinvar.backend.base import Choice, Draw, Ids
+from elinvar.backend.base import Ids, SampleRequest, SampleResult
 from elinvar.backend.cpu import _kernels
 from elinvar.backend.cuda import launching
 from elinvar.backend.cuda.kernels import sampling
 
 
-def encode(draws: Sequence[Draw]) -> tuple[Ids, Ids]:
+def encode(draws: Sequence[SampleRequest]) -> tuple[Ids, Ids]:
     """Each draw's fields, and the lists that those point into."""
     fields = np.zeros((len(draws), sampling.FIELDS.value), np.int32)
     lists, end = [np.empty(0, np.int32)], 0
@@ -25,7 +25,7 @@ def encode(draws: Sequence[Draw]) -> tuple[Ids, Ids]:
         return start
 
     for words, draw in zip(fields, draws, strict=True):
-        words[[0, 1, 3, 9, 10]] = draw.row, draw.token, draw.top_k, draw.alternatives, draw.processed_logprobs
+        words[[0, 1, 3, 9, 10]] = draw.row, draw.token, draw.top_k, draw.top_logprobs, draw.processed_logprobs
         words.view(np.float32)[[2, 4, 5, 6, 11]] = (
             draw.temperature,
             draw.top_p,
@@ -44,11 +44,11 @@ def encode(draws: Sequence[Draw]) -> tuple[Ids, Ids]:
     return fields.ravel(), np.concatenate(lists)
 
 
-def sample(logits: Any, vocabulary: int, draws: Sequence[Draw], fields: Any, lists: Any) -> Any:
+def sample(logits: Any, vocabulary: int, draws: Sequence[SampleRequest], fields: Any, lists: Any) -> Any:
     """Returns the results, still on the device."""
     if any(not 0 <= draw.row < len(logits) or draw.token >= vocabulary for draw in draws):
         raise ValueError("a draw names a row or a token that does not exist")
-    width = 2 + 2 * max([0, *(draw.alternatives for draw in draws)])
+    width = 2 + 2 * max([0, *(draw.top_logprobs for draw in draws)])
     results = torch.zeros((len(draws), width), dtype=torch.int32, device=logits.device)
     scores, stride = logits.new_empty((len(draws), logits.shape[1])), logits.shape[1]
     launching.launch(
@@ -67,11 +67,11 @@ def sample(logits: Any, vocabulary: int, draws: Sequence[Draw], fields: Any, lis
     return results.flatten()
 
 
-def decode(draws: Sequence[Draw], results: Ids) -> list[Choice]:
-    choices: list[Choice] = []
+def decode(draws: Sequence[SampleRequest], results: Ids) -> list[SampleResult]:
+    choices: list[SampleResult] = []
     for draw, words in zip(draws, results.reshape(len(draws), -1) if draws else (), strict=True):
         ids, logprobs = words[::2].tolist(), words[1::2].view(np.float32).tolist()
-        ranks = range(1, draw.alternatives + 1) if ids[0] >= 0 else ()
+        ranks = range(1, draw.top_logprobs + 1) if ids[0] >= 0 else ()
         choices.append(
             (ids[0], logprobs[0], [(ids[rank], logprobs[rank]) for rank in ranks if ids[rank] >= 0])
         )

@@ -6,7 +6,7 @@ from typing import Any, cast
 import numpy as np
 import torch
 
-from elinvar.backend.base import CacheShape, Choice, Draw, Floats, Ops, Rows, Span
+from elinvar.backend.base import CacheShape, Floats, Ops, Rows, SampleRequest, SampleResult, Span
 from elinvar.backend.cuda import draws as sampler
 from elinvar.backend.cuda.batch import BatchLists, BatchShape, arrange, is_decoding
 from elinvar.backend.cuda.cache import Cache
@@ -30,7 +30,9 @@ class CudaProgram:
         self.graphs = Graphs() if device.type == "cuda" and not self._survey.uses_collective else None
         self._logits = as_tensor(np.empty((0, 1), np.float32), device)
 
-    def step(self, spans: Sequence[Span], draws: Sequence[Draw] = ()) -> tuple[list[int], list[Choice]]:
+    def step(
+        self, spans: Sequence[Span], draws: Sequence[SampleRequest] = ()
+    ) -> tuple[list[int], list[SampleResult]]:
         shape, lists = arrange(spans, self._tile_tokens, len(self.cache))
         if (
             min(lists.tokens) < 0
@@ -51,7 +53,7 @@ class CudaProgram:
         back = torch.cat([faults, results]).cpu().numpy()
         return np.flatnonzero(back[: shape.rows]).tolist(), sampler.decode(draws, back[shape.rows :])
 
-    def sample(self, draws: Sequence[Draw]) -> list[Choice]:
+    def sample(self, draws: Sequence[SampleRequest]) -> list[SampleResult]:
         if not draws:
             return []
         results = sampler.sample(

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from elinvar.checkpoint import blocks
+from elinvar.checkpoint import quantized
 from elinvar.checkpoint.gguf.header import Entry, part_names, read_header
 from elinvar.checkpoint.tensors import DTYPES
 from elinvar.errors import SetupError
@@ -54,7 +54,7 @@ class GgufTensors:
         (kind, weights, size, shape, offset), memory = self._entries[name]
         if weights == 1 and kind not in DTYPES:
             raise SetupError(f"{name} in {self.path} is {kind}; use a file with float or quantized weights")
-        dtype = DTYPES[kind] if weights == 1 else blocks.block_dtype(kind, weights, size)
+        dtype = DTYPES[kind] if weights == 1 else quantized.block_dtype(kind, weights, size)
         tensor: NDArray[Any] = np.ndarray((*shape[:-1], shape[-1] // weights), dtype, memory, offset)
         head_dim = self._config["head_dim"]
         if (
@@ -68,7 +68,9 @@ class GgufTensors:
 
     def bytes_per_weight(self) -> float:
         entries = [entry for entry, _ in self._entries.values()]
-        sizes = [e.block_bytes / e.block_weights if e.type in (*DTYPES, *blocks.KEPT) else 1 for e in entries]
+        sizes = [
+            e.block_bytes / e.block_weights if e.type in (*DTYPES, *quantized.KEPT) else 1 for e in entries
+        ]
         return (
             float(np.average(sizes, weights=[math.prod(entry.shape) for entry in entries])) if entries else 0
         )

@@ -4,8 +4,8 @@ import os
 from collections.abc import Sequence
 
 from elinvar.cli.compat.translation import Translation, read_flags
-from elinvar.engine.options import DEFAULT_MODEL
 from elinvar.errors import SetupError
+from elinvar.request.options import DEFAULT_MODEL
 
 _RENAMED = {
     "revision": "--revision",

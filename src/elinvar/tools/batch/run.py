@@ -13,19 +13,19 @@ from typing import IO, Any
 
 import msgspec
 
-from elinvar.api.errors import ApiError, as_api_error
-from elinvar.api.http import Json, parse_now
-from elinvar.api.openai.bodies import ChatBody, CompletionBody
-from elinvar.api.openai.chat import prepare_chat
-from elinvar.api.openai.completions import prepare_completion
-from elinvar.api.openai.replies import Reply
-from elinvar.api.options import Limits, ServerOptions
-from elinvar.api.service import Service
-from elinvar.engine.options import EngineOptions
-from elinvar.engine.progress import progress_bar
-from elinvar.engine.staged import StagedEngine
 from elinvar.errors import RequestError, SetupError, UnavailableError
+from elinvar.frontend.client import EngineClient
+from elinvar.frontend.progress import progress_bar
+from elinvar.request.options import EngineOptions
 from elinvar.sampling.seeds import derived_seed
+from elinvar.server.errors import ApiError, as_api_error
+from elinvar.server.http import Json, parse_now
+from elinvar.server.options import Limits, ServerOptions
+from elinvar.server.protocols.openai.bodies import ChatBody, CompletionBody
+from elinvar.server.protocols.openai.chat import prepare_chat
+from elinvar.server.protocols.openai.completions import prepare_completion
+from elinvar.server.protocols.openai.replies import Reply
+from elinvar.server.service import Service
 from elinvar.tools.batch.results import Results
 from elinvar.tools.batch.rows import Row, read_rows
 
@@ -46,7 +46,7 @@ async def run_batch(
             digest.update(row.canonical() + b"\n")
         if not total:
             raise SetupError(f"{source} has no rows")
-        with closing(StagedEngine(model, options)) as engine:
+        with closing(EngineClient(model, options)) as engine:
             await engine.start()
             info = engine.resolver.info
             settings = [seed, defaults, info.max_model_len, options.allow_empty, options.generation_config]

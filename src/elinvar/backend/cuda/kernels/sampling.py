@@ -209,13 +209,13 @@ def sample(
     if tl.sum(fault) != 0.0:
         tl.store(out, -1)  # NOT_FINITE
         return
-    token, alternatives = tl.load(draw + 1), tl.load(draw + 9)
+    token, top_logprobs = tl.load(draw + 1), tl.load(draw + 9)
     processed = (tl.load(draw + 10) > 0) & (token < 0)
     if token < 0:
         _edit(logits, scores, draw, lists, VOCABULARY)
         token = _pick(scores, draw, VOCABULARY)
     tl.store(out, token)
-    if (token < 0) | (alternatives < 0):
+    if (token < 0) | (top_logprobs < 0):
         return
 
     tl.debug_barrier()
@@ -231,7 +231,7 @@ def sample(
     total, _ = _moments(scores, peak, VOCABULARY)
     tl.store(out + 1, (tl.load(scores + token) - peak - tl.log(total)).to(tl.int32, bitcast=True))
     value = peak
-    for rank in range(1, alternatives + 1):
+    for rank in range(1, top_logprobs + 1):
         tl.store(out + 2 * rank, place)
         tl.store(out + 2 * rank + 1, (value - peak - tl.log(total)).to(tl.int32, bitcast=True))
         value, place = _best(scores, value, place, VOCABULARY)

@@ -1,0 +1,1 @@
+"""Manages the blocks of the KV cache, and the prefix cache over them."""

@@ -1,0 +1,1 @@
+"""What a request does with its logits: sampling, scoring or beam search."""

@@ -1,0 +1,1 @@
+"""All that happens before and after the worker: inputs, submission, recovery and routing."""

@@ -1,0 +1,49 @@
+"""Where engines run: on this machine, or on Ray."""
+
+import importlib.util
+from collections.abc import Callable
+from typing import Protocol
+
+from elinvar.checkpoint.folder import ModelFolder
+from elinvar.engine.engine import Engine
+from elinvar.errors import SetupError
+from elinvar.model.loading.loader import OnProgress
+from elinvar.request.options import EngineOptions
+from elinvar.worker import messages
+from elinvar.worker.build import build_engine
+from elinvar.worker.launcher import Worker, WorkerProcess
+from elinvar.worker.runner import LocalRunner
+
+
+class Placement(Protocol):
+    load: messages.Load
+    """What its workers are told to load."""
+
+    def launch(self, on_report: Callable[[messages.Report], None], on_exit: Callable[[str], None]) -> Worker:
+        """A worker for the staged front."""
+
+    def build_here(self, on_progress: OnProgress) -> Engine:
+        """An engine for the sync front."""
+
+
+class _ThisMachine:
+    def __init__(self, folder: ModelFolder, options: EngineOptions) -> None:
+        self.load = messages.Load(str(folder.path), options)
+        self._folder = folder
+
+    def launch(self, on_report: Callable[[messages.Report], None], on_exit: Callable[[str], None]) -> Worker:
+        return WorkerProcess(on_report, on_exit)
+
+    def build_here(self, on_progress: OnProgress) -> Engine:
+        options = self.load.options
+        return build_engine(self._folder, options, lambda: LocalRunner(self._folder, options, on_progress))
+
+
+def placement(model: str, folder: ModelFolder, options: EngineOptions) -> Placement:
+    if not options.uses_ray:
+        return _ThisMachine(folder, options)
+    if not all(map(importlib.util.find_spec, ("ray", "torch") if options.shards > 1 else ("ray",))):
+        raise SetupError("replicas and parallel layouts need Ray; install Elinvar with its [ray] extra")
+    from elinvar.cluster.placement import OnRay  # Only now, since it imports Ray.
+
+    return OnRay(model, folder, options)

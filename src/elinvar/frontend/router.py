@@ -1,0 +1,42 @@
+"""Chooses a replica for a request. The choice changes its speed, and never its answer."""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+
+from elinvar.backend.base import BLOCK_SIZE
+from elinvar.frontend.supervisor import Replica
+from elinvar.request.events import Request
+
+_REMEMBERED_PREFIXES = 1 << 16
+# A request ahead in the queue costs about as much as reading this many prompt tokens.
+_TOKENS_PER_REQUEST = 128
+
+
+class Router:
+    """Weighs each replica's load against the prompt tokens that it has probably cached."""
+
+    def __init__(self) -> None:
+        self._last_sent_to: OrderedDict[int, Replica] = OrderedDict()
+
+    def choose(self, request: Request, replicas: Sequence[Replica]) -> Replica:
+        if len(replicas) == 1:
+            return replicas[0]
+        prefixes = _prefixes(request)
+        shared = {self._last_sent_to.get(prefix): length for length, prefix in prefixes.items()}
+        chosen = min(
+            replicas, key=lambda replica: _TOKENS_PER_REQUEST * len(replica.requests) - shared.get(replica, 0)
+        )
+        for prefix in prefixes.values():
+            self._last_sent_to[prefix] = chosen
+            self._last_sent_to.move_to_end(prefix)
+        while len(self._last_sent_to) > _REMEMBERED_PREFIXES:
+            self._last_sent_to.popitem(last=False)
+        return chosen
+
+
+def _prefixes(request: Request) -> dict[int, int]:
+    """A hash of each whole-block prefix, by its length."""
+    prefixes, digest = {}, hash(request.params.cache_salt)
+    for end in range(BLOCK_SIZE, len(request.prompt) + 1, BLOCK_SIZE):
+        prefixes[end] = digest = hash((digest, *request.prompt[end - BLOCK_SIZE : end]))
+    return prefixes

@@ -1,0 +1,158 @@
+"""Keeps one worker running: it starts it, watches it, and replaces it when it dies or hangs."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Protocol, TypeAlias
+
+from elinvar.engine.engine import Events
+from elinvar.errors import SetupError
+from elinvar.model.loading.loader import OnProgress
+from elinvar.request.events import EngineInfo, Stats
+from elinvar.worker import messages
+from elinvar.worker.launcher import Worker
+from elinvar.worker.messages import Command, Report
+
+_log = logging.getLogger(__name__)
+
+_LONGEST_RETRY_DELAY = 30
+# A new worker says nothing until it has been placed and has imported its modules.
+_LAUNCH_SECONDS = 120
+
+
+Launch: TypeAlias = Callable[[Callable[[Report], None], Callable[[str], None]], Worker]
+"""Starts a worker, which calls the first function with each report, and the second if it ends."""
+
+
+class Owner(Protocol):
+    def on_events(self, events: Events) -> None: ...
+
+    def on_lost(self, replica: "Replica") -> None:
+        """All that was sent to the replica is gone."""
+
+    def on_attempt(self) -> None:
+        """A replacement has become ready, or has failed to."""
+
+
+class Replica:
+    def __init__(self, launch: Launch, owner: Owner) -> None:
+        self.ready = False
+        self.stats = Stats()
+        self.past_stats: list[Stats] = []
+        """The last that was heard from each lost worker."""
+        self.failed_restarts = 0
+        """Attempts in a row that have failed."""
+        self.requests: set[int] = set()
+        self._launch = launch
+        self._owner = owner
+        self._worker: Worker | None = None
+        self._loaded: asyncio.Future[EngineInfo] | None = None
+        self._restarting: asyncio.Task[None] | None = None
+        self._watchdog: asyncio.TimerHandle | None = None
+        self._deadline = 0.0
+
+    async def start(self, load: messages.Load, on_progress: OnProgress) -> EngineInfo:
+        self._load, self._on_progress = load, on_progress
+        self._info = await self._boot()
+        # A replacement must have the same context, whatever memory is free by then.
+        self._load = messages.Load(load.model, replace(load.options, max_model_len=self._info.max_model_len))
+        self._on_progress, self.ready = lambda fraction: None, True
+        return self._info
+
+    def close(self) -> None:
+        for waiting in (self._restarting, self._loaded):
+            if waiting:
+                waiting.cancel()
+        self._kill()
+
+    def send(self, command: Command) -> None:
+        if self._worker and self.ready:
+            self._worker.send(command)
+            self._expect_report(self._load.options.worker_timeout)
+
+    async def _boot(self) -> EngineInfo:
+        self._loaded = asyncio.get_running_loop().create_future()
+        try:
+            self._worker = self._launch(self._on_report, self._on_exit)
+            await self._worker.connect()
+            if self._worker:
+                self._worker.send(self._load)
+                self._expect_report(_LAUNCH_SECONDS)
+            return await self._loaded
+        except BaseException:
+            self._kill()
+            raise
+
+    async def _restart(self) -> None:
+        while not self.ready:
+            try:
+                info = await self._boot()
+                if info.fingerprint != self._info.fingerprint:
+                    self._kill()
+                    raise SetupError("the model's files have changed, so its answers would differ")
+                self.ready, self.failed_restarts = True, 0
+            except (SetupError, OSError) as error:
+                _log.error("A new worker could not start: %s", error)
+                self.failed_restarts += 1
+            self._owner.on_attempt()
+            if self.failed_restarts:
+                await asyncio.sleep(min(2 ** (self.failed_restarts - 2), _LONGEST_RETRY_DELAY))
+
+    def _on_report(self, report: Report) -> None:
+        self._deadline = time.monotonic() + self._load.options.worker_timeout
+        match report:
+            case messages.Stepped(events, stats):
+                self.stats = stats
+                self._owner.on_events(events)
+            case messages.Loading(fraction):
+                self._on_progress(fraction)
+            case messages.Warned(text):
+                _log.warning("%s", text)
+            case messages.Ready(info) if self._loaded and not self._loaded.done():
+                self._loaded.set_result(info)
+                self._stop_watching()
+            case messages.Refused(cause) if self._loaded and not self._loaded.done():
+                self._loaded.set_exception(SetupError(cause))
+
+    def _on_exit(self, how: str) -> None:
+        was_ready = self.ready
+        self._kill()
+        if self._loaded and not self._loaded.done():
+            cause = "unless it said why above, memory may be short"
+            self._loaded.set_exception(SetupError(f"the worker {how} while loading; {cause}"))
+        elif was_ready:
+            _log.warning("The worker %s; starting another", how)
+            self.past_stats.append(self.stats)
+            self.stats = Stats()
+            self._restarting = asyncio.create_task(self._restart())
+            self._owner.on_lost(self)
+
+    def _expect_report(self, seconds: float) -> None:
+        """The timer runs only while the worker owes something, so an idle server never wakes."""
+        if not self._watchdog:
+            self._deadline = time.monotonic() + seconds
+            self._watchdog = asyncio.get_running_loop().call_later(
+                self._load.options.worker_timeout / 4, self._check
+            )
+
+    def _check(self) -> None:
+        self._watchdog = None
+        if self.ready and not self.requests:
+            return
+        if (left := self._deadline - time.monotonic()) > 0:
+            self._expect_report(left)
+        else:
+            self._on_exit("fell silent (--worker-timeout)")
+
+    def _stop_watching(self) -> None:
+        if self._watchdog:
+            self._watchdog.cancel()
+            self._watchdog = None
+
+    def _kill(self) -> None:
+        worker, self._worker, self.ready = self._worker, None, False
+        self._stop_watching()
+        if worker:
+            worker.kill()

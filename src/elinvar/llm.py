@@ -1,0 +1,134 @@
+"""The sync front: the engine runs in the caller's own process and thread."""
+
+import itertools
+import os
+import threading
+from collections import deque
+from collections.abc import Generator, Mapping, Sequence
+from contextlib import closing
+from typing import Any
+
+from elinvar.checkpoint.locate import locate
+from elinvar.errors import SetupError
+from elinvar.frontend.inputs import Conversation, InputProcessor, Params, Prompt
+from elinvar.frontend.placement import placement
+from elinvar.frontend.progress import progress_bar
+from elinvar.request.events import Event, Request
+from elinvar.request.options import DEFAULT_MODEL, EngineOptions
+from elinvar.request.outputs import RequestOutput, add_event, empty_output
+from elinvar.sampling.params import SamplingParams
+
+
+class LLM:
+    """A model for offline work. `options` are the engine's flags, such as `quantization="int8"`.
+
+    Calls from several threads are safe, and are batched together.
+    """
+
+    def __init__(self, model: str | os.PathLike[str] = DEFAULT_MODEL, **options: Any) -> None:
+        self._options = EngineOptions(**options)
+        if self._options.replicas > 1:
+            raise SetupError("--replicas is for `serve`, `batch` and AsyncLLM")
+        folder = locate(os.fspath(model), self._options.revision, self._options.tokenizer)
+        with progress_bar("Loading") as on_progress:
+            self._engine = placement(os.fspath(model), folder, self._options).build_here(on_progress)
+        self._resolver = InputProcessor(
+            folder, self._engine.language.tokenizer, self._options, self._engine.info
+        )
+        self._ids = itertools.count()
+        self._inboxes: dict[int, deque[tuple[int, Event]]] = {}
+        self._abandoned: deque[int] = deque()
+        self._lock = threading.Lock()
+
+    @property
+    def fingerprint(self) -> str:
+        """Names the weights and the arithmetic. Equal fingerprints give equal answers."""
+        return self._engine.info.fingerprint
+
+    def sampling_params(self, **settings: Any) -> SamplingParams:
+        """`SamplingParams(**settings)`, over the model's own defaults if `generation_config` is on."""
+        return self._resolver.params(**settings)
+
+    def generate(
+        self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None, *, progress: bool = True
+    ) -> list[RequestOutput]:
+        """Continues one prompt or many, each a text or token ids. All are checked before any runs."""
+        return self._collect(self._resolver.completions(prompts, sampling_params), progress)
+
+    def chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        sampling_params: Params = None,
+        *,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        progress: bool = True,
+    ) -> list[RequestOutput]:
+        """Answers one conversation or many."""
+        return self._collect(self._resolver.chats(messages, sampling_params, chat_template_kwargs), progress)
+
+    def stream(
+        self, prompt: Prompt, sampling_params: SamplingParams | None = None
+    ) -> Generator[Event, None, None]:
+        """The events of one completion. Closing the generator cancels it."""
+        return self._stream(self._resolver.completions([prompt], sampling_params))
+
+    def stream_chat(
+        self,
+        messages: Conversation,
+        sampling_params: SamplingParams | None = None,
+        *,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> Generator[Event, None, None]:
+        """The events of one chat answer. Closing the generator cancels it."""
+        return self._stream(self._resolver.chats([list(messages)], sampling_params, chat_template_kwargs))
+
+    def _stream(self, requests: list[Request]) -> Generator[Event, None, None]:
+        with closing(self._run(requests)) as events:
+            for _, event in events:
+                yield event
+
+    def _collect(self, requests: list[Request], progress: bool) -> list[RequestOutput]:
+        outputs = [empty_output(request) for request in requests]
+        finished, total = 0, sum(request.params.n for request in requests)
+        with progress_bar("Generating", progress) as on_progress, closing(self._run(requests)) as events:
+            for position, event in events:
+                add_event(outputs[position], event)
+                if event.finish_reason:
+                    finished += 1
+                    on_progress(finished / total)
+        return outputs
+
+    def _run(self, requests: list[Request]) -> Generator[tuple[int, Event], None, None]:
+        """Yields each event with its request's position. Whichever caller needs an event runs the
+        next step for everyone."""
+        pending = deque(enumerate(requests))
+        inbox: deque[tuple[int, Event]] = deque()
+        positions: dict[int, int] = {}
+        unfinished = 0
+        try:
+            while pending or unfinished:
+                with self._lock:
+                    # A short queue keeps scheduling cheap, however many prompts there are.
+                    while pending and unfinished < 2 * self._options.max_num_seqs:
+                        position, request = pending.popleft()
+                        positions[request_id := next(self._ids)] = position
+                        self._inboxes[request_id] = inbox
+                        self._engine.add(request_id, request, client=id(inbox))
+                        unfinished += request.params.n
+                    if not inbox:
+                        self._step()
+                while inbox:
+                    request_id, event = inbox.popleft()
+                    unfinished -= event.finish_reason is not None
+                    yield positions[request_id], event
+        finally:
+            # The garbage collector may run this in the middle of a step, so it cannot take the lock.
+            self._abandoned.extend(positions)
+
+    def _step(self) -> None:
+        while self._abandoned:
+            request_id = self._abandoned.popleft()
+            self._engine.cancel(request_id)
+            self._inboxes.pop(request_id, None)
+        for request_id, event in self._engine.step():
+            self._inboxes[request_id].append((request_id, event))

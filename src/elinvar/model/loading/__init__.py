@@ -1,0 +1,1 @@
+"""From a folder to a model with packed weights, and its fingerprint."""

@@ -1,0 +1,78 @@
+"""Weights that were packed once and stored. docs/formats.md describes the file."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import cast, get_args
+
+import numpy as np
+
+from elinvar.backend.base import Backend, Floats, PackedMatrix, Quantization
+from elinvar.checkpoint.tensors import TensorFile, write_aligned
+from elinvar.errors import SetupError
+from elinvar.model.loading.weights import CheckpointWeights, Weights
+from elinvar.model.parallel import Split
+
+FORMAT_VERSION = 1
+_AS_STORED = ("f32", "f16", "bf16", "q8_0", "q4_0", "int8")
+
+
+def save(weights: CheckpointWeights, path: Path) -> None:
+    # Matrices are whole cache lines, so they go first and all stay aligned.
+    tensors = {name: matrix.data for name, matrix in weights.matrices.items()}
+    tensors |= {name: vector.view(np.uint8) for name, vector in weights.vectors.items()}
+    matrices = {name: [m.format, m.outputs, m.inputs] for name, m in weights.matrices.items()}
+    metadata = {
+        "elinvar_format": str(FORMAT_VERSION),
+        "quantization": weights.quantization,
+        "source_digests": json.dumps(weights.digests),
+        "matrices": json.dumps(matrices),
+    }
+    write_aligned(path, tensors, metadata)
+
+
+class ConvertedWeights(Weights):
+    """Serves views of the mapped file, so processes share one copy and nothing is loaded."""
+
+    def __init__(self, path: Path, backend: Backend) -> None:
+        self._backend = backend
+        self._file = TensorFile(path)
+        metadata = self._file.metadata
+        if (version := metadata.get("elinvar_format")) != str(FORMAT_VERSION):
+            raise SetupError(
+                f"{path} has format version {version}, and this release reads {FORMAT_VERSION}; "
+                "upgrade Elinvar"
+            )
+        try:
+            self._matrices = dict(json.loads(metadata["matrices"]))
+            self.digests = dict(json.loads(metadata["source_digests"]))
+        except (KeyError, TypeError, ValueError) as error:
+            raise SetupError(f"{path} has a damaged header; convert the model again") from error
+        if metadata.get("quantization") not in get_args(Quantization):
+            raise SetupError(f"{path} has an unknown quantization; convert the model again")
+        self.quantization = cast(Quantization, metadata["quantization"])
+
+    def vector(self, name: str, size: int) -> Floats:
+        data = self._file.tensor(name)
+        if data.shape != (4 * size,):
+            raise self._mismatch(name)
+        return data.view(np.float32)
+
+    def matrix(
+        self, parts: Mapping[str, Split], inputs: int, quantization: Quantization, gated: bool
+    ) -> PackedMatrix:
+        name = next(iter(parts))
+        if len(parts[name].sizes) > 1:
+            raise SetupError(
+                "--tensor-parallel-size needs the original model; a converted one cannot be split that way"
+            )
+        outputs = parts[name].total if gated else sum(rows.total for rows in parts.values())
+        for format in _AS_STORED if quantization == "none" else (quantization,):
+            if self._matrices.get(name) == [format, outputs, inputs]:
+                return self._backend.place(
+                    PackedMatrix(self._file.tensor(name), format, outputs, inputs, gated)
+                )
+        raise self._mismatch(name)
+
+    def _mismatch(self, name: str) -> SetupError:
+        return SetupError(f"{name} in {self._file.path} does not fit config.json; convert the model again")

@@ -1,0 +1,1 @@
+"""Plain data that the frontend and the worker share."""

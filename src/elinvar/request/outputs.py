@@ -1,0 +1,73 @@
+"""Whole answers, gathered from their events."""
+
+from dataclasses import dataclass, field
+
+from elinvar.request.events import Event, FinishReason, Logprob, Request
+from elinvar.sampling.seeds import derived_seed
+
+
+@dataclass(kw_only=True)
+class CompletionOutput:
+    """One sample. `Event` explains the fields."""
+
+    index: int
+    seed: int
+    text: str = ""
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[Logprob] | None = None
+    finish_reason: FinishReason | None = None
+    stop_reason: int | str | None = None
+
+
+@dataclass(kw_only=True)
+class RequestOutput:
+    """A prompt and its `n` samples. Outputs are equal when their answers are."""
+
+    prompt_token_ids: list[int]
+    outputs: list[CompletionOutput]
+    prompt_logprobs: list[Logprob] | None = None
+    """The prompt's tokens from the second on."""
+    num_cached_tokens: int = field(default=0, compare=False)
+
+
+def empty_output(request: Request) -> RequestOutput:
+    scored = request.params.logprobs is not None
+    samples = [
+        CompletionOutput(index=index, seed=derived_seed(request.seed, index), logprobs=[] if scored else None)
+        for index in range(request.params.n)
+    ]
+    return RequestOutput(prompt_token_ids=request.prompt, outputs=samples)
+
+
+def ending(request: Request, index: int, reason: FinishReason, detail: str | None = None) -> Event:
+    """The last event of a sample that ends without a token or any text."""
+    return Event(
+        index=index, seed=derived_seed(request.seed, index), finish_reason=reason, stop_reason=detail
+    )
+
+
+def as_part(event: Event) -> CompletionOutput:
+    """One event, in the form of a whole sample."""
+    return CompletionOutput(
+        index=event.index,
+        seed=event.seed,
+        text=event.text,
+        token_ids=[] if event.token_id is None else [event.token_id],
+        logprobs=[event.logprob] if event.logprob else None,
+        finish_reason=event.finish_reason,
+        stop_reason=event.stop_reason,
+    )
+
+
+def add_event(output: RequestOutput, event: Event) -> None:
+    sample = output.outputs[event.index]
+    if event.index == 0 and not sample.token_ids:
+        output.num_cached_tokens = event.cached_tokens
+    if event.prompt_logprobs is not None:
+        output.prompt_logprobs = event.prompt_logprobs
+    sample.text += event.text
+    sample.finish_reason, sample.stop_reason = event.finish_reason, event.stop_reason
+    if event.token_id is not None:
+        sample.token_ids.append(event.token_id)
+    if sample.logprobs is not None and event.logprob is not None:
+        sample.logprobs.append(event.logprob)

@@ -1,0 +1,94 @@
+"""All HTTP routes, as one ASGI application."""
+
+from typing import Any
+
+import prometheus_client
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import ASGIApp
+
+from elinvar.server.errors import ApiError
+from elinvar.server.http import Body, read_body, routes
+from elinvar.server.playground.routes import playground_routes
+from elinvar.server.protocols.anthropic.routes import anthropic_routes
+from elinvar.server.protocols.openai import routes as openai
+from elinvar.server.protocols.openai.chat import chat
+from elinvar.server.protocols.openai.completions import complete
+from elinvar.server.protocols.openai.replies import render_error
+from elinvar.server.protocols.tgi import routes as tgi
+from elinvar.server.protocols.triton.http import triton_routes
+from elinvar.server.protocols.triton.inference import LiveRequests
+from elinvar.server.service import Service
+
+
+class _Telltale(Body):
+    """Tells protocols apart where they share a path."""
+
+    inputs: Any = None
+    messages: Any = None
+
+
+def create_app(service: Service, triton_requests: LiveRequests) -> ASGIApp:
+    shared = [
+        ("POST", "/tokenize", _tokenize),
+        ("POST", "/invocations", _invoke),
+        ("GET", "/metrics", _metrics),
+    ]
+    app = Starlette(
+        routes=[
+            *openai.openai_routes(service),
+            *routes(
+                service, [("GET", "/health", _health), ("GET", "/livez", _live)], render_error, public=True
+            ),
+            *routes(service, shared, render_error),
+            *playground_routes(service),
+            *anthropic_routes(service),
+            *tgi.tgi_routes(service),
+            *triton_routes(service, triton_requests),
+        ],
+        exception_handlers={HTTPException: _no_such_route},
+    )
+    if origins := service.options.allowed_origins:
+        return CORSMiddleware(app, allow_origins=origins, allow_methods=["*"], allow_headers=["*"])
+    return app
+
+
+async def _health(service: Service, http: Request) -> Response:
+    if not service.healthy:
+        raise ApiError(503, "the server is shutting down" if service.draining else "no worker is ready")
+    return Response()
+
+
+async def _live(service: Service, http: Request) -> Response:
+    return Response()
+
+
+async def _metrics(service: Service, http: Request) -> Response:
+    text = prometheus_client.generate_latest(service.monitor.registry)
+    return Response(text, media_type="text/plain; version=0.0.4")
+
+
+async def _tokenize(service: Service, http: Request) -> Response:
+    if (await read_body(service, http, _Telltale)).inputs is None:
+        return await openai.tokenize(service, http)
+    return await tgi.in_tgi_words(tgi.tokenize, service, http)
+
+
+async def _invoke(service: Service, http: Request) -> Response:
+    """SageMaker's one route, for any of the three kinds of body."""
+    body = await read_body(service, http, _Telltale)
+    if body.inputs is not None:
+        return await tgi.in_tgi_words(tgi.generate_either, service, http)
+    return await (complete if body.messages is None else chat)(service, http)
+
+
+async def _no_such_route(http: Request, error: Exception) -> Response:
+    assert isinstance(error, HTTPException)
+    response = render_error(
+        ApiError(error.status_code, f"{error.detail}: {http.method} {http.url.path[:200]}")
+    )
+    response.headers.update(error.headers or {})
+    return response

@@ -1,0 +1,32 @@
+"""What the bodies of OpenAI's and Anthropic's requests have in common."""
+
+from typing import ClassVar, TypeAlias
+
+import pydantic
+
+from elinvar.errors import RequestError
+from elinvar.server.errors import ApiError
+from elinvar.server.http import Body
+from elinvar.server.service import Service
+
+Harmless: TypeAlias = dict[str, tuple[object, ...]]
+
+
+class ModelBody(Body):
+    model_config = pydantic.ConfigDict(extra="allow")
+
+    UNSUPPORTED: ClassVar[Harmless] = {}
+    """Fields that would change the answer, each with its harmless values besides null."""
+
+    model: str | None = None
+
+    def check_model(self, service: Service) -> None:
+        if not service.serves(self.model):
+            raise ApiError(
+                404, f"model {str(self.model)[:200]!r} is not served here; {service.name!r} is", "model"
+            )
+
+    def refuse_unsupported(self) -> None:
+        for name, value in (self.model_extra or {}).items():
+            if name in self.UNSUPPORTED and value not in (None, *self.UNSUPPORTED[name]):
+                raise RequestError(name, "is not supported")

@@ -1,0 +1,100 @@
+"""A reply as a list of blocks, each of thinking, of text or one call. Responses and Messages both
+stream the opening, growth and closing of each."""
+
+from collections.abc import AsyncGenerator, Iterator
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from elinvar.frontend.subscription import Subscription
+from elinvar.request.outputs import RequestOutput
+from elinvar.server.chat import Turn
+from elinvar.server.errors import ApiError, raise_if_failed
+from elinvar.server.http import EventStream, Json, collect, json_response
+from elinvar.server.service import Service
+from elinvar.text.chat.reply import ReplyParser
+
+
+@dataclass
+class Block:
+    index: int
+    kind: Literal["thinking", "text", "call"]
+    text: str = ""
+    """For a call, its arguments."""
+    name: str = ""
+    call_id: str = ""
+    is_cut_off: bool = False
+
+
+class BlockWriter(Protocol):
+    """One protocol's words for a reply. All but `whole` return server-sent events."""
+
+    id: str
+
+    def begin(self) -> bytes: ...
+
+    def open(self, block: Block) -> bytes: ...
+
+    def extend(self, block: Block, text: str) -> bytes: ...
+
+    def close(self, block: Block) -> bytes: ...
+
+    def end(self, blocks: list[Block], output: RequestOutput) -> bytes: ...
+
+    def fail(self, error: ApiError) -> bytes: ...
+
+    def whole(self, blocks: list[Block], output: RequestOutput) -> Json: ...
+
+
+async def send_blocks(
+    service: Service, http: Request, turn: Turn, writer: BlockWriter, protocol: str, streamed: bool
+) -> Response:
+    subscription, reply = service.submit([turn.request], protocol, writer.id, streamed), _Reply(turn, writer)
+    if streamed:
+        return EventStream(service, subscription, reply.stream(subscription))
+    (output,) = await collect(http, subscription)
+    for _ in reply.push(output.outputs[0].text, output.outputs[0].finish_reason):
+        pass
+    return json_response(writer.whole(reply.blocks, output))
+
+
+class _Reply:
+    def __init__(self, turn: Turn, writer: BlockWriter) -> None:
+        self.blocks: list[Block] = []
+        self._turn = turn
+        self._writer = writer
+        self._parser = ReplyParser(turn.form)
+
+    async def stream(self, subscription: Subscription) -> AsyncGenerator[bytes, None]:
+        yield self._writer.begin()
+        try:
+            async for events in subscription:
+                for _, event in events:
+                    raise_if_failed(event)
+                    if chunk := b"".join(self.push(event.text, event.finish_reason)):
+                        yield chunk
+            yield self._writer.end(self.blocks, subscription.outputs[0])
+        except ApiError as error:
+            yield self._writer.fail(error)
+
+    def push(self, text: str, finish_reason: str | None) -> Iterator[bytes]:
+        blocks, writer = self.blocks, self._writer
+        for piece in self._parser.push(text, finish_reason is not None):
+            if piece.kind != "arguments" and (
+                piece.kind == "call" or not blocks or blocks[-1].kind != piece.kind
+            ):
+                yield from map(writer.close, blocks[-1:])
+                block = Block(len(blocks), piece.kind)
+                if piece.kind == "call":
+                    calls = sum(earlier.kind == "call" for earlier in blocks)
+                    block.name, block.call_id = piece.text, self._turn.call_id(self._turn.request.seed, calls)
+                blocks.append(block)
+                yield writer.open(block)
+            if piece.kind != "call":
+                blocks[-1].text += piece.text
+                yield writer.extend(blocks[-1], piece.text)
+        if finish_reason and blocks:
+            blocks[-1].is_cut_off = finish_reason == "length"
+            yield writer.close(blocks[-1])

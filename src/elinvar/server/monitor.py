@@ -1,0 +1,181 @@
+"""Prometheus metrics, and one log line for each request."""
+
+import logging
+import time
+from collections.abc import Iterator
+
+import prometheus_client as prometheus
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from elinvar.frontend.client import EngineClient
+from elinvar.frontend.subscription import Subscription
+from elinvar.request.events import Event
+from elinvar.server.options import ServerOptions
+from elinvar.text.detokenizer import decode
+
+_log = logging.getLogger("elinvar.requests")
+
+_SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
+_TOKENS = tuple(4**power for power in range(1, 10))
+
+
+class Monitor:
+    def __init__(self, engine: EngineClient, options: ServerOptions) -> None:
+        self.registry = registry = prometheus.CollectorRegistry()
+        registry.register(_EngineState(engine, options.like_tgi))
+        self.engine = engine
+        self.log_prompts = options.log_prompts
+
+        def histogram(name: str, text: str, buckets: tuple[float, ...] = _SECONDS) -> prometheus.Histogram:
+            shown = options.like_tgi or not name.startswith("tgi_")
+            return prometheus.Histogram(name, text, buckets=buckets, registry=registry if shown else None)
+
+        def counter(name: str, text: str, *labels: str) -> prometheus.Counter:
+            return prometheus.Counter(name, text, labels, registry=registry)
+
+        def tgi_count(name: str, text: str) -> prometheus.Gauge:
+            # A Counter would get the suffix _total, which TGI's names lack.
+            return prometheus.Gauge(name, text, registry=registry if options.like_tgi else None)
+
+        self.first_token = histogram(
+            "elinvar_time_to_first_token_seconds", "From submission to a sample's first event."
+        )
+        self.pause = histogram("elinvar_token_pause_seconds", "Between two tokens of a streamed sample.")
+        self.duration = histogram("elinvar_request_seconds", "From submission to a request's last event.")
+        self.finished = counter("elinvar_finished_samples", "Samples that have ended.", "reason")
+        self.requests = counter("elinvar_requests", "Requests that were accepted.", "protocol")
+        self.refused = counter("elinvar_failed_requests", "Requests answered with an error.", "status")
+        self.tokens = counter(
+            "elinvar_tokens", "Tokens of finished requests; cached ones are among the prompt's.", "kind"
+        )
+        self.tgi_count = tgi_count("tgi_request_count", "Requests that were accepted.")
+        self.tgi_success = tgi_count("tgi_request_success", "Requests that succeeded.")
+        self.tgi = [
+            histogram("tgi_request_duration", "Seconds for a request."),
+            histogram("tgi_request_queue_duration", "Seconds until its first token."),
+            histogram("tgi_request_inference_duration", "Seconds after its first token."),
+            histogram("tgi_request_mean_time_per_token_duration", "Seconds for each token."),
+            histogram("tgi_request_input_length", "Prompt tokens.", _TOKENS),
+            histogram("tgi_request_generated_tokens", "Generated tokens.", _TOKENS),
+        ]
+
+    def watch(self, subscription: Subscription, protocol: str, request_id: str, streamed: bool) -> None:
+        self.requests.labels(protocol).inc()
+        self.tgi_count.inc()
+        subscription.listener = _Watcher(self, subscription, protocol, request_id, streamed)
+
+
+class _Watcher:
+    """Follows one request, also after its client has gone."""
+
+    def __init__(
+        self, monitor: Monitor, subscription: Subscription, protocol: str, request_id: str, streamed: bool
+    ) -> None:
+        self._monitor = monitor
+        self._subscription = subscription
+        self._identity = {"id": request_id[:128], "protocol": protocol}
+        self._streamed = streamed
+        self._last_seen: dict[tuple[int, int], float] = {}
+        self._endings: dict[tuple[int, int], Event] = {}
+        self._generated = self._cached = 0
+
+    def __call__(self, position: int, event: Event) -> None:
+        now, sample = time.monotonic(), (position, event.index)
+        if event.token_id is not None:
+            self._generated += 1
+            if sample not in self._last_seen:
+                self._monitor.first_token.observe(now - self._subscription.submitted_at)
+                self._cached += event.cached_tokens * (event.index == 0)
+            elif self._streamed:
+                self._monitor.pause.observe(now - self._last_seen[sample])
+            self._last_seen[sample] = now
+        if event.finish_reason:
+            self._monitor.finished.labels(event.finish_reason).inc()
+            self._endings[sample] = event
+            if not self._subscription.unfinished:
+                self._finish(now)
+
+    def _finish(self, now: float) -> None:
+        monitor, subscription = self._monitor, self._subscription
+        subscription.listener = None
+        seconds, waited = (
+            now - subscription.submitted_at,
+            subscription.first_event_at - subscription.submitted_at,
+        )
+        prompt_tokens = sum(len(request.prompt) for request in subscription.requests)
+        endings = [event for _, event in sorted(self._endings.items())]
+        counts = {"prompt": prompt_tokens, "cached": self._cached, "output": self._generated}
+        monitor.duration.observe(seconds)
+        for kind, count in counts.items():
+            monitor.tokens.labels(kind).inc(count)
+        if all(event.finish_reason in ("stop", "length") for event in endings):
+            monitor.tgi_success.inc()
+            inference = seconds - waited
+            values = (
+                seconds,
+                waited,
+                inference,
+                inference / max(1, self._generated),
+                prompt_tokens,
+                self._generated,
+            )
+            for histogram, value in zip(monitor.tgi, values, strict=True):
+                histogram.observe(value)
+
+        fields: dict[str, object] = {
+            **self._identity,
+            "seed": [request.seed for request in subscription.requests],
+            **{f"{kind}_tokens": count for kind, count in counts.items()},
+            "first_token_seconds": round(waited, 3),
+            "seconds": round(seconds, 3),
+            "finish_reason": [event.finish_reason for event in endings],
+        }
+        if errors := {str(event.stop_reason) for event in endings if event.finish_reason == "error"}:
+            fields["error"] = sorted(errors)
+        if monitor.log_prompts:
+            fields["prompt"] = [
+                decode(monitor.engine.resolver.tokenizer, r.prompt) for r in subscription.requests
+            ]
+        _log.info("request", extra={"fields": fields})
+
+
+class _EngineState(Collector):
+    def __init__(self, engine: EngineClient, like_tgi: bool) -> None:
+        self._engine = engine
+        self._like_tgi = like_tgi
+
+    def collect(self) -> Iterator[Metric]:
+        replicas = self._engine.replicas
+
+        def total(name: str) -> int:
+            return sum(getattr(replica.stats, name) for replica in replicas)
+
+        def ever(name: str) -> int:
+            return total(name) + sum(
+                getattr(past, name) for replica in replicas for past in replica.past_stats
+            )
+
+        running = total("running")
+        waiting = total("waiting") + self._engine.pending
+        yield GaugeMetricFamily("elinvar_running_samples", "Sequences that hold KV blocks.", running)
+        yield GaugeMetricFamily("elinvar_waiting_samples", "Sequences in the queue.", waiting)
+        yield GaugeMetricFamily("elinvar_kv_used_tokens", "The KV cache in use.", total("used_tokens"))
+        yield GaugeMetricFamily("elinvar_kv_total_tokens", "The KV cache's size.", total("total_tokens"))
+        yield GaugeMetricFamily(
+            "elinvar_ready_replicas", "Workers that can serve.", sum(r.ready for r in replicas)
+        )
+        yield CounterMetricFamily(
+            "elinvar_worker_restarts", "Workers that were lost.", sum(len(r.past_stats) for r in replicas)
+        )
+        for name, text in {
+            "steps": "Forward passes.",
+            "preemptions": "Sequences that gave up their blocks.",
+            "cached_tokens": "Prompt tokens that were found in the cache.",
+            "drafted_tokens": "Tokens that speculation guessed.",
+            "accepted_drafts": "Guesses that were right.",
+        }.items():
+            yield CounterMetricFamily(f"elinvar_{name}", text, ever(name))
+        if self._like_tgi:
+            yield GaugeMetricFamily("tgi_queue_size", "Sequences in the queue.", waiting)
+            yield GaugeMetricFamily("tgi_batch_current_size", "Sequences that are running.", running)

@@ -1,0 +1,104 @@
+"""The server's settings, and its limits on requests."""
+
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Literal
+
+from elinvar.errors import RequestError, SetupError
+from elinvar.request.options import flag
+from elinvar.sampling.params import SamplingParams
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerOptions:
+    host: str = "127.0.0.1"
+    """The address to listen on; 0.0.0.0 accepts other machines."""
+    port: int = 8000
+    """The HTTP port; 0 picks a free one."""
+    grpc_port: int | None = None
+    """The gRPC port. By default, the HTTP port plus one."""
+    metrics_port: int | None = None
+    """A further port, which serves only /metrics, and asks for no key."""
+    served_model_name: str | None = None
+    """The model's name in the API. By default, MODEL as it was given."""
+    api_key: str | None = None
+    """Ask for this key on every route but the health checks."""
+    ssl_certfile: Path | None = None
+    """A PEM certificate chain, for TLS on HTTP and gRPC."""
+    ssl_keyfile: Path | None = None
+    """The certificate's private key."""
+    allowed_origins: list[str] | None = None
+    """A web origin whose pages may call the server, or *; may be repeated."""
+    drain_seconds: float = 25.0
+    """How long open requests may go on after SIGTERM."""
+    keep_alive_seconds: float = 15.0
+    """A stream that is silent this long gets a comment, so that proxies keep it open."""
+    log_format: Literal["text", "json"] = "text"
+    """The form of log lines."""
+    log_prompts: bool = False
+    """Put each request's prompt in its log line."""
+    like_tgi: bool = False
+    """As TGI does, accept any model name, and export the tgi_* metrics."""
+    jetstream_temperature: float = 0.0
+    """JetStream's requests carry no sampling settings, so these four flags give them."""
+    jetstream_top_k: int = 0
+    """0 keeps all tokens."""
+    jetstream_top_p: float = 1.0
+    """1 keeps all tokens."""
+    jetstream_seed: int | None = None
+    """By default, each request gets a random seed."""
+
+    def __post_init__(self) -> None:
+        for name in ("port", "grpc_port", "metrics_port"):
+            if not 0 <= (getattr(self, name) or 0) <= 65535:
+                raise SetupError(f"{flag(name)} must be from 0 to 65535, not {getattr(self, name)}")
+        if self.api_key == "":
+            raise SetupError("--api-key is empty; leave it out to serve without a key")
+        if (self.ssl_certfile is None) != (self.ssl_keyfile is None):
+            raise SetupError("--ssl-certfile and --ssl-keyfile must be given together")
+        if not (0 <= self.drain_seconds < 1e6 and 0 < self.keep_alive_seconds < 1e6):
+            raise SetupError("--drain-seconds must be at least 0, and --keep-alive-seconds above 0")
+        try:
+            self.jetstream_params()
+        except RequestError as error:
+            raise SetupError(f"{flag('jetstream_' + error.field)} {error.problem}") from None
+
+    def jetstream_params(self) -> SamplingParams:
+        return SamplingParams(
+            temperature=self.jetstream_temperature,
+            top_k=self.jetstream_top_k,
+            top_p=self.jetstream_top_p,
+            seed=self.jetstream_seed,
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    max_body_bytes: int = 32 << 20
+    """The largest request body or gRPC message."""
+    max_json_depth: int = 64
+    """The deepest nesting in a JSON body."""
+    max_prompt_chars: int = 4 << 20
+    """The longest text that is tokenized."""
+    max_input_tokens: int | None = None
+    """The most tokens in a prompt. By default, all that the context holds."""
+    max_n: int = 256
+    """The most samples or beams of one prompt."""
+    max_prompts: int = 1024
+    """The most prompts in one request."""
+    max_stop_strings: int = 256
+    """The most stop strings, and the most bad words, in one request."""
+    max_stop_chars: int = 1024
+    """The longest stop string or bad word."""
+    max_queued_requests: int = 4096
+    """The most samples that may wait, beyond those that can run."""
+
+    def __post_init__(self) -> None:
+        for limit in fields(self):
+            value, least = getattr(self, limit.name), 0 if limit.name == "max_queued_requests" else 1
+            if value is not None and value < least:
+                raise SetupError(f"{flag(limit.name)} must be at least {least}")
+
+    def check(self, limit: str, field: str, size: int) -> None:
+        if (most := getattr(self, limit)) is not None and size > most:
+            raise RequestError(field, f"is too large: {size}, where {flag(limit)} allows {most}")

@@ -1,0 +1,69 @@
+"""Claims the ports before the model loads, so that a busy one is reported before a long download."""
+
+import logging
+import os
+import socket
+
+from elinvar.errors import SetupError
+from elinvar.server.options import ServerOptions
+
+_log = logging.getLogger(__name__)
+
+
+class Ports:
+    """The sockets are only bound, so connections are refused until the server is ready."""
+
+    def __init__(self, options: ServerOptions) -> None:
+        self._options = options
+        self.http = self._bind(options.port, "--port")
+        self.grpc: socket.socket | None = None
+        self.grpc_port = 0
+        try:
+            beside = options.port and (options.port + 1) % 65536
+            self.grpc = self._bind(beside if options.grpc_port is None else options.grpc_port, "--grpc-port")
+            self.grpc_port = self.grpc.getsockname()[1]
+        except SetupError as error:
+            if options.grpc_port is not None:
+                self.close()
+                raise
+            _log.warning("Serving without gRPC: %s", error)
+        self._port = self.http.getsockname()[1]
+
+    @property
+    def url(self) -> str:
+        return f"http{'s' if self._options.ssl_certfile else ''}://{self._reachable_at(self._port)}"
+
+    @property
+    def grpc_address(self) -> str | None:
+        return self._reachable_at(self.grpc_port) if self.grpc else None
+
+    def close(self) -> None:
+        self.http.close()
+        if self.grpc:
+            self.grpc.close()
+
+    def refusal(self, port: int, flag: str, error: Exception) -> SetupError:
+        number = getattr(error, "errno", None) or 0
+        cause = os.strerror(number) if number > 0 else str(error)
+        return SetupError(
+            f"cannot listen on {self._options.host}:{port}: {cause}; choose another {flag} or --host"
+        )
+
+    def _reachable_at(self, port: int) -> str:
+        return address(
+            {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self._options.host, self._options.host), port
+        )
+
+    def _bind(self, port: int, flag: str) -> socket.socket:
+        bound = socket.socket(socket.AF_INET6 if ":" in self._options.host else socket.AF_INET)
+        bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            bound.bind((self._options.host, port))
+        except OSError as error:
+            bound.close()
+            raise self.refusal(port, flag, error) from error
+        return bound
+
+
+def address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

@@ -1,0 +1,131 @@
+"""The request's body, and the chat that it stands for."""
+
+import json
+from collections.abc import Iterator
+from typing import Any, ClassVar, Literal
+
+from elinvar.errors import RequestError
+from elinvar.sampling import checks
+from elinvar.server.bodies import Harmless, ModelBody
+from elinvar.server.chat import Chat, Turn
+from elinvar.server.errors import renamed_fields
+from elinvar.server.formats import format_named, format_settings
+from elinvar.server.http import Body, Json
+from elinvar.server.service import Service
+from elinvar.text.chat.messages import text_of
+from elinvar.text.chat.tools import Tool, ToolUse
+
+
+class _Message(Body):
+    role: Literal["user", "assistant", "system"]
+    content: Any
+
+
+class _ToolChoice(Body):
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: str | None = None
+    disable_parallel_tool_use: bool | None = None
+
+
+class _Thinking(Body):
+    type: str
+
+
+class _OutputConfig(Body):
+    format: Any = None
+
+
+class PromptBody(ModelBody):
+    UNSUPPORTED: ClassVar[Harmless] = {"container": (), "mcp_servers": ([],)}
+
+    messages: list[_Message]
+    system: Any = None
+    tools: list[Json] | None = None
+    tool_choice: _ToolChoice | None = None
+    thinking: _Thinking | None = None
+    chat_template_kwargs: Json | None = None
+
+    def chat(self) -> Chat:
+        self.refuse_unsupported()
+        messages: list[Json] = (
+            [{"role": "system", "content": text_of(self.system, "system")}] if self.system else []
+        )
+        for index, message in enumerate(self.messages):
+            messages += _translate(message, f"messages[{index}].content")
+        variables = {"enable_thinking": self.thinking is not None and self.thinking.type != "disabled"}
+        continues = bool(self.messages) and self.messages[-1].role == "assistant"
+        return Chat(
+            messages,
+            self._tool_use(),
+            variables | (self.chat_template_kwargs or {}),
+            continues_last=continues,
+        )
+
+    def _tool_use(self) -> ToolUse:
+        tools, choice = [], self.tool_choice or _ToolChoice()
+        for index, entry in enumerate(self.tools or ()):
+            if entry.get("type") not in (None, "custom"):
+                raise RequestError(
+                    f"tools[{index}]",
+                    f"has the type {str(entry['type'])[:40]!r}; only tools with an input_schema are "
+                    "supported",
+                )
+            tools.append(Tool.read(f"tools[{index}]", entry, "input_schema"))
+        mode = "required" if choice.type in ("any", "tool") else choice.type
+        return ToolUse.of(
+            tools,
+            mode,
+            (choice.name or "") if choice.type == "tool" else None,
+            not choice.disable_parallel_tool_use,
+        )
+
+
+class MessagesBody(PromptBody):
+    max_tokens: Any
+    stop_sequences: Any = None
+    temperature: Any = None
+    top_k: Any = None
+    top_p: Any = None
+    output_config: _OutputConfig | None = None
+    output_format: Any = None
+    stream: bool | None = None
+    seed: Any = None
+    cache_salt: Any = None
+
+    def resolve(self, service: Service) -> Turn:
+        settings = {
+            name: getattr(self, name) for name in ("temperature", "top_k", "top_p", "seed", "cache_salt")
+        }
+        settings |= format_settings(
+            "output_config.format", (self.output_config and self.output_config.format) or self.output_format
+        )
+        limit = checks.integer("max_tokens", self.max_tokens, 1)
+        with format_named("output_config.format"), renamed_fields({"stop": "stop_sequences"}):
+            return self.chat().resolve(
+                service, service.params(**settings, max_tokens=limit, stop=self.stop_sequences)
+            )
+
+
+def _translate(message: _Message, field: str) -> Iterator[Json]:
+    """Each tool result becomes a message of its own."""
+    own: Json = {"role": message.role}
+    texts, results = [], 0
+    for block in (
+        [message.content] if isinstance(message.content, str) else checks.items(field, message.content)
+    ):
+        match block:
+            case {"type": "tool_use", "id": str(call_id), "name": str(name), "input": dict(arguments)}:
+                call = {"id": call_id, "function": {"name": name, "arguments": json.dumps(arguments)}}
+                own.setdefault("tool_calls", []).append(call)
+            case {"type": "tool_result", "tool_use_id": str(call_id), **result}:
+                results += 1
+                text = "Error: " * bool(result.get("is_error")) + text_of(result.get("content"), field)
+                yield {"role": "tool", "tool_call_id": call_id, "content": text}
+            case {"type": "thinking", "thinking": str(thinking)}:
+                own["reasoning_content"] = thinking
+            case {"type": "redacted_thinking"}:
+                pass
+            case _:
+                texts.append(block)
+    if texts or not results:
+        yield own | {"content": text_of(texts, field)}

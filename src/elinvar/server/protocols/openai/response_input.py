@@ -1,0 +1,111 @@
+"""The body of POST /v1/responses, and the chat that it stands for."""
+
+from typing import Any, ClassVar
+
+from elinvar.errors import RequestError
+from elinvar.sampling import checks
+from elinvar.server.bodies import Harmless, ModelBody
+from elinvar.server.chat import Chat, Turn
+from elinvar.server.errors import renamed_fields
+from elinvar.server.formats import format_named, format_settings
+from elinvar.server.http import Body, Json
+from elinvar.server.protocols.openai.bodies import effort_variables
+from elinvar.server.protocols.openai.tools import read_tools
+from elinvar.server.service import Service
+from elinvar.text.chat.messages import text_of
+
+_STORED = ("previous_response_id", "conversation", "prompt", "store", "background")
+
+
+class _Text(Body):
+    format: Any = None
+
+
+class _Reasoning(Body):
+    effort: str | None = None
+
+
+class ResponseBody(ModelBody):
+    UNSUPPORTED: ClassVar[Harmless] = {"top_logprobs": (0,), "truncation": ("disabled",)}
+
+    input: Any
+    instructions: str | None = None
+    tools: list[Json] | None = None
+    tool_choice: Any = None
+    parallel_tool_calls: bool | None = None
+    text: _Text | None = None
+    reasoning: _Reasoning | None = None
+    max_output_tokens: Any = None
+    temperature: Any = None
+    top_p: Any = None
+    stream: bool | None = None
+    metadata: Json | None = None
+    top_k: Any = None
+    seed: Any = None
+    cache_salt: Any = None
+    chat_template_kwargs: Json | None = None
+
+    def resolve(self, service: Service) -> Turn:
+        self.refuse_unsupported()
+        if stored := [name for name in _STORED if (self.model_extra or {}).get(name)]:
+            raise RequestError(
+                stored[0], "needs stored responses, which are not supported; send the history as input"
+            )
+        if self.max_output_tokens is not None:
+            checks.integer("max_output_tokens", self.max_output_tokens, 1)
+        system = [{"role": "system", "content": self.instructions}] if self.instructions else []
+        chat = Chat(
+            system + _messages(self.input),
+            read_tools(self.tools, self.tool_choice, self.parallel_tool_calls),
+            effort_variables(self.reasoning.effort if self.reasoning else None)
+            | (self.chat_template_kwargs or {}),
+        )
+        settings = {
+            name: getattr(self, name) for name in ("temperature", "top_p", "top_k", "seed", "cache_salt")
+        }
+        settings |= format_settings("text.format", self.text and self.text.format)
+        with format_named("text.format"), renamed_fields({"messages": "input"}):
+            return chat.resolve(service, service.params(**settings, max_tokens=self.max_output_tokens))
+
+
+def _messages(items: object) -> list[Json]:
+    """A reply's thinking, text and calls are separate items here, and one message in a chat."""
+    if isinstance(items, str):
+        return [{"role": "user", "content": items}]
+    messages: list[Json] = []
+
+    def reply(extends_text: bool = False) -> Json:
+        if (
+            not messages
+            or messages[-1]["role"] != "assistant"
+            or (messages[-1].get("content") and not extends_text)
+        ):
+            messages.append({"role": "assistant"})
+        return messages[-1]
+
+    for index, item in enumerate(checks.items("input", items)):
+        field = f"input[{index}]"
+        match item:
+            case {
+                "type": "function_call",
+                "call_id": str(call_id),
+                "name": str(name),
+                "arguments": str(arguments),
+            }:
+                call = {"id": call_id, "function": {"name": name, "arguments": arguments}}
+                reply(extends_text=True).setdefault("tool_calls", []).append(call)
+            case {"type": "function_call_output", "call_id": str(call_id), "output": output}:
+                messages.append(
+                    {"role": "tool", "tool_call_id": call_id, "content": text_of(output, f"{field}.output")}
+                )
+            case {"type": "reasoning"}:
+                reply()["reasoning_content"] = text_of(item.get("content") or item.get("summary"), field)
+            case {"role": "assistant", "content": content}:
+                reply()["content"] = text_of(content, f"{field}.content")
+            case {"role": "system" | "developer" | "user" as role, "content": content}:
+                messages.append({"role": role, "content": text_of(content, f"{field}.content")})
+            case {"type": "item_reference"}:
+                raise RequestError(field, "refers to a stored response, which is not supported")
+            case _:
+                raise RequestError(field, "must be a message, reasoning, a function call or its output")
+    return messages

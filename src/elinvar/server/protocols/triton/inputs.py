@@ -1,0 +1,147 @@
+"""Input tensors, and the engine's requests that their rows stand for."""
+
+import itertools
+from collections.abc import Mapping
+from typing import Any
+
+from msgspec.structs import replace
+
+from elinvar.errors import RequestError
+from elinvar.request.events import Request
+from elinvar.sampling import checks
+from elinvar.server.errors import renamed_fields
+from elinvar.server.formats import ANY_OBJECT, format_named
+from elinvar.server.protocols.triton.models import UNSUPPORTED, Model
+from elinvar.server.protocols.triton.tensors import DTYPES, Tensor, datatype_of
+from elinvar.server.service import Service
+
+_MAX_BIAS = 100
+_GUIDES = {"json_schema": "json_schema", "regex": "regex", "ebnf_grammar": "grammar"}
+
+
+class Inputs:
+    """Checked tensors by meaning. Each has a row for every prompt, or one row for all."""
+
+    def __init__(self, model: Model, tensors: Mapping[str, Tensor]) -> None:
+        self.model = model
+        self._tensors: dict[str, Tensor] = {}
+        self._wire_names = {"n": "num_return_sequences", "stop": "stop_words", "stop_token_ids": "end_id"}
+        for name, tensor in tensors.items():
+            if name in UNSUPPORTED and any(value != UNSUPPORTED[name] for value in tensor.flat):
+                raise RequestError(name, "is not supported")
+            if spec := model.inputs.get(name):
+                # Releases differ in the width and sign of their integers.
+                if tensor.dtype.kind.replace("u", "i") != DTYPES[spec.datatype].kind.replace("u", "i"):
+                    raise RequestError(name, f"must be {spec.datatype}, not {datatype_of(tensor)}")
+                batched = tensor[None] if tensor.ndim == len(spec.dims) else tensor
+                if batched.ndim != len(spec.dims) + 1 or any(
+                    d not in (-1, s) for d, s in zip(spec.dims, batched.shape[1:], strict=True)
+                ):
+                    raise RequestError(
+                        name, f"must have the shape {[-1, *spec.dims]}, not {list(tensor.shape)}"
+                    )
+                self._tensors[spec.meaning or name] = batched
+                if spec.meaning:
+                    self._wire_names[spec.meaning] = name
+        self.rows = len(self._tensors.get("text_input" if model.takes_text else "input_ids", [0]))
+        for name, tensor in self._tensors.items():
+            if not len(tensor) or len(tensor) not in (1, self.rows):
+                raise RequestError(
+                    self._wire_names.get(name, name),
+                    f"has {len(tensor)} rows, where the request has {self.rows or 'none'}",
+                )
+
+    def row(self, name: str, row: int) -> list[Any]:
+        tensor = self._tensors.get(name)
+        return [] if tensor is None else list(tensor[row % len(tensor)].tolist())
+
+    def value(self, name: str, row: int = 0, default: Any = None) -> Any:
+        return (self.row(name, row) or [default])[0]
+
+    def resolve(self, service: Service, logprobs: bool) -> list[Request]:
+        for name, spec in self.model.inputs.items():
+            if spec.required and (spec.meaning or name) not in self._tensors:
+                raise RequestError(name, "is required")
+        service.check_batch("text_input" if self.model.takes_text else "input_ids", self.rows, 1)
+        with renamed_fields(self._wire_names), format_named("guided_decoding_guide"):
+            return [self._request(service, row, logprobs) for row in range(self.rows)]
+
+    def _request(self, service: Service, row: int, logprobs: bool) -> Request:
+        def value(name: str, default: Any = None) -> Any:
+            return self.value(name, row, default)
+
+        beams, end_id = value("beam_width", 1), value("end_id")
+        samples = beams == 1 and bool(value("top_k") or value("top_p"))
+        params = service.params(
+            max_tokens=value("max_tokens"),
+            min_tokens=min(value("min_tokens", 0), max(0, value("max_tokens"))),
+            n=value("num_return_sequences", beams),
+            beam_width=beams,
+            length_penalty=value("length_penalty", 0.0),
+            seed=value("seed"),
+            temperature=value("temperature", 1.0) if samples or beams > 1 else 0.0,
+            top_k=value("top_k", 0) if samples else 0,
+            top_p=(value("top_p") or 1.0) if samples else 1.0,
+            repetition_penalty=value("repetition_penalty"),
+            presence_penalty=value("presence_penalty"),
+            frequency_penalty=value("frequency_penalty"),
+            logit_bias=self._biases(service, row),
+            stop=[word for word in self.row("stop_words", row) if word],
+            bad_words=[word for word in self.row("bad_words", row) if word],
+            include_stop_str_in_output=True,
+            # A given end_id replaces the model's own end tokens, and tensorrt_llm has none by default.
+            ignore_eos=end_id is not None or not self.model.takes_text,
+            stop_token_ids=[] if end_id in (None, -1) else [end_id],
+            logprobs=0 if logprobs else None,
+            allow_empty=value("allow_empty"),
+            cache_salt=value("cache_salt") or None,
+            **_guide(value("guided_decoding_guide_type", ""), value("guided_decoding_guide", "")),
+        )
+        if self.model.takes_text:
+            request = service.request(service.encode(value("text_input"), "text_input"), params, "text_input")
+            return replace(request, counting="text")
+        ids = self.row("input_ids", row)
+        ids = ids[: checks.integer("input_lengths", value("input_lengths", len(ids)), 0, len(ids))]
+        request = service.request(service.encode(ids, "input_ids"), params, "input_ids")
+        stops, bad = (self._word_list(service, name, row) for name in ("stop_words_list", "bad_words_list"))
+        return replace(request, counting="text", stop_sequences=stops, bad_sequences=bad)
+
+    def _biases(self, service: Service, row: int) -> dict[int, float]:
+        """Beyond 100 either way a bias already decides everything, so it is capped there."""
+        dense, vocab_size = self.row("embedding_bias", row), service.resolver.info.vocab_size
+        if len(dense) not in (0, vocab_size):
+            raise RequestError("embedding_bias", f"must have {vocab_size} values, not {len(dense)}")
+        biases = {token: bias for token, bias in enumerate(dense) if bias}
+        words, weights = self.row("embedding_bias_words", row), self.row("embedding_bias_weights", row)
+        if len(words) != len(weights):
+            raise RequestError(
+                "embedding_bias_weights", f"must have a value for each of the {len(words)} words"
+            )
+        for word, weight in zip(words, weights, strict=True):
+            for token in (
+                service.encode(word, "embedding_bias_words", add_special_tokens=False) if word else ()
+            ):
+                biases[token] = biases.get(token, 0.0) + weight
+        self._wire_names["logit_bias"] = "embedding_bias" if dense else "embedding_bias_weights"
+        return {token: min(max(bias, -_MAX_BIAS), _MAX_BIAS) for token, bias in biases.items()}
+
+    def _word_list(self, service: Service, name: str, row: int) -> list[list[int]]:
+        """The first line joins the words' ids, and the second has their ends, padded with -1."""
+        ids, offsets = self.row(name, row) or ([], [])
+        ends = [0, *(end for end in offsets if end != -1)]
+        if ends != sorted(ends) or ends[-1] > len(ids):
+            raise RequestError(name, "has offsets that do not rise, or that pass the end of its ids")
+        words = [
+            service.encode(ids[start:end], name) for start, end in itertools.pairwise(ends) if start < end
+        ]
+        service.limits.check("max_stop_strings", name, len(words))
+        service.limits.check("max_stop_chars", name, max(map(len, words), default=0))
+        return words
+
+
+def _guide(kind: str, guide: str) -> dict[str, Any]:
+    if kind in _GUIDES:
+        return {_GUIDES[kind]: guide}
+    if kind != "json" and (kind or guide):
+        raise RequestError("guided_decoding_guide_type", f"must be json, {', '.join(_GUIDES)}")
+    return {"json_schema": ANY_OBJECT} if kind else {}

@@ -1,0 +1,70 @@
+"""Starts the engine, then serves it until a signal comes."""
+
+import asyncio
+import contextlib
+import gc
+import importlib
+import os
+import signal
+from collections.abc import Callable
+from typing import TypeAlias
+
+import uvloop
+
+from elinvar.frontend.client import EngineClient
+from elinvar.request.options import EngineOptions
+from elinvar.server.logs import server_logging
+from elinvar.server.options import Limits, ServerOptions
+from elinvar.server.ports import Ports
+from elinvar.server.service import Service
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+OnReady: TypeAlias = Callable[[Service, str, str | None], None]
+"""Is given the service, its URL, and its gRPC address."""
+
+
+def serve(
+    model: str, options: ServerOptions, engine: EngineOptions, limits: Limits, on_ready: OnReady
+) -> None:
+    """Returns after SIGINT or SIGTERM, once open requests have ended."""
+    # gRPC would otherwise hook the fork that starts a new worker, and log beside our own lines.
+    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    service = Service(EngineClient(model, engine), options, limits)
+    with server_logging(options.log_format == "json"), contextlib.closing(Ports(options)) as ports:
+        uvloop.run(_run(service, ports, on_ready))
+    # Only cleaning up is left, such as stopping a private Ray, and it should not be cut short.
+    for number in _SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+
+
+async def _run(service: Service, ports: Ports, on_ready: OnReady) -> None:
+    # The protocols are imported while the worker loads the model.
+    starting = asyncio.gather(
+        service.engine.start(), asyncio.to_thread(importlib.import_module, "elinvar.server.listeners")
+    )
+    stop = asyncio.Event()
+
+    def on_signal() -> None:
+        """The first signal drains, and a second one ends the open requests at once."""
+        if stop.is_set():
+            service.engine.close()
+        starting.cancel()
+        stop.set()
+
+    for number in _SIGNALS:
+        asyncio.get_running_loop().add_signal_handler(number, on_signal)
+    try:
+        await starting
+        from elinvar.server.listeners import listening
+
+        async with listening(service, ports):
+            gc.freeze()
+            on_ready(service, ports.url, ports.grpc_address)
+            await stop.wait()
+    except asyncio.CancelledError:
+        if not stop.is_set():
+            raise
+    finally:
+        service.engine.close()

@@ -1,0 +1,1 @@
+"""Chats: their templates, their tools, and the parsing of replies."""

@@ -1,0 +1,1 @@
+"""The worker: it builds an engine, steps it, and reports to the frontend."""

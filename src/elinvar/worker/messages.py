@@ -1,0 +1,91 @@
+"""What the staged front and its worker say to each other."""
+
+import struct
+from typing import Generic, TypeAlias, TypeVar
+
+import msgspec
+
+from elinvar.request.events import EngineInfo, Event, Request, Stats
+from elinvar.request.options import EngineOptions
+
+
+class _Message(msgspec.Struct, tag=True, array_like=True):
+    pass
+
+
+class Load(_Message):
+    model: str
+    options: EngineOptions
+
+
+class Submit(_Message):
+    request_id: int
+    request: Request
+    client: int
+    sent: dict[int, list[int]]
+    """The samples to run, each with the tokens that it has sent already."""
+    streamed: bool
+    """Otherwise its events may be held and sent together, which spares the front waking for each."""
+
+
+class Cancel(_Message):
+    request_id: int
+
+
+class Loading(_Message):
+    fraction: float
+
+
+class Warned(_Message):
+    text: str
+
+
+class Ready(_Message):
+    info: EngineInfo
+
+
+class Refused(_Message):
+    """The engine could not start."""
+
+    cause: str
+
+
+class Alive(_Message):
+    """The worker is busy, and has nothing to report yet."""
+
+
+class Stepped(_Message):
+    events: list[tuple[int, Event]]
+    stats: Stats
+
+
+Command: TypeAlias = Load | Submit | Cancel
+Report: TypeAlias = Loading | Warned | Ready | Refused | Alive | Stepped
+
+_LENGTH = struct.Struct("<I")
+_encoder = msgspec.msgpack.Encoder()
+_T = TypeVar("_T")
+
+
+def frame(message: Command | Report) -> bytes:
+    body = _encoder.encode(message)
+    return _LENGTH.pack(len(body)) + body
+
+
+class Unframer(Generic[_T]):
+    """Cuts a stream of bytes back into messages."""
+
+    def __init__(self, kind: object) -> None:
+        self._decoder: msgspec.msgpack.Decoder[_T] = msgspec.msgpack.Decoder(kind)
+        self._buffer = bytearray()
+
+    def feed(self, data: bytes) -> list[_T]:
+        self._buffer += data
+        messages = []
+        while len(self._buffer) >= _LENGTH.size:
+            end = _LENGTH.size + _LENGTH.unpack_from(self._buffer)[0]
+            if len(self._buffer) < end:
+                break
+            messages.append(self._decoder.decode(self._buffer[_LENGTH.size : end]))
+            del self._buffer[:end]
+        return messages

@@ -1,0 +1,148 @@
+"""Each family: by value against Transformers, and bit for bit against itself."""
+
+import json
+import random
+
+import numpy as np
+import pytest
+import torch
+
+from benchmarks import accuracy
+from elinvar import LLM, SamplingParams, SetupError
+from elinvar.model.families import FAMILIES
+from elinvar.request.options import EngineOptions
+from elinvar.tools.convert import convert_model
+from tests.engine.test_invariance import CONTEXT, alone, in_sync_front, random_options, random_workload
+from tests.support import families, tiny
+from tests.support.shards import sharded_logits
+
+TOKENS = np.random.default_rng(0).integers(3, tiny.TOKENS, 200).tolist()
+PARAMS = SamplingParams(seed=0, max_tokens=8, logprobs=1)
+
+
+@pytest.fixture(scope="module", params=FAMILIES)
+def model(request, tmp_path_factory):
+    return families.write_family(tmp_path_factory.mktemp(request.param), request.param)
+
+
+def error(model, tokens=TOKENS, quantization="none"):
+    found = accuracy.elinvar_logits(str(model), tokens, quantization)[0]
+    return accuracy.compare(accuracy.reference_logits(str(model), tokens), found, tokens)
+
+
+def answer(model):
+    llm = LLM(model)
+    return llm.fingerprint, llm.generate(TOKENS[:80], PARAMS)
+
+
+def test_log_probabilities(model):
+    assert error(model).logprob_error <= 0.005
+    assert error(model, quantization="int8").mean_kl <= 0.02
+
+
+@pytest.mark.parametrize(
+    ("quantization", "kv_cache_dtype"), [("none", "f16"), ("int8", "int8"), ("int4", "f16")]
+)
+def test_neither_neighbours_nor_shards_nor_converting_change_a_bit(
+    model, tmp_path, quantization, kv_cache_dtype
+):
+    rng = random.Random(quantization)
+    recipe = {"quantization": quantization, "kv_cache_dtype": kv_cache_dtype, "max_model_len": CONTEXT}
+    workload = random_workload(rng, 10)
+    expected = alone(model, recipe, workload)
+    convert_model(str(model), tmp_path, EngineOptions(quantization=quantization))
+    for source in (model, model, tmp_path):
+        assert in_sync_front(source, recipe | random_options(rng), workload)[0] == expected
+    assert sharded_logits(model, TOKENS, 2, 2, **recipe) == sharded_logits(model, TOKENS, **recipe)
+
+
+def test_real_gpt2():
+    model = "openai-community/gpt2"
+    assert error(model, accuracy.sample_tokens(model)[:400]).logprob_error <= 0.005
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        (
+            "qwen3_moe",
+            {
+                "norm_topk_prob": True,
+                "decoder_sparse_step": 3,
+                "use_sliding_window": True,
+                "sliding_window": 20,
+            },
+        ),
+        ("qwen3", {"attention_bias": True}),
+        ("gpt2", {"scale_attn_weights": False, "n_inner": 50, "tie_word_embeddings": False}),
+        (
+            "qwen2",
+            {
+                "rope_scaling": {
+                    "type": "yarn",
+                    "factor": 4.0,
+                    "mscale": 2.0,
+                    "mscale_all_dim": 1.0,
+                    "truncate": False,
+                    "beta_fast": 8,
+                }
+            },
+        ),
+    ],
+)
+def test_other_settings(tmp_path, family, changes):
+    assert error(families.write_family(tmp_path, family, **changes)).logprob_error <= 0.005
+
+
+def test_the_context_limit_picks_longropes_table(tmp_path):
+    model = families.write_family(tmp_path, "phi3")
+    assert error(model, TOKENS[:100]).logprob_error <= 0.005
+    default, short, long = (LLM(model, max_model_len=length) for length in (None, 90, 101))
+    assert default.fingerprint == short.fingerprint != long.fingerprint
+    assert default._engine.info.max_model_len == 100
+
+
+def test_without_max_tokens_a_sliding_window_model_ends_at_its_context(tmp_path):
+    llm = LLM(families.write_family(tmp_path, "mistral"))
+    (sample,) = llm.generate([5], SamplingParams(ignore_eos=True))[0].outputs
+    assert (len(sample.token_ids), sample.stop_reason) == (511, "max_model_len")
+
+
+@pytest.mark.parametrize("family", ["mixtral", "qwen3_moe", "gemma3", "gemma2", "gpt2"])
+def test_every_way_that_transformers_saves(tmp_path, family):
+    network = families.network(family).to(torch.bfloat16)
+    expected = answer(families.save(network, tmp_path / "plain"))
+    assert (
+        answer(families.save(network, tmp_path / "new", save_original_format=False, max_shard_size="200KB"))
+        == expected
+    )
+    if network.config.tie_word_embeddings:
+        assert answer(families.save(network.base_model, tmp_path / "headless")) == expected
+
+
+@pytest.mark.parametrize("family", ["gemma2", "gemma3_text", "qwen2", "phi3", "llama"])
+def test_a_config_as_transformers_4_wrote_it(tmp_path, family):
+    expected = answer(families.write_family(tmp_path, family))
+    given = families.SIZES | families.TOKENS | families.FAMILIES[family]
+    (tmp_path / "config.json").write_text(json.dumps(given | {"model_type": family}))
+    assert answer(tmp_path) == expected
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic rotary scaling.*yarn"),
+        ({"rope_scaling": {"type": "longrope", "short_factor": [1]}}, "short_factor.*10 numbers"),
+        ({"rope_scaling": {"type": "yarn", "rope_theta": 1}}, "do not fit together"),
+        ({"hidden_act": "relu"}, "hidden_act 'relu'.*silu"),
+        ({"quantization_config": {"quant_method": "gptq"}}, "gptq.*--quantization"),
+        ({"model_type": "gemma", "use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ({"model_type": "mistral", "layer_types": ["chunked_attention"] * 2}, "'chunked_attention'"),
+        ({"model_type": "mixtral", "num_experts_per_tok": 9}, "9 of only 8 experts"),
+        ({"tie_word_embeddings": True}, "different lm_head.weight; set tie_word_embeddings"),
+    ],
+)
+def test_what_would_change_the_result_is_refused_by_name(tmp_path, changes, message):
+    tiny.edit_json(tiny.write_model(tmp_path) / "config.json", **changes)
+    with pytest.raises(SetupError, match=message):
+        LLM(tmp_path)

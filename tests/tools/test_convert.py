@@ -1,0 +1,72 @@
+import shutil
+from pathlib import Path
+
+import pytest
+from safetensors import safe_open
+
+from elinvar import LLM, SamplingParams, SetupError
+from elinvar.backend.cpu import _kernels
+from elinvar.model.loading import converted
+from elinvar.request.options import EngineOptions
+from elinvar.tools.convert import convert_model
+from tests.support import tiny
+from tests.support.server import run
+
+HELLO = [{"role": "user", "content": "Hello"}]
+PARAMS = SamplingParams(seed=0, max_tokens=20, logprobs=2)
+STORED = Path(__file__).parent / "format-1"
+
+
+def behaviour(llm):
+    return llm.fingerprint, llm.chat(HELLO, PARAMS)
+
+
+@pytest.mark.parametrize("quantization", ["none", "int8", "int4"])
+def test_a_converted_folder_gives_the_bits_of_quantizing_at_start_up(tmp_path, monkeypatch, quantization):
+    # From eight layers on, int4 mixes in 8-bit matrices.
+    source = tiny.write_model(
+        tmp_path / "source", num_hidden_layers=8, mlp_bias=True, tie_word_embeddings=quantization == "int8"
+    )
+    result = run("convert", source, "-o", tmp_path / "out", "--quantization", quantization)
+    assert result.returncode == 0, result.stderr
+    expected = behaviour(LLM(source, quantization=quantization))
+    shutil.rmtree(source)
+    for kernel_set in _kernels.supported_sets():
+        monkeypatch.setenv("ELINVAR_ISA", kernel_set)
+        assert behaviour(LLM(tmp_path / "out")) == expected
+    with safe_open(tmp_path / "out" / "elinvar.safetensors", "numpy") as file:
+        assert file.metadata()["elinvar_format"] == "1"
+
+
+def test_a_folder_in_format_1_still_opens(tmp_path):
+    source = tiny.write_model(tmp_path, num_hidden_layers=1, tie_word_embeddings=True)
+    assert behaviour(LLM(STORED)) == behaviour(LLM(source, quantization="int4"))
+
+
+def test_a_failed_conversion_leaves_nothing(tiny_model, tmp_path, monkeypatch):
+    def disk_full(source, target):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(shutil, "copyfile", disk_full)
+    with pytest.raises(SetupError, match="No space left"):
+        convert_model(str(tiny_model), tmp_path / "out", EngineOptions())
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_an_existing_folder_is_never_overwritten(tiny_model):
+    with pytest.raises(SetupError, match="already exists"):
+        convert_model(str(tiny_model), tiny_model, EngineOptions())
+
+
+def test_what_does_not_fit_a_converted_folder_is_refused(tiny_model, tmp_path, monkeypatch):
+    with pytest.raises(SetupError, match="converted with --quantization int4"):
+        LLM(STORED, quantization="int8")
+    edited = shutil.copytree(STORED, tmp_path / "edited")
+    tiny.edit_json(edited / "config.json", intermediate_size=100)
+    with pytest.raises(SetupError, match=r"does not fit config\.json"):
+        LLM(edited)
+    with monkeypatch.context() as future:
+        future.setattr(converted, "FORMAT_VERSION", 99)
+        convert_model(str(tiny_model), tmp_path / "future", EngineOptions())
+    with pytest.raises(SetupError, match=r"format version 99.*upgrade"):
+        LLM(tmp_path / "future")
