@@ -9,9 +9,10 @@ from elinvar.errors import UnavailableError
 from elinvar.frontend.client import EngineClient
 from elinvar.frontend.inputs import Conversation, InputProcessor, Params, Prompt
 from elinvar.frontend.subscription import Subscription
-from elinvar.request.events import Event, Request
+from elinvar.request.events import Event
 from elinvar.request.options import DEFAULT_MODEL, EngineOptions
 from elinvar.request.outputs import RequestOutput
+from elinvar.request.request import Request
 from elinvar.sampling.params import SamplingParams
 
 
@@ -51,15 +52,15 @@ class AsyncLLM:
 
     @property
     def fingerprint(self) -> str:
-        if not hasattr(self._engine, "resolver"):
+        if not hasattr(self._engine, "input_processor"):
             raise UnavailableError("the fingerprint is known once the engine has started")
-        return self._engine.resolver.info.fingerprint
+        return self._engine.input_processor.info.fingerprint
 
     async def generate(
         self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None
     ) -> list[RequestOutput]:
         subscription = await self._submit(
-            False, lambda resolver: resolver.completions(prompts, sampling_params)
+            False, lambda input_processor: input_processor.completions(prompts, sampling_params)
         )
         return await subscription.collect()
 
@@ -71,14 +72,15 @@ class AsyncLLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         subscription = await self._submit(
-            False, lambda resolver: resolver.chats(messages, sampling_params, chat_template_kwargs)
+            False,
+            lambda input_processor: input_processor.chats(messages, sampling_params, chat_template_kwargs),
         )
         return await subscription.collect()
 
     def stream(
         self, prompt: Prompt, sampling_params: SamplingParams | None = None
     ) -> AsyncGenerator[Event, None]:
-        return self._stream(lambda resolver: resolver.completions([prompt], sampling_params))
+        return self._stream(lambda input_processor: input_processor.completions([prompt], sampling_params))
 
     def stream_chat(
         self,
@@ -88,7 +90,9 @@ class AsyncLLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> AsyncGenerator[Event, None]:
         return self._stream(
-            lambda resolver: resolver.chats([list(messages)], sampling_params, chat_template_kwargs)
+            lambda input_processor: input_processor.chats(
+                [list(messages)], sampling_params, chat_template_kwargs
+            )
         )
 
     async def _stream(
@@ -103,4 +107,4 @@ class AsyncLLM:
         self, streamed: bool, resolve: Callable[[InputProcessor], list[Request]]
     ) -> Subscription:
         await self.start()
-        return self._engine.submit(await asyncio.to_thread(resolve, self._engine.resolver), streamed)
+        return self._engine.submit(await asyncio.to_thread(resolve, self._engine.input_processor), streamed)

@@ -13,9 +13,10 @@ from elinvar.errors import SetupError
 from elinvar.frontend.inputs import Conversation, InputProcessor, Params, Prompt
 from elinvar.frontend.placement import placement
 from elinvar.frontend.progress import progress_bar
-from elinvar.request.events import Event, Request
+from elinvar.request.events import Event
 from elinvar.request.options import DEFAULT_MODEL, EngineOptions
 from elinvar.request.outputs import RequestOutput, add_event, empty_output
+from elinvar.request.request import Request
 from elinvar.sampling.params import SamplingParams
 
 
@@ -32,7 +33,7 @@ class LLM:
         folder = locate(os.fspath(model), self._options.revision, self._options.tokenizer)
         with progress_bar("Loading") as on_progress:
             self._engine = placement(os.fspath(model), folder, self._options).build_here(on_progress)
-        self._resolver = InputProcessor(
+        self._input_processor = InputProcessor(
             folder, self._engine.language.tokenizer, self._options, self._engine.info
         )
         self._ids = itertools.count()
@@ -47,13 +48,13 @@ class LLM:
 
     def sampling_params(self, **settings: Any) -> SamplingParams:
         """`SamplingParams(**settings)`, over the model's own defaults if `generation_config` is on."""
-        return self._resolver.params(**settings)
+        return self._input_processor.params(**settings)
 
     def generate(
         self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None, *, progress: bool = True
     ) -> list[RequestOutput]:
         """Continues one prompt or many, each a text or token ids. All are checked before any runs."""
-        return self._collect(self._resolver.completions(prompts, sampling_params), progress)
+        return self._collect(self._input_processor.completions(prompts, sampling_params), progress)
 
     def chat(
         self,
@@ -64,13 +65,15 @@ class LLM:
         progress: bool = True,
     ) -> list[RequestOutput]:
         """Answers one conversation or many."""
-        return self._collect(self._resolver.chats(messages, sampling_params, chat_template_kwargs), progress)
+        return self._collect(
+            self._input_processor.chats(messages, sampling_params, chat_template_kwargs), progress
+        )
 
     def stream(
         self, prompt: Prompt, sampling_params: SamplingParams | None = None
     ) -> Generator[Event, None, None]:
         """The events of one completion. Closing the generator cancels it."""
-        return self._stream(self._resolver.completions([prompt], sampling_params))
+        return self._stream(self._input_processor.completions([prompt], sampling_params))
 
     def stream_chat(
         self,
@@ -80,7 +83,9 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> Generator[Event, None, None]:
         """The events of one chat answer. Closing the generator cancels it."""
-        return self._stream(self._resolver.chats([list(messages)], sampling_params, chat_template_kwargs))
+        return self._stream(
+            self._input_processor.chats([list(messages)], sampling_params, chat_template_kwargs)
+        )
 
     def _stream(self, requests: list[Request]) -> Generator[Event, None, None]:
         with closing(self._run(requests)) as events:
@@ -113,7 +118,7 @@ class LLM:
                         position, request = pending.popleft()
                         positions[request_id := next(self._ids)] = position
                         self._inboxes[request_id] = inbox
-                        self._engine.add(request_id, request, client=id(inbox))
+                        self._engine.add(request_id, request, id(inbox))
                         unfinished += request.params.n
                     if not inbox:
                         self._step()

@@ -52,7 +52,7 @@ def test_requests_follow_their_prefix_until_its_replica_is_much_busier(tiny_llm)
     router, replicas = Router(), [Replica(), Replica()]
 
     def route(prompt):
-        chosen = router.choose(tiny_llm._resolver.completions(prompt, None)[0], replicas)
+        chosen = router.choose(tiny_llm._input_processor.completions(prompt, None)[0], replicas)
         chosen.requests.add(object())
         return replicas.index(chosen)
 

@@ -41,7 +41,7 @@ def test_a_stop_on_the_last_allowed_token_is_a_stop(tiny_llm):
 
 
 def test_f2_chat_is_not_empty_unless_allowed(tiny_model, tiny_llm):
-    newline = tiny_llm._resolver.encode("\n")[0]
+    newline = tiny_llm._input_processor.encode("\n")[0]
     eager = {"seed": 0, "logit_bias": {tiny.END: 100, newline: 9}}
     for sample in tiny_llm.chat(HELLO, SamplingParams(n=20, **eager))[0].outputs:
         assert sample.text.strip() and sample.token_ids[-1] == tiny.END
@@ -55,7 +55,7 @@ def test_f2_chat_is_not_empty_unless_allowed(tiny_model, tiny_llm):
 
 def test_min_tokens_holds_off_end_tokens_and_stop_strings(tiny_llm):
     assert len(answer(tiny_llm, min_tokens=5, logit_bias={tiny.END: 100}).token_ids) == 6
-    letter = {tiny_llm._resolver.encode("a")[0]: 100}
+    letter = {tiny_llm._input_processor.encode("a")[0]: 100}
     assert answer(tiny_llm, min_tokens=5, stop="a", logit_bias=letter).text == "aaaa"
 
 
@@ -75,7 +75,7 @@ def test_ids_without_text_are_never_sampled(tmp_path):
 
 
 def test_bad_words_are_never_completed(tiny_llm):
-    biases = dict.fromkeys(tiny_llm._resolver.encode("xy"), 100)
+    biases = dict.fromkeys(tiny_llm._input_processor.encode("xy"), 100)
     assert "xy" in answer(tiny_llm, logit_bias=biases, temperature=8).text
     assert "xy" not in answer(tiny_llm, logit_bias=biases, temperature=8, bad_words=["xy"]).text
 
@@ -153,7 +153,7 @@ def test_cancelling_and_closing_each_end_every_sample_once(tiny_model):
     async def run():
         params = SamplingParams(n=50, ignore_eos=True)
         async with AsyncLLM(tiny_model) as llm:
-            requests = llm._engine.resolver.completions("one", params)
+            requests = llm._engine.input_processor.completions("one", params)
             cancelled, orphaned = llm._engine.submit(requests), llm._engine.submit(requests)
             await anext(cancelled)
             cancelled.cancel()

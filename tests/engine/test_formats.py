@@ -109,7 +109,7 @@ def test_streams_go_on_while_a_grammar_compiles(tiny_model, monkeypatch):
             SamplingParams(max_tokens=9, ignore_eos=True),
         ],
     )
-    for request_id, request in enumerate(llm._resolver.completions(["one"] * 3, params)):
+    for request_id, request in enumerate(llm._input_processor.completions(["one"] * 3, params)):
         engine.add(request_id, request)
     assert [request_id for _ in range(12) for request_id, _ in engine.step()] == [2] * 9
     assert [event.finish_reason for _, event in engine.cancel(1)] == ["cancelled"]

@@ -8,7 +8,7 @@ from cyclopts import Parameter
 
 from elinvar.cli.flags import EngineFlags
 from elinvar.request.options import DEFAULT_MODEL, EngineOptions
-from elinvar.server import run
+from elinvar.server import lifecycle
 from elinvar.server.options import Limits, ServerOptions
 from elinvar.server.service import Service
 
@@ -25,16 +25,18 @@ def serve(
     Args:
         model: A Hugging Face id, a folder or a GGUF file.
     """
-    run.serve(model, options or ServerOptions(), engine or EngineOptions(), limits or Limits(), _announce)
+    lifecycle.serve(
+        model, options or ServerOptions(), engine or EngineOptions(), limits or Limits(), _announce
+    )
 
 
 def _announce(service: Service, url: str, grpc_address: str | None) -> None:
-    if service.resolver.has_chat_template:
+    if service.input_processor.has_chat_template:
         path, body = "chat/completions", json.dumps({"messages": [{"role": "user", "content": "Hello!"}]})
     else:
         path, body = "completions", json.dumps({"prompt": "Once upon a time"})
     also = f", and gRPC at {grpc_address}" if grpc_address else ""
     key = ' -H "Authorization: Bearer $ELINVAR_API_KEY"' if service.options.api_key else ""
-    print(f"Serving {service.name} at {url}{also} ({service.resolver.info.description})")
+    print(f"Serving {service.name} at {url}{also} ({service.input_processor.info.description})")
     print(f"Try: curl {url}/v1/{path}{key} -H 'Content-Type: application/json' -d {shlex.quote(body)}")
     print(f"Or open {url}/ui", flush=True)

@@ -5,7 +5,7 @@ from concurrent import futures
 from typing import NamedTuple
 
 from elinvar.engine.jobs.sample_state import SampleState, Vocabulary
-from elinvar.request.events import Request
+from elinvar.request.request import Request
 from elinvar.sampling.matcher import GrammarError
 
 # With nothing else to run, a step waits this long, and its caller can then take new requests.

@@ -15,9 +15,10 @@ from elinvar.engine.jobs.sample_state import NOTHING_ALLOWED, SampleState, Vocab
 from elinvar.engine.scheduling.scheduler import ScheduledChunk, Scheduler
 from elinvar.engine.sequence import Sequence
 from elinvar.engine.speculation.ngram import NgramDrafter
-from elinvar.request.events import EngineInfo, Event, FinishReason, Logprob, Request, Stats
+from elinvar.request.events import EngineInfo, Event, FinishReason, Logprob, Stats
 from elinvar.request.options import EngineOptions
 from elinvar.request.outputs import ending
+from elinvar.request.request import Request
 
 Events: TypeAlias = list[tuple[int, Event]]
 """Each event with the id of its request."""

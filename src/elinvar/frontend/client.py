@@ -18,9 +18,10 @@ from elinvar.frontend.progress import progress_bar
 from elinvar.frontend.router import Router
 from elinvar.frontend.subscription import Subscription
 from elinvar.frontend.supervisor import Replica
-from elinvar.request.events import Event, FinishReason, Request
+from elinvar.request.events import Event, FinishReason
 from elinvar.request.options import EngineOptions
 from elinvar.request.outputs import ending
+from elinvar.request.request import Request
 from elinvar.text.tokenizer import Tokenizer
 from elinvar.worker import messages
 
@@ -36,7 +37,7 @@ _MAX_FAILED_RESTARTS = 4
 class _Flight:
     id: int
     request: Request
-    client: int
+    submission: int
     subscription: Subscription
     position: int
     streamed: bool
@@ -54,7 +55,7 @@ class _Flight:
 class EngineClient:
     """Belongs to the event loop that starts it."""
 
-    resolver: InputProcessor
+    input_processor: InputProcessor
 
     def __init__(self, model: str, options: EngineOptions) -> None:
         self.model = model
@@ -97,7 +98,7 @@ class EngineClient:
                 raise SetupError(
                     "the replicas have memory for different contexts; choose one with --max-model-len"
                 )
-            self.resolver = InputProcessor(folder, await tokenizer, self.options, info)
+            self.input_processor = InputProcessor(folder, await tokenizer, self.options, info)
         except BaseException:
             self.close()
             raise
@@ -178,7 +179,7 @@ class EngineClient:
             flight.replica = self._router.choose(flight.request, free)
             flight.replica.requests.add(flight.id)
             flight.replica.send(
-                messages.Submit(flight.id, flight.request, flight.client, flight.sent, flight.streamed)
+                messages.Submit(flight.id, flight.request, flight.submission, flight.sent, flight.streamed)
             )
             del self._pending[flight.id]
             if flight.recovering:

@@ -6,8 +6,9 @@ from typing import Any, TypeAlias
 
 from elinvar.checkpoint.folder import ModelFolder
 from elinvar.errors import RequestError, SetupError
-from elinvar.request.events import EngineInfo, Request
+from elinvar.request.events import EngineInfo
 from elinvar.request.options import EngineOptions
+from elinvar.request.request import Request
 from elinvar.sampling import checks
 from elinvar.sampling.grammar import Grammar, format_part, joined
 from elinvar.sampling.params import SamplingParams
@@ -87,16 +88,16 @@ class InputProcessor:
         checks.token_ids("stop_token_ids", params.stop_token_ids, vocab_size)
         spellings = (spelling for word in params.bad_words for spelling in (word, " " + word.lstrip()))
         return Request(
-            prompt=prompt,
+            prompt=tuple(prompt),
             params=params,
             grammar=grammar,
             seed=random_seed() if params.seed is None else params.seed,
             allow_empty=(raw or self._options.allow_empty)
             if params.allow_empty is None
             else params.allow_empty,
-            bad_sequences=[
-                ids for text in spellings if (ids := self.encode(text, "bad_words", add_special_tokens=False))
-            ],
+            bad_sequences=tuple(
+                tuple(ids) for text in spellings if (ids := self.encode(text, "bad_words", False))
+            ),
         )
 
     def completions(self, prompts: Prompt | Sequence[Prompt], params: Params) -> list[Request]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from elinvar.backend.base import BLOCK_SIZE
 from elinvar.frontend.supervisor import Replica
-from elinvar.request.events import Request
+from elinvar.request.request import Request
 
 _REMEMBERED_PREFIXES = 1 << 16
 # A request ahead in the queue costs about as much as reading this many prompt tokens.

@@ -5,8 +5,9 @@ import time
 from collections.abc import Callable
 from typing import Self
 
-from elinvar.request.events import Event, Request
+from elinvar.request.events import Event
 from elinvar.request.outputs import RequestOutput, add_event, empty_output
+from elinvar.request.request import Request
 
 
 class Subscription:

@@ -1,31 +1,12 @@
-"""What goes into the engine, and what comes out."""
+"""What comes out of the engine."""
 
 from typing import Literal, TypeAlias
 
 import msgspec
 
 from elinvar.backend.base import BLOCK_SIZE
-from elinvar.sampling.grammar import Grammar
-from elinvar.sampling.params import SamplingParams
-from elinvar.sampling.rules import Counting
 
 FinishReason: TypeAlias = Literal["stop", "length", "cancelled", "error"]
-
-
-class Request(msgspec.Struct, frozen=True, kw_only=True):
-    """A resolved request. Nothing outside it has a say in its answer."""
-
-    prompt: list[int]
-    params: SamplingParams
-    seed: int
-    allow_empty: bool
-    bad_sequences: list[list[int]] = []
-    stop_sequences: list[list[int]] = []
-    """Runs of tokens that end the answer, and stay in it."""
-    counting: Counting = "answer"
-    grammar: Grammar | None = None
-    shown_ids: list[int] = []
-    """Special tokens that stay in the text, for a parser to find."""
 
 
 class Logprob(msgspec.Struct, frozen=True, array_like=True):

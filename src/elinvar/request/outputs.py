@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from elinvar.request.events import Event, FinishReason, Logprob, Request
+from elinvar.request.events import Event, FinishReason, Logprob
+from elinvar.request.request import Request
 from elinvar.sampling.seeds import derived_seed
 
 
@@ -36,7 +37,7 @@ def empty_output(request: Request) -> RequestOutput:
         CompletionOutput(index=index, seed=derived_seed(request.seed, index), logprobs=[] if scored else None)
         for index in range(request.params.n)
     ]
-    return RequestOutput(prompt_token_ids=request.prompt, outputs=samples)
+    return RequestOutput(prompt_token_ids=list(request.prompt), outputs=samples)
 
 
 def ending(request: Request, index: int, reason: FinishReason, detail: str | None = None) -> Event:

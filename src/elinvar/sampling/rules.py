@@ -25,7 +25,7 @@ class LogitRules:
         seed: int,
         prompt: Sequence[int],
         textless_ids: Collection[int],
-        bad_sequences: Sequence[list[int]],
+        bad_sequences: Sequence[Sequence[int]],
         counting: Counting,
     ) -> None:
         self.answer: list[int] = []
@@ -93,5 +93,7 @@ class LogitRules:
     def _bad_endings(self) -> list[int]:
         """The tokens that would complete a bad sequence."""
         return [
-            bad[-1] for bad in self._bad_sequences if len(bad) == 1 or self.answer[1 - len(bad) :] == bad[:-1]
+            bad[-1]
+            for bad in self._bad_sequences
+            if len(bad) == 1 or self.answer[1 - len(bad) :] == list(bad[:-1])
         ]

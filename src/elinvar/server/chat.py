@@ -8,10 +8,10 @@ from typing import Any
 from msgspec.structs import replace
 
 from elinvar.errors import RequestError
-from elinvar.request.events import Request
+from elinvar.frontend.reply_grammar import reply_grammar
+from elinvar.request.request import Request
 from elinvar.sampling.grammar import format_part
 from elinvar.sampling.params import SamplingParams
-from elinvar.sampling.reply_grammar import reply_grammar
 from elinvar.server.service import Service
 from elinvar.text.chat.messages import normalize
 from elinvar.text.chat.reply import THINK, THINK_END, ReplyForm
@@ -27,7 +27,9 @@ class Turn:
 
     def call_id(self, seed: int, index: int) -> str:
         """Like the rest of an answer, a function of its request. It differs from turn to turn."""
-        return "call_" + hashlib.sha256(repr((self.request.prompt, seed, index)).encode()).hexdigest()[:24]
+        return (
+            "call_" + hashlib.sha256(repr((list(self.request.prompt), seed, index)).encode()).hexdigest()[:24]
+        )
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,7 @@ class Chat:
     add_special_tokens: bool = False
 
     def render(self, service: Service) -> str:
-        template = service.resolver.template(with_tools=bool(self.tools.shown))
+        template = service.input_processor.template(with_tools=bool(self.tools.shown))
         if not self.continues_last:
             return template.render(
                 self.messages, self.add_generation_prompt, self.variables, self.tools.shown
@@ -59,9 +61,12 @@ class Chat:
     def resolve(
         self, service: Service, params: SamplingParams, cut: Callable[[list[int]], list[int]] = list
     ) -> Turn:
-        text, tokenizer = self.render(service), service.resolver.tokenizer
+        text, tokenizer = self.render(service), service.input_processor.tokenizer
         prompt = cut(service.encode(text, "messages", self.add_special_tokens))
-        template, answer = service.resolver.template(with_tools=bool(self.tools.shown)), format_part(params)
+        template, answer = (
+            service.input_processor.template(with_tools=bool(self.tools.shown)),
+            format_part(params),
+        )
         has_thought = self.continues_last or text.rstrip().endswith(THINK_END)
         form = ReplyForm(
             thinking=None
@@ -77,4 +82,4 @@ class Chat:
             prompt, params, "messages", grammar=reply_grammar(tokenizer, form, self.tools, answer)
         )
         shown = [token for token in map(tokenizer.control_id, form.markers) if token is not None]
-        return Turn(replace(request, shown_ids=shown), form)
+        return Turn(replace(request, shown_ids=tuple(shown)), form)

@@ -135,7 +135,7 @@ class _Watcher:
             fields["error"] = sorted(errors)
         if monitor.log_prompts:
             fields["prompt"] = [
-                decode(monitor.engine.resolver.tokenizer, r.prompt) for r in subscription.requests
+                decode(monitor.engine.input_processor.tokenizer, r.prompt) for r in subscription.requests
             ]
         _log.info("request", extra={"fields": fields})
 

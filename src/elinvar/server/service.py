@@ -10,7 +10,7 @@ from elinvar.errors import RequestError, UnavailableError
 from elinvar.frontend.client import EngineClient
 from elinvar.frontend.inputs import InputProcessor, Prompt
 from elinvar.frontend.subscription import Subscription
-from elinvar.request.events import Request
+from elinvar.request.request import Request
 from elinvar.sampling.grammar import Grammar
 from elinvar.sampling.params import SamplingParams
 from elinvar.server.errors import ApiError
@@ -32,8 +32,8 @@ class Service:
         self.draining = False
 
     @property
-    def resolver(self) -> InputProcessor:
-        return self.engine.resolver
+    def input_processor(self) -> InputProcessor:
+        return self.engine.input_processor
 
     @property
     def healthy(self) -> bool:
@@ -41,7 +41,7 @@ class Service:
 
     @property
     def max_input_tokens(self) -> int:
-        fitting = self.resolver.info.max_model_len - 1
+        fitting = self.input_processor.info.max_model_len - 1
         return min(fitting, self.limits.max_input_tokens or fitting)
 
     @property
@@ -77,7 +77,7 @@ class Service:
         raise ApiError(401, "this server needs its API key, as a bearer token or in x-api-key")
 
     def params(self, **given: Any) -> SamplingParams:
-        params = self.resolver.params(**given)
+        params = self.input_processor.params(**given)
         self.limits.check("max_n", "n", params.n)
         self.limits.check("max_n", "beam_width", params.beam_width)
         for field, texts in (("stop", params.stop), ("bad_words", params.bad_words)):
@@ -99,7 +99,7 @@ class Service:
         """Slow for a long text, so it belongs in a thread."""
         if isinstance(prompt, str):
             self.limits.check("max_prompt_chars", field, len(prompt))
-        return self.resolver.encode(prompt, field, add_special_tokens)
+        return self.input_processor.encode(prompt, field, add_special_tokens)
 
     def request(
         self,
@@ -110,7 +110,7 @@ class Service:
         grammar: Grammar | None = None,
     ) -> Request:
         self.limits.check("max_input_tokens", field, len(prompt))
-        return self.resolver.request(prompt, params, field, raw, grammar)
+        return self.input_processor.request(prompt, params, field, raw, grammar)
 
     def submit(self, requests: list[Request], protocol: str, request_id: str, streamed: bool) -> Subscription:
         if self.draining:

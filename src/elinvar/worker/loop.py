@@ -72,7 +72,7 @@ def _serve(channel: Channel, engine: Engine, pulse: "_Pulse") -> None:
         events: Events = []
         for command in commands:
             if isinstance(command, messages.Submit):
-                engine.add(command.request_id, command.request, command.client, command.sent)
+                engine.add(command.request_id, command.request, command.submission, command.sent)
                 if not command.streamed:
                     patient.add(command.request_id)
             elif isinstance(command, messages.Cancel):

@@ -5,8 +5,9 @@ from typing import Generic, TypeAlias, TypeVar
 
 import msgspec
 
-from elinvar.request.events import EngineInfo, Event, Request, Stats
+from elinvar.request.events import EngineInfo, Event, Stats
 from elinvar.request.options import EngineOptions
+from elinvar.request.request import Request
 
 
 class _Message(msgspec.Struct, tag=True, array_like=True):
@@ -21,7 +22,8 @@ class Load(_Message):
 class Submit(_Message):
     request_id: int
     request: Request
-    client: int
+    submission: int
+    """Shared by requests that were submitted together, which share the engine as one."""
     sent: dict[int, list[int]]
     """The samples to run, each with the tokens that it has sent already."""
     streamed: bool

@@ -14,8 +14,9 @@ from elinvar.backend.base import SampleRequest
 from elinvar.engine.jobs.sample_state import NOTHING_ALLOWED, SampleState
 from elinvar.engine.scheduling.scheduler import Scheduler
 from elinvar.engine.sequence import Sequence
-from elinvar.request.events import Event, FinishReason, Logprob, Request
+from elinvar.request.events import Event, FinishReason, Logprob
 from elinvar.request.outputs import ending
+from elinvar.request.request import Request
 from elinvar.sampling.seeds import derived_seed
 
 

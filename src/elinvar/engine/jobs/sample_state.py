@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import Self
 
 from elinvar.backend.base import SampleRequest
-from elinvar.request.events import Event, FinishReason, Logprob, Request
+from elinvar.request.events import Event, FinishReason, Logprob
+from elinvar.request.request import Request
 from elinvar.sampling.matcher import Matchers
 from elinvar.sampling.rules import LogitRules
 from elinvar.sampling.seeds import derived_seed
@@ -95,7 +96,7 @@ class SampleState:
         armed = in_prose and self.length >= self._params.min_tokens
         is_complete = not is_end and matcher is not None and matcher.must_end
         is_stop = is_end or (
-            armed and any(self._rules.answer[-len(run) :] == run for run in self._stop_sequences)
+            armed and any(self._rules.answer[-len(run) :] == list(run) for run in self._stop_sequences)
         )
         is_last = is_stop or is_complete or self.length == self.limit
         text = "" if is_end and not self._params.include_stop_str_in_output else self._detokenizer.push(token)

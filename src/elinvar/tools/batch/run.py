@@ -48,7 +48,7 @@ async def run_batch(
             raise SetupError(f"{source} has no rows")
         with closing(EngineClient(model, options)) as engine:
             await engine.start()
-            info = engine.resolver.info
+            info = engine.input_processor.info
             settings = [seed, defaults, info.max_model_len, options.allow_empty, options.generation_config]
             run = {
                 "input": digest.hexdigest()[:16],
@@ -144,7 +144,8 @@ def _prepare(service: Service, fields: Json, defaults: Json) -> Reply:
     elif "body" not in fields:
         # A plain row is not held to the completions route's 16 tokens.
         defaults = {
-            "max_tokens": service.resolver.params().max_tokens or service.resolver.info.max_model_len
+            "max_tokens": service.input_processor.params().max_tokens
+            or service.input_processor.info.max_model_len
         } | defaults
     given = {
         name: value for name, value in body.items() if value is not None and (name, value) != ("seed", -1)

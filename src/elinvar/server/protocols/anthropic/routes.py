@@ -70,7 +70,7 @@ class _Writer:
             "stop_sequence": None,
             "usage": {"input_tokens": len(turn.request.prompt), "output_tokens": 0},
             "seed": turn.request.seed,
-            "system_fingerprint": service.resolver.info.fingerprint,
+            "system_fingerprint": service.input_processor.info.fingerprint,
         }
 
     def begin(self) -> bytes:

@@ -9,7 +9,7 @@ from typing import Any
 import grpc
 
 from elinvar.errors import RequestError
-from elinvar.request.events import Request
+from elinvar.request.request import Request
 from elinvar.sampling import checks
 from elinvar.server.errors import raise_if_failed, renamed_fields
 from elinvar.server.http import Json
@@ -66,13 +66,17 @@ def _resolve(service: Service, message: Any) -> Request:
         prompt = service.encode(message.text_content.text, field, add_special_tokens=not message.has_bos)
     elif field == "token_content":
         prompt = service.encode(list(message.token_content.token_ids), field)
-        opening = service.resolver.tokenizer.encode("")[:1]
-        if prompt and not message.has_bos and opening == [service.resolver.tokenizer.bos_id] != prompt[:1]:
+        opening = service.input_processor.tokenizer.encode("")[:1]
+        if (
+            prompt
+            and not message.has_bos
+            and opening == [service.input_processor.tokenizer.bos_id] != prompt[:1]
+        ):
             prompt = opening + prompt
     else:
         raise RequestError("text_content", "or token_content is required; clients before 0.2.2 send neither")
     # An overlong prompt keeps its end, and leaves room for the answer.
-    context = service.resolver.info.max_model_len
+    context = service.input_processor.info.max_model_len
     prompt = prompt[-(service.limits.max_input_tokens or context) :]
     if len(prompt) >= context:
         prompt = prompt[min(max_tokens, context // 2) - context :]

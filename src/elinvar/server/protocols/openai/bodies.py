@@ -7,10 +7,10 @@ from elinvar.sampling import checks
 from elinvar.sampling.params import SamplingParams
 from elinvar.server.bodies import Harmless, ModelBody
 from elinvar.server.chat import Chat
-from elinvar.server.formats import ANY_OBJECT, format_settings
 from elinvar.server.http import Body, Json
 from elinvar.server.protocols.openai.tools import read_tools
 from elinvar.server.service import Service
+from elinvar.server.structured_output import ANY_OBJECT, format_settings
 
 _VLLM_FORMATS = {"json": "json_schema", "regex": "regex", "choice": "choice", "grammar": "grammar"}
 

@@ -12,11 +12,11 @@ from elinvar.request.outputs import CompletionOutput
 from elinvar.sampling import checks
 from elinvar.sampling.params import MAX_ALTERNATIVES, SamplingParams
 from elinvar.server.chat import Turn
-from elinvar.server.formats import format_named
 from elinvar.server.http import Json, read_body
 from elinvar.server.protocols.openai.bodies import ChatBody
 from elinvar.server.protocols.openai.replies import Reply, token_text
 from elinvar.server.service import Service
+from elinvar.server.structured_output import format_named
 from elinvar.text.chat.reply import Piece, ReplyParser
 from elinvar.text.tokenizer import Tokenizer
 
@@ -33,7 +33,7 @@ def prepare_chat(service: Service, body: ChatBody) -> Reply:
             service, _params(service, body), partial(body.truncated, service)
         )
     writers = [
-        _MessageWriter(service.resolver.tokenizer, turn, bool(body.stream))
+        _MessageWriter(service.input_processor.tokenizer, turn, bool(body.stream))
         for _ in range(turn.request.params.n)
     ]
     kind = "chat.completion.chunk" if body.stream else "chat.completion"

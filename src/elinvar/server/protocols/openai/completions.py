@@ -3,26 +3,26 @@
 import asyncio
 from typing import Any
 
-from starlette.requests import Request
+from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
 from elinvar.errors import RequestError
-from elinvar.request import events
 from elinvar.request.events import Logprob
 from elinvar.request.outputs import CompletionOutput
+from elinvar.request.request import Request
 from elinvar.sampling import checks
-from elinvar.server.formats import format_named
 from elinvar.server.http import Json, read_body
 from elinvar.server.protocols.openai.bodies import CompletionBody
 from elinvar.server.protocols.openai.replies import Reply, token_text
 from elinvar.server.service import Service
+from elinvar.server.structured_output import format_named
 from elinvar.text.detokenizer import Detokenizer, decode
 from elinvar.text.tokenizer import Tokenizer
 
 _DEFAULT_MAX_TOKENS = 16
 
 
-async def complete(service: Service, http: Request) -> Response:
+async def complete(service: Service, http: HttpRequest) -> Response:
     body = await read_body(service, http, CompletionBody)
     body.check_model(service)
     return await (await asyncio.to_thread(prepare_completion, service, body)).send(http)
@@ -31,7 +31,7 @@ async def complete(service: Service, http: Request) -> Response:
 def prepare_completion(service: Service, body: CompletionBody) -> Reply:
     with format_named(body.format()[0]):
         requests, echoes = _resolve(service, body)
-    tokenizer = service.resolver.tokenizer
+    tokenizer = service.input_processor.tokenizer
     writers = [
         _TextWriter(tokenizer, request, echo)
         for request, echo in zip(requests, echoes, strict=True)
@@ -40,11 +40,11 @@ def prepare_completion(service: Service, body: CompletionBody) -> Reply:
     return Reply(service, body, requests, "cmpl", "text_completion", writers)
 
 
-def _resolve(service: Service, body: CompletionBody) -> tuple[list[events.Request], list[str | None]]:
-    resolver = service.resolver
+def _resolve(service: Service, body: CompletionBody) -> tuple[list[Request], list[str | None]]:
+    input_processor = service.input_processor
     max_tokens = body.max_tokens
     if max_tokens is None:
-        max_tokens = resolver.params().max_tokens or _DEFAULT_MAX_TOKENS
+        max_tokens = input_processor.params().max_tokens or _DEFAULT_MAX_TOKENS
     checks.integer("max_tokens", max_tokens, 0 if body.echo or body.prompt_logprobs is not None else 1)
     scores_prompt = body.logprobs if body.echo and body.logprobs is not None else body.prompt_logprobs
     params = body.sampling_params(
@@ -53,14 +53,16 @@ def _resolve(service: Service, body: CompletionBody) -> tuple[list[events.Reques
 
     prompts = _as_batch(body.prompt)
     service.check_batch("prompt", len(prompts), params.n)
-    requests: list[events.Request] = []
+    requests: list[Request] = []
     echoes: list[str | None] = []
     for prompt in prompts:
         whole = service.encode(prompt, "prompt", body.add_special_tokens is not False)
         ids = body.truncated(service, whole)
         requests.append(service.request(ids, params, "prompt", raw=True))
         as_sent = isinstance(prompt, str) and ids == whole
-        echoes.append(None if not body.echo else prompt if as_sent else decode(resolver.tokenizer, ids))
+        echoes.append(
+            None if not body.echo else prompt if as_sent else decode(input_processor.tokenizer, ids)
+        )
     return requests, echoes
 
 
@@ -71,7 +73,7 @@ def _as_batch(prompt: object) -> list[Any]:
 
 
 class _TextWriter:
-    def __init__(self, tokenizer: Tokenizer, request: events.Request, echo: str | None) -> None:
+    def __init__(self, tokenizer: Tokenizer, request: Request, echo: str | None) -> None:
         self._tokenizer = tokenizer
         self._request = request
         self._echo = echo
@@ -89,7 +91,7 @@ class _TextWriter:
             offsets.append(self._offset)
             self._offset += len(self._detokenizer.push(token))
         if echo is not None:
-            ids, scores = self._request.prompt + ids, [None, *(prompt_logprobs or ()), *scores]
+            ids, scores = [*self._request.prompt, *ids], [None, *(prompt_logprobs or ()), *scores]
             offsets = self._prompt_offsets(echo) + offsets
         logprobs = {
             "tokens": [token_text(self._tokenizer, token) for token in ids],

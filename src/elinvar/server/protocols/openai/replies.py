@@ -5,13 +5,13 @@ import uuid
 from collections.abc import AsyncGenerator, Sequence
 from typing import Protocol
 
-from starlette.requests import Request
+from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
 from elinvar.frontend.subscription import Subscription
-from elinvar.request import events
 from elinvar.request.events import Logprob
 from elinvar.request.outputs import CompletionOutput, RequestOutput, as_part
+from elinvar.request.request import Request
 from elinvar.server.errors import ApiError, raise_if_failed
 from elinvar.server.http import EventStream, Json, collect, json_response, sse
 from elinvar.server.protocols.openai.bodies import GenerationBody, StreamOptions
@@ -46,7 +46,7 @@ class Reply:
         self,
         service: Service,
         body: GenerationBody,
-        requests: list[events.Request],
+        requests: list[Request],
         id_prefix: str,
         kind: str,
         writers: Sequence[ChoiceWriter],
@@ -61,10 +61,10 @@ class Reply:
             "object": kind,
             "created": int(time.time()),
             "model": service.name,
-            "system_fingerprint": service.resolver.info.fingerprint,
+            "system_fingerprint": service.input_processor.info.fingerprint,
         }
 
-    async def send(self, http: Request) -> Response:
+    async def send(self, http: HttpRequest) -> Response:
         subscription = self._service.submit(
             self.requests, "openai", str(self._envelope["id"]), bool(self._body.stream)
         )
@@ -116,7 +116,7 @@ class Reply:
             if self._body.return_token_ids:
                 choice["prompt_token_ids"] = output.prompt_token_ids
             if self._body.prompt_logprobs is not None:
-                tokenizer = self._service.resolver.tokenizer
+                tokenizer = self._service.input_processor.tokenizer
                 choice["prompt_logprobs"] = [
                     None,
                     *(_by_id(tokenizer, score) for score in output.prompt_logprobs or ()),

@@ -7,11 +7,11 @@ from elinvar.sampling import checks
 from elinvar.server.bodies import Harmless, ModelBody
 from elinvar.server.chat import Chat, Turn
 from elinvar.server.errors import renamed_fields
-from elinvar.server.formats import format_named, format_settings
 from elinvar.server.http import Body, Json
 from elinvar.server.protocols.openai.bodies import effort_variables
 from elinvar.server.protocols.openai.tools import read_tools
 from elinvar.server.service import Service
+from elinvar.server.structured_output import format_named, format_settings
 from elinvar.text.chat.messages import text_of
 
 _STORED = ("previous_response_id", "conversation", "prompt", "store", "background")

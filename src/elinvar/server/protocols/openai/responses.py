@@ -51,7 +51,7 @@ class _Writer:
             "tool_choice": body.tool_choice or "auto",
             "tools": body.tools or [],
             "seed": turn.request.seed,
-            "system_fingerprint": service.resolver.info.fingerprint,
+            "system_fingerprint": service.input_processor.info.fingerprint,
         }
 
     def begin(self) -> bytes:

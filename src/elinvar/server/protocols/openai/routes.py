@@ -56,7 +56,7 @@ async def _get_model(service: Service, http: Request) -> Response:
 
 
 def _model_card(service: Service) -> Json:
-    info = service.resolver.info
+    info = service.input_processor.info
     card = {"id": service.name, "object": "model", "created": service.started, "owned_by": "elinvar"}
     return card | {"max_model_len": info.max_model_len, "system_fingerprint": info.fingerprint}
 
@@ -68,7 +68,7 @@ async def tokenize(service: Service, http: Request) -> Response:
 
 
 def _tokens_of(service: Service, body: TokenizeBody) -> Json:
-    tokenizer = service.resolver.tokenizer
+    tokenizer = service.input_processor.tokenizer
     if body.messages is not None:
         ids = body.chat(body.messages).encode(service)
     elif body.prompt is not None:
@@ -80,7 +80,7 @@ def _tokens_of(service: Service, body: TokenizeBody) -> Json:
     pieces = [tokenizer.piece(token) for token in ids] if body.return_token_strs else None
     return {
         "count": len(ids),
-        "max_model_len": service.resolver.info.max_model_len,
+        "max_model_len": service.input_processor.info.max_model_len,
         "tokens": ids,
         "token_strs": pieces,
     }
@@ -89,8 +89,11 @@ def _tokens_of(service: Service, body: TokenizeBody) -> Json:
 async def _detokenize(service: Service, http: Request) -> Response:
     body = await read_body(service, http, DetokenizeBody)
     body.check_model(service)
-    resolver = service.resolver
+    input_processor = service.input_processor
     text = await asyncio.to_thread(
-        lambda: decode(resolver.tokenizer, checks.token_ids("tokens", body.tokens, resolver.info.vocab_size))
+        lambda: decode(
+            input_processor.tokenizer,
+            checks.token_ids("tokens", body.tokens, input_processor.info.vocab_size),
+        )
     )
     return json_response({"prompt": text})

@@ -5,12 +5,12 @@ from typing import Any
 from msgspec.structs import replace
 
 from elinvar.errors import RequestError
-from elinvar.request.events import Request
+from elinvar.request.request import Request
 from elinvar.sampling import checks
 from elinvar.server.errors import renamed_fields
-from elinvar.server.formats import format_named, format_settings
 from elinvar.server.http import Body
 from elinvar.server.service import Service
+from elinvar.server.structured_output import format_named, format_settings
 
 _FIELDS = {"n": "best_of", "logprobs": "top_n_tokens"}
 
@@ -91,7 +91,7 @@ class GenerateBody(Body):
                 **format_settings("grammar", given.grammar),
             )
             request = service.request(given.encode(service, self.inputs), params, "inputs")
-        limit, length = service.resolver.info.max_model_len, len(request.prompt)
+        limit, length = service.input_processor.info.max_model_len, len(request.prompt)
         if length + (given.max_new_tokens or 0) > limit:
             raise RequestError(
                 "max_new_tokens",

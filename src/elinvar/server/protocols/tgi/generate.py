@@ -126,7 +126,7 @@ async def _events(subscription: Subscription, writer: "_Writer") -> AsyncGenerat
 class _Writer:
     def __init__(self, service: Service, body: GenerateBody, output: RequestOutput, full_text: bool) -> None:
         self.settings = body.settings
-        self._tokenizer = service.resolver.tokenizer
+        self._tokenizer = service.input_processor.tokenizer
         self._output = output
         wanted = self.settings.return_full_text
         self._prefix = body.inputs if (full_text if wanted is None else wanted) else ""

@@ -71,7 +71,7 @@ async def _chat_tokenize(service: Service, http: Request) -> Response:
 
 def _spans(service: Service, text: str, add_special_tokens: bool) -> list[Json]:
     service.limits.check("max_prompt_chars", "inputs", len(text))
-    spans = service.resolver.tokenizer.encode_with_spans(text, add_special_tokens)
+    spans = service.input_processor.tokenizer.encode_with_spans(text, add_special_tokens)
     return [
         {"id": token, "text": text[start:stop], "start": start, "stop": stop} for token, start, stop in spans
     ]
@@ -84,7 +84,7 @@ async def _health(service: Service, http: Request) -> Response:
 
 
 async def _info(service: Service, http: Request) -> Response:
-    info, limits = service.resolver.info, service.limits
+    info, limits = service.input_processor.info, service.limits
     return json_response(
         {
             "model_id": service.name,

@@ -10,7 +10,7 @@ import grpc
 from elinvar.errors import RequestError
 from elinvar.server.errors import CANCELLED, ApiError, as_api_error, raise_if_failed
 from elinvar.server.http import Json
-from elinvar.server.protocols.triton import models, tensors
+from elinvar.server.protocols.triton import codec, models
 from elinvar.server.protocols.triton.inference import Inference, LiveRequests, Outputs
 from elinvar.server.rpc import Context, service_handler
 from elinvar.server.service import Service
@@ -151,10 +151,10 @@ def _decode(service: Service, message: Any) -> Inference:
         if name in decoded:
             raise RequestError(name, "is given twice")
         if raw:
-            decoded[name] = tensors.from_raw(name, given.datatype, shape, raw[index])
+            decoded[name] = codec.from_raw(name, given.datatype, shape, raw[index])
         else:
             values = list(getattr(given.contents, _CONTENTS.get(given.datatype, "fp32_contents")))
-            decoded[name] = tensors.from_values(name, given.datatype, shape, values)
+            decoded[name] = codec.from_values(name, given.datatype, shape, values)
     return Inference(service, model, message.id, decoded, [output.name for output in message.outputs])
 
 
@@ -165,8 +165,7 @@ def _response(message: Any, outputs: Outputs, final: bool | None = None) -> Json
         "id": message.id,
         "parameters": {} if final is None else {"triton_final_response": {"bool_param": final}},
         "outputs": [
-            {"name": name, "datatype": tensors.datatype_of(t), "shape": t.shape}
-            for name, t in outputs.items()
+            {"name": name, "datatype": codec.datatype_of(t), "shape": t.shape} for name, t in outputs.items()
         ],
-        "raw_output_contents": [tensors.to_raw(tensor) for tensor in outputs.values()],
+        "raw_output_contents": [codec.to_raw(tensor) for tensor in outputs.values()],
     }

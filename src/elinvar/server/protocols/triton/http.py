@@ -27,7 +27,7 @@ from elinvar.server.http import (
     routes,
     sse,
 )
-from elinvar.server.protocols.triton import models, tensors
+from elinvar.server.protocols.triton import codec, models
 from elinvar.server.protocols.triton.inference import Inference, LiveRequests, Outputs
 from elinvar.server.protocols.triton.models import Model
 from elinvar.server.service import Service
@@ -144,10 +144,10 @@ async def _infer(live: LiveRequests, service: Service, http: Request) -> Respons
 
     described, binary = [], b""
     for name, tensor in (await _run_once(live, http, inference)).items():
-        output: Json = {"name": name, "datatype": tensors.datatype_of(tensor), "shape": tensor.shape}
+        output: Json = {"name": name, "datatype": codec.datatype_of(tensor), "shape": tensor.shape}
         as_binary = wanted.get(name, _Parameters()).binary_data
         if (body.parameters and body.parameters.binary_data_output) if as_binary is None else as_binary:
-            raw = tensors.to_raw(tensor)
+            raw = codec.to_raw(tensor)
             output["parameters"], binary = {"binary_data_size": len(raw)}, binary + raw
         else:
             output["data"] = tensor.ravel().tolist()
@@ -161,7 +161,7 @@ async def _infer(live: LiveRequests, service: Service, http: Request) -> Respons
     )
 
 
-def _read_inputs(body: _InferBody, binary: bytes) -> dict[str, tensors.Tensor]:
+def _read_inputs(body: _InferBody, binary: bytes) -> dict[str, codec.Tensor]:
     decoded = {}
     at = 0
     for given in body.inputs:
@@ -169,9 +169,9 @@ def _read_inputs(body: _InferBody, binary: bytes) -> dict[str, tensors.Tensor]:
         if name in decoded:
             raise RequestError(name, "is given twice")
         if size is None:
-            decoded[name] = tensors.from_values(name, given.datatype, given.shape, given.data or [])
+            decoded[name] = codec.from_values(name, given.datatype, given.shape, given.data or [])
         elif 0 <= size <= len(binary) - at:
-            decoded[name] = tensors.from_raw(name, given.datatype, given.shape, binary[at : at + size])
+            decoded[name] = codec.from_raw(name, given.datatype, given.shape, binary[at : at + size])
             at += size
         else:
             raise RequestError(
@@ -195,7 +195,7 @@ async def _generate(live: LiveRequests, streamed: bool, service: Service, http: 
         if (spec := model.inputs.get(name)) and values:
             count = sum(len(each) if isinstance(each, list) else 1 for each in values)
             shape = [count, 1] if spec.dims == (1,) else [1, *spec.dims[:-1], count // max(spec.dims[0], 1)]
-            decoded[name] = tensors.from_values(name, spec.datatype, shape, values)
+            decoded[name] = codec.from_values(name, spec.datatype, shape, values)
     inference = Inference(service, model, body.id, decoded, [])
     if not streamed or inference.is_stop:
         return json_response(_flat_reply(inference, await _run_once(live, http, inference)))

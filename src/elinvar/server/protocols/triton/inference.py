@@ -14,9 +14,9 @@ from elinvar.errors import RequestError
 from elinvar.frontend.subscription import Subscription
 from elinvar.request.outputs import CompletionOutput, as_part
 from elinvar.server.errors import CANCELLED, ApiError, raise_if_failed
+from elinvar.server.protocols.triton.codec import DTYPES, Tensor
 from elinvar.server.protocols.triton.inputs import Inputs
 from elinvar.server.protocols.triton.models import Model
-from elinvar.server.protocols.triton.tensors import DTYPES, Tensor
 from elinvar.server.service import Service
 
 Outputs: TypeAlias = dict[str, Tensor]
@@ -144,7 +144,7 @@ class Inference:
         )
 
     def _outputs(self, subscription: Subscription, parts: list[_Part]) -> Outputs:
-        values = [self._values(subscription.requests[part.row].prompt, part) for part in parts]
+        values = [self._values(subscription.outputs[part.row].prompt_token_ids, part) for part in parts]
         outputs = {}
         for name in self._wanted:
             dtype, column = DTYPES[self.model.outputs[name].datatype], [each[name] for each in values]

@@ -7,13 +7,13 @@ from typing import Any
 from msgspec.structs import replace
 
 from elinvar.errors import RequestError
-from elinvar.request.events import Request
+from elinvar.request.request import Request
 from elinvar.sampling import checks
 from elinvar.server.errors import renamed_fields
-from elinvar.server.formats import ANY_OBJECT, format_named
+from elinvar.server.protocols.triton.codec import DTYPES, Tensor, datatype_of
 from elinvar.server.protocols.triton.models import UNSUPPORTED, Model
-from elinvar.server.protocols.triton.tensors import DTYPES, Tensor, datatype_of
 from elinvar.server.service import Service
+from elinvar.server.structured_output import ANY_OBJECT, format_named
 
 _MAX_BIAS = 100
 _GUIDES = {"json_schema": "json_schema", "regex": "regex", "ebnf_grammar": "grammar"}
@@ -108,7 +108,7 @@ class Inputs:
 
     def _biases(self, service: Service, row: int) -> dict[int, float]:
         """Beyond 100 either way a bias already decides everything, so it is capped there."""
-        dense, vocab_size = self.row("embedding_bias", row), service.resolver.info.vocab_size
+        dense, vocab_size = self.row("embedding_bias", row), service.input_processor.info.vocab_size
         if len(dense) not in (0, vocab_size):
             raise RequestError("embedding_bias", f"must have {vocab_size} values, not {len(dense)}")
         biases = {token: bias for token, bias in enumerate(dense) if bias}

@@ -1,0 +1,33 @@
+"""What goes into the engine."""
+
+from typing import TypeAlias
+
+import msgspec
+
+from elinvar.sampling.grammar import Grammar
+from elinvar.sampling.params import SamplingParams
+from elinvar.sampling.rules import Counting
+
+TokenIds: TypeAlias = tuple[int, ...]
+
+
+class Request(msgspec.Struct, frozen=True, kw_only=True):
+    """A checked, tokenized and seeded request. Nothing outside it has a say in its answer.
+
+    Only `InputProcessor` makes one. It shares nothing mutable with the caller, and never changes.
+    """
+
+    prompt: TokenIds
+    params: SamplingParams
+    seed: int
+    allow_empty: bool
+    """Whether the answer may end before its first visible character."""
+    bad_sequences: tuple[TokenIds, ...] = ()
+    """Runs of tokens that the answer never completes."""
+    stop_sequences: tuple[TokenIds, ...] = ()
+    """Runs of tokens that end the answer, and stay in it."""
+    counting: Counting = "answer"
+    """What the presence and frequency penalties count."""
+    grammar: Grammar | None = None
+    shown_ids: TokenIds = ()
+    """Special tokens that stay in the text, for a parser to find."""
