@@ -57,8 +57,8 @@ def elinvar_logits(
     loaded = load_model(locate(model), backend, quantization, lambda fraction: None, context=len(tokens))
     config, blocks = loaded.decoder.config, len(tokens) // BLOCK_SIZE + 1
     shape = CacheShape(kv_dtype, config.layers, config.kv_heads, config.head_dim)
-    program = backend.compile(loaded.decoder.forward, shape, blocks)
-    program.step([Span(tokens, 0, len(tokens), list(range(blocks)))])
+    program = backend.compile(loaded.decoder.forward, [shape], [blocks])
+    program.step([Span(tokens, 0, len(tokens), [list(range(blocks))])])
     size = sum(matrix.data.size for matrix in loaded.weights.matrices.values() if device == "cpu")
     return torch.from_numpy(np.array(program.logits())), size
 

@@ -55,10 +55,10 @@ def time_linear(quantization: Quantization) -> None:
             x = ops.linear(ops.linear(x, gate_up, activation="silu"), out, residual=first)
         return x
 
-    program = backend.compile(forward, CacheShape("f16", 1, 1, 2), 12)
+    program = backend.compile(forward, [], [])
     size = sum(matrix.data.size for layer in layers for matrix in layer)
     for rows in (1, 4, 8, 16, 32, 96, 384):
-        taken = seconds(program, [Span([0] * rows, 0, 0, list(range(12)))])
+        taken = seconds(program, [Span([0] * rows, 0, 0, [])])
         report(
             f"linear {quantization}, {rows} rows", size / taken, rows * LAYERS * 3 * INNER * HIDDEN / taken
         )
@@ -70,11 +70,11 @@ def time_attention(kv_dtype: KvDtype) -> None:
 
     def forward(ops: Ops) -> Rows:
         qkv, angles = ops.embed(table), ops.rotary_angles(np.ones(HEAD_DIM // 2, np.float32), 1)
-        mixed = [ops.attention(qkv, angles, Attention(layer, HEADS, 0.125)) for layer in range(LAYERS)]
+        mixed = [ops.attention(qkv, angles, Attention(0, layer, HEADS, 0.125)) for layer in range(LAYERS)]
         return mixed[-1]
 
-    program = backend.compile(forward, shape, 256)
-    program.cache[:] = 0  # Untouched memory would all be one page.
+    program = backend.compile(forward, [shape], [256])
+    program.pools[0][:] = 0  # Untouched memory would all be one page.
     for sequences, tokens, context in (
         (1, 1, 8000),
         (32, 1, 200),
@@ -84,7 +84,7 @@ def time_attention(kv_dtype: KvDtype) -> None:
     ):
         blocks = (context + tokens) // BLOCK_SIZE + 1
         spans = [
-            Span([0] * tokens, context, 0, list(range(i * blocks, (i + 1) * blocks)))
+            Span([0] * tokens, context, 0, [list(range(i * blocks, (i + 1) * blocks))])
             for i in range(sequences)
         ]
         taken, seen = seconds(program, spans), sequences * (context + tokens / 2)

@@ -7,11 +7,11 @@ namespace elinvar {
 
 // backend/base.py describes these fields.
 struct AttentionLayer {
-  int layer, heads;
+  int group, layer, heads;
   float scale;
   int window = 0;
   float cap = 0;
-  std::vector<float> query_gain = {}, key_gain = {};
+  std::vector<float> query_weight = {}, key_weight = {};
   float epsilon = 0;
 };
 

@@ -11,7 +11,7 @@ namespace elinvar {
 struct Span {
   std::vector<int32_t> tokens;
   int position, outputs;
-  std::vector<int32_t> blocks;
+  std::vector<std::vector<int32_t>> tables;  // A block table for each cache group.
 };
 
 struct CacheShape {
@@ -21,10 +21,11 @@ struct CacheShape {
   // A block holds all its layers' pages, so memory is touched only as blocks are used. The count
   // of pages is made odd, or one head's pages would all compete for the same cache sets.
   size_t block_bytes() const {
-    require(layers > 0 && layers <= 4096 && kv_heads > 0 && kv_heads <= 4096,
+    require(layers >= 0 && layers <= 4096 && kv_heads > 0 && kv_heads <= 4096,
             "bad number of layers or KV heads");
     require(head_dim > 0 && head_dim <= 4096 && head_dim % 2 == 0,
             "the head size must be even, and at most 4096");
+    if (layers == 0) return 0;
     return (static_cast<size_t>(layers) * kv_heads | 1) * page_layout(format, head_dim).bytes;
   }
 };
@@ -32,6 +33,7 @@ struct CacheShape {
 struct KvCache {
   CacheShape shape;
   std::span<uint8_t> memory;
+  int window = 0;  // The widest of its layers. 0 until one is recorded.
 };
 
 // One slot of activations: a row a token, each padded to whole panels.

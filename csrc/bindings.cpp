@@ -36,8 +36,8 @@ struct Matrix {
 
 // Keeps alive the arrays that its program points into.
 struct BoundProgram {
-  Array<uint8_t> cache;
   Program program;
+  std::vector<Array<uint8_t>> caches = {};
   std::vector<Array<const uint8_t>> weights = {};
 
   const MatrixView& pin(const Matrix& matrix) {
@@ -87,21 +87,21 @@ void linear(BoundProgram& self, int out, int x, OptionalSlot routes, OptionalSlo
   self.program.linear(out, x, std::move(layer), routes, residual);
 }
 
-using AttentionFields = std::tuple<int, int, float, int, float, nb::object, nb::object, float>;
+using AttentionFields = std::tuple<int, int, int, float, int, float, nb::object, nb::object, float>;
 
 void attention(BoundProgram& self, int out, int qkv, OptionalSlot angles, const AttentionFields& fields) {
-  const auto& [layer, heads, scale, window, cap, query_gain, key_gain, epsilon] = fields;
+  const auto& [group, layer, heads, scale, window, cap, query_weight, key_weight, epsilon] = fields;
   self.program.attention(out, qkv, angles,
-                         {layer, heads, scale, window, cap, copy_if_given<float>(query_gain),
-                          copy_if_given<float>(key_gain), epsilon});
+                         {group, layer, heads, scale, window, cap, copy_if_given<float>(query_weight),
+                          copy_if_given<float>(key_weight), epsilon});
 }
 
-using SpanFields = std::tuple<std::vector<int32_t>, int, int, std::vector<int32_t>>;
+using SpanFields = std::tuple<std::vector<int32_t>, int, int, std::vector<std::vector<int32_t>>>;
 
 std::vector<int> run(BoundProgram& self, std::vector<SpanFields> fields) {
   std::vector<Span> spans;
-  for (auto& [tokens, position, outputs, blocks] : fields)
-    spans.push_back({std::move(tokens), position, outputs, std::move(blocks)});
+  for (auto& [tokens, position, outputs, tables] : fields)
+    spans.push_back({std::move(tokens), position, outputs, std::move(tables)});
   const WithoutGil released;
   return self.program.run(std::move(spans));
 }
@@ -191,14 +191,16 @@ NB_MODULE(_kernels, module) {
 
   nb::class_<BoundProgram>(module, "Program")
       .def(
-          "__init__",
-          [](BoundProgram* self, Device& device, Array<uint8_t> cache, KvFormat format, int layers,
-             int kv_heads, int head_dim) {
-            new (self) BoundProgram{
-                cache, Program(device, {{format, layers, kv_heads, head_dim}, {cache.data(), cache.size()}})};
-          },
-          "device"_a, "cache"_a.noconvert(), "format"_a, "layers"_a, "kv_heads"_a, "head_dim"_a,
+          "__init__", [](BoundProgram* self, Device& device) { new (self) BoundProgram{Program(device)}; },
           nb::keep_alive<1, 2>())
+      .def(
+          "add_cache",
+          [](BoundProgram& self, Array<uint8_t> cache, KvFormat format, int layers, int kv_heads,
+             int head_dim) {
+            self.caches.push_back(cache);
+            self.program.add_cache({{format, layers, kv_heads, head_dim}, {cache.data(), cache.size()}});
+          },
+          "cache"_a.noconvert(), "format"_a, "layers"_a, "kv_heads"_a, "head_dim"_a)
       .def("add_slot", [](BoundProgram& self, int width, bool outputs_only,
                           int fanout) { return self.program.add_slot(width, outputs_only, fanout); })
       .def("embed", embed, "out"_a, "table"_a, "scale"_a, "positions"_a.none())

@@ -37,8 +37,8 @@ struct AttentionTask {
   size_t qkv_stride;
   const float* angles;  // A token's cosines, then its sines.
   size_t angle_stride;
-  int rotated;                         // Leading dimensions of a head that the angles turn.
-  const float *query_gain, *key_gain;  // Optional: each head is normalized before it is turned.
+  int rotated;                             // Leading dimensions of a head that the angles turn.
+  const float *query_weight, *key_weight;  // Optional: each head is normalized before it is turned.
   float epsilon;
   float scale, cap;  // A cap of 0 is none.
   int window;        // The most positions that a token sees, itself included.

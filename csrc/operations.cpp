@@ -148,7 +148,9 @@ void Program::attention(int out_slot, int qkv_slot, std::optional<int> angles_sl
   const Device::Turn turn(device_);
   Rows &out = slot(out_slot), &qkv = slot(qkv_slot);
   const Rows* angles = angles_slot ? &slot(*angles_slot) : nullptr;
-  const CacheShape& shape = cache_.shape;
+  require(layer.group >= 0 && static_cast<size_t>(layer.group) < caches_.size(), "no such cache group");
+  KvCache& cache = caches_[layer.group];
+  const CacheShape& shape = cache.shape;
   require(has_every_token(out) && has_every_token(qkv), "attention needs every row");
   require(!angles || (has_every_token(*angles) && angles->width % 2 == 0 && angles->width <= shape.head_dim),
           "the angles do not fit the heads");
@@ -158,9 +160,11 @@ void Program::attention(int out_slot, int qkv_slot, std::optional<int> angles_sl
   require(out.width == layer.heads * shape.head_dim &&
               qkv.width == out.width + 2 * shape.kv_heads * shape.head_dim,
           "the slots do not fit the attention heads");
-  fit(layer.query_gain, shape.head_dim, true), fit(layer.key_gain, shape.head_dim, true);
-  operations_.push_back([this, &out, &qkv, angles, layer = std::move(layer)] {
-    run_attention(device_, cache_, layer, spans_, qkv, angles, out, faults_.data());
+  fit(layer.query_weight, shape.head_dim, true), fit(layer.key_weight, shape.head_dim, true);
+  paused_at_.reset();
+  cache.window = greater(cache.window, layer.window > 0 ? layer.window : kMaxDimension);
+  operations_.push_back([this, &cache, &out, &qkv, angles, layer = std::move(layer)] {
+    run_attention(device_, cache, layer, spans_, qkv, angles, out, faults_.data());
   });
 }
 

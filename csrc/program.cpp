@@ -7,11 +7,30 @@ namespace {
 
 constexpr int kMaxBatch = 1 << 16, kMaxFanout = 256;
 
+// Checks the entries that the span can see, and points the earlier ones at a live block: attention
+// scores whole chunks of keys, so it may read one block before the first that it uses.
+void prepare_table(const KvCache& cache, int position, int64_t end, std::vector<int32_t>& table) {
+  if (cache.window == 0) return;
+  require(end <= static_cast<int64_t>(table.size()) * kBlock, "a span has too few blocks");
+  const int64_t pool = cache.memory.size() / cache.shape.block_bytes();
+  const size_t first = greater(0, position + 1 - cache.window) / kBlock;
+  for (size_t i = first; i < table.size(); ++i)
+    require(table[i] >= 0 && table[i] < pool, "a block index is outside the cache");
+  std::fill_n(table.begin(), first, table[first]);
+}
+
 }  // namespace
 
-Program::Program(Device& device, const KvCache& cache) : device_(device), cache_(cache), linear_(device) {
-  require(cache.memory.size() % cache.shape.block_bytes() == 0, "the cache must be a whole number of blocks");
+Program::Program(Device& device) : device_(device), linear_(device) {}
+
+void Program::add_cache(const KvCache& cache) {
+  const Device::Turn turn(device_);
+  const size_t block_bytes = cache.shape.block_bytes();
+  require(block_bytes == 0 || cache.memory.size() % block_bytes == 0,
+          "the cache must be a whole number of blocks");
   require(reinterpret_cast<uintptr_t>(cache.memory.data()) % alignof(float) == 0, "the cache is not aligned");
+  paused_at_.reset();
+  caches_.push_back(cache);
 }
 
 int Program::add_slot(int width, bool outputs_only, int fanout) {
@@ -33,16 +52,16 @@ void Program::pause() {
   operations_.emplace_back();
 }
 
-void Program::check(std::span<const Span> spans) const {
-  const int64_t pool = cache_.memory.size() / cache_.shape.block_bytes();
+void Program::check(std::span<Span> spans) const {
   int64_t rows = 0;
-  for (const Span& span : spans) {
+  for (Span& span : spans) {
     const int64_t count = span.tokens.size(), end = span.position + count;
     require(count > 0 && span.position >= 0 && end <= context_,
             "a span needs tokens, at positions that the model has");
     require(span.outputs >= 0 && span.outputs <= count, "a span has more outputs than tokens");
-    require(end <= static_cast<int64_t>(span.blocks.size()) * kBlock, "a span has too few blocks");
-    for (int block : span.blocks) require(block >= 0 && block < pool, "a block index is outside the cache");
+    require(span.tables.size() == caches_.size(), "a span needs one block table for each cache group");
+    for (size_t group = 0; group < caches_.size(); ++group)
+      prepare_table(caches_[group], span.position, end, span.tables[group]);
     for (int token : span.tokens)
       require(token >= 0 && token < vocabulary_, "a token id is outside the vocabulary");
     rows += count;

@@ -15,9 +15,10 @@ namespace elinvar {
 
 class Program {
  public:
-  // The device, the cache and all matrices must outlive the program.
-  Program(Device& device, const KvCache& cache);
+  // The device, the caches and all matrices must outlive the program.
+  explicit Program(Device& device);
 
+  void add_cache(const KvCache& cache);
   int add_slot(int width, bool outputs_only, int fanout = 1);
 
   // backend/base.py describes the operations, and operations.cpp records them.
@@ -49,11 +50,11 @@ class Program {
  private:
   Rows& slot(int index);
   std::vector<int> proceed();
-  void check(std::span<const Span> spans) const;
+  void check(std::span<Span> spans) const;
   const Rows* residual_for(const Rows& out, std::optional<int> index);
 
   Device& device_;
-  const KvCache cache_;
+  std::deque<KvCache> caches_;
   std::deque<Rows> slots_;
   std::vector<std::function<void()>> operations_;  // An empty one is a pause.
   std::optional<size_t> paused_at_;  // Cleared by any change that the paused run was not checked for.

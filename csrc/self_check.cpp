@@ -25,7 +25,8 @@ class Trial {
     const CacheShape shape{(round + static_cast<int>(format)) % 2 ? KvFormat::int8 : KvFormat::f16, 1,
                            kv_heads, head_dim};
     std::vector<uint8_t> memory(5 * shape.block_bytes(), 0xff);
-    Program program(device_, {shape, memory});
+    Program program(device_);
+    program.add_cache({shape, memory});
 
     const int qkv_width = (heads + 2 * kv_heads) * head_dim;
     const auto slot = [&](int width) { return program.add_slot(width, false); };
@@ -43,7 +44,7 @@ class Trial {
                    {}, {});
     program.rotary_angles(angles, floats(rotated), 1.0f);
     program.attention(mixed, qkv, angles,
-                      {0, heads, 0.25f, plain ? 0 : 1 + below(round == 0 ? 8 : 90), plain ? 0 : 0.5f,
+                      {0, 0, heads, 0.25f, plain ? 0 : 1 + below(round == 0 ? 8 : 90), plain ? 0 : 0.5f,
                        extra(head_dim), extra(head_dim), 1e-6f});
     if (plain) {
       const int gated = slot(inner);
@@ -63,7 +64,7 @@ class Trial {
 
     int position = 0;
     for (const int count : {round == 0 ? 11 : 1 + below(130), 1 + below(6), 1}) {
-      Span span{{}, position, 0, {3, 0, 4, 1, 2}};
+      Span span{{}, position, 0, {{3, 0, 4, 1, 2}}};
       for (int i = 0; i < count; ++i) span.tokens.push_back(below(vocabulary));
       absorb(program.run({span}).size());
       position += count;

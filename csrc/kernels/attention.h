@@ -66,7 +66,7 @@ template <class Item> void store_tokens(const AttentionTask& task, float* scratc
     Item* keys = reinterpret_cast<Item*>(page_of(task, block));
     Item* values = reinterpret_cast<Item*>(page_of(task, block) + layout.values_at);
 
-    prepare_head(task, token, task.keys + token * task.qkv_stride, task.key_gain, 1.0f, head);
+    prepare_head(task, token, task.keys + token * task.qkv_stride, task.key_weight, 1.0f, head);
     const float key_scale = round_head(head, layout.padded_dim, rounded_key);
     for (int d = 0; d < layout.head_dim; ++d) keys[d * kBlock + slot] = rounded_key[d];
 
@@ -100,8 +100,8 @@ template <class Item> class Attention {
     const int head_dim = task_.layout.head_dim;
     for (int row = 0; row < rows_; ++row) {
       const int token = row / task_.heads, head = row % task_.heads;
-      prepare_head(task_, token, task_.queries + token * task_.qkv_stride + head * head_dim, task_.query_gain,
-                   task_.scale, queries_ + row * dim_);
+      prepare_head(task_, token, task_.queries + token * task_.qkv_stride + head * head_dim,
+                   task_.query_weight, task_.scale, queries_ + row * dim_);
     }
     score_keys();
     for (int row = 0; row < rows_; ++row)

@@ -63,7 +63,7 @@ def test_requests_follow_their_prefix_until_its_replica_is_much_busier(tiny_llm)
 def test_micro_batches_keep_every_token_and_row_in_order():
     def flat(spans):
         return [
-            (s.blocks, s.position + i, t, i >= len(s.tokens) - s.outputs)
+            (s.tables, s.position + i, t, i >= len(s.tokens) - s.outputs)
             for s in spans
             for i, t in enumerate(s.tokens)
         ]
@@ -72,7 +72,7 @@ def test_micro_batches_keep_every_token_and_row_in_order():
     for _ in range(300):
         sizes = [rng.randint(1, 20) for _ in range(rng.randint(1, 5))]
         spans = [
-            Span(rng.sample(range(99), size), rng.randrange(9), rng.randint(0, size), [i])
+            Span(rng.sample(range(99), size), rng.randrange(9), rng.randint(0, size), [[i]])
             for i, size in enumerate(sizes)
         ]
         batches = micro_batches(spans, count := rng.randint(1, 6))

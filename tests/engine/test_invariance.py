@@ -77,7 +77,7 @@ def alone(model, recipe, workload):
 
 def in_sync_front(model, options, workload):
     llm = LLM(model, **options)
-    llm._engine.program.cache[:] = 0xFF
+    llm._engine.program.pools[0][:] = 0xFF
     return llm.generate(*zip(*workload, strict=True)), llm._engine.stats
 
 

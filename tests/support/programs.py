@@ -12,10 +12,12 @@ def run_rows(rows, operation, shape=None, backend=None):
     table = backend.pack([np.asarray(rows, np.float32)], "none")
     blocks = len(rows) // 32 + 1
     program = backend.compile(
-        lambda ops: operation(ops, ops.embed(table), backend), shape or CacheShape("f16", 1, 1, 2), blocks
+        lambda ops: operation(ops, ops.embed(table), backend), [shape or CacheShape("f16", 1, 1, 2)], [blocks]
     )
-    program.cache[:] = 0xFF
-    program.faults, _ = program.step([Span(list(range(len(rows))), 0, len(rows), list(range(blocks))[::-1])])
+    program.pools[0][:] = 0xFF
+    program.faults, _ = program.step(
+        [Span(list(range(len(rows))), 0, len(rows), [list(range(blocks))[::-1]])]
+    )
     return program
 
 

@@ -41,5 +41,5 @@ def sharded_logits(model, tokens, ranks=1, stages=1, **options):
         for shard in shards
     ]
     with ThreadPoolExecutor(len(shards)) as pool:
-        list(pool.map(lambda program: program.step([Span(tokens, 0, 5, list(range(8)))]), programs))
+        list(pool.map(lambda program: program.step([Span(tokens, 0, 5, [list(range(8))])]), programs))
     return programs[-1].logits().tobytes()

@@ -23,6 +23,9 @@ Ids: TypeAlias = NDArray[np.int32]
 BLOCK_SIZE: Final = 32
 """Positions in a block of the KV cache."""
 
+NO_BLOCK: Final = -1
+"""Stands in a block table for a block that has left the window."""
+
 NOT_FINITE: Final = -1
 ALL_MASKED: Final = -2
 
@@ -42,8 +45,11 @@ class PackedMatrix:
 
 @dataclass(frozen=True)
 class CacheShape:
+    """The layout of one cache group: like layers, which share a pool of blocks and a block table."""
+
     dtype: KvDtype
     layers: int
+    """May be 0, in a pipeline stage that has none of the group's layers."""
     kv_heads: int
     head_dim: int
 
@@ -51,16 +57,18 @@ class CacheShape:
 class Attention(NamedTuple):
     """One layer's attention."""
 
+    group: int
+    """Its cache group."""
     layer: int
-    """Its place in the cache."""
+    """Its slot within the group's pool."""
     heads: int
     scale: float
     window: int = 0
     """The most positions that a token sees, itself included; 0 for all."""
     cap: float = 0.0
     """If not 0, scores become `cap * tanh(score / cap)`."""
-    query_gain: Floats | None = None
-    key_gain: Floats | None = None
+    query_weight: Floats | None = None
+    key_weight: Floats | None = None
     """With these, each head is RMS-normalized before it is rotated."""
     epsilon: float = 0.0
 
@@ -72,7 +80,14 @@ class Span(NamedTuple):
     position: int
     outputs: int
     """How many of the last tokens get a row of logits. Rows are numbered through the batch."""
-    blocks: list[int]
+    tables: list[list[int]]
+    """A block table for each cache group, indexed by `position // BLOCK_SIZE`. It may be longer than the
+    span needs. Entries before `first_visible_block` do not matter, and may be NO_BLOCK."""
+
+
+def first_visible_block(position: int, window: int) -> int:
+    """The index of the first block that a token at `position` attends to. A window of 0 is none."""
+    return max(0, position + 1 - window) // BLOCK_SIZE if window else 0
 
 
 class SampleRequest(NamedTuple):
@@ -139,7 +154,12 @@ class Ops(Protocol):
         """Each token's row of the table, times `scale`, plus its position's row."""
 
     def norm(
-        self, x: Rows, gain: Floats, epsilon: float, bias: Floats | None = None, residual: Rows | None = None
+        self,
+        x: Rows,
+        weight: Floats,
+        epsilon: float,
+        bias: Floats | None = None,
+        residual: Rows | None = None,
     ) -> Rows:
         """An RMS norm, or with a bias a layer norm; then `+ residual`."""
 
@@ -156,8 +176,8 @@ class Ops(Protocol):
     def soft_cap(self, x: Rows, cap: float) -> Rows:
         """`cap * tanh(x / cap)`"""
 
-    def route(self, logits: Rows, chosen: int, normalized: bool) -> Rows:
-        """Each token's `chosen` best experts, ties going to the lower index, with their weights: the
+    def route(self, logits: Rows, top_k: int, normalized: bool) -> Rows:
+        """Each token's `top_k` best experts, ties going to the lower index, with their weights: the
         softmax over all experts, or if `normalized` over those."""
 
     def expert_linear(
@@ -197,7 +217,7 @@ class Program(Protocol):
         """Runs the spans and samples their logits, in one trip to the device or the cluster. Also
         returns the batch's indices of the tokens whose keys or values were not finite."""
 
-    def copy_block(self, source: int, target: int) -> None: ...
+    def copy_block(self, group: int, source: int, target: int) -> None: ...
 
     def sample(self, draws: Sequence[SampleRequest]) -> list[SampleResult]:
         """Reads the last run's logits, and leaves them as they are."""
@@ -244,5 +264,7 @@ class Backend(Protocol):
     def place(self, matrix: PackedMatrix) -> PackedMatrix:
         """Takes a matrix that the CPU back end has packed."""
 
-    def compile(self, forward: Callable[[Ops], Rows], shape: CacheShape, blocks: int) -> LocalProgram:
-        """`forward` returns the logits. It must issue the same operations on every call."""
+    def compile(
+        self, forward: Callable[[Ops], Rows], shapes: Sequence[CacheShape], blocks: Sequence[int]
+    ) -> LocalProgram:
+        """`forward` returns the logits. Cache group `i` gets a pool of `blocks[i]` blocks of `shapes[i]`."""

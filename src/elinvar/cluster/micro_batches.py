@@ -10,12 +10,12 @@ def micro_batches(spans: Sequence[Span], count: int) -> list[list[Span]]:
     size = -(-sum(len(span.tokens) for span in spans) // count)
     batches: list[list[Span]] = []
     room = 0
-    for tokens, position, outputs, blocks in spans:
+    for tokens, position, outputs, tables in spans:
         while tokens:
             if not room:
                 batches.append([])
                 room = size
             head, tokens = tokens[:room], tokens[room:]
-            batches[-1].append(Span(head, position, min(len(head), max(0, outputs - len(tokens))), blocks))
+            batches[-1].append(Span(head, position, min(len(head), max(0, outputs - len(tokens))), tables))
             position, room = position + len(head), room - len(head)
     return batches

@@ -49,10 +49,13 @@ class ShardActor:
         self._program = self._runner.compile(blocks)
 
     def step(
-        self, micro_batches: list[list[Span]], copies: list[tuple[int, int]], draws: Sequence[SampleRequest]
+        self,
+        micro_batches: list[list[Span]],
+        copies: list[tuple[int, int, int]],
+        draws: Sequence[SampleRequest],
     ) -> tuple[list[int], list[SampleResult]]:
-        for source, target in copies:
-            self._program.copy_block(source, target)
+        for group, source, target in copies:
+            self._program.copy_block(group, source, target)
         keeps_logits = self._shard.is_last and self._shard.rank == 0 and len(micro_batches) > 1
         faults, logits, start = [], [], 0
         for spans in micro_batches:

@@ -32,7 +32,7 @@ class ShardedRunner:
             group.start(ShardActor, bundle, shard, holds_weights=True) for bundle, shard in enumerate(shards)
         ]
         self._sampler = self._actors[-ranks]
-        self._copies: list[tuple[int, int]] = []
+        self._copies: list[tuple[int, int, int]] = []
         # Importing a library holds the GIL, and so holds up pings.
         self._patience = max(options.worker_timeout, _LAUNCH_SECONDS)
         self._call_all("load", group.load, group.neighbours, uuid.uuid4().hex)
@@ -59,8 +59,8 @@ class ShardedRunner:
         self._call_all("compile", blocks)
         return self
 
-    def copy_block(self, source: int, target: int) -> None:
-        self._copies.append((source, target))
+    def copy_block(self, group: int, source: int, target: int) -> None:
+        self._copies.append((group, source, target))
 
     def step(
         self, spans: Sequence[Span], draws: Sequence[SampleRequest]

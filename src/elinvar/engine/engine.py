@@ -128,7 +128,7 @@ class Engine:
         draws = [self._draw(work.sequence, row) for work, row in due]
         started = time.perf_counter()
         for source, target in self._scheduler.copies:
-            self.program.copy_block(source, target)
+            self.program.copy_block(0, source, target)
         faults, choices = self.program.step(spans, draws)
         self._scheduler.observe(plan, time.perf_counter() - started)
 

@@ -48,13 +48,13 @@ class Assembly:
         }
         window = config.windows[index] if config.windows else 0
         scale = config.attention_scales[index] if config.attention_scales else 1 / math.sqrt(config.head_dim)
-        attention = Attention(place, len(queries.own) // config.head_dim, scale, window, config.score_cap)
+        attention = Attention(0, place, len(queries.own) // config.head_dim, scale, window, config.score_cap)
         if config.head_norms:
-            query_gain, key_gain = (
+            query_weight, key_weight = (
                 self._gain(f"{layer}.self_attn.{name}_norm", config.head_dim) for name in "qk"
             )
             attention = attention._replace(
-                query_gain=query_gain, key_gain=key_gain, epsilon=config.norm_epsilon
+                query_weight=query_weight, key_weight=key_weight, epsilon=config.norm_epsilon
             )
         middle_norm = self._norm(f"{layer}.post_attention_layernorm")
         return Layer(

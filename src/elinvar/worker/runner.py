@@ -64,7 +64,7 @@ class LocalRunner:
     def compile(self, blocks: int) -> LocalProgram:
         try:
             return self.backend.compile(
-                partial(self._model.decoder.forward, collective=self._collective), self._shape, blocks
+                partial(self._model.decoder.forward, collective=self._collective), [self._shape], [blocks]
             )
         except ValueError as error:
             raise SetupError(f"the model in {self._folder.path} cannot be run: {error}") from error

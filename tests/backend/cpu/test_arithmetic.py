@@ -98,7 +98,7 @@ def test_rotary_angles_are_right_far_into_the_context():
 
 
 def attend(qkv, kv_dtype, heads, kv_heads, head_dim, window=0):
-    layer, shape = Attention(0, heads, 0.25, window), CacheShape(kv_dtype, 1, kv_heads, head_dim)
+    layer, shape = Attention(0, 0, heads, 0.25, window), CacheShape(kv_dtype, 1, kv_heads, head_dim)
     return run_rows(qkv, lambda ops, x, cpu: ops.attention(x, None, layer), shape)
 
 

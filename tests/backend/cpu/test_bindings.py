@@ -55,20 +55,22 @@ def test_python_and_the_kernels_agree_on_the_block_size():
 @pytest.mark.parametrize(
     ("span", "message"),
     [
-        (Span([0], 0, 1, [1]), "block index"),
-        (Span([0], 0, 1, [-1]), "block index"),
-        (Span([0], 32, 1, [0]), "too few blocks"),
-        (Span([0], -1, 1, [0]), "positions"),
-        (Span([0], 2**31 - 1, 1, [0]), "positions"),
-        (Span([], 0, 0, [0]), "needs tokens"),
-        (Span([0], 0, 2, [0]), "more outputs"),
-        (Span([2], 0, 1, [0]), "vocabulary"),
-        (Span([-1], 0, 1, [0]), "vocabulary"),
+        (Span([0], 0, 1, [[1]]), "block index"),
+        (Span([0], 0, 1, [[-1]]), "block index"),
+        (Span([0], 32, 1, [[0]]), "too few blocks"),
+        (Span([0], -1, 1, [[0]]), "positions"),
+        (Span([0], 2**31 - 1, 1, [[0]]), "positions"),
+        (Span([], 0, 0, [[0]]), "needs tokens"),
+        (Span([0], 0, 2, [[0]]), "more outputs"),
+        (Span([2], 0, 1, [[0]]), "vocabulary"),
+        (Span([-1], 0, 1, [[0]]), "vocabulary"),
     ],
 )
 def test_bad_spans(span, message):
     with pytest.raises(ValueError, match=message):
-        with_logits([0.0], [0.0]).step([span])
+        run_rows(np.zeros((2, 6)), lambda ops, x, cpu: ops.attention(x, None, Attention(0, 0, 1, 1.0))).step(
+            [span]
+        )
 
 
 @pytest.mark.parametrize(
@@ -116,11 +118,13 @@ def test_bad_draws(draw):
         lambda p, wide, narrow: p.mix_experts(wide, p.add_slot(8, False, 4), narrow, None),
         lambda p, wide, narrow: p.soft_cap(narrow, wide, 1),
         lambda p, wide, narrow: p.rotary_angles(narrow, ones(100), 1.0),
-        lambda p, wide, narrow: p.attention(narrow, narrow, narrow, Attention(0, 1, 1.0)),
-        lambda p, wide, narrow: p.attention(narrow, p.add_slot(24, False, 1), narrow, Attention(1, 1, 1.0)),
-        lambda p, wide, narrow: p.attention(narrow, p.add_slot(24, False, 1), wide, Attention(0, 1, 1.0)),
+        lambda p, wide, narrow: p.attention(narrow, narrow, narrow, Attention(0, 0, 1, 1.0)),
         lambda p, wide, narrow: p.attention(
-            narrow, p.add_slot(24, False, 1), None, Attention(0, 1, 1.0, key_gain=ones(2))
+            narrow, p.add_slot(24, False, 1), narrow, Attention(0, 1, 1, 1.0)
+        ),
+        lambda p, wide, narrow: p.attention(narrow, p.add_slot(24, False, 1), wide, Attention(0, 0, 1, 1.0)),
+        lambda p, wide, narrow: p.attention(
+            narrow, p.add_slot(24, False, 1), None, Attention(0, 0, 1, 1.0, key_weight=ones(2))
         ),
         lambda p, wide, narrow: p.output_rows(p.add_slot(8, True, 1), wide),
         lambda p, wide, narrow: _kernels.Matrix(np.zeros(64, np.uint8), F32, 64, 64),
@@ -128,7 +132,8 @@ def test_bad_draws(draw):
 )
 def test_operations_whose_shapes_do_not_fit(record):
     cache = np.zeros(_kernels.block_bytes(F16, 1, 1, 8), np.uint8)
-    program = _kernels.Program(_kernels.Device("scalar", 1), cache, F16, 1, 1, 8)
+    program = _kernels.Program(_kernels.Device("scalar", 1))
+    program.add_cache(cache, F16, 1, 1, 8)
     with pytest.raises(ValueError):
         record(program, program.add_slot(200, False, 1), program.add_slot(8, False, 1))
 
@@ -143,10 +148,11 @@ def test_packing_checks_both_buffers(row_bytes, short_by):
 
 def test_a_paused_run_cannot_be_misused():
     cache = np.zeros(_kernels.block_bytes(F16, 1, 1, 8), np.uint8)
-    program = _kernels.Program(_kernels.Device("scalar", 1), cache, F16, 1, 1, 8)
+    program = _kernels.Program(_kernels.Device("scalar", 1))
+    program.add_cache(cache, F16, 1, 1, 8)
     slot = program.add_slot(8, False, 1)
     program.pause()
-    program.run([Span([5], 0, 0, [0])])
+    program.run([Span([5], 0, 0, [[0]])])
     with pytest.raises(ValueError, match="do not fill"):
         program.write(slot, np.zeros((2, 8), np.float32))
     program.embed(slot, matrix(2, 8), 1, None)
@@ -159,9 +165,9 @@ def test_a_program_keeps_its_weights_and_takes_callers_in_turn():
     program = run_rows(
         rows, lambda ops, x, cpu: ops.linear(x, cpu.pack([np.eye(64, dtype=np.float32)], "none"))
     )
-    del program.cache
+    del program.pools
     gc.collect()
-    span = Span(list(range(64)), 0, 64, [0, 1])
+    span = Span(list(range(64)), 0, 64, [[0, 1]])
     threads = [threading.Thread(target=lambda: [program.step([span]) for _ in range(200)]) for _ in range(3)]
     for thread in threads:
         thread.start()

@@ -61,15 +61,15 @@ def compile_model(cuda, format, kv_dtype, head_dim, rare_parts):
         x = ops.norm(
             x, np.ones(hidden, np.float32), 1e-5, *((np.ones(hidden, np.float32), x) if rare_parts else ())
         )
-        layer = Attention(0, 4, 0.1, *((9, 50.0, gain, gain, 1e-6) if rare_parts else ()))
+        layer = Attention(0, 0, 4, 0.1, *((9, 50.0, gain, gain, 1e-6) if rare_parts else ()))
         x = ops.attention(ops.linear(x, qkv), ops.rotary_angles(gain[::2], 1.0), layer)
         if not rare_parts:
             return ops.linear(x, up, None, None, "silu")
         routes = ops.route(x, 2, True)
         return ops.soft_cap(ops.mix_experts(ops.expert_linear(x, routes, [up, up], "gelu"), routes), 30.0)
 
-    program = cuda.compile(forward, CacheShape(kv_dtype, 1, 1, head_dim), 1)
-    program.step([Span([0, 0], 0, 2, [0])], [SampleRequest(0)])
+    program = cuda.compile(forward, [CacheShape(kv_dtype, 1, 1, head_dim)], [1])
+    program.step([Span([0, 0], 0, 2, [[0]])], [SampleRequest(0)])
 
 
 if __name__ == "__main__":

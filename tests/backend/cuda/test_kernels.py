@@ -107,7 +107,7 @@ def test_experts(cuda, format):
 
 @pytest.mark.parametrize(("kv_dtype", "window", "cap"), [("f16", 0, 0.0), ("int8", 37, 2.0)])
 def test_attention(cuda, kv_dtype, window, cap):
-    layer = Attention(0, 10, 0.25, window, cap, normal(20), normal(20, seed=1), 1e-6)
+    layer = Attention(0, 0, 10, 0.25, window, cap, normal(20), normal(20, seed=1), 1e-6)
 
     def run(ops, x):
         return ops.attention(x, ops.rotary_angles(np.linspace(0.01, 1, 8, dtype=np.float32), 1.0), layer)
@@ -116,13 +116,13 @@ def test_attention(cuda, kv_dtype, window, cap):
 
 
 def test_parts_of_a_long_context_join_alike_in_prefill_and_decode(cuda):
-    rows, shape, layer = normal(530, 3 * 16), CacheShape("f16", 1, 1, 16), Attention(0, 1, 0.25, 500)
+    rows, shape, layer = normal(530, 3 * 16), CacheShape("f16", 1, 1, 16), Attention(0, 0, 1, 0.25, 500)
     program = run_rows(rows, lambda ops, x, _: ops.attention(x, None, layer), shape, cuda)
     prefilled = program.logits()
     expected = run_rows(rows, lambda ops, x, _: ops.attention(x, None, layer), shape).logits()
     np.testing.assert_allclose(prefilled, expected, rtol=0, atol=2e-3)
     positions = [3, 499, 511, 512, 529]
-    program.step([Span([at], at, 1, list(range(17))[::-1]) for at in positions])
+    program.step([Span([at], at, 1, [list(range(17))[::-1]]) for at in positions])
     assert program.logits().tobytes() == prefilled[positions].tobytes()
 
 
@@ -134,7 +134,7 @@ def test_a_fault_spoils_only_later_tokens(cuda, kv_dtype, value, column):
     qkv[5, column] = value
     program = run_rows(
         qkv,
-        lambda ops, x, _: ops.attention(x, None, Attention(0, 1, 0.25)),
+        lambda ops, x, _: ops.attention(x, None, Attention(0, 0, 1, 0.25)),
         CacheShape(kv_dtype, 1, 1, 16),
         cuda,
     )

@@ -50,9 +50,9 @@ class Matrix:
     def __init__(self, data: NDArray[np.uint8], format: WeightFormat, outputs: int, inputs: int) -> None: ...
 
 class Program:
-    def __init__(
+    def __init__(self, device: Device) -> None: ...
+    def add_cache(
         self,
-        device: Device,
         cache: NDArray[np.uint8],
         format: KvFormat,
         layers: int,

@@ -29,12 +29,17 @@ ARITHMETIC_VERSION = 1
 
 class CpuProgram:
     def __init__(
-        self, device: _kernels.Device, forward: Callable[[Ops], Rows], shape: CacheShape, blocks: int
+        self,
+        device: _kernels.Device,
+        forward: Callable[[Ops], Rows],
+        shapes: Sequence[CacheShape],
+        blocks: Sequence[int],
     ) -> None:
-        layout = _layout(shape)
-        self.cache = memory.reserve(blocks * _kernels.block_bytes(*layout)).reshape(blocks, -1)
-        self._program = _kernels.Program(device, self.cache.ravel(), *layout)
-        recorder = Recorder(self._program, shape.head_dim)
+        self.pools = [_new_pool(shape, count) for shape, count in zip(shapes, blocks, strict=True)]
+        self._program = _kernels.Program(device)
+        for shape, pool in zip(shapes, self.pools, strict=True):
+            self._program.add_cache(pool.ravel(), *_layout(shape))
+        recorder = Recorder(self._program, shapes)
         self._logits, self._exchanges = recorder.finish(forward(recorder))
 
     def step(
@@ -47,8 +52,9 @@ class CpuProgram:
             faults = self._program.resume()
         return faults, self.sample(draws)
 
-    def copy_block(self, source: int, target: int) -> None:
-        self.cache[target] = self.cache[source]
+    def copy_block(self, group: int, source: int, target: int) -> None:
+        pool = self.pools[group]
+        pool[target] = pool[source]
 
     def sample(self, draws: Sequence[SampleRequest]) -> list[SampleResult]:
         return self._program.sample(self._logits, draws)
@@ -96,8 +102,15 @@ class CpuBackend:
     def place(self, matrix: PackedMatrix) -> PackedMatrix:
         return matrix
 
-    def compile(self, forward: Callable[[Ops], Rows], shape: CacheShape, blocks: int) -> CpuProgram:
-        return CpuProgram(self._device, forward, shape, blocks)
+    def compile(
+        self, forward: Callable[[Ops], Rows], shapes: Sequence[CacheShape], blocks: Sequence[int]
+    ) -> CpuProgram:
+        return CpuProgram(self._device, forward, shapes, blocks)
+
+
+def _new_pool(shape: CacheShape, blocks: int) -> NDArray[np.uint8]:
+    block_bytes = _kernels.block_bytes(*_layout(shape))
+    return memory.reserve(blocks * block_bytes).reshape(blocks, block_bytes)
 
 
 def _layout(shape: CacheShape) -> tuple[_kernels.KvFormat, int, int, int]:

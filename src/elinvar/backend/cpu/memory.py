@@ -12,6 +12,8 @@ _CHUNK_BYTES = 256 << 20
 
 
 def reserve(size: int) -> NDArray[np.uint8]:
+    if size == 0:
+        return np.empty(0, np.uint8)
     memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     if sys.platform == "linux":
         # A kernel without huge pages refuses the hint, and everything still works.

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import astuple, dataclass, replace
 from typing import Any, TypeAlias, cast
 
-from elinvar.backend.base import Activation, Attention, Collective, Floats, PackedMatrix, Rows
+from elinvar.backend.base import Activation, Attention, CacheShape, Collective, Floats, PackedMatrix, Rows
 from elinvar.backend.cpu import _kernels
 from elinvar.backend.cpu.panels import stored_bias, stored_outputs
 
@@ -23,9 +23,9 @@ class _Value:
 class Recorder:
     """Implements `Ops` by noting each call."""
 
-    def __init__(self, program: _kernels.Program, head_dim: int) -> None:
+    def __init__(self, program: _kernels.Program, shapes: Sequence[CacheShape]) -> None:
         self._program = program
-        self._head_dim = head_dim
+        self._shapes = shapes
         self._calls: list[tuple[Any, _Value, tuple[object, ...]]] = []
         self._exchanges: list[Exchange] = []
 
@@ -35,9 +35,14 @@ class Recorder:
         )
 
     def norm(
-        self, x: Rows, gain: Floats, epsilon: float, bias: Floats | None = None, residual: Rows | None = None
+        self,
+        x: Rows,
+        weight: Floats,
+        epsilon: float,
+        bias: Floats | None = None,
+        residual: Rows | None = None,
     ) -> Rows:
-        return self._note(self._program.norm, _like(x, x.width), x, residual, gain, bias, epsilon)
+        return self._note(self._program.norm, _like(x, x.width), x, residual, weight, bias, epsilon)
 
     def linear(
         self,
@@ -54,8 +59,8 @@ class Recorder:
     def soft_cap(self, x: Rows, cap: float) -> Rows:
         return self._note(self._program.soft_cap, _like(x, x.width), x, cap)
 
-    def route(self, logits: Rows, chosen: int, normalized: bool) -> Rows:
-        return self._note(self._program.route, _like(logits, 2 * chosen), logits, normalized)
+    def route(self, logits: Rows, top_k: int, normalized: bool) -> Rows:
+        return self._note(self._program.route, _like(logits, 2 * top_k), logits, normalized)
 
     def expert_linear(
         self, x: Rows, routes: Rows, matrices: Sequence[PackedMatrix], activation: Activation = "none"
@@ -76,7 +81,13 @@ class Recorder:
         return self._note(self._program.rotary_angles, _Value(2 * len(frequencies)), frequencies, scale)
 
     def attention(self, qkv: Rows, angles: Rows | None, layer: Attention) -> Rows:
-        return self._note(self._program.attention, _Value(layer.heads * self._head_dim), qkv, angles, layer)
+        return self._note(
+            self._program.attention,
+            _Value(layer.heads * self._shapes[layer.group].head_dim),
+            qkv,
+            angles,
+            layer,
+        )
 
     def output_rows(self, x: Rows) -> Rows:
         return self._note(self._program.output_rows, _Value(x.width, outputs_only=True), x)

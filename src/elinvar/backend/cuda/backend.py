@@ -58,8 +58,10 @@ class CudaBackend:
                 "the weights do not fit the GPU; try --quantization or --tensor-parallel-size"
             ) from error
 
-    def compile(self, forward: Callable[[Ops], Rows], shape: CacheShape, blocks: int) -> CudaProgram:
-        return CudaProgram(self._device, forward, shape, blocks)
+    def compile(
+        self, forward: Callable[[Ops], Rows], shapes: Sequence[CacheShape], blocks: Sequence[int]
+    ) -> CudaProgram:
+        return CudaProgram(self._device, forward, shapes, blocks)
 
 
 def _find_device() -> tuple[Any, str, str]:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from elinvar.backend.base import BLOCK_SIZE, Span
+from elinvar.backend.base import BLOCK_SIZE, Span, first_visible_block
 from elinvar.backend.cuda.kernels.attention import SPLIT
 
 _LARGEST_GRAPH = 256
@@ -22,42 +22,71 @@ class BatchLists(NamedTuple):
     tokens: Any
     positions: Any
     """-1 in a row that is padding."""
-    table_starts: Any
-    """Where the row's blocks are listed in `tables`."""
     output_rows: Any
     tiles: Any
     """For attention: the first row and the number of tokens of each."""
+    table_starts: list[Any]
+    """For each cache group, where each row's block table starts in `tables`."""
     tables: Any
     """Last, since its size varies."""
+
+    def flatten(self) -> list[Any]:
+        return [self.tokens, self.positions, self.output_rows, self.tiles, *self.table_starts, self.tables]
+
+    @classmethod
+    def unflatten(cls, lists: Sequence[Any]) -> "BatchLists":
+        tokens, positions, output_rows, tiles, *table_starts, tables = lists
+        return cls(tokens, positions, output_rows, tiles, table_starts, tables)
+
+
+class TableLimits(NamedTuple):
+    """What one cache group asks of a block table."""
+
+    blocks: int
+    windows: set[int]
+    """Of the group's layers. A group without layers reads no table."""
+
+    def check(self, table: list[int], start: int, end: int) -> None:
+        if not self.windows:
+            return
+        if end > len(table) * BLOCK_SIZE:
+            raise ValueError("a span has too few blocks")
+        visible = table[min(first_visible_block(start, window) for window in self.windows) :]
+        if min(visible) < 0 or max(visible) >= self.blocks:
+            raise ValueError("a block index is outside the cache")
 
 
 def is_decoding(spans: Sequence[Span]) -> bool:
     return len(spans) <= _LARGEST_GRAPH and all(len(span.tokens) == span.outputs == 1 for span in spans)
 
 
-def arrange(spans: Sequence[Span], tile_tokens: int, pool: int) -> tuple[BatchShape, BatchLists]:
+def arrange(
+    spans: Sequence[Span], tile_tokens: int, limits: Sequence[TableLimits]
+) -> tuple[BatchShape, BatchLists]:
     """Decode steps are padded to a few shapes, each of which gets a CUDA graph."""
-    lists = BatchLists([], [], [], [], [], [])
-    for tokens, position, outputs, blocks in spans:
+    lists = BatchLists([], [], [], [], [[] for _ in limits], [])
+    for tokens, position, outputs, tables in spans:
         first, count = len(lists.tokens), len(tokens)
-        if (
-            not 0 <= position < position + count <= len(blocks) * BLOCK_SIZE
-            or min(blocks) < 0
-            or max(blocks) >= pool
-        ):
-            raise ValueError("a span's positions or blocks are outside the cache")
+        if position < 0 or count == 0:
+            raise ValueError("a span needs tokens, at positions that the model has")
+        if len(tables) != len(limits):
+            raise ValueError("a span needs one block table for each cache group")
         lists.tokens.extend(tokens)
         lists.positions.extend(range(position, position + count))
-        lists.table_starts.extend([len(lists.tables)] * count)
         lists.output_rows.extend(range(first + count - outputs, first + count))
         for token in range(0, count, tile_tokens):
             lists.tiles.extend((first + token, min(tile_tokens, count - token)))
-        lists.tables.extend(blocks)
+        for table, limit, starts in zip(tables, limits, lists.table_starts, strict=True):
+            limit.check(table, position, position + count)
+            starts.extend([len(lists.tables)] * count)
+            lists.tables.extend(table)
     splits = max(lists.positions) // SPLIT.value + 1
     if is_decoding(spans):
         splits, spare = _power_of_two(splits), _power_of_two(len(spans)) - len(spans)
-        for words, filler in zip(lists, ([0], [-1], [0], [0], [0, 0], []), strict=True):
-            words.extend(filler * spare)
+        lists.positions.extend([-1] * spare)
+        lists.tiles.extend([0, 0] * spare)
+        for words in (lists.tokens, lists.output_rows, *lists.table_starts):
+            words.extend([0] * spare)
     return BatchShape(len(lists.tokens), len(lists.output_rows), len(lists.tiles) // 2, splits), lists
 
 

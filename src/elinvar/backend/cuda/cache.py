@@ -24,5 +24,6 @@ class Cache:
     def __init__(self, shape: CacheShape, blocks: int, device: Any) -> None:
         self.shape = shape
         self.memory = torch.empty((blocks, block_bytes(shape)), dtype=torch.uint8, device=device)
-        self.items = self.memory.view(torch.float16 if shape.dtype == "f16" else torch.int8)
-        self.scales = None if shape.dtype == "f16" else self.memory.view(torch.float32)
+        flat = self.memory.flatten()
+        self.items = flat.view(torch.float16 if shape.dtype == "f16" else torch.int8)
+        self.scales = None if shape.dtype == "f16" else flat.view(torch.float32)

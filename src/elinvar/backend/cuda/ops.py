@@ -53,11 +53,13 @@ class Constants:
 
 
 class CudaOps:
-    def __init__(self, shape: BatchShape, lists: BatchLists, cache: Cache, constants: Constants) -> None:
+    def __init__(
+        self, shape: BatchShape, lists: BatchLists, caches: Sequence[Cache], constants: Constants
+    ) -> None:
         self.faults = torch.zeros(shape.rows, dtype=torch.int32, device=constants.device)
         self._shape = shape
         self._lists = lists
-        self._cache = cache
+        self._caches = caches
         self._constants = constants
 
     def embed(self, table: PackedMatrix, scale: float = 1.0, positions: PackedMatrix | None = None) -> Rows:
@@ -81,10 +83,22 @@ class CudaOps:
         )
 
     def norm(
-        self, x: Rows, gain: Floats, epsilon: float, bias: Floats | None = None, residual: Rows | None = None
+        self,
+        x: Rows,
+        weight: Floats,
+        epsilon: float,
+        bias: Floats | None = None,
+        residual: Rows | None = None,
     ) -> Rows:
         out = self._new(len(_data(x)), x.width)
-        arguments = _data(x), self._constants(gain), self._constants(bias), _data(residual), out.data, epsilon
+        arguments = (
+            _data(x),
+            self._constants(weight),
+            self._constants(bias),
+            _data(residual),
+            out.data,
+            epsilon,
+        )
         launching.launch(
             rows.norm,
             (len(out.data),),
@@ -125,11 +139,11 @@ class CudaOps:
         )
         return out
 
-    def route(self, logits: Rows, chosen: int, normalized: bool) -> Rows:
-        out, stride = self._new(len(_data(logits)), 2 * chosen), padded(logits.width)
+    def route(self, logits: Rows, top_k: int, normalized: bool) -> Rows:
+        out, stride = self._new(len(_data(logits)), 2 * top_k), padded(logits.width)
         sizes = {
             "EXPERTS": logits.width,
-            "CHOSEN": chosen,
+            "CHOSEN": top_k,
             "LOGIT_STRIDE": stride,
             "ROUTE_STRIDE": out.stride,
             "TILE": next_power_of_2(stride),
@@ -167,8 +181,8 @@ class CudaOps:
 
     def attention(self, qkv: Rows, angles: Rows | None, layer: Attention) -> Rows:
         cache, shape, lists, (count, _, tiles, splits) = (
-            self._cache,
-            self._cache.shape,
+            self._caches[layer.group],
+            self._caches[layer.group].shape,
             self._lists,
             self._shape,
         )
@@ -176,13 +190,13 @@ class CudaOps:
         out, head_tiles = self._new(count, heads * shape.head_dim), cdiv(heads, attention.HEADS_IN_TILE.value)
         queries = out.data.new_empty((count, heads, dims), dtype=torch.float16)
         parts, statistics = (out.data.new_empty((count, heads, splits, size)) for size in (dims, 2))
-        pages = lists.positions, lists.table_starts, lists.tables, cache.items, cache.scales
+        pages = lists.positions, lists.table_starts[layer.group], lists.tables, cache.items, cache.scales
         first_page, rotated, group = (
             layer.layer * shape.kv_heads,
             angles.width if angles else 0,
             heads // shape.kv_heads,
         )
-        gains = self._constants(layer.query_gain), self._constants(layer.key_gain)
+        gains = self._constants(layer.query_weight), self._constants(layer.key_weight)
         launching.launch(
             attention.store_heads,
             (count, head_tiles),

@@ -10,7 +10,7 @@ class Survey:
     """Stands in for `Ops`."""
 
     def __init__(self) -> None:
-        self.heads = 1
+        self.layers: list[Attention] = []
         self.vocabulary = self.context = 1 << 24
         self.uses_collective = False
 
@@ -20,7 +20,7 @@ class Survey:
         return self._nothing()
 
     def attention(self, qkv: Rows, angles: Rows | None, layer: Attention) -> Rows:
-        self.heads = layer.heads
+        self.layers.append(layer)
         return qkv
 
     def __getattr__(self, operation: str) -> Any:

@@ -32,7 +32,7 @@ class ScheduledChunk:
     def span(self) -> Span:
         sequence, end = self.sequence, self.start + self.count
         outputs = max(0, end - max(self.start, sequence.first_output)) + len(self.draft)
-        return Span(sequence.tokens[self.start : end] + self.draft, self.start, outputs, sequence.blocks)
+        return Span(sequence.tokens[self.start : end] + self.draft, self.start, outputs, [sequence.blocks])
 
 
 class Scheduler:

@@ -93,8 +93,8 @@ def _store(
 def store_heads(
     qkv: tl.tensor,
     angles: tl.tensor,
-    query_gain: tl.tensor,
-    key_gain: tl.tensor,
+    query_weight: tl.tensor,
+    key_weight: tl.tensor,
     positions: tl.tensor,
     table_starts: tl.tensor,
     tables: tl.tensor,
@@ -123,7 +123,7 @@ def store_heads(
     first = qkv + row * qkv_stride + own * HEAD_DIM
     if angles is not None:
         angles += row * ANGLE_STRIDE
-    turned = _turned(first, own < heads, query_gain, angles, epsilon, HEAD_DIM, ROTATED, DIMS)
+    turned = _turned(first, own < heads, query_weight, angles, epsilon, HEAD_DIM, ROTATED, DIMS)
     tl.store(
         queries + (row * heads + own[:, None]) * DIMS + dims, turned.to(tl.float16), own[:, None] < heads
     )
@@ -131,7 +131,7 @@ def store_heads(
         return
 
     exists = own < kv_heads
-    keys = _turned(first + heads * HEAD_DIM, exists, key_gain, angles, epsilon, HEAD_DIM, ROTATED, DIMS)
+    keys = _turned(first + heads * HEAD_DIM, exists, key_weight, angles, epsilon, HEAD_DIM, ROTATED, DIMS)
     values = tl.load(
         first[:, None] + (heads + kv_heads) * HEAD_DIM + dims, exists[:, None] & (dims < HEAD_DIM), 0.0
     )
