@@ -12,13 +12,11 @@ from statistics import median
 
 from benchmarks.machine import THREADS, Limits, measure_limits, processor
 from benchmarks.peers import llama_cpp, openvino
-from benchmarks.servers import elinvar_command, prompts_for, serving
+from benchmarks.servers import WARM_UP, counted_tokens, elinvar_command, prompts_for, serving
 from elinvar.checkpoint.locate import locate
 from elinvar.model.loading.loader import read_config
 from elinvar.request.options import DEFAULT_MODEL
-from elinvar.tools.bench.workloads import STANDARD, Load
-
-WARM_UP = Load(32, 8, concurrency=16, requests=16)
+from elinvar.tools.bench.workloads import STANDARD
 
 
 @dataclass(frozen=True)
@@ -51,7 +49,7 @@ def compare(model: str, quantization: str, rounds: int, limits: list[Limits]) ->
         for _ in range(rounds):
             limits.append(measure_limits())
             for workload, load in STANDARD.items():
-                tokens = load.input_tokens if workload == "prefill" else load.requests * load.output_tokens
+                tokens = counted_tokens(workload)
                 rates[workload]["limit"].append(tokens / limits[-1].seconds(config, quantization, load))
                 for name, run in engines.items():
                     rates[workload][name].append(tokens / run(prompts, load))

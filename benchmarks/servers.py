@@ -15,8 +15,11 @@ from benchmarks.machine import THREADS, work_path
 from elinvar.checkpoint.locate import locate
 from elinvar.text.tokenizer import Tokenizer
 from elinvar.tools.bench.prompts import Prompts, sample_text
-from elinvar.tools.bench.workloads import Load, Result, measure, measure_stall
+from elinvar.tools.bench.workloads import STANDARD, Load, Result, measure, measure_stall
 from elinvar.tools.client import connect
+
+ELINVAR = [sys.executable, "-m", "elinvar"]
+WARM_UP = Load(32, 8, concurrency=16, requests=16)
 
 
 @dataclass(frozen=True)
@@ -44,19 +47,14 @@ def prompts_for(model: str) -> Prompts:
     return Prompts(Tokenizer(locate(model)).encode(sample_text()), seed=0)
 
 
-def elinvar_command(model: str, quantization: str, *flags: str) -> list[str]:
-    return [
-        sys.executable,
-        "-m",
-        "elinvar",
-        "serve",
-        model,
-        "--quantization",
-        quantization,
-        "--threads",
-        str(THREADS),
-        *flags,
-    ]
+def counted_tokens(workload: str) -> int:
+    """The tokens that a standard workload's rate counts."""
+    load = STANDARD[workload]
+    return load.input_tokens if workload == "prefill" else load.requests * load.output_tokens
+
+
+def elinvar_command(model: str, quantization: str, *flags: str, program: list[str] = ELINVAR) -> list[str]:
+    return [*program, "serve", model, "--quantization", quantization, "--threads", str(THREADS), *flags]
 
 
 @contextmanager
