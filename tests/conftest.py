@@ -17,6 +17,7 @@ pytest.register_assert_rewrite("tests.support")
 from elinvar import LLM  # noqa: E402
 from elinvar.checkpoint.locate import locate  # noqa: E402
 from tests.support import tiny  # noqa: E402
+from tests.support.processes import children_end_with_the_run  # noqa: E402, F401
 from tests.support.server import SMALL_MODEL, serving  # noqa: E402
 
 

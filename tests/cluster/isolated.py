@@ -15,7 +15,8 @@ from elinvar import LLM, AsyncLLM, SamplingParams, SetupError
 from tests.engine.test_invariance import CONTEXT, alone, random_workload
 from tests.support import tiny
 from tests.support.crashes import BODIES, streams
-from tests.support.ray_cluster import two_nodes
+from tests.support.processes import has_ended
+from tests.support.ray_cluster import PATIENCE, two_nodes
 from tests.support.server import run, serving, wait_until
 from tests.support.triton import decode
 
@@ -56,10 +57,10 @@ def test_a_private_ray_listens_on_loopback_gives_the_same_bits_and_leaves_nothin
         (gcs,) = [process for process in family if process.name() == "gcs_server"]
         with open(gcs.environ()["HOME"] + "/ray_bootstrap_config.yaml") as guard:
             assert guard.read() == "{}\n"
-    wait_until(lambda: all(not p.is_running() or p.status() == psutil.STATUS_ZOMBIE for p in family))
+    wait_until(lambda: all(map(has_ended, family)), PATIENCE)
 
 
-def test_f1_sharded_over_two_nodes_every_slot_gives_the_interactive_answer(small_model, cluster):
+def test_sharded_over_two_nodes_every_slot_gives_the_interactive_answer(small_model, cluster):
     recipe = ["--quantization", "int8", "--kv-cache-dtype", "int8", "--max-num-seqs", 32]
     prompts = [f"The number {number} is" for number in range(40)]
     with serving(
@@ -105,9 +106,7 @@ def test_uneven_layouts_give_the_bits_of_one_process(tmp_path, cluster, recipe, 
 def test_streams_outlive_a_killed_and_a_frozen_process(tiny_model, tiny_server, cluster, layout, victim):
     bodies = [body | {"max_tokens": 2000 if victim == "Replica" else 150} for body in BODIES]
     expected = streams(tiny_server, bodies=bodies)
-    with serving(
-        tiny_model, layout, 2, "--threads", 1, "--worker-timeout", 4, "--ray-address", cluster.address
-    ) as server:
+    with serving(tiny_model, layout, 2, "--threads", 1, "--ray-address", cluster.address) as server:
         ready = server.metrics()["elinvar_ready_replicas"]
         for count, blow in enumerate([signal.SIGKILL, signal.SIGSTOP], 1):
             target = max(
@@ -118,10 +117,10 @@ def test_streams_outlive_a_killed_and_a_frozen_process(tiny_model, tiny_server, 
                 streams(server, lambda target=target, blow=blow: target.send_signal(blow), bodies) == expected
             )
             assert server.metrics()["elinvar_worker_restarts_total"] == count
-            wait_until(lambda: server.metrics()["elinvar_ready_replicas"] == ready and server.is_idle())
             wait_until(
-                lambda target=target: not target.is_running() or target.status() == psutil.STATUS_ZOMBIE
+                lambda: server.metrics()["elinvar_ready_replicas"] == ready and server.is_idle(), PATIENCE
             )
+            wait_until(lambda target=target: has_ended(target), PATIENCE)
 
 
 def test_batch_uses_replicas(tiny_model, cluster, tmp_path):
@@ -136,7 +135,7 @@ def test_batch_uses_replicas(tiny_model, cluster, tmp_path):
     assert (tmp_path / "one").read_bytes() == (tmp_path / "two").read_bytes()
 
 
-def test_the_sync_front_runs_shards_too(tiny_model, tiny_llm, cluster):
+def test_the_sync_api_runs_shards_too(tiny_model, tiny_llm, cluster):
     llm = LLM(tiny_model, pipeline_parallel_size=2, threads=1, ray_address=cluster.address)
     params = SamplingParams(seed=0, max_tokens=9, prompt_logprobs=1)
     assert llm.generate([5] * 200, params) == tiny_llm.generate([5] * 200, params)

@@ -14,25 +14,17 @@ import pytest
 from elinvar.backend.base import Span
 from elinvar.cluster.micro_batches import micro_batches
 from elinvar.frontend.router import Router
+from tests.support.processes import isolated
 from tests.support.server import run
 
-ISOLATED = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 
-
-@pytest.mark.timeout(1200)
+@pytest.mark.slow
+# Each inner test has its own limit. This one only catches a pytest that hangs between them.
+@pytest.mark.timeout(2 * 3600)
 def test_on_ray(small_model):
-    if sys.platform != "linux" or subprocess.run([*ISOLATED, "true"]).returncode:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs `unshare -rn` and `ip`")
-    inner = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-q",
-        "-p",
-        "no:cacheprovider",
-        Path(__file__).with_name("isolated.py"),
-    ]
-    assert subprocess.run([*ISOLATED, *inner], env=os.environ | {"HF_HUB_OFFLINE": "1"}).returncode == 0
+    tests = Path(__file__).with_name("isolated.py")
+    command = isolated(sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--timeout=900", tests)
+    assert subprocess.run(command, env=os.environ | {"HF_HUB_OFFLINE": "1"}).returncode == 0
 
 
 @pytest.mark.parametrize(

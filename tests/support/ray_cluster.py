@@ -1,4 +1,4 @@
-"""A Ray cluster of two nodes on loopback. Start it only inside a network namespace of its own."""
+"""A Ray cluster of two nodes on loopback. Start it only through `processes.isolated`."""
 
 import os
 import secrets
@@ -19,6 +19,8 @@ from tests.support.server import wait_until
 HEAD, SECOND = "127.0.0.2", "127.0.0.3"
 ADDRESS = f"{HEAD}:6390"
 MANY_NODES = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
+# Seconds. On a busy machine, Ray takes minutes to start a node or an actor.
+PATIENCE = 400
 
 
 @contextmanager
@@ -70,7 +72,7 @@ def two_nodes(cpus):
                     )
                 wait_until(
                     lambda log=log: "Ray runtime started" in log.read_text() or nodes[-1].poll() is not None,
-                    120,
+                    PATIENCE,
                 )
                 assert nodes[-1].poll() is None, log.read_text()
             yield SimpleNamespace(address=ADDRESS, nodes=nodes)
