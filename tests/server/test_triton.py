@@ -10,7 +10,7 @@ from tritonclient.grpc import service_pb2, service_pb2_grpc
 from tritonclient.utils import InferenceServerException
 
 from elinvar import RequestError, SamplingParams
-from elinvar.server.protocols.triton import tensors as codec
+from elinvar.server.protocols.triton import codec
 from tests.support import tiny
 from tests.support.server import wait_until
 from tests.support.triton import infer, streaming, tensors
