@@ -1,26 +1,33 @@
-"""The staged front, for asyncio programs."""
+"""The Python API for asyncio programs. The engine runs in a worker process."""
 
 import asyncio
 import os
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
-from typing import Any, Self
+from dataclasses import replace
+from typing import Any, Self, TypeVar
+
+import numpy as np
 
 from elinvar.errors import UnavailableError
+from elinvar.frontend.assistant_message import parse_outputs
+from elinvar.frontend.chat_request import Conversation
 from elinvar.frontend.client import EngineClient
-from elinvar.frontend.inputs import Conversation, InputProcessor, Params, Prompt
-from elinvar.frontend.subscription import Subscription
+from elinvar.frontend.inputs import InputProcessor, Params, Prompt
 from elinvar.request.events import Event
 from elinvar.request.options import DEFAULT_MODEL, EngineOptions
 from elinvar.request.outputs import RequestOutput
 from elinvar.request.request import Request
 from elinvar.sampling.params import SamplingParams
+from elinvar.text.chat.tools import read_tools
+
+_T = TypeVar("_T")
 
 
 class AsyncLLM:
     """`LLM`'s methods as coroutines, with the engine in a worker process.
 
     Use it as `async with AsyncLLM(...) as llm`, or call `start` and `close`. Concurrent calls are
-    batched together, and cancelling a call frees its place.
+    batched together, and cancelling a call frees its slot.
     """
 
     def __init__(self, model: str | os.PathLike[str] = DEFAULT_MODEL, **options: Any) -> None:
@@ -52,6 +59,7 @@ class AsyncLLM:
 
     @property
     def fingerprint(self) -> str:
+        """Names the weights and the arithmetic. Equal fingerprints give equal answers."""
         if not hasattr(self._engine, "input_processor"):
             raise UnavailableError("the fingerprint is known once the engine has started")
         return self._engine.input_processor.info.fingerprint
@@ -59,28 +67,36 @@ class AsyncLLM:
     async def generate(
         self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None
     ) -> list[RequestOutput]:
-        subscription = await self._submit(
-            False, lambda input_processor: input_processor.completions(prompts, sampling_params)
-        )
-        return await subscription.collect()
+        """Continues one prompt or many, as `LLM.generate` does."""
+        inputs = _snapshot((prompts, sampling_params))
+        requests = await self._process(lambda processor: processor.completions(*inputs))
+        return await self._engine.submit(requests, streamed=False).collect()
 
     async def chat(
         self,
         messages: Conversation | Sequence[Conversation],
         sampling_params: Params = None,
         *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        parallel_tool_calls: bool | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
-        subscription = await self._submit(
-            False,
-            lambda input_processor: input_processor.chats(messages, sampling_params, chat_template_kwargs),
+        """Answers one conversation or many, as `LLM.chat` does."""
+        tool_use = read_tools(tools, tool_choice, parallel_tool_calls)
+        inputs = _snapshot(
+            (messages, sampling_params, chat_template_kwargs, None if tools is None else tool_use)
         )
-        return await subscription.collect()
+        chats = await self._process(lambda processor: processor.chats(*inputs))
+        outputs = await self._engine.submit([chat.request for chat in chats], streamed=False).collect()
+        return outputs if tools is None else await asyncio.to_thread(parse_outputs, chats, outputs)
 
     def stream(
         self, prompt: Prompt, sampling_params: SamplingParams | None = None
     ) -> AsyncGenerator[Event, None]:
-        return self._stream(lambda input_processor: input_processor.completions([prompt], sampling_params))
+        """The events of one completion. Closing the generator cancels it."""
+        inputs = _snapshot(([prompt], sampling_params))
+        return self._stream(lambda processor: processor.completions(*inputs))
 
     def stream_chat(
         self,
@@ -89,22 +105,35 @@ class AsyncLLM:
         *,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> AsyncGenerator[Event, None]:
-        return self._stream(
-            lambda input_processor: input_processor.chats(
-                [list(messages)], sampling_params, chat_template_kwargs
-            )
-        )
+        """The events of one chat answer. Closing the generator cancels it."""
+        inputs = _snapshot(([list(messages)], sampling_params, chat_template_kwargs))
+        return self._stream(lambda processor: [chat.request for chat in processor.chats(*inputs)])
 
     async def _stream(
-        self, resolve: Callable[[InputProcessor], list[Request]]
+        self, make_requests: Callable[[InputProcessor], list[Request]]
     ) -> AsyncGenerator[Event, None]:
-        with await self._submit(True, resolve) as subscription:
+        requests = await self._process(make_requests)
+        with self._engine.submit(requests, streamed=True) as subscription:
             async for events in subscription:
                 for _, event in events:
                     yield event
 
-    async def _submit(
-        self, streamed: bool, resolve: Callable[[InputProcessor], list[Request]]
-    ) -> Subscription:
+    async def _process(self, call: Callable[[InputProcessor], _T]) -> _T:
+        """Calls the input processor in a thread, once the engine has started."""
         await self.start()
-        return self._engine.submit(await asyncio.to_thread(resolve, self._engine.input_processor), streamed)
+        return await asyncio.to_thread(call, self._engine.input_processor)
+
+
+def _snapshot(value: Any) -> Any:
+    """A copy of a call's arguments, which the caller may change before a thread gets to read them."""
+    if isinstance(value, list) and value and isinstance(value[0], int):
+        return value.copy()  # Token ids, which may be many.
+    if type(value) in (list, tuple):
+        return type(value)(map(_snapshot, value))
+    if type(value) is dict:
+        return {key: _snapshot(each) for key, each in value.items()}
+    if isinstance(value, np.ndarray):
+        return value.copy()
+    if isinstance(value, SamplingParams):
+        return replace(value)
+    return value

@@ -1,4 +1,4 @@
-"""The sync front: the engine runs in the caller's own process and thread."""
+"""The synchronous Python API. The engine runs in the caller's own process and thread."""
 
 import itertools
 import os
@@ -10,7 +10,9 @@ from typing import Any
 
 from elinvar.checkpoint.locate import locate
 from elinvar.errors import SetupError
-from elinvar.frontend.inputs import Conversation, InputProcessor, Params, Prompt
+from elinvar.frontend.assistant_message import parse_outputs
+from elinvar.frontend.chat_request import Conversation
+from elinvar.frontend.inputs import InputProcessor, Params, Prompt
 from elinvar.frontend.placement import placement
 from elinvar.frontend.progress import progress_bar
 from elinvar.request.events import Event
@@ -18,6 +20,7 @@ from elinvar.request.options import DEFAULT_MODEL, EngineOptions
 from elinvar.request.outputs import RequestOutput, add_event, empty_output
 from elinvar.request.request import Request
 from elinvar.sampling.params import SamplingParams
+from elinvar.text.chat.tools import read_tools
 
 
 class LLM:
@@ -38,7 +41,9 @@ class LLM:
         )
         self._ids = itertools.count()
         self._inboxes: dict[int, deque[tuple[int, Event]]] = {}
+        """By request id: where the events of the call that made it go."""
         self._abandoned: deque[int] = deque()
+        """The ids of calls that have ended, for the next step to cancel."""
         self._lock = threading.Lock()
 
     @property
@@ -61,13 +66,23 @@ class LLM:
         messages: Conversation | Sequence[Conversation],
         sampling_params: Params = None,
         *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        parallel_tool_calls: bool | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         progress: bool = True,
     ) -> list[RequestOutput]:
-        """Answers one conversation or many."""
-        return self._collect(
-            self._input_processor.chats(messages, sampling_params, chat_template_kwargs), progress
+        """Answers one conversation or many.
+
+        The tool arguments are those of Chat Completions. With `tools`, even an empty list, each
+        sample's `message`, `tool_calls` and `reasoning_content` are what that route gives.
+        """
+        tool_use = read_tools(tools, tool_choice, parallel_tool_calls)
+        chats = self._input_processor.chats(
+            messages, sampling_params, chat_template_kwargs, None if tools is None else tool_use
         )
+        outputs = self._collect([chat.request for chat in chats], progress)
+        return outputs if tools is None else parse_outputs(chats, outputs)
 
     def stream(
         self, prompt: Prompt, sampling_params: SamplingParams | None = None
@@ -83,9 +98,8 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> Generator[Event, None, None]:
         """The events of one chat answer. Closing the generator cancels it."""
-        return self._stream(
-            self._input_processor.chats([list(messages)], sampling_params, chat_template_kwargs)
-        )
+        (chat,) = self._input_processor.chats([list(messages)], sampling_params, chat_template_kwargs)
+        return self._stream([chat.request])
 
     def _stream(self, requests: list[Request]) -> Generator[Event, None, None]:
         with closing(self._run(requests)) as events:
@@ -94,7 +108,8 @@ class LLM:
 
     def _collect(self, requests: list[Request], progress: bool) -> list[RequestOutput]:
         outputs = [empty_output(request) for request in requests]
-        finished, total = 0, sum(request.params.n for request in requests)
+        total = sum(request.params.n for request in requests)
+        finished = 0
         with progress_bar("Generating", progress) as on_progress, closing(self._run(requests)) as events:
             for position, event in events:
                 add_event(outputs[position], event)
@@ -104,10 +119,13 @@ class LLM:
         return outputs
 
     def _run(self, requests: list[Request]) -> Generator[tuple[int, Event], None, None]:
-        """Yields each event with its request's position. Whichever caller needs an event runs the
-        next step for everyone."""
+        """Yields each event with its request's position.
+
+        Whichever caller needs an event runs the next step for everyone.
+        """
         pending = deque(enumerate(requests))
         inbox: deque[tuple[int, Event]] = deque()
+        submission = id(inbox)
         positions: dict[int, int] = {}
         unfinished = 0
         try:
@@ -116,15 +134,17 @@ class LLM:
                     # A short queue keeps scheduling cheap, however many prompts there are.
                     while pending and unfinished < 2 * self._options.max_num_seqs:
                         position, request = pending.popleft()
-                        positions[request_id := next(self._ids)] = position
+                        request_id = next(self._ids)
+                        positions[request_id] = position
                         self._inboxes[request_id] = inbox
-                        self._engine.add(request_id, request, id(inbox))
+                        self._engine.add(request_id, request, submission)
                         unfinished += request.params.n
                     if not inbox:
                         self._step()
                 while inbox:
                     request_id, event = inbox.popleft()
-                    unfinished -= event.finish_reason is not None
+                    if event.finish_reason:
+                        unfinished -= 1
                     yield positions[request_id], event
         finally:
             # The garbage collector may run this in the middle of a step, so it cannot take the lock.

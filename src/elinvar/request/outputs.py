@@ -1,6 +1,7 @@
 """Whole answers, gathered from their events."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from elinvar.request.events import Event, FinishReason, Logprob
 from elinvar.request.request import Request
@@ -19,6 +20,36 @@ class CompletionOutput:
     finish_reason: FinishReason | None = None
     stop_reason: int | str | None = None
 
+    @property
+    def message(self) -> dict[str, Any]:
+        """The sample as an assistant's message, to append to the conversation.
+
+        If the chat was given `tools`, it is the message of Chat Completions, with thinking and calls
+        apart from the content. Otherwise its content is the whole text.
+        """
+        return {"role": "assistant", "content": self.text}
+
+    @property
+    def tool_calls(self) -> list[dict[str, Any]]:
+        """The message's calls, each with an "id" and a "function" that has "name" and "arguments"."""
+        return list(self.message.get("tool_calls", ()))
+
+    @property
+    def reasoning_content(self) -> str | None:
+        """The message's thinking."""
+        return self.message.get("reasoning_content")
+
+
+@dataclass(kw_only=True)
+class ParsedOutput(CompletionOutput):
+    """A sample of a chat that was given `tools`. Its `text` is still all that the model wrote."""
+
+    parsed_message: dict[str, Any]
+
+    @property
+    def message(self) -> dict[str, Any]:
+        return self.parsed_message
+
 
 @dataclass(kw_only=True)
 class RequestOutput:
@@ -32,6 +63,7 @@ class RequestOutput:
 
 
 def empty_output(request: Request) -> RequestOutput:
+    """A request's output before any event."""
     scored = request.params.logprobs is not None
     samples = [
         CompletionOutput(index=index, seed=derived_seed(request.seed, index), logprobs=[] if scored else None)
@@ -61,13 +93,15 @@ def as_part(event: Event) -> CompletionOutput:
 
 
 def add_event(output: RequestOutput, event: Event) -> None:
+    """Extends the event's sample, in place."""
     sample = output.outputs[event.index]
     if event.index == 0 and not sample.token_ids:
         output.num_cached_tokens = event.cached_tokens
     if event.prompt_logprobs is not None:
         output.prompt_logprobs = event.prompt_logprobs
     sample.text += event.text
-    sample.finish_reason, sample.stop_reason = event.finish_reason, event.stop_reason
+    sample.finish_reason = event.finish_reason
+    sample.stop_reason = event.stop_reason
     if event.token_id is not None:
         sample.token_ids.append(event.token_id)
     if sample.logprobs is not None and event.logprob is not None:

@@ -8,9 +8,9 @@ from typing import Literal, Protocol
 from starlette.requests import Request
 from starlette.responses import Response
 
+from elinvar.frontend.chat_request import ChatRequest
 from elinvar.frontend.subscription import Subscription
 from elinvar.request.outputs import RequestOutput
-from elinvar.server.chat import Turn
 from elinvar.server.errors import ApiError, raise_if_failed
 from elinvar.server.http import EventStream, Json, collect, json_response
 from elinvar.server.service import Service
@@ -49,9 +49,9 @@ class BlockWriter(Protocol):
 
 
 async def send_blocks(
-    service: Service, http: Request, turn: Turn, writer: BlockWriter, protocol: str, streamed: bool
+    service: Service, http: Request, chat: ChatRequest, writer: BlockWriter, protocol: str, streamed: bool
 ) -> Response:
-    subscription, reply = service.submit([turn.request], protocol, writer.id, streamed), _Reply(turn, writer)
+    subscription, reply = service.submit([chat.request], protocol, writer.id, streamed), _Reply(chat, writer)
     if streamed:
         return EventStream(service, subscription, reply.stream(subscription))
     (output,) = await collect(http, subscription)
@@ -61,11 +61,11 @@ async def send_blocks(
 
 
 class _Reply:
-    def __init__(self, turn: Turn, writer: BlockWriter) -> None:
+    def __init__(self, chat: ChatRequest, writer: BlockWriter) -> None:
         self.blocks: list[Block] = []
-        self._turn = turn
+        self._chat = chat
         self._writer = writer
-        self._parser = ReplyParser(turn.form)
+        self._parser = ReplyParser(chat.reply_spec)
 
     async def stream(self, subscription: Subscription) -> AsyncGenerator[bytes, None]:
         yield self._writer.begin()
@@ -89,7 +89,7 @@ class _Reply:
                 block = Block(len(blocks), piece.kind)
                 if piece.kind == "call":
                     calls = sum(earlier.kind == "call" for earlier in blocks)
-                    block.name, block.call_id = piece.text, self._turn.call_id(self._turn.request.seed, calls)
+                    block.name, block.call_id = piece.text, self._chat.call_id(self._chat.request.seed, calls)
                 blocks.append(block)
                 yield writer.open(block)
             if piece.kind != "call":

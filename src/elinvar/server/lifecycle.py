@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import gc
-import importlib
 import os
 import signal
 from collections.abc import Callable
@@ -21,13 +20,13 @@ from elinvar.server.service import Service
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 OnReady: TypeAlias = Callable[[Service, str, str | None], None]
-"""Is given the service, its URL, and its gRPC address."""
+"""A callback that takes the service, its URL and its gRPC address."""
 
 
 def serve(
     model: str, options: ServerOptions, engine: EngineOptions, limits: Limits, on_ready: OnReady
 ) -> None:
-    """Returns after SIGINT or SIGTERM, once open requests have ended."""
+    """Serves the model. It returns after SIGINT or SIGTERM, once open requests have ended."""
     # gRPC would otherwise hook the fork that starts a new worker, and log beside our own lines.
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
@@ -39,11 +38,15 @@ def serve(
         signal.signal(number, signal.SIG_IGN)
 
 
+def _import_listening() -> Callable[[Service, Ports], contextlib.AbstractAsyncContextManager[None]]:
+    """Imports every protocol and its libraries. That is slow, so it runs while the worker loads."""
+    from elinvar.server.listeners import listening
+
+    return listening
+
+
 async def _run(service: Service, ports: Ports, on_ready: OnReady) -> None:
-    # The protocols are imported while the worker loads the model.
-    starting = asyncio.gather(
-        service.engine.start(), asyncio.to_thread(importlib.import_module, "elinvar.server.listeners")
-    )
+    starting = asyncio.gather(service.engine.start(), asyncio.to_thread(_import_listening))
     stop = asyncio.Event()
 
     def on_signal() -> None:
@@ -56,9 +59,7 @@ async def _run(service: Service, ports: Ports, on_ready: OnReady) -> None:
     for number in _SIGNALS:
         asyncio.get_running_loop().add_signal_handler(number, on_signal)
     try:
-        await starting
-        from elinvar.server.listeners import listening
-
+        _, listening = await starting
         async with listening(service, ports):
             gc.freeze()
             on_ready(service, ports.url, ports.grpc_address)

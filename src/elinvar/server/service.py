@@ -4,18 +4,19 @@ import hmac
 import re
 import time
 from collections.abc import Iterable
+from functools import cached_property
 from typing import Any
 
 from elinvar.errors import RequestError, UnavailableError
 from elinvar.frontend.client import EngineClient
-from elinvar.frontend.inputs import InputProcessor, Prompt
+from elinvar.frontend.inputs import InputProcessor
 from elinvar.frontend.subscription import Subscription
+from elinvar.request.events import EngineInfo
 from elinvar.request.request import Request
-from elinvar.sampling.grammar import Grammar
-from elinvar.sampling.params import SamplingParams
 from elinvar.server.errors import ApiError
 from elinvar.server.monitor import Monitor
 from elinvar.server.options import Limits, ServerOptions
+from elinvar.text.tokenizer import Tokenizer
 
 # TGI's clients send placeholders, and agent frameworks a hosted model's name.
 _DEFAULT_NAMES = re.compile(r"tgi|dummy|(gpt-[3-9]|claude-).*")
@@ -31,9 +32,18 @@ class Service:
         self.started = int(time.time())
         self.draining = False
 
-    @property
+    @cached_property
     def input_processor(self) -> InputProcessor:
-        return self.engine.input_processor
+        """The engine's input processor, under the server's limits."""
+        return self.engine.input_processor.with_limits(self.limits)
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self.engine.input_processor.tokenizer
+
+    @property
+    def info(self) -> EngineInfo:
+        return self.engine.input_processor.info
 
     @property
     def healthy(self) -> bool:
@@ -41,7 +51,7 @@ class Service:
 
     @property
     def max_input_tokens(self) -> int:
-        fitting = self.input_processor.info.max_model_len - 1
+        fitting = self.info.max_model_len - 1
         return min(fitting, self.limits.max_input_tokens or fitting)
 
     @property
@@ -50,7 +60,7 @@ class Service:
         return self.engine.options.max_num_seqs * len(self.engine.replicas) + self.limits.max_queued_requests
 
     def serves(self, model: str | None) -> bool:
-        """A client may leave out the model or its owner, or send the name that it has by default."""
+        """Whether a name means this model. A client may leave out it or its owner, or send a default."""
         return (
             not model
             or self.options.like_tgi
@@ -64,26 +74,9 @@ class Service:
             return
         expected = self.options.api_key.encode()
         for name, value in headers:
-            scheme, _, token = str(value).partition(" ")
-            given = (
-                value
-                if name == "x-api-key"
-                else token
-                if name == "authorization" and scheme.lower() == "bearer"
-                else ""
-            )
-            if hmac.compare_digest(given.encode("latin-1", "replace"), expected):
+            if hmac.compare_digest(_key_in(name, str(value)).encode("latin-1", "replace"), expected):
                 return
         raise ApiError(401, "this server needs its API key, as a bearer token or in x-api-key")
-
-    def params(self, **given: Any) -> SamplingParams:
-        params = self.input_processor.params(**given)
-        self.limits.check("max_n", "n", params.n)
-        self.limits.check("max_n", "beam_width", params.beam_width)
-        for field, texts in (("stop", params.stop), ("bad_words", params.bad_words)):
-            self.limits.check("max_stop_strings", field, len(texts))
-            self.limits.check("max_stop_chars", field, max(map(len, texts), default=0))
-        return params
 
     def check_batch(self, field: str, prompts: int, samples: int) -> None:
         """Refuses what could never be queued, before any work is spent on it."""
@@ -95,24 +88,8 @@ class Service:
                 "(--max-queued-requests)",
             )
 
-    def encode(self, prompt: Prompt, field: str, add_special_tokens: bool = True) -> list[int]:
-        """Slow for a long text, so it belongs in a thread."""
-        if isinstance(prompt, str):
-            self.limits.check("max_prompt_chars", field, len(prompt))
-        return self.input_processor.encode(prompt, field, add_special_tokens)
-
-    def request(
-        self,
-        prompt: list[int],
-        params: SamplingParams,
-        field: str,
-        raw: bool = False,
-        grammar: Grammar | None = None,
-    ) -> Request:
-        self.limits.check("max_input_tokens", field, len(prompt))
-        return self.input_processor.request(prompt, params, field, raw, grammar)
-
     def submit(self, requests: list[Request], protocol: str, request_id: str, streamed: bool) -> Subscription:
+        """Queues the requests together. `protocol` and `request_id` label their metrics and log line."""
         if self.draining:
             raise UnavailableError("the server is shutting down")
         samples = sum(request.params.n for request in requests)
@@ -122,3 +99,11 @@ class Service:
         subscription = self.engine.submit(requests, streamed)
         self.monitor.watch(subscription, protocol, request_id, streamed)
         return subscription
+
+
+def _key_in(header: str, value: str) -> str:
+    """The API key that a header carries, or ""."""
+    if header == "x-api-key":
+        return value
+    scheme, _, token = value.partition(" ")
+    return token if header == "authorization" and scheme.lower() == "bearer" else ""

@@ -80,16 +80,17 @@ class Tokenizer:
         self._bytes: dict[int, bytes] = {}
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        """A text that already starts with the BOS token does not get a second one."""
+        """A text's ids. One that already starts with the BOS token does not get a second."""
         # Unlike `encode`, the batch call releases the GIL.
         ids: list[int] = self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
-        if (
-            add_special_tokens
-            and ids[:2] == [self.bos_id] * 2
-            and self._inner.encode("").ids[:1] == [self.bos_id]
-        ):
+        if add_special_tokens and ids[:2] == [self.added_bos_id] * 2:
             del ids[0]
         return ids
+
+    @cached_property
+    def added_bos_id(self) -> int | None:
+        """The BOS token, if the tokenizer puts it before every text."""
+        return self.bos_id if self._inner.encode("").ids[:1] == [self.bos_id] else None
 
     def encode_with_spans(self, text: str, add_special_tokens: bool) -> list[tuple[int, int, int]]:
         """Each token, with where its characters start and stop."""

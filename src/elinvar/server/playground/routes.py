@@ -13,7 +13,7 @@ from elinvar.server.service import Service
 
 _MEDIA_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
 _HEADERS = {
-    # Trusted types make the browser itself refuse to turn any string into markup.
+    # Trusted types make the browser itself refuse to chat any string into markup.
     "Content-Security-Policy": "default-src 'self'; base-uri 'none'; form-action 'none'; "
     "frame-ancestors 'none'; require-trusted-types-for 'script'",
     "X-Content-Type-Options": "nosniff",

@@ -1,5 +1,8 @@
-"""Reads text that arrives in pieces. Its methods are generators that yield when they need more, so
-a parser is written as if it had the whole text, and cannot depend on how that was cut."""
+"""Reads text that arrives in pieces.
+
+The methods are generators that yield when they need more text. A parser is therefore written as if it
+had the whole text, and cannot depend on how that was cut.
+"""
 
 import re
 from collections.abc import Callable, Generator
@@ -9,6 +12,7 @@ from elinvar.text.stops import partial_match
 
 _T = TypeVar("_T")
 Waiting: TypeAlias = Generator[None, None, _T]
+"""A generator that yields while it waits for text, and returns its result."""
 Sink: TypeAlias = Callable[[str], None]
 
 _ENDS_A_SCALAR = re.compile(r"[\s,\]}]")
@@ -18,10 +22,12 @@ class Reader:
     def __init__(self) -> None:
         self.text = ""
         self.at = 0
+        """The position of the next character. A parser may set it back."""
         self.ended = False
+        """No more text will come."""
 
     def peek(self, ahead: int = 0) -> Waiting[str]:
-        """Empty at the end."""
+        """A coming character, or "" past the end."""
         while self.at + ahead >= len(self.text) and not self.ended:
             yield
         return self.text[self.at + ahead : self.at + ahead + 1]
@@ -43,7 +49,10 @@ class Reader:
         return True
 
     def until(self, marker: str | None, sink: Sink) -> Waiting[bool]:
-        """Gives up the text before the marker, less its last whitespace, or else all the rest."""
+        """Passes over the marker, and returns whether there was one.
+
+        `sink` gets the text before it, without its trailing whitespace, or else all the rest.
+        """
         while True:
             rest = self.text[self.at :]
             found = rest.find(marker) if marker else -1
@@ -59,18 +68,26 @@ class Reader:
             yield
 
     def json_value(self, sink: Sink = lambda text: None) -> Waiting[str]:
-        """Finds where a value ends by its quotes and brackets alone."""
+        """Passes over one value, found by its quotes and brackets alone, and returns its text."""
         yield from self.skip_space()
-        start, depth, quoted, escaped = self.at, 0, False, False
+        start = self.at
+        depth = 0
+        quoted = escaped = False
         while letter := (yield from self.peek()):
             if not (depth or quoted) and _ENDS_A_SCALAR.match(letter):
                 break
             sink(letter)
             self.at += 1
-            if quoted:
-                quoted, escaped = escaped or letter != '"', not escaped and letter == "\\"
-            else:
-                quoted, depth = letter == '"', depth + (letter in "[{") - (letter in "]}")
+            if escaped:
+                escaped = False
+            elif letter == '"':
+                quoted = not quoted
+            elif quoted:
+                escaped = letter == "\\"
+            elif letter in "[{":
+                depth += 1
+            elif letter in "]}":
+                depth -= 1
             if not (depth or quoted) and letter in '"]}':
                 break
         return self.text[start : self.at]

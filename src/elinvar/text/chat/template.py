@@ -14,30 +14,31 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from elinvar.checkpoint.folder import ModelFolder
 from elinvar.errors import RequestError, SetupError
-from elinvar.text.chat.messages import Message, alternating, normalize, with_one_system
-from elinvar.text.chat.reply import THINK, THINK_END
-from elinvar.text.chat.tool_messages import for_template
-from elinvar.text.chat.tools import Tool, native_format
+from elinvar.text.chat.formats import detect_call_format, detect_thinking_format
+from elinvar.text.chat.messages import Message, alternating, normalize, with_one_system, with_parsed_calls
+from elinvar.text.chat.tools import Tool
 
 
 def read_template(folder: ModelFolder, name: str = "default") -> str | None:
-    """A model may have a second template, named tool_use."""
+    """The source of a model's template. It may have a second one, named tool_use."""
     file = "chat_template.jinja" if name == "default" else f"additional_chat_templates/{name}.jinja"
     if (source := folder.read_text(file)) is not None:
         return source.replace("\r\n", "\n")
-    stored = folder.tokenizer_config.get("chat_template") or folder.read_json("chat_template.json").get(
-        "chat_template"
-    )
+    stored = folder.tokenizer_config.get("chat_template")
+    if not stored:
+        stored = folder.read_json("chat_template.json").get("chat_template")
     if isinstance(stored, list):
-        stored = {
-            str(entry.get("name")): entry.get("template") for entry in stored if isinstance(entry, dict)
-        }
-    stored = (stored if isinstance(stored, dict) else {"default": stored}).get(name)
-    return stored if isinstance(stored, str) else None
+        by_name = {str(each.get("name")): each.get("template") for each in stored if isinstance(each, dict)}
+    elif isinstance(stored, dict):
+        by_name = stored
+    else:
+        by_name = {"default": stored}
+    source = by_name.get(name)
+    return source if isinstance(source, str) else None
 
 
 def read_given_template(given: str) -> str:
-    """A template's own text, or the path of a file that holds it."""
+    """The source for --chat-template, which is a template or the path of a file that holds one."""
     if "{{" in given or "{%" in given:
         return given
     path = Path(given).expanduser().absolute()
@@ -53,10 +54,12 @@ def read_given_template(given: str) -> str:
 
 
 class ChatTemplate:
+    """A compiled template, with the formats of calls and thinking that its source shows."""
+
     def __init__(self, source: str, special_tokens: Mapping[str, str], date: datetime | None = None) -> None:
         """`date` is what the template is told that it is; by default the present."""
-        self.call_format = native_format(source)
-        self.thinks = THINK_END in source or THINK in source
+        self.call_format = detect_call_format(source)
+        self.thinking_format = detect_thinking_format(source)
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
         )
@@ -80,23 +83,27 @@ class ChatTemplate:
         variables: Mapping[str, Any] | None = None,
         tools: Sequence[Tool] = (),
     ) -> str:
-        """Messages that the template refuses as they are get two more tries, in simpler forms."""
-        normalized = for_template(normalize(messages), self.call_format, tools)
-        given = {
-            "tools": [tool.described() for tool in tools] if tools and self.call_format else None,
+        """The prompt's text. Messages that the template refuses get two more tries, in simpler forms."""
+        parsed = [
+            with_parsed_calls(message, f"messages[{index}].tool_calls")
+            for index, message in enumerate(normalize(messages))
+        ]
+        fitted = self.call_format.fit_messages(parsed, tools)
+        passes_tools = tools and self.call_format.template_takes_tools
+        context = {
+            "tools": [tool.for_template() for tool in tools] if passes_tools else None,
             "documents": None,
             **(variables or {}),
             "add_generation_prompt": add_generation_prompt,
         }
-        errors = []
-        for form in (normalized, with_one_system(normalized), alternating(normalized)):
+        first_error = None
+        for attempt in (fitted, with_one_system(fitted), alternating(fitted)):
             try:
-                return self._template.render(given | {"messages": form})
+                return self._template.render(context | {"messages": attempt})
             except Exception as error:  # A template is a program, and can fail in any way.
-                errors.append(error)
-        raise RequestError("messages", f"were refused by the model's chat template: {errors[0]}") from errors[
-            0
-        ]
+                first_error = first_error or error
+        problem = f"were refused by the model's chat template: {first_error}"
+        raise RequestError("messages", problem) from first_error
 
 
 class _GenerationTag(Extension):

@@ -1,12 +1,15 @@
-"""Tools, and the ways in which models write calls to them."""
+"""The tools that a chat offers, and which of them the model may or must call."""
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 from elinvar.errors import RequestError
+
+Schema: TypeAlias = dict[str, Any]
+"""A JSON schema."""
 
 _NAME = re.compile(r"[\w.:/-]{1,128}")
 
@@ -15,28 +18,32 @@ _NAME = re.compile(r"[\w.:/-]{1,128}")
 class Tool:
     name: str
     description: str | None
-    parameters: dict[str, Any]
+    parameters: Schema
     strict: bool
+    """Its arguments are held to the schema, also when the model chooses whether to call."""
 
     @classmethod
     def read(cls, field: str, given: object, schema_key: str) -> Self:
-        if (
-            not isinstance(given, dict)
-            or not isinstance(name := given.get("name"), str)
-            or not _NAME.fullmatch(name)
-        ):
+        """Checks and copies a function's definition, whose schema is under `schema_key`."""
+        definition = given if isinstance(given, Mapping) else {}
+        name = definition.get("name")
+        if not isinstance(name, str) or not _NAME.fullmatch(name):
             raise RequestError(field, "needs a name of up to 128 letters, digits and _.:/-")
         for key, kind, expected in (
             ("description", str, "a string"),
             (schema_key, dict, "a JSON schema"),
             ("strict", bool, "true or false"),
         ):
-            if not isinstance(given.get(key), kind | None):
+            if not isinstance(definition.get(key), kind | None):
                 raise RequestError(f"{field}.{key}", f"must be {expected}")
-        return cls(name, given.get("description"), given.get(schema_key) or {}, bool(given.get("strict")))
+        try:
+            encoded = json.dumps(definition.get(schema_key) or {}, ensure_ascii=False).encode()
+        except (TypeError, ValueError, RecursionError) as error:
+            raise RequestError(f"{field}.{schema_key}", f"is not valid JSON: {error}") from None
+        return cls(name, definition.get("description"), json.loads(encoded), bool(definition.get("strict")))
 
-    def described(self) -> dict[str, Any]:
-        """As chat templates expect it."""
+    def for_template(self) -> dict[str, Any]:
+        """The tool as chat templates expect it."""
         parameters = self.parameters or {"type": "object", "properties": {}}
         return {
             "type": "function",
@@ -46,15 +53,17 @@ class Tool:
 
 @dataclass(frozen=True)
 class ToolUse:
-    shown: Sequence[Tool] = ()
-    """Those that the prompt describes."""
-    callable: Sequence[Tool] = ()
+    """A chat's tools and its tool choice, in no protocol's words. By default there are none."""
+
+    shown: tuple[Tool, ...] = ()
+    """The tools that the prompt describes."""
+    callable: tuple[Tool, ...] = ()
     required: bool = False
     parallel: bool = False
 
     @classmethod
     def of(cls, tools: Sequence[Tool], mode: str, name: str | None = None, parallel: bool = True) -> Self:
-        """`mode` is auto, none or required. With a `name`, exactly one call to that tool is."""
+        """`mode` is auto, none or required. A `name` allows only one call, to that tool."""
         names = [tool.name for tool in tools]
         if len(set(names)) < len(names):
             raise RequestError("tools", "has two tools with one name")
@@ -64,50 +73,41 @@ class ToolUse:
             raise RequestError("tool_choice", "requires a call, but there are no tools")
         if mode == "none":
             return cls()
-        chosen = [tool for tool in tools if name in (None, tool.name)]
-        return cls(tools, chosen, mode == "required", parallel and name is None)
-
-
-@dataclass(frozen=True)
-class CallFormat:
-    """Calls are written as `marker first call (between call)* last`."""
-
-    marker: str
-    first: tuple[str, ...] = ()
-    between: tuple[str, ...] = ()
-    last: tuple[str, ...] = ()
-    arguments_key: str = "arguments"
-    name_end: str | None = None
-    """With it a call is its name, this marker and its arguments; otherwise it is a JSON object."""
-    is_bare: bool = False
-    """The marker is optional, so calls can only open a reply."""
+        return cls(
+            shown=tuple(tools),
+            callable=tuple(tool for tool in tools if name in (None, tool.name)),
+            required=mode == "required",
+            parallel=parallel and name is None,
+        )
 
     @property
-    def openings(self) -> tuple[str, ...]:
-        return (self.marker, "{") if self.is_bare else ()
-
-    @property
-    def markers(self) -> list[str]:
-        """All that a tokenizer may have control tokens for."""
-        return [self.marker, *self.last, *([self.name_end, "[CALL_ID]"] if self.name_end else [])]
-
-    def around_arguments(self, name: str) -> tuple[list[str], list[str]]:
-        if self.name_end:
-            return [name, self.name_end], []
-        return [f'{{"name": {json.dumps(name, ensure_ascii=False)}, "{self.arguments_key}": '], ["}"]
+    def is_enforced(self) -> bool:
+        """Whether calls need a grammar. Otherwise they are the model's own text."""
+        if not self.callable:
+            return False
+        return self.required or not self.parallel or any(tool.strict for tool in self.callable)
 
 
-HERMES = CallFormat(
-    "<tool_call>", ("\n",), ("\n", "</tool_call>", "\n", "<tool_call>", "\n"), ("\n", "</tool_call>")
-)
-LLAMA3 = CallFormat("<|python_tag|>", between=("; ",), arguments_key="parameters", is_bare=True)
-MISTRAL = CallFormat("[TOOL_CALLS]", ("[",), (", ",), ("]",))
-MISTRAL_ARGS = CallFormat("[TOOL_CALLS]", between=("[TOOL_CALLS]",), name_end="[ARGS]")
+def read_tools(tools: object, tool_choice: object, parallel_tool_calls: object) -> ToolUse:
+    """Reads OpenAI's three fields, nested as in Chat Completions or flat as in Responses."""
+    if not isinstance(tools, list | tuple | None):
+        raise RequestError("tools", f"must be a list of tools, not a {type(tools).__name__}")
+    if not isinstance(parallel_tool_calls, bool | None):
+        raise RequestError("parallel_tool_calls", "must be true or false")
+    functions = [_read_function(f"tools[{index}]", entry) for index, entry in enumerate(tools or ())]
+    match tool_choice:
+        case None | "auto" | "none" | "required":
+            return ToolUse.of(functions, tool_choice or "auto", parallel=parallel_tool_calls is not False)
+        case {"function": {"name": str(name)}} | {"type": "function", "name": str(name)}:
+            return ToolUse.of(functions, "required", name)
+    raise RequestError("tool_choice", 'must be "auto", "none", "required", or name a function')
 
 
-def native_format(template: str) -> CallFormat | None:
-    """None if the template has no tools, or writes calls in a way that is not known here."""
-    if not re.search(r"\btools\b", template) or "<function=" in template:
-        return None
-    clues = {"<tool_call>": HERMES, "[ARGS]": MISTRAL_ARGS, "[TOOL_CALLS]": MISTRAL, "ipython": LLAMA3}
-    return next((form for clue, form in clues.items() if clue in template), None)
+def _read_function(field: str, entry: object) -> Tool:
+    if not isinstance(entry, Mapping):
+        raise RequestError(
+            field, 'must be of the form {"type": "function", "function": {"name": ..., "parameters": ...}}'
+        )
+    if entry.get("type", "function") != "function":
+        raise RequestError(field, f"has the type {str(entry['type'])[:40]!r}; only functions are supported")
+    return Tool.read(field, entry.get("function", entry), "parameters")

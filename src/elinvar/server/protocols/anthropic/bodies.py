@@ -5,15 +5,17 @@ from collections.abc import Iterator
 from typing import Any, ClassVar, Literal
 
 from elinvar.errors import RequestError
+from elinvar.frontend.chat_request import Chat, ChatRequest
 from elinvar.sampling import checks
 from elinvar.server.bodies import Harmless, ModelBody
-from elinvar.server.chat import Chat, Turn
 from elinvar.server.errors import renamed_fields
 from elinvar.server.http import Body, Json
 from elinvar.server.service import Service
 from elinvar.server.structured_output import format_named, format_settings
 from elinvar.text.chat.messages import text_of
 from elinvar.text.chat.tools import Tool, ToolUse
+
+_SAME_AS_PARAMS = ("temperature", "top_k", "top_p", "seed", "cache_salt")
 
 
 class _Message(Body):
@@ -36,6 +38,8 @@ class _OutputConfig(Body):
 
 
 class PromptBody(ModelBody):
+    """The fields that decide the prompt, which are all that counting tokens needs."""
+
     UNSUPPORTED: ClassVar[Harmless] = {"container": (), "mcp_servers": ([],)}
 
     messages: list[_Message]
@@ -45,24 +49,23 @@ class PromptBody(ModelBody):
     thinking: _Thinking | None = None
     chat_template_kwargs: Json | None = None
 
-    def chat(self) -> Chat:
+    def to_chat(self) -> Chat:
         self.refuse_unsupported()
-        messages: list[Json] = (
-            [{"role": "system", "content": text_of(self.system, "system")}] if self.system else []
-        )
+        messages: list[Json] = []
+        if self.system:
+            messages.append({"role": "system", "content": text_of(self.system, "system")})
         for index, message in enumerate(self.messages):
             messages += _translate(message, f"messages[{index}].content")
-        variables = {"enable_thinking": self.thinking is not None and self.thinking.type != "disabled"}
-        continues = bool(self.messages) and self.messages[-1].role == "assistant"
+        thinks = self.thinking is not None and self.thinking.type != "disabled"
         return Chat(
             messages,
-            self._tool_use(),
-            variables | (self.chat_template_kwargs or {}),
-            continues_last=continues,
+            tool_use=self._tool_use(),
+            template_kwargs={"enable_thinking": thinks} | (self.chat_template_kwargs or {}),
+            continue_final_message=bool(self.messages) and self.messages[-1].role == "assistant",
         )
 
     def _tool_use(self) -> ToolUse:
-        tools, choice = [], self.tool_choice or _ToolChoice()
+        tools = []
         for index, entry in enumerate(self.tools or ()):
             if entry.get("type") not in (None, "custom"):
                 raise RequestError(
@@ -71,13 +74,10 @@ class PromptBody(ModelBody):
                     "supported",
                 )
             tools.append(Tool.read(f"tools[{index}]", entry, "input_schema"))
+        choice = self.tool_choice or _ToolChoice()
         mode = "required" if choice.type in ("any", "tool") else choice.type
-        return ToolUse.of(
-            tools,
-            mode,
-            (choice.name or "") if choice.type == "tool" else None,
-            not choice.disable_parallel_tool_use,
-        )
+        name = (choice.name or "") if choice.type == "tool" else None
+        return ToolUse.of(tools, mode, name, parallel=not choice.disable_parallel_tool_use)
 
 
 class MessagesBody(PromptBody):
@@ -92,34 +92,35 @@ class MessagesBody(PromptBody):
     seed: Any = None
     cache_salt: Any = None
 
-    def resolve(self, service: Service) -> Turn:
-        settings = {
-            name: getattr(self, name) for name in ("temperature", "top_k", "top_p", "seed", "cache_salt")
-        }
-        settings |= format_settings(
-            "output_config.format", (self.output_config and self.output_config.format) or self.output_format
-        )
-        limit = checks.integer("max_tokens", self.max_tokens, 1)
+    def to_request(self, service: Service) -> ChatRequest:
+        settings = {name: getattr(self, name) for name in _SAME_AS_PARAMS}
+        output_format = (self.output_config and self.output_config.format) or self.output_format
+        settings |= format_settings("output_config.format", output_format)
+        max_tokens = checks.integer("max_tokens", self.max_tokens, 1)
         with format_named("output_config.format"), renamed_fields({"stop": "stop_sequences"}):
-            return self.chat().resolve(
-                service, service.params(**settings, max_tokens=limit, stop=self.stop_sequences)
+            chat = self.to_chat()
+            params = service.input_processor.params(
+                **settings, max_tokens=max_tokens, stop=self.stop_sequences
             )
+            return service.input_processor.chat(chat, params)
 
 
 def _translate(message: _Message, field: str) -> Iterator[Json]:
-    """Each tool result becomes a message of its own."""
+    """The chat's messages for one of Anthropic's. Each tool result becomes a message of its own."""
+    blocks = [message.content] if isinstance(message.content, str) else checks.items(field, message.content)
     own: Json = {"role": message.role}
-    texts, results = [], 0
-    for block in (
-        [message.content] if isinstance(message.content, str) else checks.items(field, message.content)
-    ):
+    texts = []
+    has_results = False
+    for block in blocks:
         match block:
             case {"type": "tool_use", "id": str(call_id), "name": str(name), "input": dict(arguments)}:
                 call = {"id": call_id, "function": {"name": name, "arguments": json.dumps(arguments)}}
                 own.setdefault("tool_calls", []).append(call)
             case {"type": "tool_result", "tool_use_id": str(call_id), **result}:
-                results += 1
-                text = "Error: " * bool(result.get("is_error")) + text_of(result.get("content"), field)
+                has_results = True
+                text = text_of(result.get("content"), field)
+                if result.get("is_error"):
+                    text = "Error: " + text
                 yield {"role": "tool", "tool_call_id": call_id, "content": text}
             case {"type": "thinking", "thinking": str(thinking)}:
                 own["reasoning_content"] = thinking
@@ -127,5 +128,5 @@ def _translate(message: _Message, field: str) -> Iterator[Json]:
                 pass
             case _:
                 texts.append(block)
-    if texts or not results:
+    if texts or not has_results:
         yield own | {"content": text_of(texts, field)}

@@ -8,8 +8,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from elinvar.frontend.chat_request import ChatRequest
 from elinvar.request.outputs import RequestOutput
-from elinvar.server.chat import Turn
 from elinvar.server.content_blocks import Block, send_blocks
 from elinvar.server.errors import ApiError
 from elinvar.server.http import Json, json_response, named_sse, read_body, routes
@@ -47,18 +47,19 @@ def _error(error: ApiError) -> Json:
 async def _create(service: Service, http: Request) -> Response:
     body = await read_body(service, http, MessagesBody)
     body.check_model(service)
-    turn = await asyncio.to_thread(body.resolve, service)
-    return await send_blocks(service, http, turn, _Writer(service, turn), "anthropic", bool(body.stream))
+    chat = await asyncio.to_thread(body.to_request, service)
+    return await send_blocks(service, http, chat, _Writer(service, chat), "anthropic", bool(body.stream))
 
 
 async def _count_tokens(service: Service, http: Request) -> Response:
     body = await read_body(service, http, PromptBody)
     body.check_model(service)
-    return json_response({"input_tokens": len(await asyncio.to_thread(lambda: body.chat().encode(service)))})
+    ids = await asyncio.to_thread(lambda: service.input_processor.encode_chat(body.to_chat()))
+    return json_response({"input_tokens": len(ids)})
 
 
 class _Writer:
-    def __init__(self, service: Service, turn: Turn) -> None:
+    def __init__(self, service: Service, chat: ChatRequest) -> None:
         self.id = f"msg_{uuid.uuid4().hex}"
         self._message: Json = {
             "id": self.id,
@@ -68,9 +69,9 @@ class _Writer:
             "content": [],
             "stop_reason": None,
             "stop_sequence": None,
-            "usage": {"input_tokens": len(turn.request.prompt), "output_tokens": 0},
-            "seed": turn.request.seed,
-            "system_fingerprint": service.input_processor.info.fingerprint,
+            "usage": {"input_tokens": len(chat.request.prompt), "output_tokens": 0},
+            "seed": chat.request.seed,
+            "system_fingerprint": service.info.fingerprint,
         }
 
     def begin(self) -> bytes:

@@ -3,14 +3,14 @@
 from typing import Any, ClassVar
 
 from elinvar.errors import RequestError
+from elinvar.frontend.chat_request import Chat
 from elinvar.sampling import checks
 from elinvar.sampling.params import SamplingParams
 from elinvar.server.bodies import Harmless, ModelBody
-from elinvar.server.chat import Chat
 from elinvar.server.http import Body, Json
-from elinvar.server.protocols.openai.tools import read_tools
 from elinvar.server.service import Service
 from elinvar.server.structured_output import ANY_OBJECT, format_settings
+from elinvar.text.chat.tools import read_tools
 
 _VLLM_FORMATS = {"json": "json_schema", "regex": "regex", "choice": "choice", "grammar": "grammar"}
 
@@ -47,6 +47,8 @@ class _SameAsParams(Body):
 
 
 class GenerationBody(ModelBody, _SameAsParams):
+    """The fields that completions and chat completions share."""
+
     UNSUPPORTED: ClassVar[Harmless] = {"allowed_token_ids": (), "logits_processors": ([],)}
 
     seed: Any = None
@@ -62,45 +64,45 @@ class GenerationBody(ModelBody, _SameAsParams):
     response_format: Any = None
     structured_outputs: Json | None = None
 
-    def format(self) -> tuple[str, Json]:
-        """The field that asks for a format, and the settings that it stands for."""
-        extra, structured = self.model_extra or {}, self.structured_outputs or {}
+    def structured_output(self) -> tuple[str, Json]:
+        """The field that asks for a format, and the sampling settings that it stands for."""
+        extra = self.model_extra or {}
+        structured = self.structured_outputs or {}
         asked = {"response_format": format_settings("response_format", self.response_format)}
-        for wire, name in _VLLM_FORMATS.items():
-            for field, value in (
-                (f"guided_{wire}", extra.get(f"guided_{wire}")),
-                (f"structured_outputs.{wire}", structured.get(wire)),
-            ):
-                asked[field] = {} if value is None else {name: value}
-        asked["structured_outputs.json_object"] = (
-            {"json_schema": ANY_OBJECT} if structured.get("json_object") else {}
-        )
-        if unknown := [
-            key for key, value in structured.items() if value and key not in (*_VLLM_FORMATS, "json_object")
-        ]:
-            raise RequestError(f"structured_outputs.{unknown[0][:40]}", "is not supported")
-        if len(given := [(field, settings) for field, settings in asked.items() if settings]) > 1:
-            raise RequestError(given[1][0], f"cannot be combined with {given[0][0]}")
-        return given[0] if given else ("response_format", {})
+        for wire_name, setting in _VLLM_FORMATS.items():
+            if (value := extra.get(f"guided_{wire_name}")) is not None:
+                asked[f"guided_{wire_name}"] = {setting: value}
+            if (value := structured.get(wire_name)) is not None:
+                asked[f"structured_outputs.{wire_name}"] = {setting: value}
+        if structured.get("json_object"):
+            asked["structured_outputs.json_object"] = {"json_schema": ANY_OBJECT}
+        for key, value in structured.items():
+            if value and key not in (*_VLLM_FORMATS, "json_object"):
+                raise RequestError(f"structured_outputs.{key[:40]}", "is not supported")
+        fields = [field for field, settings in asked.items() if settings] or ["response_format"]
+        if len(fields) > 1:
+            raise RequestError(fields[1], f"cannot be combined with {fields[0]}")
+        return fields[0], asked[fields[0]]
 
-    def sampling_params(self, service: Service, **settled: Any) -> SamplingParams:
+    def sampling_params(self, service: Service, **overrides: Any) -> SamplingParams:
+        """`overrides` are the settings that each route reads in its own way."""
         self.refuse_unsupported()
         if self.temperature is not None:
             checks.number("temperature", self.temperature, 0, 2)
-        given = {name: getattr(self, name) for name in _SameAsParams.model_fields}
-        given |= {"seed": None if self.seed == -1 else self.seed, "logit_bias": self._biases()}
-        return service.params(
-            **given | settled | self.format()[1],
-            beam_width=self.beam_width or (self.n if self.use_beam_search else None),
-        )
+        settings = {name: getattr(self, name) for name in _SameAsParams.model_fields}
+        settings["seed"] = None if self.seed == -1 else self.seed
+        settings["logit_bias"] = self._biases()
+        settings["beam_width"] = self.beam_width or (self.n if self.use_beam_search else None)
+        _, format_setting = self.structured_output()
+        return service.input_processor.params(**settings | overrides | format_setting)
 
-    def truncated(self, service: Service, prompt: list[int]) -> list[int]:
-        """Keeps the prompt's end, if asked to; -1 stands for as much as fits."""
-        if self.truncate_prompt_tokens == -1:
-            return prompt[-service.max_input_tokens :]
+    def keep_last(self, service: Service) -> int | None:
+        """How many tokens the prompt is truncated to. On the wire, -1 stands for as many as fit."""
         if self.truncate_prompt_tokens is None:
-            return prompt
-        return prompt[-checks.integer("truncate_prompt_tokens", self.truncate_prompt_tokens, 1) :]
+            return None
+        if self.truncate_prompt_tokens == -1:
+            return service.max_input_tokens
+        return checks.integer("truncate_prompt_tokens", self.truncate_prompt_tokens, 1)
 
     def _biases(self) -> dict[int, float]:
         try:
@@ -118,6 +120,8 @@ class CompletionBody(GenerationBody):
 
 
 class ChatPrompt(Body):
+    """The fields that decide a chat's prompt, besides its messages."""
+
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     add_special_tokens: bool | None = None
@@ -127,18 +131,19 @@ class ChatPrompt(Body):
     tool_choice: Any = None
     parallel_tool_calls: bool | None = None
 
-    def chat(self, messages: list[Json]) -> Chat:
+    def to_chat(self, messages: list[Json]) -> Chat:
         return Chat(
             messages,
-            read_tools(self.tools, self.tool_choice, self.parallel_tool_calls),
-            effort_variables(self.reasoning_effort) | (self.chat_template_kwargs or {}),
-            self.add_generation_prompt is not False,
-            bool(self.continue_final_message),
-            bool(self.add_special_tokens),
+            tool_use=read_tools(self.tools, self.tool_choice, self.parallel_tool_calls),
+            template_kwargs=effort_kwargs(self.reasoning_effort) | (self.chat_template_kwargs or {}),
+            add_generation_prompt=self.add_generation_prompt is not False,
+            continue_final_message=bool(self.continue_final_message),
+            add_special_tokens=bool(self.add_special_tokens),
         )
 
 
-def effort_variables(effort: str | None) -> Json:
+def effort_kwargs(effort: str | None) -> Json:
+    """The template's variables for a reasoning effort."""
     return {} if effort is None else {"reasoning_effort": effort, "enable_thinking": effort != "none"}
 
 

@@ -7,10 +7,12 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
 from elinvar.errors import RequestError
+from elinvar.frontend.inputs import Prompt
 from elinvar.request.events import Logprob
 from elinvar.request.outputs import CompletionOutput
 from elinvar.request.request import Request
 from elinvar.sampling import checks
+from elinvar.sampling.params import SamplingParams
 from elinvar.server.http import Json, read_body
 from elinvar.server.protocols.openai.bodies import CompletionBody
 from elinvar.server.protocols.openai.replies import Reply, token_text
@@ -25,54 +27,70 @@ _DEFAULT_MAX_TOKENS = 16
 async def complete(service: Service, http: HttpRequest) -> Response:
     body = await read_body(service, http, CompletionBody)
     body.check_model(service)
-    return await (await asyncio.to_thread(prepare_completion, service, body)).send(http)
+    reply = await asyncio.to_thread(prepare_completion, service, body)
+    return await reply.send(http)
 
 
 def prepare_completion(service: Service, body: CompletionBody) -> Reply:
-    with format_named(body.format()[0]):
-        requests, echoes = _resolve(service, body)
-    tokenizer = service.input_processor.tokenizer
-    writers = [
-        _TextWriter(tokenizer, request, echo)
-        for request, echo in zip(requests, echoes, strict=True)
-        for _ in range(request.params.n)
-    ]
+    """Makes the requests and the writers of their reply. It is slow, and belongs in a thread."""
+    format_field, _ = body.structured_output()
+    with format_named(format_field):
+        params = _params(service, body)
+        prompts = _as_batch(body.prompt)
+        service.check_batch("prompt", len(prompts), params.n)
+        requests = [
+            service.input_processor.completion(
+                prompt,
+                params,
+                add_special_tokens=body.add_special_tokens is not False,
+                keep_last=body.keep_last(service),
+                allow_empty=True,
+            )
+            for prompt in prompts
+        ]
+    writers = []
+    for prompt, request in zip(prompts, requests, strict=True):
+        echo = _echo(service, body, prompt, request) if body.echo else None
+        writers += [_TextWriter(service.tokenizer, request, echo) for _ in range(params.n)]
     return Reply(service, body, requests, "cmpl", "text_completion", writers)
 
 
-def _resolve(service: Service, body: CompletionBody) -> tuple[list[Request], list[str | None]]:
-    input_processor = service.input_processor
+def _params(service: Service, body: CompletionBody) -> SamplingParams:
     max_tokens = body.max_tokens
     if max_tokens is None:
-        max_tokens = input_processor.params().max_tokens or _DEFAULT_MAX_TOKENS
-    checks.integer("max_tokens", max_tokens, 0 if body.echo or body.prompt_logprobs is not None else 1)
-    scores_prompt = body.logprobs if body.echo and body.logprobs is not None else body.prompt_logprobs
-    params = body.sampling_params(
-        service, max_tokens=max_tokens, logprobs=body.logprobs, prompt_logprobs=scores_prompt
+        max_tokens = service.input_processor.params().max_tokens or _DEFAULT_MAX_TOKENS
+    may_only_score = body.echo or body.prompt_logprobs is not None
+    checks.integer("max_tokens", max_tokens, 0 if may_only_score else 1)
+    prompt_logprobs = body.logprobs if body.echo and body.logprobs is not None else body.prompt_logprobs
+    return body.sampling_params(
+        service, max_tokens=max_tokens, logprobs=body.logprobs, prompt_logprobs=prompt_logprobs
     )
 
-    prompts = _as_batch(body.prompt)
-    service.check_batch("prompt", len(prompts), params.n)
-    requests: list[Request] = []
-    echoes: list[str | None] = []
-    for prompt in prompts:
-        whole = service.encode(prompt, "prompt", body.add_special_tokens is not False)
-        ids = body.truncated(service, whole)
-        requests.append(service.request(ids, params, "prompt", raw=True))
-        as_sent = isinstance(prompt, str) and ids == whole
-        echoes.append(
-            None if not body.echo else prompt if as_sent else decode(input_processor.tokenizer, ids)
+
+def _echo(service: Service, body: CompletionBody, prompt: Prompt, request: Request) -> str:
+    """The prompt as it was sent, if it was a text and is whole. Otherwise, its tokens' text."""
+    if isinstance(prompt, str):
+        if len(request.prompt) != body.keep_last(service):
+            return prompt
+        whole = service.input_processor.encode(
+            prompt, add_special_tokens=body.add_special_tokens is not False
         )
-    return requests, echoes
+        if len(whole) == len(request.prompt):
+            return prompt
+    return decode(service.tokenizer, request.prompt)
 
 
 def _as_batch(prompt: object) -> list[Any]:
     if not isinstance(prompt, str | list):
         raise RequestError("prompt", "must be a string, a list of token ids, or a list of either")
-    return prompt if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list) else [prompt]
+    if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list):
+        return prompt
+    return [prompt]
 
 
 class _TextWriter:
+    """The `ChoiceWriter` of completions. Its first part begins with the `echo`."""
+
     def __init__(self, tokenizer: Tokenizer, request: Request, echo: str | None) -> None:
         self._tokenizer = tokenizer
         self._request = request
@@ -85,13 +103,15 @@ class _TextWriter:
         text = (echo or "") + part.text
         if self._request.params.logprobs is None:
             return {"text": text, "logprobs": None}
-        ids, offsets = part.token_ids, []
+        ids = part.token_ids
+        offsets = []
         scores: list[Logprob | None] = list(part.logprobs or ())
         for token in ids:
             offsets.append(self._offset)
             self._offset += len(self._detokenizer.push(token))
         if echo is not None:
-            ids, scores = [*self._request.prompt, *ids], [None, *(prompt_logprobs or ()), *scores]
+            ids = [*self._request.prompt, *ids]
+            scores = [None, *(prompt_logprobs or ()), *scores]
             offsets = self._prompt_offsets(echo) + offsets
         logprobs = {
             "tokens": [token_text(self._tokenizer, token) for token in ids],
@@ -108,9 +128,10 @@ class _TextWriter:
         return top
 
     def _prompt_offsets(self, echo: str) -> list[int]:
-        """Counted back from the end, since the tokenizer may have put a token before the text."""
+        """Where each token starts, counted back from the end: the tokenizer may have added a first one."""
         detokenizer = Detokenizer(self._tokenizer, skip_special_tokens=False)
-        starts, length = [], 0
+        starts = []
+        length = 0
         for token in self._request.prompt:
             starts.append(length)
             length += len(detokenizer.push(token))

@@ -61,7 +61,7 @@ class Reply:
             "object": kind,
             "created": int(time.time()),
             "model": service.name,
-            "system_fingerprint": service.input_processor.info.fingerprint,
+            "system_fingerprint": service.info.fingerprint,
         }
 
     async def send(self, http: HttpRequest) -> Response:
@@ -116,7 +116,7 @@ class Reply:
             if self._body.return_token_ids:
                 choice["prompt_token_ids"] = output.prompt_token_ids
             if self._body.prompt_logprobs is not None:
-                tokenizer = self._service.input_processor.tokenizer
+                tokenizer = self._service.tokenizer
                 choice["prompt_logprobs"] = [
                     None,
                     *(_by_id(tokenizer, score) for score in output.prompt_logprobs or ()),

@@ -3,18 +3,19 @@
 from typing import Any, ClassVar
 
 from elinvar.errors import RequestError
+from elinvar.frontend.chat_request import Chat, ChatRequest
 from elinvar.sampling import checks
 from elinvar.server.bodies import Harmless, ModelBody
-from elinvar.server.chat import Chat, Turn
 from elinvar.server.errors import renamed_fields
 from elinvar.server.http import Body, Json
-from elinvar.server.protocols.openai.bodies import effort_variables
-from elinvar.server.protocols.openai.tools import read_tools
+from elinvar.server.protocols.openai.bodies import effort_kwargs
 from elinvar.server.service import Service
 from elinvar.server.structured_output import format_named, format_settings
 from elinvar.text.chat.messages import text_of
+from elinvar.text.chat.tools import read_tools
 
 _STORED = ("previous_response_id", "conversation", "prompt", "store", "background")
+_SAME_AS_PARAMS = ("temperature", "top_p", "top_k", "seed", "cache_salt")
 
 
 class _Text(Body):
@@ -45,41 +46,39 @@ class ResponseBody(ModelBody):
     cache_salt: Any = None
     chat_template_kwargs: Json | None = None
 
-    def resolve(self, service: Service) -> Turn:
+    def to_request(self, service: Service) -> ChatRequest:
         self.refuse_unsupported()
-        if stored := [name for name in _STORED if (self.model_extra or {}).get(name)]:
-            raise RequestError(
-                stored[0], "needs stored responses, which are not supported; send the history as input"
-            )
+        for name in _STORED:
+            if (self.model_extra or {}).get(name):
+                raise RequestError(
+                    name, "needs stored responses, which are not supported; send the history as input"
+                )
         if self.max_output_tokens is not None:
             checks.integer("max_output_tokens", self.max_output_tokens, 1)
         system = [{"role": "system", "content": self.instructions}] if self.instructions else []
+        effort = self.reasoning.effort if self.reasoning else None
         chat = Chat(
             system + _messages(self.input),
-            read_tools(self.tools, self.tool_choice, self.parallel_tool_calls),
-            effort_variables(self.reasoning.effort if self.reasoning else None)
-            | (self.chat_template_kwargs or {}),
+            tool_use=read_tools(self.tools, self.tool_choice, self.parallel_tool_calls),
+            template_kwargs=effort_kwargs(effort) | (self.chat_template_kwargs or {}),
         )
-        settings = {
-            name: getattr(self, name) for name in ("temperature", "top_p", "top_k", "seed", "cache_salt")
-        }
+        settings = {name: getattr(self, name) for name in _SAME_AS_PARAMS}
         settings |= format_settings("text.format", self.text and self.text.format)
         with format_named("text.format"), renamed_fields({"messages": "input"}):
-            return chat.resolve(service, service.params(**settings, max_tokens=self.max_output_tokens))
+            params = service.input_processor.params(**settings, max_tokens=self.max_output_tokens)
+            return service.input_processor.chat(chat, params)
 
 
 def _messages(items: object) -> list[Json]:
-    """A reply's thinking, text and calls are separate items here, and one message in a chat."""
+    """The chat's messages. A reply's thinking, text and calls are separate items, but one message."""
     if isinstance(items, str):
         return [{"role": "user", "content": items}]
     messages: list[Json] = []
 
     def reply(extends_text: bool = False) -> Json:
-        if (
-            not messages
-            or messages[-1]["role"] != "assistant"
-            or (messages[-1].get("content") and not extends_text)
-        ):
+        """The assistant's message that the next item belongs to."""
+        follows_reply = messages and messages[-1]["role"] == "assistant"
+        if not follows_reply or (messages[-1].get("content") and not extends_text):
             messages.append({"role": "assistant"})
         return messages[-1]
 

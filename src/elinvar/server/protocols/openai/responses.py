@@ -9,8 +9,8 @@ from dataclasses import replace
 from starlette.requests import Request
 from starlette.responses import Response
 
+from elinvar.frontend.chat_request import ChatRequest
 from elinvar.request.outputs import RequestOutput
-from elinvar.server.chat import Turn
 from elinvar.server.content_blocks import Block, send_blocks
 from elinvar.server.errors import ApiError
 from elinvar.server.http import Json, named_sse, read_body
@@ -24,12 +24,12 @@ _EVENTS = {"thinking": "reasoning_text", "text": "output_text", "call": "functio
 async def respond(service: Service, http: Request) -> Response:
     body = await read_body(service, http, ResponseBody)
     body.check_model(service)
-    turn = await asyncio.to_thread(body.resolve, service)
-    return await send_blocks(service, http, turn, _Writer(service, body, turn), "openai", bool(body.stream))
+    chat = await asyncio.to_thread(body.to_request, service)
+    return await send_blocks(service, http, chat, _Writer(service, body, chat), "openai", bool(body.stream))
 
 
 class _Writer:
-    def __init__(self, service: Service, body: ResponseBody, turn: Turn) -> None:
+    def __init__(self, service: Service, body: ResponseBody, chat: ChatRequest) -> None:
         self.id = f"resp_{uuid.uuid4().hex}"
         self._numbers = itertools.count()
         self._response: Json = {
@@ -45,13 +45,13 @@ class _Writer:
             "metadata": body.metadata or {},
             "parallel_tool_calls": body.parallel_tool_calls is not False,
             "store": False,
-            "temperature": turn.request.params.temperature,
-            "top_p": turn.request.params.top_p,
+            "temperature": chat.request.params.temperature,
+            "top_p": chat.request.params.top_p,
             "text": {"format": (body.text and body.text.format) or {"type": "text"}},
             "tool_choice": body.tool_choice or "auto",
             "tools": body.tools or [],
-            "seed": turn.request.seed,
-            "system_fingerprint": service.input_processor.info.fingerprint,
+            "seed": chat.request.seed,
+            "system_fingerprint": service.info.fingerprint,
         }
 
     def begin(self) -> bytes:

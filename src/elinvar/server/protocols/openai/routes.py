@@ -56,7 +56,7 @@ async def _get_model(service: Service, http: Request) -> Response:
 
 
 def _model_card(service: Service) -> Json:
-    info = service.input_processor.info
+    info = service.info
     card = {"id": service.name, "object": "model", "created": service.started, "owned_by": "elinvar"}
     return card | {"max_model_len": info.max_model_len, "system_fingerprint": info.fingerprint}
 
@@ -68,19 +68,19 @@ async def tokenize(service: Service, http: Request) -> Response:
 
 
 def _tokens_of(service: Service, body: TokenizeBody) -> Json:
-    tokenizer = service.input_processor.tokenizer
+    tokenizer = service.tokenizer
     if body.messages is not None:
-        ids = body.chat(body.messages).encode(service)
-    elif body.prompt is not None:
-        ids = (
-            service.encode(body.prompt, "prompt", body.add_special_tokens is not False) if body.prompt else []
-        )
-    else:
+        ids = service.input_processor.encode_chat(body.to_chat(body.messages))
+    elif body.prompt is None:
         raise RequestError("prompt", "is required, unless messages are given")
+    elif body.prompt:
+        ids = service.input_processor.encode(body.prompt, "prompt", body.add_special_tokens is not False)
+    else:
+        ids = []
     pieces = [tokenizer.piece(token) for token in ids] if body.return_token_strs else None
     return {
         "count": len(ids),
-        "max_model_len": service.input_processor.info.max_model_len,
+        "max_model_len": service.info.max_model_len,
         "tokens": ids,
         "token_strs": pieces,
     }
@@ -89,11 +89,8 @@ def _tokens_of(service: Service, body: TokenizeBody) -> Json:
 async def _detokenize(service: Service, http: Request) -> Response:
     body = await read_body(service, http, DetokenizeBody)
     body.check_model(service)
-    input_processor = service.input_processor
-    text = await asyncio.to_thread(
-        lambda: decode(
-            input_processor.tokenizer,
-            checks.token_ids("tokens", body.tokens, input_processor.info.vocab_size),
-        )
-    )
-    return json_response({"prompt": text})
+    return json_response({"prompt": await asyncio.to_thread(_text_of, service, body)})
+
+
+def _text_of(service: Service, body: DetokenizeBody) -> str:
+    return decode(service.tokenizer, checks.token_ids("tokens", body.tokens, service.info.vocab_size))

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-from msgspec.structs import replace
-
 from elinvar.errors import RequestError
 from elinvar.request.request import Request
 from elinvar.sampling import checks
@@ -39,16 +37,14 @@ class Parameters(Body):
     adapter_id: Any = None
 
     @property
-    def samples(self) -> bool:
-        """A temperature of 1 alone leaves a request greedy."""
+    def is_sampled(self) -> bool:
+        """Whether tokens are sampled. A temperature of 1 alone leaves a request greedy."""
         filtered = any(value is not None for value in (self.top_k, self.top_p, self.typical_p))
         return self.temperature != 0 and bool(self.do_sample or self.temperature not in (None, 1) or filtered)
 
-    def encode(self, service: Service, inputs: str) -> list[int]:
-        prompt = service.encode(inputs, "inputs")
-        if self.truncate is None:
-            return prompt
-        return prompt[-checks.integer("truncate", self.truncate, 1) :]
+    def keep_last(self) -> int | None:
+        """How many tokens the inputs are truncated to."""
+        return None if self.truncate is None else checks.integer("truncate", self.truncate, 1)
 
 
 class GenerateBody(Body):
@@ -60,20 +56,20 @@ class GenerateBody(Body):
     def settings(self) -> Parameters:
         return self.parameters or Parameters(do_sample=True)
 
-    def resolve(self, service: Service, streamed: bool) -> Request:
+    def to_request(self, service: Service, streamed: bool) -> Request:
         given = self.settings
         for name in ("watermark", "adapter_id"):
             if getattr(given, name):
                 raise RequestError(name, "is not supported")
-        if streamed and (given.decoder_input_details or given.best_of not in (None, 1)):
-            raise RequestError(
-                "decoder_input_details" if given.decoder_input_details else "best_of", "cannot be streamed"
-            )
+        if streamed and given.decoder_input_details:
+            raise RequestError("decoder_input_details", "cannot be streamed")
+        if streamed and given.best_of not in (None, 1):
+            raise RequestError("best_of", "cannot be streamed")
         if given.max_new_tokens is not None:
             checks.integer("max_new_tokens", given.max_new_tokens, 1)
         with renamed_fields(_FIELDS), format_named("grammar"):
-            params = service.params(
-                temperature=given.temperature if given.samples else 0,
+            params = service.input_processor.params(
+                temperature=given.temperature if given.is_sampled else 0,
                 top_k=given.top_k,
                 top_p=given.top_p,
                 typical_p=given.typical_p,
@@ -90,12 +86,15 @@ class GenerateBody(Body):
                 cache_salt=given.cache_salt,
                 **format_settings("grammar", given.grammar),
             )
-            request = service.request(given.encode(service, self.inputs), params, "inputs")
-        limit, length = service.input_processor.info.max_model_len, len(request.prompt)
+            request = service.input_processor.completion(
+                self.inputs, params, "inputs", keep_last=given.keep_last(), counting="share of text"
+            )
+        limit = service.info.max_model_len
+        length = len(request.prompt)
         if length + (given.max_new_tokens or 0) > limit:
             raise RequestError(
                 "max_new_tokens",
                 f"is {given.max_new_tokens} after {length} input tokens, but the total must be at "
                 f"most {limit}",
             )
-        return replace(request, counting="share of text")
+        return request

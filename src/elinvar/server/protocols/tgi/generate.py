@@ -88,7 +88,7 @@ async def generate_stream(service: Service, body: GenerateBody, full_text: bool)
 
 
 async def _submit(service: Service, body: GenerateBody, streamed: bool) -> Subscription:
-    request = await asyncio.to_thread(body.resolve, service, streamed)
+    request = await asyncio.to_thread(body.to_request, service, streamed)
     return service.submit([request], "tgi", uuid.uuid4().hex, streamed)
 
 
@@ -126,7 +126,7 @@ async def _events(subscription: Subscription, writer: "_Writer") -> AsyncGenerat
 class _Writer:
     def __init__(self, service: Service, body: GenerateBody, output: RequestOutput, full_text: bool) -> None:
         self.settings = body.settings
-        self._tokenizer = service.input_processor.tokenizer
+        self._tokenizer = service.tokenizer
         self._output = output
         wanted = self.settings.return_full_text
         self._prefix = body.inputs if (full_text if wanted is None else wanted) else ""
@@ -143,7 +143,7 @@ class _Writer:
         return {
             "finish_reason": reason,
             "generated_tokens": generated,
-            "seed": sample.seed % 2**64 if self.settings.samples else None,
+            "seed": sample.seed % 2**64 if self.settings.is_sampled else None,
         }
 
     def details(self, sample: CompletionOutput) -> Json:

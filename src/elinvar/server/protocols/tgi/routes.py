@@ -7,7 +7,6 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from elinvar.errors import ElinvarError
-from elinvar.sampling import checks
 from elinvar.server.errors import ApiError, as_api_error
 from elinvar.server.http import Handler, Json, json_response, read_body, routes
 from elinvar.server.protocols.openai.bodies import ChatBody
@@ -30,7 +29,7 @@ def tgi_routes(service: Service) -> list[Route]:
 
 
 async def in_tgi_words(handler: Handler, service: Service, http: Request) -> Response:
-    """For a path that another protocol shares."""
+    """Runs a handler with TGI's errors, on a path that another protocol shares."""
     try:
         return await handler(service, http)
     except (ElinvarError, ApiError) as error:
@@ -38,6 +37,7 @@ async def in_tgi_words(handler: Handler, service: Service, http: Request) -> Res
 
 
 async def generate_either(service: Service, http: Request) -> Response:
+    """The root route, which streams if the body says so."""
     body = await read_body(service, http, GenerateBody)
     if body.stream:
         return await generate_stream(service, body, full_text=True)
@@ -45,9 +45,8 @@ async def generate_either(service: Service, http: Request) -> Response:
 
 
 async def _generate(service: Service, http: Request) -> Response:
-    return await generate(
-        service, http, await read_body(service, http, GenerateBody), full_text=False, as_list=False
-    )
+    body = await read_body(service, http, GenerateBody)
+    return await generate(service, http, body, full_text=False, as_list=False)
 
 
 async def _generate_stream(service: Service, http: Request) -> Response:
@@ -56,22 +55,21 @@ async def _generate_stream(service: Service, http: Request) -> Response:
 
 async def tokenize(service: Service, http: Request) -> Response:
     body = await read_body(service, http, GenerateBody)
-    tokens = await asyncio.to_thread(_spans, service, body.inputs, True)
-    truncate = body.settings.truncate
-    return json_response(tokens if truncate is None else tokens[-checks.integer("truncate", truncate, 1) :])
+    tokens = await asyncio.to_thread(_spans, service, body.inputs, add_special_tokens=True)
+    keep_last = body.settings.keep_last()
+    return json_response(tokens if keep_last is None else tokens[-keep_last:])
 
 
 async def _chat_tokenize(service: Service, http: Request) -> Response:
     body = await read_body(service, http, ChatBody)
-    text = await asyncio.to_thread(body.chat(body.messages).render, service)
-    return json_response(
-        {"tokenize_response": await asyncio.to_thread(_spans, service, text, False), "templated_text": text}
-    )
+    text = await asyncio.to_thread(service.input_processor.render, body.to_chat(body.messages))
+    tokens = await asyncio.to_thread(_spans, service, text, add_special_tokens=False)
+    return json_response({"tokenize_response": tokens, "templated_text": text})
 
 
 def _spans(service: Service, text: str, add_special_tokens: bool) -> list[Json]:
     service.limits.check("max_prompt_chars", "inputs", len(text))
-    spans = service.input_processor.tokenizer.encode_with_spans(text, add_special_tokens)
+    spans = service.tokenizer.encode_with_spans(text, add_special_tokens)
     return [
         {"id": token, "text": text[start:stop], "start": start, "stop": stop} for token, start, stop in spans
     ]
@@ -84,7 +82,8 @@ async def _health(service: Service, http: Request) -> Response:
 
 
 async def _info(service: Service, http: Request) -> Response:
-    info, limits = service.input_processor.info, service.limits
+    info = service.info
+    limits = service.limits
     return json_response(
         {
             "model_id": service.name,

@@ -82,7 +82,7 @@ class Inference:
 
     async def start(self, may_stream: bool) -> Subscription:
         logprobs = any(name.endswith("log_probs") for name in self._wanted)
-        requests = await asyncio.to_thread(self._inputs.resolve, self._service, logprobs)
+        requests = await asyncio.to_thread(self._inputs.to_requests, self._service, logprobs)
         if self._cancelled:
             raise ApiError(CANCELLED, "the request was cancelled")
         self._streams = [

@@ -4,8 +4,6 @@ import itertools
 from collections.abc import Mapping
 from typing import Any
 
-from msgspec.structs import replace
-
 from elinvar.errors import RequestError
 from elinvar.request.request import Request
 from elinvar.sampling import checks
@@ -58,7 +56,7 @@ class Inputs:
     def value(self, name: str, row: int = 0, default: Any = None) -> Any:
         return (self.row(name, row) or [default])[0]
 
-    def resolve(self, service: Service, logprobs: bool) -> list[Request]:
+    def to_requests(self, service: Service, logprobs: bool) -> list[Request]:
         for name, spec in self.model.inputs.items():
             if spec.required and (spec.meaning or name) not in self._tensors:
                 raise RequestError(name, "is required")
@@ -72,7 +70,7 @@ class Inputs:
 
         beams, end_id = value("beam_width", 1), value("end_id")
         samples = beams == 1 and bool(value("top_k") or value("top_p"))
-        params = service.params(
+        params = service.input_processor.params(
             max_tokens=value("max_tokens"),
             min_tokens=min(value("min_tokens", 0), max(0, value("max_tokens"))),
             n=value("num_return_sequences", beams),
@@ -98,17 +96,23 @@ class Inputs:
             **_guide(value("guided_decoding_guide_type", ""), value("guided_decoding_guide", "")),
         )
         if self.model.takes_text:
-            request = service.request(service.encode(value("text_input"), "text_input"), params, "text_input")
-            return replace(request, counting="text")
+            return service.input_processor.completion(
+                value("text_input"), params, "text_input", counting="text"
+            )
         ids = self.row("input_ids", row)
-        ids = ids[: checks.integer("input_lengths", value("input_lengths", len(ids)), 0, len(ids))]
-        request = service.request(service.encode(ids, "input_ids"), params, "input_ids")
-        stops, bad = (self._word_list(service, name, row) for name in ("stop_words_list", "bad_words_list"))
-        return replace(request, counting="text", stop_sequences=stops, bad_sequences=bad)
+        length = checks.integer("input_lengths", value("input_lengths", len(ids)), 0, len(ids))
+        return service.input_processor.completion(
+            ids[:length],
+            params,
+            "input_ids",
+            counting="text",
+            stop_sequences=self._word_list(service, "stop_words_list", row),
+            bad_sequences=self._word_list(service, "bad_words_list", row),
+        )
 
     def _biases(self, service: Service, row: int) -> dict[int, float]:
         """Beyond 100 either way a bias already decides everything, so it is capped there."""
-        dense, vocab_size = self.row("embedding_bias", row), service.input_processor.info.vocab_size
+        dense, vocab_size = self.row("embedding_bias", row), service.info.vocab_size
         if len(dense) not in (0, vocab_size):
             raise RequestError("embedding_bias", f"must have {vocab_size} values, not {len(dense)}")
         biases = {token: bias for token, bias in enumerate(dense) if bias}
@@ -119,7 +123,9 @@ class Inputs:
             )
         for word, weight in zip(words, weights, strict=True):
             for token in (
-                service.encode(word, "embedding_bias_words", add_special_tokens=False) if word else ()
+                service.input_processor.encode(word, "embedding_bias_words", add_special_tokens=False)
+                if word
+                else ()
             ):
                 biases[token] = biases.get(token, 0.0) + weight
         self._wire_names["logit_bias"] = "embedding_bias" if dense else "embedding_bias_weights"
@@ -132,10 +138,11 @@ class Inputs:
         if ends != sorted(ends) or ends[-1] > len(ids):
             raise RequestError(name, "has offsets that do not rise, or that pass the end of its ids")
         words = [
-            service.encode(ids[start:end], name) for start, end in itertools.pairwise(ends) if start < end
+            service.input_processor.encode(ids[start:end], name)
+            for start, end in itertools.pairwise(ends)
+            if start < end
         ]
-        service.limits.check("max_stop_strings", name, len(words))
-        service.limits.check("max_stop_chars", name, max(map(len, words), default=0))
+        service.input_processor.check_stops(name, words)
         return words
 
 

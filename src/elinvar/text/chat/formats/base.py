@@ -1,0 +1,121 @@
+"""What a format of tool calls, and one of thinking, must provide."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, Literal, TypeAlias
+
+from elinvar.text.chat.lark import LarkWriter
+from elinvar.text.chat.reader import Reader, Waiting
+from elinvar.text.chat.tools import Schema, Tool
+
+PieceKind: TypeAlias = Literal["thinking", "text", "call", "arguments"]
+Emit: TypeAlias = Callable[[PieceKind, str], None]
+"""Takes what a parser finds. A "call" is a tool's whole name, and its "arguments" are JSON text."""
+
+
+class CallFormat(ABC):
+    """A way to write tool calls, as `marker first call (between call)* last`.
+
+    A subclass gives those literals, and parses and constrains one call. It keeps no state.
+    """
+
+    marker: str
+    first: tuple[str, ...] = ()
+    between: tuple[str, ...] = ()
+    last: tuple[str, ...] = ()
+    marker_is_optional = False
+    """If so, calls can only open a reply."""
+    template_takes_tools = True
+    """Whether the template describes the tools itself, from its `tools` variable."""
+
+    @abstractmethod
+    def matches(self, template: str) -> bool:
+        """Whether a template that takes tools uses this format."""
+
+    @abstractmethod
+    def parse_call(self, reader: Reader, tools: Mapping[str, Tool], emit: Emit) -> Waiting[bool]:
+        """Parses one call to one of `tools`. If it finds none, it emits nothing and returns False."""
+
+    @abstractmethod
+    def call_grammar(self, lark: LarkWriter, name: str, schema: Schema) -> str:
+        """A Lark expression for one call, whose arguments fit `schema`."""
+
+    @property
+    def markers(self) -> list[str]:
+        """All that the parser must see, of what a tokenizer may have control tokens for."""
+        return [self.marker, *self.last]
+
+    @property
+    def openings(self) -> tuple[str, ...]:
+        """With an optional marker, the starts of a reply that the parser takes for a call."""
+        return ()
+
+    def fit_messages(self, messages: list[dict[str, Any]], tools: Sequence[Tool]) -> list[dict[str, Any]]:
+        """Rewrites earlier calls and their results into what this format's templates accept."""
+        return messages
+
+    def parse_calls(self, reader: Reader, tools: Mapping[str, Tool], emit: Emit) -> Waiting[bool]:
+        """Parses what follows the marker, and returns whether there was a call."""
+        yield from reader.take(*self.first)
+        if not (yield from self.parse_call(reader, tools, emit)):
+            return False
+        end_of_call = reader.at
+        while (yield from reader.take(*self.between)) and (yield from self.parse_call(reader, tools, emit)):
+            end_of_call = reader.at
+        reader.at = end_of_call
+        yield from reader.take(*self.last)
+        yield from reader.skip_space()
+        yield from self._skip_cut_off_markers(reader)
+        return True
+
+    def calls_grammar(
+        self, lark: LarkWriter, schemas: Mapping[str, Schema], parallel: bool, after_prose: bool
+    ) -> str:
+        """A Lark expression for the marker and the calls. `schemas` are by tool name."""
+        calls = [self.call_grammar(lark, name, schema) for name, schema in schemas.items()]
+        lark.rules.append("call: " + " | ".join(calls))
+        if self.marker_is_optional:
+            opening = f"{lark.spell(self.marker)}?" if lark.is_control(self.marker) else ""
+        elif after_prose:
+            opening = lark.text_until(self.marker)
+        else:
+            opening = lark.spell(self.marker)
+        more = f"({lark.spell(*self.between)} call)*" if parallel else ""
+        return f"{opening} {lark.spell(*self.first)} call {more} {lark.spell(*self.last)}"
+
+    def _skip_cut_off_markers(self, reader: Reader) -> Waiting[None]:
+        """A reply that was cut off among the markers after a call has no text there."""
+        endings = ["".join(markers).lstrip() for markers in (self.last, self.between)]
+        rest = ""
+        while letter := (yield from reader.peek(len(rest))):
+            rest += letter
+            if not any(ending.startswith(rest) for ending in endings):
+                return
+        reader.at += len(rest)
+
+
+class ThinkingFormat:
+    """Thinking that opens a reply, between two markers. It keeps no state."""
+
+    start: str
+    end: str
+
+    def matches(self, template: str) -> bool:
+        return self.start in template or self.end in template
+
+    def parse(self, reader: Reader, has_begun: bool, emit: Emit) -> Waiting[None]:
+        """Parses the thinking, if there is any. It `has_begun` if the prompt ends with `start`."""
+        if not has_begun and not (yield from reader.take(self.start)):
+            return
+        yield from reader.skip_space()
+        yield from reader.until(self.end, partial(emit, "thinking"))
+        # Up to two newlines part the thinking from the answer. Other whitespace is the answer's.
+        for _ in range(2):
+            if (yield from reader.peek()) == "\n":
+                reader.at += 1
+
+    def grammar(self, lark: LarkWriter, has_begun: bool) -> str:
+        """A Lark expression for all that `parse` passes over."""
+        rest = f"{lark.text_until(self.end)} GAP?"
+        return rest if has_begun else f"({lark.spell(self.start)} {rest})?"

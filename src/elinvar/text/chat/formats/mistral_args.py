@@ -1,0 +1,45 @@
+"""The calls of Mistral's newer models, with the name outside the JSON:
+
+[TOOL_CALLS]weather[ARGS]{"city": "Bern"}[TOOL_CALLS]time[CALL_ID]a1b2c3d4e[ARGS]{}
+"""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from elinvar.text.chat.formats.base import CallFormat, Emit
+from elinvar.text.chat.formats.mistral import with_short_ids
+from elinvar.text.chat.lark import LarkWriter
+from elinvar.text.chat.reader import Reader, Waiting
+from elinvar.text.chat.tools import Schema, Tool
+
+_ARGS = "[ARGS]"
+
+
+class MistralArgs(CallFormat):
+    marker = "[TOOL_CALLS]"
+    between = ("[TOOL_CALLS]",)
+
+    def matches(self, template: str) -> bool:
+        return _ARGS in template
+
+    @property
+    def markers(self) -> list[str]:
+        return [self.marker, _ARGS, "[CALL_ID]"]
+
+    def fit_messages(self, messages: list[dict[str, Any]], tools: Sequence[Tool]) -> list[dict[str, Any]]:
+        return [with_short_ids(message) for message in messages]
+
+    def parse_call(self, reader: Reader, tools: Mapping[str, Tool], emit: Emit) -> Waiting[bool]:
+        head: list[str] = []
+        if not (yield from reader.until(_ARGS, head.append)):
+            return False
+        name = "".join(head).partition("[")[0].strip()  # Without the model's own call id.
+        if name not in tools:
+            return False
+        emit("call", name)
+        yield from reader.json_value(partial(emit, "arguments"))
+        return True
+
+    def call_grammar(self, lark: LarkWriter, name: str, schema: Schema) -> str:
+        return f"{lark.spell(name, _ARGS)} {lark.json_value(name, schema)}"
