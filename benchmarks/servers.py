@@ -16,7 +16,7 @@ from elinvar.checkpoint.locate import locate
 from elinvar.text.tokenizer import Tokenizer
 from elinvar.tools.bench.prompts import Prompts, sample_text
 from elinvar.tools.bench.workloads import STANDARD, Load, Result, measure, measure_stall
-from elinvar.tools.client import connect
+from elinvar.tools.openai_client import connect
 
 ELINVAR = [sys.executable, "-m", "elinvar"]
 WARM_UP = Load(32, 8, concurrency=16, requests=16)

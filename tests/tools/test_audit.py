@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from elinvar.tools.audit.run import CHECKS, Plan, run_audit
+from elinvar.tools.audit.plan import Plan
+from elinvar.tools.audit.run import CHECKS, run_audit
 from tests.support.server import run
 from tests.support.stand_in import MARKUP, standing_in
 

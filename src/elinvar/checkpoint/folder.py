@@ -32,10 +32,12 @@ def refuse_lfs_pointer(path: Path, head: bytes) -> None:
 
 @dataclass(frozen=True)
 class ModelFolder:
+    """A model's files on this machine, with readers for its configuration and tokenizer."""
+
     path: Path
     """A folder, or a GGUF file, which stands for one."""
     tokenizer_path: Path | None = None
-    """Another folder, which has the say for the files of the tokenizer."""
+    """Another folder, whose tokenizer files replace this one's."""
 
     @property
     def is_gguf(self) -> bool:
@@ -48,7 +50,7 @@ class ModelFolder:
         return (self.tokenizer_path or self.path) if name in TOKENIZER_FILES else self.path
 
     def read_text(self, name: str) -> str | None:
-        """None if there is no such file. Editors' byte-order marks and UTF-16 are understood."""
+        """A file's text, or None if there is no such file. Byte-order marks and UTF-16 are understood."""
         if self._owner(name).is_file():
             header = read_header(self._owner(name))
             if name == "tokenizer.json" and header.tokenizer_problem:
@@ -65,7 +67,7 @@ class ModelFolder:
             raise SetupError(f"{path} cannot be read: {error}") from error
 
     def read_json(self, name: str) -> dict[str, Any]:
-        """Empty if there is no such file."""
+        """A file's JSON object, which is empty if there is no such file."""
         text = self.read_text(name)
         try:
             content = {} if text is None else json.loads(text)
@@ -103,7 +105,9 @@ class ModelFolder:
             ("generation_config.json", self.generation_config),
         ):
             value = source.get("eos_token_id") if isinstance(source, dict) else None
-            ids = value if isinstance(value, list) else [] if value is None else [value]
+            if value is None:
+                continue
+            ids = value if isinstance(value, list) else [value]
             if not all(isinstance(token, int) for token in ids):
                 raise SetupError(f"eos_token_id in {self.path / name} must be a token id or a list of them")
             found.update(ids)

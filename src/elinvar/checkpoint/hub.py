@@ -14,31 +14,31 @@ from elinvar.errors import SetupError
 
 
 def find_folder(model: str, revision: str | None, weights: bool) -> Path:
+    """A model's folder in the hub's cache, downloaded if need be, with or without its `weights`."""
     if (config := _cached(model, "config.json", revision)) and _is_complete(config.parent, weights):
         return config.parent
     # The index comes first, so that other copies of the weights are left on the hub.
     folder = _download(model, [*SIDE_FILES, INDEX_FILE], revision)
-    if weights and not (folder / "config.json").exists():
+    if not weights:
+        return folder
+    if not (folder / "config.json").exists():
         raise SetupError(f"{model} has no config.json; if it holds GGUF files, name one as {model}/FILE.gguf")
-    return (
-        _download(model, [name for names in _weight_choices(folder) for name in names], revision)
-        if weights
-        else folder
-    )
+    return _download(model, [name for names in _weight_choices(folder) for name in names], revision)
 
 
 def find_files(model: str, names: list[str], revision: str | None) -> Path:
-    """Returns the first."""
+    """Downloads those of the files that are not cached, and returns the first one's path."""
     cached = [_cached(model, name, revision) for name in names]
     if cached[0] and all(cached):
         return cached[0]
-    if not (path := _download(model, names, revision) / names[0]).exists():
+    path = _download(model, names, revision) / names[0]
+    if not path.exists():
         raise SetupError(f"{model} has no file {names[0]}")
     return path
 
 
 def commit_of(path: Path) -> str:
-    """Of a file or folder in the hub's cache."""
+    """The commit that a file or folder in the hub's cache belongs to."""
     return next(part.name for part in (path, *path.parents) if part.parent.name == "snapshots")
 
 
@@ -51,6 +51,7 @@ def _is_complete(folder: Path, weights: bool) -> bool:
 
 
 def _weight_choices(folder: Path) -> list[list[str]]:
+    """Sets of file names, any one of which holds all the weights."""
     if (folder / INDEX_FILE).exists():
         return [sorted(set(read_index(ModelFolder(folder)).values()))]
     return [[SINGLE_FILE], [PACKED_FILE]]
@@ -75,6 +76,7 @@ def _download(model: str, names: list[str], revision: str | None) -> Path:
 
 @contextmanager
 def _explained(model: str, revision: str | None) -> Iterator[None]:
+    """Turns the hub's errors into messages that name the cure."""
     from huggingface_hub import errors
 
     try:

@@ -14,16 +14,18 @@ _HUB_FILE = re.compile(r"(\w[\w.-]*/\w[\w.-]*)/(\w.*\.gguf)")
 
 
 def locate(model: str, revision: str | None = None, tokenizer: str | None = None) -> ModelFolder:
-    return ModelFolder(
-        _find(model, revision, weights=True), locate_tokenizer(tokenizer).path if tokenizer else None
-    )
+    """Finds a model's files, downloading them if need be. `tokenizer` names a replacement for its own."""
+    path = _find(model, revision, weights=True)
+    tokenizer_path = locate_tokenizer(tokenizer).path if tokenizer else None
+    return ModelFolder(path, tokenizer_path)
 
 
 def locate_tokenizer(name: str) -> ModelFolder:
-    """A file stands for its folder, unless it is a GGUF file. No weights are downloaded."""
+    """Finds a tokenizer, without downloading weights. A file stands for its folder, unless it is GGUF."""
     path = Path(name).expanduser()
-    is_part = os.path.isfile(path) and path.suffix != ".gguf"
-    return ModelFolder(_find(str(path.absolute().parent) if is_part else name, None, weights=False))
+    if os.path.isfile(path) and path.suffix != ".gguf":
+        name = str(path.absolute().parent)
+    return ModelFolder(_find(name, None, weights=False))
 
 
 def _find(model: str, revision: str | None, weights: bool) -> Path:
@@ -45,16 +47,20 @@ def _find(model: str, revision: str | None, weights: bool) -> Path:
 
 
 def _gguf(path: Path) -> Path:
-    """Links stay unresolved, since the parts of a split file are found by their names."""
+    """Checks a GGUF file, and returns the path of its first part.
+
+    Links stay unresolved, since the parts of a split file are found by their names.
+    """
     try:
         with path.open("rb") as file:
-            refuse_lfs_pointer(path, head := file.read(64))
+            head = file.read(64)
     except OSError as error:
         raise SetupError(f"{path} cannot be read: {error.strerror}") from error
+    refuse_lfs_pointer(path, head)
     if not head.startswith(b"GGUF"):
         raise SetupError(
             f"{path} is a file, but not a GGUF one; give the folder that holds config.json and the weights"
         )
     first = path.absolute().with_name(part_names(path.name)[0])
-    read_header(first)  # Once here, and not by each process that starts next.
+    read_header(first)  # Fills the disk cache, so that the workers need not each parse it.
     return first

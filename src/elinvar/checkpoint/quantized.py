@@ -12,21 +12,24 @@ KEPT = ("Q8_0", "Q4_0")
 
 
 def block_type(tensor: NDArray[Any]) -> str | None:
+    """The GGUF type of a quantized tensor, such as "Q8_0", or None for a float one."""
     return tensor.dtype.names[0] if tensor.dtype.names else None
 
 
 def block_dtype(name: str, weights: int, size: int) -> np.dtype[Any]:
+    """The dtype of a block of `size` bytes that holds this many `weights`."""
     return np.dtype([(name, f"V{size}")], metadata={"weights": weights})
 
 
 def shape_of(tensor: NDArray[Any]) -> tuple[int, ...]:
-    """In weights, not in blocks."""
+    """A tensor's shape in weights, not in blocks."""
     if not tensor.dtype.metadata:
         return tensor.shape
     return (*tensor.shape[:-1], tensor.shape[-1] * tensor.dtype.metadata["weights"])
 
 
 def to_floats(tensor: NDArray[Any]) -> NDArray[np.float32]:
+    """Dequantizes or widens a tensor to fp32."""
     if not (name := block_type(tensor)):
         return tensor.astype(np.float32)
     import gguf
@@ -39,13 +42,16 @@ def to_floats(tensor: NDArray[Any]) -> NDArray[np.float32]:
 
 
 def to_q8_0(tensor: NDArray[Any]) -> NDArray[Any]:
-    """For a matrix whose parts differ in type. Q8_0 and Q4_0 keep their values."""
+    """Converts a matrix to Q8_0, so that parts of different types can be fused. Q4_0 keeps its values."""
     import gguf
 
     data = tensor.view(np.uint8)
     if block_type(tensor) == "Q4_0":
-        scales, nibbles = np.split(data.reshape(len(data), -1, 18), [2], axis=2)
-        data = np.concatenate([scales, (nibbles & 15) - np.uint8(8), (nibbles >> 4) - np.uint8(8)], axis=2)
+        blocks = data.reshape(len(data), -1, 18)  # [outputs, blocks, 2 bytes of scale + 16 of nibbles]
+        scales, nibbles = np.split(blocks, [2], axis=2)
+        low = (nibbles & 15) - np.uint8(8)
+        high = (nibbles >> 4) - np.uint8(8)
+        data = np.concatenate([scales, low, high], axis=2)  # [outputs, blocks, 2 + 32]
     elif block_type(tensor) != "Q8_0":
         data = gguf.quantize(to_floats(tensor), gguf.GGMLQuantizationType.Q8_0)
     return data.reshape(len(data), -1).view(block_dtype("Q8_0", 32, 34))

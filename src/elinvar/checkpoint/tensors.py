@@ -39,13 +39,15 @@ class Tensors(Protocol):
     def tensor(self, name: str) -> NDArray[Any]: ...
 
     def bytes_per_weight(self) -> float:
-        """On average, once they are loaded."""
+        """The mean size of a weight, once it is loaded."""
 
     def release(self) -> None:
         """Takes the pages read so far out of this process's memory. Views stay valid."""
 
 
 class TensorFile:
+    """One safetensors file, validated and mapped."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         try:
@@ -61,7 +63,8 @@ class TensorFile:
             raise SetupError(
                 f"{path} is cut off or damaged ({error}); download or convert it again"
             ) from error
-        self._start = _LENGTH.size + _LENGTH.unpack_from(self._memory)[0]
+        (header_bytes,) = _LENGTH.unpack_from(self._memory)
+        self._start = _LENGTH.size + header_bytes
         self.entries: dict[str, Any] = json.loads(self._memory[_LENGTH.size : self._start])
         self.metadata: dict[str, str] = self.entries.pop("__metadata__", None) or {}
 
@@ -81,13 +84,15 @@ class TensorFile:
 
 
 def read_index(folder: ModelFolder) -> dict[str, str]:
-    """The file of each tensor."""
-    owners = folder.read_json(INDEX_FILE).get("weight_map")
-    if not isinstance(owners, dict) or not all(isinstance(name, str) for name in owners.values()):
+    """The weight map of a sharded checkpoint: the name of each tensor's file."""
+    weight_map = folder.read_json(INDEX_FILE).get("weight_map")
+    if not isinstance(weight_map, dict) or not all(isinstance(name, str) for name in weight_map.values()):
         raise SetupError(f"{folder.path / INDEX_FILE} has no weight_map; download it again")
-    if outside := [name for name in owners.values() if Path(name).is_absolute() or ".." in Path(name).parts]:
+    if outside := [
+        name for name in weight_map.values() if Path(name).is_absolute() or ".." in Path(name).parts
+    ]:
         raise SetupError(f"{folder.path / INDEX_FILE} names {outside[0]!r}, which is outside the folder")
-    return owners
+    return weight_map
 
 
 class Checkpoint:
@@ -96,9 +101,9 @@ class Checkpoint:
     def __init__(self, folder: ModelFolder) -> None:
         self.path = folder.path
         if (folder.path / INDEX_FILE).exists():
-            owners = read_index(folder)
-            shards = {name: TensorFile(folder.path / name) for name in set(owners.values())}
-            self._files = {tensor: shards[name] for tensor, name in owners.items()}
+            weight_map = read_index(folder)
+            shards = {name: TensorFile(folder.path / name) for name in set(weight_map.values())}
+            self._files = {tensor: shards[name] for tensor, name in weight_map.items()}
         elif (folder.path / SINGLE_FILE).exists():
             single = TensorFile(folder.path / SINGLE_FILE)
             self._files = dict.fromkeys(single.entries, single)
@@ -124,7 +129,8 @@ class Checkpoint:
     def bytes_per_weight(self) -> float:
         entries = [entry for file in set(self._files.values()) for entry in file.entries.values()]
         size: int = sum(entry["data_offsets"][1] - entry["data_offsets"][0] for entry in entries)
-        return size / max(1, sum(int(math.prod(entry["shape"])) for entry in entries))
+        count: int = sum(math.prod(entry["shape"]) for entry in entries)
+        return size / max(1, count)
 
     def release(self) -> None:
         for file in set(self._files.values()):

@@ -1,16 +1,19 @@
 """Gives a folder's tokenizer as the text of a tokenizer.json, whichever files it is kept in."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from tokenizers import AddedToken, Regex, Tokenizer, normalizers
 
-from elinvar.checkpoint import vocabulary
-from elinvar.checkpoint.cache import remembered
+from elinvar.checkpoint import tokenizer_builders
+from elinvar.checkpoint.disk_cache import cached_on_disk
 from elinvar.checkpoint.folder import ModelFolder, refuse_lfs_pointer
 from elinvar.errors import SetupError
 
 
 def tokenizer_json(folder: ModelFolder) -> str:
+    """The folder's own tokenizer.json, or one that is converted from its older files."""
     if (text := folder.read_text("tokenizer.json")) is not None:
         return text
     for name, build in (("tokenizer.model", _from_sentencepiece), ("merges.txt", _from_merges)):
@@ -23,7 +26,7 @@ def tokenizer_json(folder: ModelFolder) -> str:
                 named_tokens(folder),
                 folder.read_text("vocab.json"),
             ]
-            return str(remembered(path, settings, lambda: _finish(build(folder), folder)))  # noqa: B023
+            return str(cached_on_disk(path, settings, partial(_convert, build, folder)))
         except SetupError:
             raise
         except Exception as error:  # The libraries raise nothing more specific.
@@ -38,7 +41,10 @@ def tokenizer_json(folder: ModelFolder) -> str:
 
 
 def named_tokens(folder: ModelFolder) -> dict[str, str]:
-    """Texts by role, such as "bos_token". Transformers leaves out the defaults of its classes."""
+    """The special tokens' texts by role, such as "bos_token".
+
+    Transformers does not save the defaults of its tokenizer classes, so those are filled in.
+    """
     named = {}
     if folder.file("tokenizer.model").exists():
         named = {"bos_token": "<s>", "eos_token": "</s>"}
@@ -55,28 +61,34 @@ def named_tokens(folder: ModelFolder) -> dict[str, str]:
 def _from_sentencepiece(folder: ModelFolder) -> Tokenizer:
     from elinvar.checkpoint.sentencepiece_file import BPE, UNIGRAM, parse_model
 
-    path, settings = folder.file("tokenizer.model"), folder.tokenizer_config
-    refuse_lfs_pointer(path, data := path.read_bytes())
+    path = folder.file("tokenizer.model")
+    data = path.read_bytes()
+    refuse_lfs_pointer(path, data)
+    settings = folder.tokenizer_config
     model = parse_model(data)
-    trainer, normalizer = model.trainer, model.normalizer
-    if not model.pieces or trainer.model_type not in (UNIGRAM, BPE) or trainer.trailing_spaces:
+    trainer = model.trainer
+    normalizer = model.normalizer
+    if not model.pieces or trainer.model_type not in (UNIGRAM, BPE) or trainer.treat_whitespace_as_suffix:
         raise ValueError("it is neither a BPE nor a unigram model with leading spaces")
-    cleaning: list[normalizers.Normalizer] = []
-    if normalizer.character_map:
-        cleaning.append(normalizers.Precompiled(normalizer.character_map))
-    if normalizer.squeezes_spaces:
-        cleaning += [normalizers.Replace(Regex(r"\A +| +\z"), ""), normalizers.Replace(Regex(" {2,}"), " ")]
-    tokenizer = vocabulary.sentence_pieces(
+    normalization: list[normalizers.Normalizer] = []
+    if normalizer.precompiled_charsmap:
+        normalization.append(normalizers.Precompiled(normalizer.precompiled_charsmap))
+    if normalizer.remove_extra_whitespaces:
+        normalization += [
+            normalizers.Replace(Regex(r"\A +| +\z"), ""),
+            normalizers.Replace(Regex(" {2,}"), " "),
+        ]
+    tokenizer = tokenizer_builders.sentencepiece(
         [piece.text for piece in model.pieces],
         [piece.score for piece in model.pieces],
-        [piece.kind for piece in model.pieces],
-        leading_space=normalizer.leading_space and settings.get("add_prefix_space") is not False,
+        [piece.type for piece in model.pieces],
+        leading_space=normalizer.add_dummy_prefix and settings.get("add_prefix_space") is not False,
         after_special_tokens=settings.get("legacy") is not False,
         unigram=trainer.model_type == UNIGRAM,
-        cleaning=cleaning,
+        normalization=normalization,
     )
     if trainer.bos_id >= 0 and settings.get("add_bos_token") is not False:
-        vocabulary.begin_with(tokenizer, trainer.bos_id)
+        tokenizer_builders.add_bos_token(tokenizer, trainer.bos_id)
     return tokenizer
 
 
@@ -86,12 +98,11 @@ def _from_merges(folder: ModelFolder) -> Tokenizer:
         for line in (folder.read_text("merges.txt") or "").splitlines()
         if line and not line.startswith("#version")
     ]
-    kind = str(
-        folder.tokenizer_config.get("tokenizer_class") or folder.read_json("config.json").get("model_type")
+    class_name = folder.tokenizer_config.get("tokenizer_class") or folder.read_json("config.json").get(
+        "model_type"
     )
-    return vocabulary.byte_level(
-        folder.read_json("vocab.json"), merges, "qwen2" if "qwen" in kind.lower() else "gpt2"
-    )
+    pre_tokenizer = "qwen2" if "qwen" in str(class_name).lower() else "gpt2"
+    return tokenizer_builders.byte_level_bpe(folder.read_json("vocab.json"), merges, pre_tokenizer)
 
 
 def _added_tokens(folder: ModelFolder) -> dict[int, dict[str, Any]]:
@@ -101,7 +112,9 @@ def _added_tokens(folder: ModelFolder) -> dict[int, dict[str, Any]]:
     }
 
 
-def _finish(tokenizer: Tokenizer, folder: ModelFolder) -> str:
+def _convert(build: Callable[[ModelFolder], Tokenizer], folder: ModelFolder) -> str:
+    """Builds the tokenizer, gives it the folder's added and special tokens, and returns it as JSON."""
+    tokenizer = build(folder)
     for token, entry in sorted(_added_tokens(folder).items()):
         options = {
             name: bool(entry.get(name))
@@ -120,9 +133,7 @@ def _finish(tokenizer: Tokenizer, folder: ModelFolder) -> str:
             if isinstance(text, str) and text not in known and tokenizer.token_to_id(text) is not None
         ]
     )
-    if (
-        folder.tokenizer_config.get("add_bos_token")
-        and (first := tokenizer.token_to_id(named.get("bos_token", ""))) is not None
-    ):
-        vocabulary.begin_with(tokenizer, first)
+    bos_id = tokenizer.token_to_id(named.get("bos_token", ""))
+    if folder.tokenizer_config.get("add_bos_token") and bos_id is not None:
+        tokenizer_builders.add_bos_token(tokenizer, bos_id)
     return str(tokenizer.to_str())

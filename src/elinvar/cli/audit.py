@@ -7,13 +7,12 @@ from typing import Annotated
 
 import uvloop
 from cyclopts import Parameter, validators
-from rich.console import Console
 
 from elinvar.errors import ElinvarError
-from elinvar.tools.audit.report import as_json, print_table
-from elinvar.tools.audit.run import CHECKS, CheckName, Plan, run_audit
+from elinvar.tools.audit.plan import CheckName, Plan
 
-_FAILED, _NOT_RUN = 1, 2
+_EXIT_FAILED = 1
+_EXIT_NOT_RUN = 2
 
 
 def audit(
@@ -41,16 +40,21 @@ def audit(
         against: Also check that the server gives the answers that this file records.
         json: Print JSON instead of a table.
     """
+    from rich.console import Console
+
+    from elinvar.tools.audit.report import as_json, print_table
+    from elinvar.tools.audit.run import CHECKS, run_audit
+
     plan = Plan(check or CHECKS, max_pause, save, against)
     try:
         with Console(stderr=True).status("Connecting") as status:
             report = uvloop.run(run_audit(url, model, api_key, plan, status.update))
     except ElinvarError as error:
         print(f"elinvar: {error}", file=sys.stderr)
-        sys.exit(_NOT_RUN)
+        sys.exit(_EXIT_NOT_RUN)
     if json:
         print(json_text.dumps(as_json(report, bool(api_key)), indent=2))
     else:
         print_table(report, bool(api_key))
     if report.has_failure:
-        sys.exit(_FAILED)
+        sys.exit(_EXIT_FAILED)

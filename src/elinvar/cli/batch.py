@@ -10,7 +10,6 @@ from cyclopts import Parameter
 from elinvar.cli.flags import EngineFlags, Sampling, SamplingFlags
 from elinvar.request.options import EngineOptions
 from elinvar.sampling.params import SamplingParams
-from elinvar.tools.batch.run import run_batch
 
 
 def batch(
@@ -31,6 +30,8 @@ def batch(
         input: JSON Lines or a JSON array of prompts, of messages, or in OpenAI's batch format.
         output: The results, one line for each row, in the input's order.
     """
+    from elinvar.tools.batch.run import run_batch
+
     defaults = (sampling or Sampling()).given()
     SamplingParams(**defaults)  # A bad flag should not have to wait for the model.
     seed = defaults.pop("seed", 0)

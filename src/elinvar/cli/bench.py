@@ -8,9 +8,6 @@ import rich
 import uvloop
 from cyclopts import Parameter
 
-from elinvar.tools.bench.run import as_table, run_bench
-from elinvar.tools.bench.workloads import STANDARD, Load
-
 _Custom = Parameter(group="A load of your own")
 
 
@@ -45,20 +42,20 @@ def bench(
         rate: Requests that arrive in a second, at random times.
         requests: Requests in all (one for each client, or 32 with --rate).
     """
+    from elinvar.tools.bench.run import as_table, run_bench
+    from elinvar.tools.bench.workloads import STANDARD, Load
+
     custom = (input_tokens, output_tokens, concurrency, rate, requests) != (None,) * 5
     names: list[str] = list(workload or ())
     if not names and not custom:
         names = [*STANDARD, "stall"]
     loads = {name: STANDARD.get(name) for name in names}
     if custom:
-        count = _or(requests, 32 if rate else _or(concurrency, 1))
-        loads["custom"] = Load(
-            _or(input_tokens, 128),
-            _or(output_tokens, 128),
-            _or(concurrency, count if rate else 1),
-            count,
-            rate,
-        )
+        if requests is None:
+            requests = 32 if rate else _or(concurrency, 1)
+        if concurrency is None:
+            concurrency = requests if rate else 1
+        loads["custom"] = Load(_or(input_tokens, 128), _or(output_tokens, 128), concurrency, requests, rate)
     results = uvloop.run(run_bench(url, loads, model, api_key, tokenizer))
     if json:
         print(json_text.dumps([dataclasses.asdict(result) for result in results], indent=2))

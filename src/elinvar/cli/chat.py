@@ -13,7 +13,7 @@ from elinvar.request.options import DEFAULT_MODEL, EngineOptions
 from elinvar.sampling.params import SamplingParams
 
 # The API's defaults sample the raw distribution, whose tail makes a small model ramble.
-_FOR_A_PERSON: dict[str, Any] = {"temperature": 0.6, "top_p": 0.9, "repetition_penalty": 1.05}
+_CHAT_DEFAULTS: dict[str, Any] = {"temperature": 0.6, "top_p": 0.9, "repetition_penalty": 1.05}
 
 
 def chat(
@@ -30,14 +30,15 @@ def chat(
         system: A system message to begin with.
     """
     engine = engine or EngineOptions()
-    settings = ({} if engine.generation_config else _FOR_A_PERSON) | (sampling or Sampling()).given()
+    defaults = {} if engine.generation_config else _CHAT_DEFAULTS
+    settings = defaults | (sampling or Sampling()).given()
     SamplingParams(**settings)  # A bad flag should not have to wait for the model.
     llm = LLM(model, **asdict(engine))
     params = llm.sampling_params(**settings)
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401 - gives `input` editing and history.
 
-    shown = ", ".join(f"{name} {getattr(params, name)}" for name in _FOR_A_PERSON | settings)
+    shown = ", ".join(f"{name} {getattr(params, name)}" for name in _CHAT_DEFAULTS | settings)
     _note(f"{model} with {shown}\nCtrl-C stops an answer, /clear starts again, and /exit or Ctrl-D leaves.")
     opening = [{"role": "system", "content": system}] if system else []
     history = opening
@@ -51,6 +52,7 @@ def chat(
 def _take_turn(
     llm: LLM, params: SamplingParams, history: list[dict[str, str]], line: str
 ) -> list[dict[str, str]]:
+    """Prints the answer to a line, and returns the history with both, unless there was no answer."""
     asked = [*history, {"role": "user", "content": line}]
     pieces: list[str] = []
     try:

@@ -7,7 +7,6 @@ from cyclopts import Parameter
 
 from elinvar.backend.base import Quantization
 from elinvar.request.options import EngineOptions
-from elinvar.tools.convert import convert_model
 
 
 def convert(
@@ -29,6 +28,8 @@ def convert(
         tokenizer: A folder or hub id whose tokenizer replaces the model's.
         threads: Kernel threads.
     """
+    from elinvar.tools.convert import convert_model
+
     size = convert_model(
         model,
         output,

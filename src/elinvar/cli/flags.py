@@ -55,6 +55,7 @@ class Sampling:
     """A finished beam's log-probability is divided by its length to this power."""
 
     def given(self) -> dict[str, Any]:
+        """The flags that were given, as arguments of `SamplingParams`."""
         given = {name: value for name, value in asdict(self).items() if value is not None}
         if self.logit_bias:
             given["logit_bias"] = {

@@ -8,6 +8,14 @@ import sys
 import cyclopts
 
 import elinvar
+from elinvar.cli import compat
+from elinvar.cli.audit import audit
+from elinvar.cli.batch import batch
+from elinvar.cli.bench import bench
+from elinvar.cli.chat import chat
+from elinvar.cli.convert import convert
+from elinvar.cli.generate import generate
+from elinvar.cli.serve import serve
 from elinvar.errors import ElinvarError
 
 app = cyclopts.App(
@@ -19,15 +27,15 @@ app = cyclopts.App(
     default_parameter=cyclopts.Parameter(negative_iterable=(), negative_none=()),
     result_action="return_value",
 )
-# Named as text, so that a command imports only what it needs.
-app.command("elinvar.cli.serve:serve", help="Serve a model over HTTP.")
-app.command("elinvar.cli.chat:chat", help="Talk to a model in the terminal.")
-app.command("elinvar.cli.generate:generate", help="Print one answer.")
-app.command("elinvar.cli.batch:batch", help="Answer a file of requests, resumably.")
-app.command("elinvar.cli.compat:app", name="compat", help="Serve from another server's command line.")
-app.command("elinvar.cli.convert:convert", help="Quantize and pack a model once, for instant starts.")
-app.command("elinvar.cli.bench:bench", help="Measure any OpenAI-compatible server.")
-app.command("elinvar.cli.audit:audit", help="Check any OpenAI-compatible server for answers that vary.")
+# Each command imports its work when it runs, so that it loads only what it needs.
+app.command(serve, help="Serve a model over HTTP.")
+app.command(chat, help="Talk to a model in the terminal.")
+app.command(generate, help="Print one answer.")
+app.command(batch, help="Answer a file of requests, resumably.")
+app.command(compat.app)
+app.command(convert, help="Quantize and pack a model once, for instant starts.")
+app.command(bench, help="Measure any OpenAI-compatible server.")
+app.command(audit, help="Check any OpenAI-compatible server for answers that vary.")
 
 
 def main() -> None:

@@ -2,15 +2,16 @@
 
 import json
 import shlex
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter
 
 from elinvar.cli.flags import EngineFlags
 from elinvar.request.options import DEFAULT_MODEL, EngineOptions
-from elinvar.server import lifecycle
 from elinvar.server.options import Limits, ServerOptions
-from elinvar.server.service import Service
+
+if TYPE_CHECKING:
+    from elinvar.server.service import Service
 
 
 def serve(
@@ -25,16 +26,21 @@ def serve(
     Args:
         model: A Hugging Face id, a folder or a GGUF file.
     """
+    from elinvar.server import lifecycle
+
     lifecycle.serve(
         model, options or ServerOptions(), engine or EngineOptions(), limits or Limits(), _announce
     )
 
 
-def _announce(service: Service, url: str, grpc_address: str | None) -> None:
+def _announce(service: "Service", url: str, grpc_address: str | None) -> None:
+    """Prints where the server listens, and a first request to try."""
     if service.input_processor.has_chat_template:
-        path, body = "chat/completions", json.dumps({"messages": [{"role": "user", "content": "Hello!"}]})
+        path = "chat/completions"
+        body = json.dumps({"messages": [{"role": "user", "content": "Hello!"}]})
     else:
-        path, body = "completions", json.dumps({"prompt": "Once upon a time"})
+        path = "completions"
+        body = json.dumps({"prompt": "Once upon a time"})
     also = f", and gRPC at {grpc_address}" if grpc_address else ""
     key = ' -H "Authorization: Bearer $ELINVAR_API_KEY"' if service.options.api_key else ""
     print(f"Serving {service.name} at {url}{also} ({service.input_processor.info.description})")

@@ -14,7 +14,10 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def print_answer(events: Generator[Event, None, None], pieces: list[str]) -> str:
-    """Adds the text to `pieces`, which keep it after Ctrl-C, and returns a line on how it ended."""
+    """Prints an answer's text, and returns a line on how it ended.
+
+    The text is also added to `pieces`, so that the caller has it after Ctrl-C.
+    """
     started = time.perf_counter()
     with closing(events):
         try:
@@ -25,7 +28,7 @@ def print_answer(events: Generator[Event, None, None], pieces: list[str]) -> str
             print(flush=True)
     if event.finish_reason == "error":
         raise ElinvarError(f"generation failed: {event.stop_reason}")
-    count = len(pieces) - (event.token_id is None)
+    count = len(pieces) - 1 if event.token_id is None else len(pieces)
     speed = count / (time.perf_counter() - started)
     ending = f"{event.finish_reason} ({event.stop_reason!r})"
     return f"[{count} tokens, {speed:.0f} a second; {ending}; seed {event.seed}]"

@@ -1,4 +1,4 @@
-"""The collective, over Gloo, or between GPUs over NCCL."""
+"""Communication between shards: over Gloo, or between GPUs over NCCL."""
 
 import time
 from collections.abc import Sequence
@@ -13,12 +13,14 @@ from elinvar.backend.base import DeviceRows
 from elinvar.model.parallel import Shard
 
 # A hung shard is found by pings, so the collective itself waits for any stage, however slow.
-_PATIENCE = timedelta(days=1)
+_TIMEOUT = timedelta(days=1)
 
 
-class _Noticeboard(distributed.Store):  # type: ignore[misc]
-    """Where ranks find each other's addresses: Ray's key-value store. PyTorch's own store would
-    open another port, and look up its clients in DNS."""
+class _RendezvousStore(distributed.Store):  # type: ignore[misc]
+    """The store in which ranks find each other's addresses, kept in Ray's key-value store.
+
+    PyTorch's own store would open another port, and look up its clients in DNS.
+    """
 
     def __init__(self, name: str) -> None:
         super().__init__()
@@ -41,57 +43,67 @@ class _Noticeboard(distributed.Store):  # type: ignore[misc]
 
 
 class TorchCollective:
-    """A rank gathers within its stage, and passes rows to the same rank of the next stage."""
+    """A shard's collective, over torch.distributed.
 
-    def __init__(self, shard: Shard, meeting: str, host: str, on_gpu: bool) -> None:
+    It gathers within its stage, and passes rows to the same rank of the next stage.
+    """
+
+    def __init__(self, shard: Shard, rendezvous_id: str, host: str, on_gpu: bool) -> None:
         torch.set_num_threads(1)
-        self._store = _Noticeboard(meeting)
+        self._store = _RendezvousStore(rendezvous_id)
         self._shard = shard
         self._host = host
         self._device = "cuda" if on_gpu else "cpu"
-        self._stage = self._join(f"stage {shard.stage}", shard.rank, shard.ranks)
-        self._line = self._join(f"line {shard.rank}", shard.stage, shard.stages)
-        self._sending: list[Any] = []
+        self._tensor_group = self._join(f"stage {shard.stage}", shard.rank, shard.ranks)
+        self._pipeline_group = self._join(f"rank {shard.rank}", shard.stage, shard.stages)
+        self._pending_sends: list[Any] = []
 
     def all_gather(self, rows: DeviceRows, widths: Sequence[int]) -> DeviceRows:
+        """Joins each rank's [tokens, widths[rank]] into [tokens, sum(widths)]."""
         if not len(rows):
             return self._rows(0, sum(widths))
         # Only equal sizes can be gathered.
         own = self._copy(rows, max(widths))
         parts = [torch.empty_like(own) for _ in widths]
-        self._stage.allgather([parts], [own]).wait()
+        self._tensor_group.allgather([parts], [own]).wait()
         return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], 1)
 
     def send(self, rows: DeviceRows) -> None:
-        self._sending.append(self._line.send([self._copy(rows, rows.shape[1])], self._shard.stage + 1, 0))
+        """Starts sending rows to the next stage."""
+        copy = self._copy(rows, rows.shape[1])
+        self._pending_sends.append(self._pipeline_group.send([copy], self._shard.stage + 1, 0))
 
     def flush(self) -> None:
         """Waits until all that was sent has been received."""
-        for sent in self._sending:
+        for sent in self._pending_sends:
             sent.wait()
-        self._sending.clear()
+        self._pending_sends.clear()
 
     def receive(self, count: int, width: int) -> DeviceRows:
         rows = self._rows(count, width)
-        self._line.recv([rows], self._shard.stage - 1, 0).wait()
+        self._pipeline_group.recv([rows], self._shard.stage - 1, 0).wait()
         return rows
 
     def _rows(self, count: int, width: int) -> Any:
         return torch.zeros((count, width), dtype=torch.float32, device=self._device)
 
     def _copy(self, rows: DeviceRows, width: int) -> Any:
+        """The rows as a new tensor of [tokens, width], padded with zeros."""
         copy = self._rows(len(rows), width)
-        (copy if torch.is_tensor(rows) else copy.numpy())[:, : rows.shape[1]] = rows
+        target = copy if torch.is_tensor(rows) else copy.numpy()
+        target[:, : rows.shape[1]] = rows
         return copy
 
     def _join(self, name: str, rank: int, size: int) -> Any:
+        """Joins a process group. A group of one needs none."""
         if size == 1:
             return None
         store = distributed.PrefixStore(name, self._store)
         if self._device == "cuda":
-            return distributed.ProcessGroupNCCL(store, rank, size, _PATIENCE)
+            return distributed.ProcessGroupNCCL(store, rank, size, _TIMEOUT)
         # Left alone, Gloo would listen wherever the host name resolves, not where Ray reaches this node.
         options = distributed.ProcessGroupGloo._Options()
         options._devices = [distributed.ProcessGroupGloo.create_device(hostname=self._host)]
-        options._timeout, options._threads = _PATIENCE, 1
+        options._timeout = _TIMEOUT
+        options._threads = 1
         return distributed.ProcessGroupGloo(store, rank, size, options)

@@ -22,25 +22,31 @@ _OBJECT_STORE_BYTES = 100 << 20
 
 
 def connect(address: str | None, cpus: int, gpus: int) -> None:
-    """A program that has called `ray.init` itself keeps that connection."""
+    """Joins the cluster at `address`, or without one starts a private cluster of this size.
+
+    A program that has called `ray.init` itself keeps that connection.
+    """
     if "ray" in sys.modules and sys.modules["ray"].is_initialized():
         return
     if address is None or address.rpartition(":")[0] in (_LOOPBACK, "localhost"):
         # Ray would otherwise replace the loopback address with this machine's outside one.
-        switch = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
-        if "ray" in sys.modules and os.environ.get(switch) != "0":
+        variable = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
+        if "ray" in sys.modules and os.environ.get(variable) != "0":
             raise SetupError(
-                f"Ray was imported without {switch}=0, so it cannot keep to loopback; set that, or "
+                f"Ray was imported without {variable}=0, so it cannot keep to loopback; set that, or "
                 "call ray.init"
             )
-        os.environ[switch] = "0"
+        os.environ[variable] = "0"
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     _in_lasting_thread(lambda: _join(address) if address else _start_private(cpus, gpus))
 
 
 def _in_lasting_thread(start: Callable[[], None]) -> None:
-    """Ray's processes are killed when the thread that started them ends, so it must outlast Ray's
-    own clean-up at exit. In the main thread, Ray would also take over SIGTERM."""
+    """Calls `start` in a thread that never ends, and waits for the call.
+
+    Ray's processes are killed when the thread that started them ends, so it must outlast Ray's own
+    clean-up at exit. In the main thread, Ray would also take over SIGTERM.
+    """
     started: Future[None] = Future()
 
     def run() -> None:
@@ -58,8 +64,11 @@ def _in_lasting_thread(start: Callable[[], None]) -> None:
 
 @contextmanager
 def _private_home(root: Path) -> Iterator[None]:
-    """The environment for starting Ray's processes. Unless ~/ray_bootstrap_config.yaml exists, Ray
-    asks the cloud's metadata address about the machine, even with usage reporting off."""
+    """Makes `root` the home folder of the Ray processes that start meanwhile.
+
+    Unless ~/ray_bootstrap_config.yaml exists, Ray asks the cloud's metadata address about the
+    machine, even with usage reporting off.
+    """
     (root / "ray_bootstrap_config.yaml").write_text("{}\n")
     with _environment(
         {"HOME": str(root), "PYTHONUSERBASE": site.getuserbase(), "RAY_USAGE_STATS_ENABLED": "0"}

@@ -1,4 +1,4 @@
-"""The reserved place of one replica."""
+"""A replica's placement group: the CPUs and GPUs that Ray reserves for it."""
 
 from typing import Any
 
@@ -14,37 +14,41 @@ _PLACING_SECONDS = 20
 
 
 class Group:
-    """Removing it ends every actor in it, even a frozen one. It may be sent to an actor."""
+    """A placement group with one bundle for each shard. It may be sent to an actor.
+
+    Removing it ends every actor in it, even a frozen one.
+    """
 
     def __init__(self, load: Load, neighbours: int) -> None:
         self.load = load
         self.neighbours = neighbours
-        self._gpus = int(needs_gpu(load.options.device))
-        self._reserved = placement_group(
-            [{"CPU": load.options.threads, "GPU": self._gpus}] * load.options.shards, strategy="SPREAD"
-        )
+        """The processes that share a node's memory, this one included."""
+        self._gpus_per_bundle = 1 if needs_gpu(load.options.device) else 0
+        bundle = {"CPU": load.options.threads, "GPU": self._gpus_per_bundle}
+        self._placement_group = placement_group([bundle] * load.options.shards, strategy="SPREAD")
 
     def wait(self) -> None:
-        if not self._reserved.wait(_PLACING_SECONDS):
-            options, free = self.load.options, ray.available_resources().get("CPU", 0)
-            raise SetupError(
-                f"a replica needs {options.shards} times {options.threads} CPUs{' and a GPU' * self._gpus}, "
-                "but the cluster has "
-                f"{free:g} CPUs free; "
-                "add nodes, or end other jobs"
-            )
-
-    def start(self, kind: type, bundle: int, *arguments: object, holds_weights: bool) -> Any:
-        """An actor whose long calls leave room for a ping."""
-        where = PlacementGroupSchedulingStrategy(self._reserved, bundle)
-        return (
-            ray.remote(kind)
-            .options(
-                num_cpus=0, num_gpus=self._gpus * holds_weights, max_concurrency=4, scheduling_strategy=where
-            )
-            .remote(*arguments)
+        """Waits until Ray has placed the bundles, and raises if it cannot."""
+        if self._placement_group.wait(_PLACING_SECONDS):
+            return
+        options = self.load.options
+        gpu = " and a GPU" if self._gpus_per_bundle else ""
+        free = ray.available_resources().get("CPU", 0)
+        raise SetupError(
+            f"a replica needs {options.shards} times {options.threads} CPUs{gpu}, but the cluster has "
+            f"{free:g} CPUs free; add nodes, or end other jobs"
         )
+
+    def start(self, actor_class: type, bundle: int, *arguments: object, holds_weights: bool) -> Any:
+        """Starts an actor in a bundle. It takes several calls at once, so it answers pings during a step."""
+        configured = ray.remote(actor_class).options(
+            num_cpus=0,
+            num_gpus=self._gpus_per_bundle if holds_weights else 0,
+            max_concurrency=4,
+            scheduling_strategy=PlacementGroupSchedulingStrategy(self._placement_group, bundle),
+        )
+        return configured.remote(*arguments)
 
     def remove(self) -> None:
         if ray.is_initialized():
-            remove_placement_group(self._reserved)
+            remove_placement_group(self._placement_group)

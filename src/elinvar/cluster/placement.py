@@ -1,5 +1,6 @@
 """Fits a layout to a cluster. Each replica gets a placement group, with a bundle for each shard."""
 
+import math
 import os
 import weakref
 from collections.abc import Callable
@@ -21,10 +22,11 @@ from elinvar.worker.launcher import Worker
 
 
 class OnRay:
+    """The placement of an engine on Ray. Making one connects, and checks that the layout fits."""
+
     def __init__(self, model: str, folder: ModelFolder, options: EngineOptions) -> None:
-        Shard(ranks=options.tensor_parallel_size, stages=options.pipeline_parallel_size).check(
-            read_config(folder)
-        )
+        layout = Shard(ranks=options.tensor_parallel_size, stages=options.pipeline_parallel_size)
+        layout.check(read_config(folder))
         processes = options.replicas * options.shards
         on_gpus = needs_gpu(options.device)
         connect(
@@ -46,14 +48,17 @@ class OnRay:
             # Each machine downloads for itself, and must get the same commit.
             self.load = messages.Load(model, replace(options, revision=commit_of(folder.path)))
         self._folder = folder
-        self._neighbours = 1 if on_gpus else -(-processes // sum(map(bool, cpus)))
+        nodes = len([count for count in cpus if count])
+        self._neighbours = 1 if on_gpus else math.ceil(processes / nodes)
 
     def launch(self, on_report: Callable[[messages.Report], None], on_exit: Callable[[str], None]) -> Worker:
+        """Reserves room for one replica, and returns the handle that starts it."""
         from elinvar.cluster.replica import RayWorker
 
         return RayWorker(self.load, self._neighbours, on_report, on_exit)
 
     def build_here(self, on_progress: OnProgress) -> Engine:
+        """Builds an engine in this process, with its shards on Ray."""
         from elinvar.cluster.group import Group
         from elinvar.cluster.sharded import ShardedRunner
 
@@ -69,8 +74,10 @@ class OnRay:
 
 
 def _threads(cpus: list[int], processes: int, asked: int | None) -> int:
-    """Unless asked, the most threads that every process can have."""
-    for threads in [asked] if asked else range(min(max(cpus, default=0), 1024), 0, -1):
+    """Threads for each process on nodes with these `cpus`: those asked for, or else the most that fit."""
+    most = min(max(cpus, default=0), 1024)
+    candidates = [asked] if asked else range(most, 0, -1)
+    for threads in candidates:
         if sum(count // threads for count in cpus) >= processes:
             return threads
     raise SetupError(

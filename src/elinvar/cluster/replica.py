@@ -1,4 +1,4 @@
-"""A worker as a Ray actor, and the front's handle on it."""
+"""A worker as a Ray actor, and the frontend's handle on it."""
 
 import asyncio
 import logging
@@ -24,7 +24,7 @@ _T = TypeVar("_T")
 
 
 class RayWorker:
-    """One call is in flight each way, so messages keep their order."""
+    """A `Worker` on Ray. One call is in flight each way, so messages keep their order."""
 
     def __init__(
         self,
@@ -55,10 +55,9 @@ class RayWorker:
     async def _deliver(self, actor: Any) -> None:
         try:
             while True:
-                first = await self._outbox.get()
-                await actor.deliver.remote(
-                    first + b"".join(self._outbox.get_nowait() for _ in range(self._outbox.qsize()))
-                )
+                frames = [await self._outbox.get()]
+                frames += [self._outbox.get_nowait() for _ in range(self._outbox.qsize())]
+                await actor.deliver.remote(b"".join(frames))
         except RayError:
             self._on_exit("or one of its shards was lost")
 
@@ -73,7 +72,7 @@ class RayWorker:
 
 
 class Replica:
-    """The actor. It is also its worker's `Channel`."""
+    """The actor that runs a worker's loop, in a thread. It is also that worker's `Channel`."""
 
     def __init__(self, group: Group) -> None:
         self._group = group
@@ -106,7 +105,7 @@ class Replica:
         if options.shards == 1:
             return LocalRunner(folder, options, on_progress, neighbours=self._group.neighbours)
         runner = ShardedRunner(self._group)
-        # Even while idle: the front must learn that this replica can no longer serve.
+        # Even while idle: the frontend must learn that this replica can no longer serve.
         threading.Thread(target=_exit_with, args=[runner], daemon=True).start()
         return runner
 
@@ -117,6 +116,7 @@ def _exit_with(runner: ShardedRunner) -> None:
 
 
 def _drain(source: "queue.SimpleQueue[_T]", wait: bool) -> list[_T]:
+    """Takes all that is in a queue. With `wait`, that is at least one item."""
     items = [source.get()] if wait else []
     while not source.empty():
         items.append(source.get())

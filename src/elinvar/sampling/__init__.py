@@ -1,1 +1,1 @@
-"""A request's sampling settings, and the rules that turn them into draws."""
+"""A request's sampling settings, and the rules that turn them into the sampler's input."""

@@ -24,6 +24,10 @@ def number(field: str, value: Any, low: float, high: float, above_low: bool = Fa
     return float(value)
 
 
+def positive_number(field: str, value: Any, high: float) -> float:
+    return number(field, value, 0, high, above_low=True)
+
+
 def flag(field: str, value: object) -> bool:
     if not isinstance(value, bool):
         raise RequestError(field, f"must be true or false, not {_show(value)}")
@@ -49,7 +53,7 @@ def items(field: str, value: object) -> list[Any]:
 
 
 def texts(field: str, value: object) -> tuple[str, ...]:
-    """One string or a list of them."""
+    """Checks one string or a list of them."""
     return tuple(text(field, item) for item in ([value] if isinstance(value, str) else items(field, value)))
 
 
@@ -64,7 +68,7 @@ def token_ids(field: str, value: object, vocab_size: int = MAX_INT32) -> list[in
 
 
 def json_schema(field: str, value: Any) -> str:
-    """As JSON text, which keeps the order of the properties. The grammar's compiler checks the rest."""
+    """Returns a schema as JSON text, which keeps its properties' order. llguidance checks the rest."""
     try:
         schema = json.loads(value) if isinstance(value, str) else value
         if hasattr(schema, "model_json_schema"):

@@ -27,6 +27,8 @@ _JSON_OPTIONS = {
 
 
 class Grammar(msgspec.Struct, frozen=True, array_like=True):
+    """A whole grammar, as the JSON text that llguidance compiles."""
+
     source: str
     has_prose: bool = False
     """Wherever the answer could end, it is in free text, which a stop string may cut."""
@@ -37,12 +39,12 @@ def json_part(schema: dict[str, Any]) -> Part:
 
 
 def literal(text: str) -> str:
-    """In Lark's syntax."""
+    """A string literal in Lark's syntax."""
     return json.dumps(text, ensure_ascii=False)
 
 
 def format_part(params: SamplingParams) -> Part | None:
-    """The format of the whole answer, checked."""
+    """The checked grammar of the format that `params` ask for, if they ask for one."""
     field = next((name for name in FORMATS if getattr(params, name) is not None), None)
     if field is None:
         return None
@@ -61,12 +63,13 @@ def format_part(params: SamplingParams) -> Part | None:
 
 
 def checked(field: str, part: Part) -> Part:
-    """This takes up to a second, without the GIL."""
+    """Returns `part`, or raises for `field` if it is invalid. This takes up to a second, without the GIL."""
     if problem := LLMatcher.validate_grammar(joined(part).source, limits=LIMITS):
         raise RequestError(field, f"is invalid or not supported: {' '.join(problem.split())[:300]}")
     return part
 
 
 def joined(main: Part, has_prose: bool = False, **named: Part) -> Grammar:
+    """One grammar from a main part and the named parts that it refers to."""
     parts = [main, *(part | {"name": name} for name, part in named.items())]
     return Grammar(json.dumps({"grammars": parts}), has_prose)

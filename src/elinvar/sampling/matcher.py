@@ -21,13 +21,16 @@ class GrammarError(Exception):
 
 
 class Matcher:
-    """A mask is computed after every token, replayed ones too. What fits the limits depends on
-    what the lexer has cached, and this way that is a function of the tokens alone."""
+    """One sample's position in its grammar.
+
+    A mask is computed after every token, replayed ones too. What fits llguidance's limits depends on
+    what its lexer has cached, and this way that is a function of the tokens alone.
+    """
 
     def __init__(self, inner: LLMatcher, model_ends: Collection[int]) -> None:
         self._inner = inner
         self._model_ends = model_ends
-        self._look_ahead()
+        self._compute_mask()
 
     def fork(self) -> Self:
         other = copy.copy(self)
@@ -36,26 +39,26 @@ class Matcher:
 
     def accept(self, token: int) -> None:
         self._inner.consume_token(token)
-        self._look_ahead()
+        self._compute_mask()
 
     def allowed(self, end_ids: Collection[int]) -> NDArray[np.uint8]:
-        """`end_ids` take the place of the model's end tokens."""
+        """The tokens that may come next, one bit each. `end_ids` replace the model's end tokens."""
         mask = np.frombuffer(self._mask, np.uint8).copy()
         for token in self._model_ends:
-            mask[token // 8] &= 0xFF ^ 1 << token % 8
-        for token in end_ids if self.may_end else ():
-            mask[token // 8] |= 1 << token % 8
+            mask[token // 8] &= 0xFF ^ (1 << (token % 8))
+        if self.may_end:
+            for token in end_ids:
+                mask[token // 8] |= 1 << (token % 8)
         return mask
 
-    def _look_ahead(self) -> None:
+    def _compute_mask(self) -> None:
         inner = self._inner
         self._mask = inner.compute_bitmask()
         # A matcher in error also reads as stopped.
-        self.problem = (
-            f"the grammar failed: {inner.get_error().partition(chr(10))[0][:300]}"
-            if inner.is_error()
-            else None
-        )
+        self.problem: str | None = None
+        if inner.is_error():
+            first_line = inner.get_error().partition("\n")[0]
+            self.problem = f"the grammar failed: {first_line[:300]}"
         self.may_end = not self.problem and inner.is_accepting()
         self.must_end = self.may_end and inner.is_stopped()
 
@@ -72,23 +75,32 @@ class Matchers:
         self._compiled = lru_cache(_KEPT_GRAMMARS)(self._compile)
 
     def prepare(self) -> LLTokenizer | str:
-        """Returns the vocabulary, or why there is none. The first call holds the GIL for up to a
-        second, so a server makes it before it serves."""
+        """Builds llguidance's vocabulary once, and returns it, or the reason why there is none.
+
+        The first call holds the GIL for up to a second, so a server makes it before it serves.
+        """
         with self._lock:
             if self._vocabulary is None:
-                # llguidance needs an end token, even for a model that has none.
-                spare, size = not self._end_ids, self._tokenizer.size
-                self._end_ids = self._end_ids or [size]
-                try:
-                    self._vocabulary = LLTokenizer(
-                        self._tokenizer.to_json(spare), max(self._vocab_size, size + spare), self._end_ids
-                    )
-                except ValueError as error:
-                    self._vocabulary = f"this model's tokenizer cannot be used with grammars: {error}"
+                self._vocabulary = self._build_vocabulary()
             return self._vocabulary
 
     def start(self, source: str) -> Matcher:
+        """A new matcher at the start of a grammar."""
         return self._compiled(source).fork()
+
+    def _build_vocabulary(self) -> LLTokenizer | str:
+        size = self._tokenizer.size
+        # llguidance needs an end token, even for a model that has none.
+        needs_spare = not self._end_ids
+        if needs_spare:
+            self._end_ids = [size]
+            size += 1
+        try:
+            return LLTokenizer(
+                self._tokenizer.to_json(needs_spare), max(self._vocab_size, size), self._end_ids
+            )
+        except ValueError as error:
+            return f"this model's tokenizer cannot be used with grammars: {error}"
 
     def _compile(self, source: str) -> Matcher:
         if isinstance(vocabulary := self.prepare(), str):

@@ -82,45 +82,46 @@ class SamplingParams:
     """Requests share cached prefixes only if their salts are equal. It never changes an answer."""
 
     def __post_init__(self) -> None:
-        def settle(name: str, check: Any, *bounds: object, optional: bool = False) -> None:
+        def normalize(name: str, check: Any, *bounds: object, optional: bool = False) -> None:
+            """Replaces a field with the value that its check returns."""
             value = getattr(self, name)
             if value is not None or not optional:
                 object.__setattr__(self, name, check(name, value, *bounds))
 
-        settle("beam_width", checks.integer, 1, MAX_BEAMS)
-        settle("length_penalty", checks.number, -100, 100)
-        settle("cache_salt", checks.text, optional=True)
-        settle("n", checks.integer, 1, self.beam_width if self.beam_width > 1 else checks.MAX_INT32)
-        settle("seed", checks.integer, -(2**63), 2**64 - 1, optional=True)
-        settle("temperature", checks.number, 0, 1000)
-        settle("top_k", checks.integer, -1)
-        settle("top_p", checks.number, 0, 1, True)
-        settle("min_p", checks.number, 0, 1)
-        settle("typical_p", checks.number, 0, 1, True)
-        settle("repetition_penalty", checks.number, 0, 1000, True)
-        settle("presence_penalty", checks.number, -2, 2)
-        settle("frequency_penalty", checks.number, -2, 2)
-        settle("logit_bias", _biases)
-        settle("bad_words", checks.texts)
-        settle("json_schema", checks.json_schema, optional=True)
-        settle("regex", checks.text, optional=True)
-        settle("choice", checks.texts, optional=True)
-        settle("grammar", checks.text, optional=True)
+        normalize("beam_width", checks.integer, 1, MAX_BEAMS)
+        normalize("length_penalty", checks.number, -100, 100)
+        normalize("cache_salt", checks.text, optional=True)
+        normalize("n", checks.integer, 1, self.beam_width if self.beam_width > 1 else checks.MAX_INT32)
+        normalize("seed", checks.integer, -(2**63), 2**64 - 1, optional=True)
+        normalize("temperature", checks.number, 0, 1000)
+        normalize("top_k", checks.integer, -1)
+        normalize("top_p", checks.positive_number, 1)
+        normalize("min_p", checks.number, 0, 1)
+        normalize("typical_p", checks.positive_number, 1)
+        normalize("repetition_penalty", checks.positive_number, 1000)
+        normalize("presence_penalty", checks.number, -2, 2)
+        normalize("frequency_penalty", checks.number, -2, 2)
+        normalize("logit_bias", _biases)
+        normalize("bad_words", checks.texts)
+        normalize("json_schema", checks.json_schema, optional=True)
+        normalize("regex", checks.text, optional=True)
+        normalize("choice", checks.texts, optional=True)
+        normalize("grammar", checks.text, optional=True)
         if len(given := [name for name in FORMATS if getattr(self, name) is not None]) > 1:
             raise RequestError(given[1], f"cannot be combined with {given[0]}")
         if self.choice == ():
             raise RequestError("choice", "must have at least one string")
-        settle("max_tokens", checks.integer, 0, optional=True)
-        settle(
+        normalize("max_tokens", checks.integer, 0, optional=True)
+        normalize(
             "min_tokens", checks.integer, 0, checks.MAX_INT32 if self.max_tokens is None else self.max_tokens
         )
-        settle("stop", checks.texts)
-        settle("stop_token_ids", lambda name, value: tuple(checks.token_ids(name, value)))
-        settle("allow_empty", checks.flag, optional=True)
+        normalize("stop", checks.texts)
+        normalize("stop_token_ids", lambda name, value: tuple(checks.token_ids(name, value)))
+        normalize("allow_empty", checks.flag, optional=True)
         for name in ("include_stop_str_in_output", "ignore_eos", "skip_special_tokens"):
-            settle(name, checks.flag)
+            normalize(name, checks.flag)
         for name in ("logprobs", "prompt_logprobs"):
-            settle(name, checks.integer, 0, MAX_ALTERNATIVES, optional=True)
+            normalize(name, checks.integer, 0, MAX_ALTERNATIVES, optional=True)
         if self.logprobs_mode not in ("raw", "processed"):
             raise RequestError("logprobs_mode", "must be 'raw' or 'processed'")
 

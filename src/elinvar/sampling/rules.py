@@ -1,4 +1,4 @@
-"""Turns a sequence's settings and history into its next draw."""
+"""Turns a sequence's settings and history into the sampler's input for its next token."""
 
 import copy
 import math
@@ -17,7 +17,10 @@ answer, occurrences in the prompt and the answer, or those divided by their leng
 
 
 class LogitRules:
-    """Its state is a function of the tokens accepted, so replaying them restores it."""
+    """One sample's penalties, biases and bad words.
+
+    Its state is a function of the tokens accepted, so replaying them restores it.
+    """
 
     def __init__(
         self,
@@ -39,15 +42,14 @@ class LogitRules:
         if params.presence_penalty or params.frequency_penalty:
             self._counts = Counter(() if counting == "answer" else prompt)
         fixed = {**params.logit_bias, **dict.fromkeys(textless_ids, -math.inf)}
-        self._biased, self._biases = np.array([*fixed], np.int32), np.array([*fixed.values()], np.float32)
+        self._biased = np.array([*fixed], np.int32)
+        self._biases = np.array([*fixed.values()], np.float32)
 
     def fork(self) -> Self:
         other = copy.copy(self)
-        other.answer, other._seen, other._counts = (
-            list(self.answer),
-            copy.copy(self._seen),
-            copy.copy(self._counts),
-        )
+        other.answer = list(self.answer)
+        other._seen = copy.copy(self._seen)
+        other._counts = copy.copy(self._counts)
         return other
 
     def accept(self, token: int) -> None:
@@ -58,11 +60,13 @@ class LogitRules:
             self._counts[token] += 1
 
     def draw(self, row: int, forbidden: Collection[int]) -> SampleRequest:
-        params, position = self._params, self._prompt_length + len(self.answer)
-        biased, biases = self._biased, self._biases
-        if changing := self._penalties(position) | dict.fromkeys(
-            (*forbidden, *self._bad_endings()), -math.inf
-        ):
+        """How to sample the next token from this row of the logits, leaving out `forbidden` tokens."""
+        params = self._params
+        position = self._prompt_length + len(self.answer)
+        biased = self._biased
+        biases = self._biases
+        banned = dict.fromkeys((*forbidden, *self._bad_endings()), -math.inf)
+        if changing := self._penalties(position) | banned:
             biased = np.concatenate([biased, np.fromiter(changing, np.int32)])
             biases = np.concatenate([biases, np.fromiter(changing.values(), np.float32)])
         return SampleRequest(
@@ -83,12 +87,14 @@ class LogitRules:
         )
 
     def _penalties(self, length: int) -> dict[int, float]:
+        """The presence and frequency penalties, as a bias for each token that has occurred."""
         if not self._counts:
             return {}
-        once, each = self._params.presence_penalty, self._params.frequency_penalty
+        presence = self._params.presence_penalty
+        frequency = self._params.frequency_penalty
         if self._counting == "share of text":
-            each /= length
-        return {token: -(once + each * count) for token, count in self._counts.items()}
+            frequency /= length
+        return {token: -(presence + frequency * count) for token, count in self._counts.items()}
 
     def _bad_endings(self) -> list[int]:
         """The tokens that would complete a bad sequence."""

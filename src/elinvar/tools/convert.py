@@ -19,7 +19,7 @@ from elinvar.text.tokenizer import Tokenizer
 
 
 def convert_model(model: str, output: Path, options: EngineOptions) -> int:
-    """The folder appears whole or not at all. Returns the size of its weights."""
+    """Writes the folder, which appears whole or not at all, and returns its weights' size in bytes."""
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise SetupError(f"{output} already exists and is not an empty folder; remove it or choose another")
     source = locate(model, options.revision, options.tokenizer)

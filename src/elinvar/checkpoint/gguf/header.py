@@ -1,4 +1,4 @@
-"""Reads a file's header. That takes seconds for a large vocabulary, so the result is kept."""
+"""Reads a GGUF file's header. That takes seconds for a large vocabulary, so the result is cached."""
 
 import json
 import re
@@ -6,13 +6,15 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from elinvar.checkpoint.cache import remembered
+from elinvar.checkpoint.disk_cache import cached_on_disk
 from elinvar.errors import SetupError
 
 _PART = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
 
 
 class Entry(NamedTuple):
+    """Where a tensor lies in its file, and how it is stored."""
+
     type: str
     block_weights: int
     block_bytes: int
@@ -21,15 +23,17 @@ class Entry(NamedTuple):
 
 
 class Header(NamedTuple):
+    """A GGUF file's metadata and its table of tensors."""
+
     files: dict[str, str]
     """The texts of config.json and of the tokenizer's files."""
     tokenizer_problem: str | None
-    """It matters only if no other tokenizer is given."""
+    """Why the file's tokenizer cannot be used. It matters only if no other is given."""
     tensors: dict[str, Entry]
 
 
 def part_names(name: str) -> list[str]:
-    """A large model is split into numbered files, of which the first has the metadata."""
+    """The names of all parts of a split file, given any one. The first part has the metadata."""
     if not (found := _PART.fullmatch(name)):
         return [name]
     return [f"{found[1]}-{part:05}-of-{found[2]}.gguf" for part in range(1, int(found[2]) + 1)] or [name]
@@ -45,7 +49,8 @@ def read_header(path: Path) -> Header:
 
 @lru_cache(maxsize=16)
 def _read_once(path: Path, *version: int) -> Header:
-    files, problem, tensors = remembered(path, "gguf", lambda: _parse(path))
+    """Reads a header once in this process, and again if the file's `version` changes."""
+    files, problem, tensors = cached_on_disk(path, "gguf", lambda: _parse(path))
     return Header(files, problem, {name: Entry(*entry) for name, entry in tensors.items()})
 
 
@@ -73,12 +78,11 @@ def _parse(path: Path) -> Header:
         others = [
             read_header(path.with_name(name)).tensors for name in part_names(path.name) if name != path.name
         ]
-        slowing = next(
+        rope_factors = next(
             (tensor.data.tolist() for tensor in reader.tensors if tensor.name == "rope_freqs.weight"), None
         )
-        files = {
-            "config.json": json.dumps(metadata.model_config(path, values, {*tensors}.union(*others), slowing))
-        }
+        config = metadata.model_config(path, values, {*tensors}.union(*others), rope_factors)
+        files = {"config.json": json.dumps(config)}
     except SetupError:
         raise
     except Exception as error:  # The library raises whatever NumPy does.

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from elinvar.checkpoint import vocabulary
+from elinvar.checkpoint import tokenizer_builders
 from elinvar.errors import SetupError
 
 # Mistral and Mixtral are stored as "llama".
@@ -25,7 +25,7 @@ _SETTINGS = {
     "expert_used_count": "num_experts_per_tok",
     "expert_feed_forward_length": "moe_intermediate_size",
 }
-_SPLITTINGS = {
+_PRE_TOKENIZERS = {
     **dict.fromkeys(["default", "gpt-2"], "gpt2"),
     **dict.fromkeys(["llama3", "llama-v3", "llama-bpe", "falcon3"], "llama3"),
     **dict.fromkeys(["qwen2", "deepseek-r1-qwen"], "qwen2"),
@@ -37,9 +37,12 @@ _END_PIECES = ("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|e
 
 
 def model_config(
-    path: Path, values: Mapping[str, Any], tensors: Collection[str], slowing: list[float] | None
+    path: Path, values: Mapping[str, Any], tensors: Collection[str], rope_factors: list[float] | None
 ) -> dict[str, Any]:
-    """`slowing` divides the rotary frequencies, which is how Llama 3's scaling is stored."""
+    """The config.json that a file's metadata stands for.
+
+    `rope_factors` divide the rotary frequencies, which is how GGUF stores Llama 3's scaling.
+    """
     architecture = values.get("general.architecture")
     if architecture not in _MODEL_TYPES or values.get("general.type", "model") != "model":
         raise SetupError(
@@ -50,35 +53,38 @@ def model_config(
     config: dict[str, Any] = {name: own.get(key) for key, name in _SETTINGS.items()}
     config["head_dim"] = config["head_dim"] or config["hidden_size"] // config["num_attention_heads"]
     model_type = _MODEL_TYPES[architecture]
-    if model_type == "llama":
-        model_type = (
-            "mixtral" if config["num_experts"] else "mistral" if config["sliding_window"] else "llama"
-        )
-    pieces, kinds = (values.get(f"tokenizer.ggml.{name}", ()) for name in ("tokens", "token_type"))
-    ends = [
-        token
-        for token, (piece, kind) in enumerate(zip(pieces, kinds, strict=False))
-        if piece in _END_PIECES and kind == vocabulary.Kind.CONTROL
-    ]
-    ends += [
-        values[key] for role in ("eos", "eot", "eom") if (key := f"tokenizer.ggml.{role}_token_id") in values
-    ]
+    if model_type == "llama" and config["num_experts"]:
+        model_type = "mixtral"
+    elif model_type == "llama" and config["sliding_window"]:
+        model_type = "mistral"
     return config | {
         "model_type": model_type,
-        "vocab_size": own.get("vocab_size", len(pieces)),
+        "vocab_size": own.get("vocab_size", len(values.get("tokenizer.ggml.tokens", ()))),
         "tie_word_embeddings": "output.weight" not in tensors,
         "attention_bias": "blk.0.attn_output.bias" in tensors,
         "mlp_bias": "blk.0.ffn_down.bias" in tensors,
         "norm_topk_prob": True,
         "partial_rotary_factor": own.get("rope.dimension_count", config["head_dim"]) / config["head_dim"],
-        "rope_scaling": _rotary_scaling(own, slowing),
-        "eos_token_id": ends,
+        "rope_scaling": _rotary_scaling(own, rope_factors),
+        "eos_token_id": _eos_token_ids(values),
     }
 
 
-def _rotary_scaling(own: Mapping[str, Any], slowing: list[float] | None) -> dict[str, Any] | None:
-    if slowing:
-        return {"rope_type": "longrope", "short_factor": slowing, "long_factor": slowing}
+def _eos_token_ids(values: Mapping[str, Any]) -> list[int]:
+    own = _within(values, "tokenizer.ggml")
+    pieces = zip(own.get("tokens", ()), own.get("token_type", ()), strict=False)
+    by_text = [
+        token
+        for token, (piece, piece_type) in enumerate(pieces)
+        if piece in _END_PIECES and piece_type == tokenizer_builders.PieceType.CONTROL
+    ]
+    by_role = [own[key] for key in ("eos_token_id", "eot_token_id", "eom_token_id") if key in own]
+    return by_text + by_role
+
+
+def _rotary_scaling(own: Mapping[str, Any], rope_factors: list[float] | None) -> dict[str, Any] | None:
+    if rope_factors:
+        return {"rope_type": "longrope", "short_factor": rope_factors, "long_factor": rope_factors}
     scaling = _within(own, "rope.scaling")
     factor = scaling.get("factor", own.get("rope.scale_linear"))
     if not factor or scaling.get("type") == "none":
@@ -92,24 +98,25 @@ def _rotary_scaling(own: Mapping[str, Any], slowing: list[float] | None) -> dict
 
 
 def tokenizer_files(values: Mapping[str, Any]) -> dict[str, str]:
+    """The texts of the tokenizer.json and tokenizer_config.json that a file's metadata stands for."""
     own = _within(values, "tokenizer.ggml")
-    model, splitting = own.get("model"), _SPLITTINGS.get(own.get("pre", "default"))
+    model = own.get("model")
+    pre_tokenizer = _PRE_TOKENIZERS.get(own.get("pre", "default"))
     if model == "llama":
-        tokenizer = vocabulary.sentence_pieces(
+        tokenizer = tokenizer_builders.sentencepiece(
             own["tokens"], own["scores"], own["token_type"], leading_space=own.get("add_space_prefix", True)
         )
-    elif model == "gpt2" and splitting:
+    elif model == "gpt2" and pre_tokenizer:
         # Unused pieces only pad the vocabulary, and must not be sampled.
         pieces = enumerate(zip(own["tokens"], own["token_type"], strict=True))
-        ids = {piece: token for token, (piece, kind) in pieces if kind != vocabulary.Kind.UNUSED}
-        tokenizer = vocabulary.byte_level(ids, own["merges"], splitting)
-        vocabulary.add_whole_pieces(tokenizer, own["tokens"], own["token_type"])
+        ids = {piece: token for token, (piece, kind) in pieces if kind != tokenizer_builders.PieceType.UNUSED}
+        tokenizer = tokenizer_builders.byte_level_bpe(ids, own["merges"], pre_tokenizer)
+        tokenizer_builders.add_special_pieces(tokenizer, own["tokens"], own["token_type"])
     else:
         raise ValueError(f"its kind is {model!r}, split as {own.get('pre')!r}")
-    if "bos_token_id" in own and own.get(
-        "add_bos_token", model == "llama" or splitting in ("llama3", "tekken")
-    ):
-        vocabulary.begin_with(tokenizer, own["bos_token_id"])
+    adds_bos_by_default = model == "llama" or pre_tokenizer in ("llama3", "tekken")
+    if "bos_token_id" in own and own.get("add_bos_token", adds_bos_by_default):
+        tokenizer_builders.add_bos_token(tokenizer, own["bos_token_id"])
 
     roles = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
     settings = {
@@ -126,6 +133,7 @@ def tokenizer_files(values: Mapping[str, Any]) -> dict[str, str]:
 
 
 def _within(values: Mapping[str, Any], section: str) -> dict[str, Any]:
+    """The values under a dotted prefix, without it."""
     return {
         key.removeprefix(f"{section}."): value
         for key, value in values.items()

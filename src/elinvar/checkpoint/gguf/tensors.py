@@ -32,6 +32,8 @@ _NAMES = {
 
 
 class GgufTensors:
+    """The `Tensors` of a GGUF file, whole or split into parts."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self._memories: list[mmap.mmap] = []
@@ -51,29 +53,33 @@ class GgufTensors:
     def tensor(self, name: str) -> NDArray[Any]:
         if name not in self._entries:
             raise SetupError(f"{self.path} lacks the tensor for {name}; download it again")
-        (kind, weights, size, shape, offset), memory = self._entries[name]
-        if weights == 1 and kind not in DTYPES:
-            raise SetupError(f"{name} in {self.path} is {kind}; use a file with float or quantized weights")
-        dtype = DTYPES[kind] if weights == 1 else quantized.block_dtype(kind, weights, size)
-        tensor: NDArray[Any] = np.ndarray((*shape[:-1], shape[-1] // weights), dtype, memory, offset)
+        entry, memory = self._entries[name]
+        if entry.block_weights > 1:
+            dtype = quantized.block_dtype(entry.type, entry.block_weights, entry.block_bytes)
+        elif entry.type in DTYPES:
+            dtype = DTYPES[entry.type]
+        else:
+            raise SetupError(
+                f"{name} in {self.path} is {entry.type}; use a file with float or quantized weights"
+            )
+        shape = (*entry.shape[:-1], entry.shape[-1] // entry.block_weights)  # [..., blocks]
+        tensor: NDArray[Any] = np.ndarray(shape, dtype, memory, entry.offset)
+
         head_dim = self._config["head_dim"]
-        if (
-            re.search(r"\.[qk]_proj\.", name)
-            and "qwen" not in self._config["model_type"]
-            and not len(tensor) % head_dim
-        ):
+        is_interleaved = re.search(r"\.[qk]_proj\.", name) and "qwen" not in self._config["model_type"]
+        if is_interleaved and len(tensor) % head_dim == 0:
             # A "llama" file has the two dimensions that rotate together side by side.
-            tensor = tensor[np.arange(len(tensor)).reshape(-1, head_dim // 2, 2).swapaxes(1, 2).ravel()]
+            rows = np.arange(len(tensor)).reshape(-1, head_dim // 2, 2)  # [heads, pairs, 2]
+            tensor = tensor[rows.swapaxes(1, 2).ravel()]
         return tensor
 
     def bytes_per_weight(self) -> float:
         entries = [entry for entry, _ in self._entries.values()]
-        sizes = [
-            e.block_bytes / e.block_weights if e.type in (*DTYPES, *quantized.KEPT) else 1 for e in entries
-        ]
-        return (
-            float(np.average(sizes, weights=[math.prod(entry.shape) for entry in entries])) if entries else 0
-        )
+        if not entries:
+            return 0
+        kept = (*DTYPES, *quantized.KEPT)  # Other types are widened to a byte a weight.
+        sizes = [entry.block_bytes / entry.block_weights if entry.type in kept else 1 for entry in entries]
+        return float(np.average(sizes, weights=[math.prod(entry.shape) for entry in entries]))
 
     def release(self) -> None:
         for memory in self._memories:
@@ -81,5 +87,6 @@ class GgufTensors:
 
 
 def _translate(name: str) -> str:
+    """Transformers' name for a GGUF tensor."""
     words = name.removesuffix(".weight") if name.endswith("_exps.weight") else name
     return ".".join(_NAMES.get(word, word) for word in words.split("."))

@@ -8,15 +8,15 @@ from elinvar.cli.compat.translation import Translation, read_flags
 from elinvar.errors import SetupError
 
 _SWITCHES = [
-    *(
-        "quantize_weights",
-        "quantize_activation",
-        "quantize_kv_cache",
-        "bf16_enable",
-        "shard_on_batch",
-        "ragged_mha",
-    ),
-    *("is_disaggregated", "enable_jax_profiler", "profiling_prefill"),
+    "quantize_weights",
+    "quantize_activation",
+    "quantize_kv_cache",
+    "bf16_enable",
+    "shard_on_batch",
+    "ragged_mha",
+    "is_disaggregated",
+    "enable_jax_profiler",
+    "profiling_prefill",
 ]
 
 
@@ -29,12 +29,9 @@ def translate(words: Sequence[str]) -> Translation:
     model = os.path.dirname(os.path.abspath(checkpoint)) if os.path.isfile(checkpoint) else checkpoint
     result.arguments.append(model)
     if tokenizer := given.pop("tokenizer_path", None):
-        result.add(
-            "--tokenizer",
-            tokenizer
-            if Path(model).resolve() not in (Path(tokenizer).resolve(), Path(tokenizer).resolve().parent)
-            else None,
-        )
+        path = Path(tokenizer).resolve()
+        if Path(model).resolve() not in (path, path.parent):
+            result.add("--tokenizer", tokenizer)
 
     port = result.integer("port", 9000)
     result.add("--host", "0.0.0.0")

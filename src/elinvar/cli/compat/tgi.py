@@ -24,55 +24,47 @@ _QUANTIZATIONS = {
     "bitsandbytes-fp4": "int4",
 }
 _HANDLED = [
-    *(
-        "model-id",
-        "hostname",
-        "port",
-        "quantize",
-        "kv-cache-dtype",
-        "num-shard",
-        "sharded",
-        "speculate",
-        "api-key",
-    ),
-    *(
-        "max-batch-size",
-        "max-concurrent-requests",
-        "json-output",
-        "cors-allow-origin",
-        "huggingface-hub-cache",
-    ),
-    *("lora-adapters", "rope-scaling", "rope-factor"),
+    "model-id",
+    "hostname",
+    "port",
+    "quantize",
+    "kv-cache-dtype",
+    "num-shard",
+    "sharded",
+    "speculate",
+    "api-key",
+    "max-batch-size",
+    "max-concurrent-requests",
+    "json-output",
+    "cors-allow-origin",
+    "huggingface-hub-cache",
+    "lora-adapters",
+    "rope-scaling",
+    "rope-factor",
 ]
-_MEANINGLESS = [
-    *(
-        "dtype",
-        "cuda-memory-fraction",
-        "cuda-graphs",
-        "trust-remote-code",
-        "waiting-served-ratio",
-        "max-waiting-tokens",
-    ),
-    *(
-        "max-batch-prefill-tokens",
-        "max-best-of",
-        "max-stop-sequences",
-        "max-top-n-tokens",
-        "max-client-batch-size",
-    ),
-    *(
-        "validation-workers",
-        "enable-prefill-logprobs",
-        "disable-custom-kernels",
-        "otlp-endpoint",
-        "usage-stats",
-    ),
+_IGNORED = [
+    "dtype",
+    "cuda-memory-fraction",
+    "cuda-graphs",
+    "trust-remote-code",
+    "waiting-served-ratio",
+    "max-waiting-tokens",
+    "max-batch-prefill-tokens",
+    "max-best-of",
+    "max-stop-sequences",
+    "max-top-n-tokens",
+    "max-client-batch-size",
+    "validation-workers",
+    "enable-prefill-logprobs",
+    "disable-custom-kernels",
+    "otlp-endpoint",
+    "usage-stats",
 ]
 
 
 def translate(words: Sequence[str]) -> Translation:
     variables = {
-        name: os.environ.get(name.upper().replace("-", "_")) for name in (*_RENAMED, *_HANDLED, *_MEANINGLESS)
+        name: os.environ.get(name.upper().replace("-", "_")) for name in (*_RENAMED, *_HANDLED, *_IGNORED)
     }
     flags = read_flags(["--port" if word == "-p" else word for word in words])
     result = Translation({name: value for name, value in variables.items() if value} | flags)
@@ -83,12 +75,13 @@ def translate(words: Sequence[str]) -> Translation:
     result.arguments.append(given.pop("model-id", DEFAULT_MODEL))
     # Containers set HOSTNAME to their own name, and TGI then listens everywhere.
     host = given.pop("hostname", "0.0.0.0")
-    result.add(
-        "--host", host if "hostname" in flags or ":" in host or host.replace(".", "").isdigit() else "0.0.0.0"
-    )
+    is_address = ":" in host or host.replace(".", "").isdigit()
+    result.add("--host", host if "hostname" in flags or is_address else "0.0.0.0")
     result.add("--port", result.integer("port", 3000))
     result.add("--like-tgi", True)
-    for flag, value in {flag: given.pop(name) for name, flag in _RENAMED.items() if name in given}.items():
+    # Where two of TGI's flags have one meaning, the later in the table wins.
+    renamed = {flag: given.pop(name) for name, flag in _RENAMED.items() if name in given}
+    for flag, value in renamed.items():
         result.add(flag, value)
 
     if method := given.pop("quantize", None):
@@ -102,10 +95,10 @@ def translate(words: Sequence[str]) -> Translation:
     result.add("--kv-cache-dtype", "int8" if given.pop("kv-cache-dtype", "").startswith("fp8") else None)
     result.add("--speculate", "ngram" if result.integer("speculate") else None)
 
-    concurrent, running = result.integer("max-concurrent-requests", 128), result.integer("max-batch-size")
-    running = min(running or 256, concurrent or 1)
+    concurrent = result.integer("max-concurrent-requests", 128) or 1
+    running = min(result.integer("max-batch-size") or 256, concurrent)
     result.add("--max-num-seqs", running)
-    result.add("--max-queued-requests", (concurrent or 1) - running)
+    result.add("--max-queued-requests", concurrent - running)
     shards = result.integer("num-shard") or 1
     if shards > 1 and ("sharded" not in given or result.switch("sharded")):
         result.add("--tensor-parallel-size", shards)

@@ -1,4 +1,4 @@
-"""What a server said, read alike from both routes, streamed or not."""
+"""A server's answers in one form, from either route, streamed or not, and how two of them differ."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -6,12 +6,12 @@ from typing import Any
 
 import msgspec
 
-from elinvar.tools.client import ServerError
+from elinvar.tools.openai_client import ServerError
 
 
 @dataclass
 class Answer:
-    """One choice."""
+    """One choice of a reply."""
 
     text: str = ""
     finish_reasons: list[str] = field(default_factory=list)
@@ -62,12 +62,14 @@ class Usage(msgspec.Struct):
         return self.prompt_tokens_details.cached_tokens if self.prompt_tokens_details else None
 
 
-class _Piece(msgspec.Struct):
+class _Response(msgspec.Struct):
     choices: list[_Choice] | None = None
     usage: Usage | None = None
 
 
 class Reply:
+    """A request's answers and usage, gathered from its response or its chunks."""
+
     def __init__(self, choices: int) -> None:
         self.answers = [Answer() for _ in range(choices)]
         self.usage = Usage()
@@ -79,11 +81,11 @@ class Reply:
     def add(self, content: Any) -> None:
         """Takes a whole response, or one chunk of a stream."""
         try:
-            piece = msgspec.convert(content, _Piece)
+            response = msgspec.convert(content, _Response)
         except msgspec.ValidationError as error:
             raise ServerError(f"the server's answer is not in OpenAI's form: {error}") from error
-        self.usage = piece.usage or self.usage
-        for choice in piece.choices or ():
+        self.usage = response.usage or self.usage
+        for choice in response.choices or ():
             if not 0 <= choice.index < len(self.answers):
                 raise ServerError(f"the server sent choice {choice.index} of {len(self.answers)}")
             _extend(self.answers[choice.index], choice)
@@ -103,6 +105,8 @@ def _extend(answer: Answer, choice: _Choice) -> None:
 
 @dataclass
 class Difference:
+    """The first place where an answer departs from the expected one."""
+
     kind: str
     """A token, a log-probability, a character or a finish reason."""
     position: int | None
@@ -112,42 +116,49 @@ class Difference:
 
     def __str__(self) -> str:
         where = self.kind if self.position is None else f"{self.kind} {self.position}"
-        return (
-            f"{where} is {self.found!r}, not {self.expected!r}" + " (the text is the same)" * self.same_text
-        )
+        note = " (the text is the same)" if self.same_text else ""
+        return f"{where} is {self.found!r}, not {self.expected!r}{note}"
 
 
 def text_difference(expected: Answer, found: Answer) -> Difference | None:
     """The first token that differs, or the first character if the server names no tokens."""
     if expected.text == found.text:
         return None
-    if expected.tokens and found.tokens and (token := _first("token", expected.tokens, found.tokens)):
+    if (
+        expected.tokens
+        and found.tokens
+        and (token := _first_difference("token", expected.tokens, found.tokens))
+    ):
         return token
-    at = shared_length(expected.text, found.text)
+    at = common_prefix_length(expected.text, found.text)
     return Difference("the text at character", at, expected.text[at : at + 20], found.text[at : at + 20])
 
 
 def difference(expected: Answer, found: Answer) -> Difference | None:
-    """Log-probabilities are compared exactly: where they drift, some other prompt's text changes."""
+    """The first difference in text, finish reason, tokens or log-probabilities.
+
+    Log-probabilities are compared exactly: where they drift, some other prompt's text changes.
+    """
     if expected.text != found.text:
         return text_difference(expected, found)
-    change = None
     if expected.finish_reasons != found.finish_reasons:
-        change = Difference("the finish reason", None, expected.finish_reasons, found.finish_reasons)
-    elif expected.tokens and found.tokens:
-        change = _first("token", expected.tokens, found.tokens) or _first(
-            "the log-probability of token", expected.logprobs, found.logprobs
+        return Difference(
+            "the finish reason", None, expected.finish_reasons, found.finish_reasons, same_text=True
         )
-    return change and replace(change, same_text=True)
+    if not expected.tokens or not found.tokens:
+        return None
+    change = _first_difference("token", expected.tokens, found.tokens)
+    change = change or _first_difference("the log-probability of token", expected.logprobs, found.logprobs)
+    return replace(change, same_text=True) if change else None
 
 
-def shared_length(one: Sequence[object], other: Sequence[object]) -> int:
+def common_prefix_length(one: Sequence[object], other: Sequence[object]) -> int:
     shortest = min(len(one), len(other))
     return next((at for at in range(shortest) if one[at] != other[at]), shortest)
 
 
-def _first(kind: str, expected: list[Any], found: list[Any]) -> Difference | None:
+def _first_difference(kind: str, expected: list[Any], found: list[Any]) -> Difference | None:
     if expected == found:
         return None
-    at = shared_length(expected, found)
+    at = common_prefix_length(expected, found)
     return Difference(kind, at, [*expected, None][at], [*found, None][at])

@@ -7,11 +7,11 @@ import time
 from contextlib import suppress
 
 from elinvar.tools.audit.answers import Reply, difference, text_difference
-from elinvar.tools.audit.findings import Finding, failed, passed, untold
-from elinvar.tools.audit.probe import Probe, Request, story, together, unseen_text
-from elinvar.tools.client import ServerError
+from elinvar.tools.audit.findings import Finding, failed, inconclusive, passed
+from elinvar.tools.audit.probe import Probe, Request, gather_all, story, unseen_text
+from elinvar.tools.openai_client import ServerError
 
-_LEAD = 6
+_LEAD_CHUNKS = 6
 """Chunks that a stream delivers before it is disturbed."""
 _LONG_PROMPT_WORDS = (1200, 500, 200)
 _MISTAKES: list[dict[str, object]] = [
@@ -25,7 +25,7 @@ _MISTAKES: list[dict[str, object]] = [
 ]
 
 
-class _Bystander:
+class _TimedStream:
     """A stream that notes when its text arrives."""
 
     def __init__(self, probe: Probe, request: Request) -> None:
@@ -35,7 +35,7 @@ class _Bystander:
         self.task.add_done_callback(lambda _: self._arrived.set())
 
     async def wait_for(self, chunks: int) -> None:
-        """Returns sooner if the stream ends."""
+        """Waits until this many chunks have arrived, or the stream has ended."""
         while len(self.arrivals) < chunks and not self.task.done():
             self._arrived.clear()
             await self._arrived.wait()
@@ -46,7 +46,10 @@ class _Bystander:
 
 
 async def pause(probe: Probe) -> Finding:
-    """Tries shorter prompts while the server refuses them as too long."""
+    """Checks that a long prompt does not stall a running stream.
+
+    Shorter prompts are tried while the server refuses them as too long.
+    """
     for words in _LONG_PROMPT_WORDS[:-1]:
         try:
             return await _pause(probe, words)
@@ -58,10 +61,11 @@ async def pause(probe: Probe) -> Finding:
 
 async def _pause(probe: Probe, words: int) -> Finding:
     long = probe.request(unseen_text(words), max_tokens=1)
-    stream = _Bystander(probe, probe.streamed(probe.request(story(10), max_tokens=400, **probe.endless)))
+    stream = _TimedStream(probe, probe.streamed(probe.request(story(10), max_tokens=400, **probe.ignore_eos)))
     try:
-        await stream.wait_for(_LEAD)
-        before, sent = len(stream.arrivals), time.perf_counter()
+        await stream.wait_for(_LEAD_CHUNKS)
+        before = len(stream.arrivals)
+        sent = time.perf_counter()
         size = (await probe.ask(long)).usage.prompt_tokens
         done = time.perf_counter()
         await stream.wait_for(len(stream.arrivals) + 2)
@@ -71,33 +75,35 @@ async def _pause(probe: Probe, words: int) -> Finding:
             await stream.task
 
     gaps = [later - earlier for earlier, later in itertools.pairwise(stream.arrivals)]
-    if before < _LEAD or len(gaps) < before:
-        return untold("the stream ended before the long prompt was sent")
-    usual, longest = statistics.median(gaps[: before - 1]), max(gaps[before - 1 :])
+    if before < _LEAD_CHUNKS or len(gaps) < before:
+        return inconclusive("the stream ended before the long prompt was sent")
+    usual = statistics.median(gaps[: before - 1])
+    longest = max(gaps[before - 1 :])
     prompt = f"a prompt of {size} tokens" if size else f"a prompt of {words} words"
     evidence = f"{prompt} took {done - sent:.2f} s, and paused a stream for at most {longest:.2f} s"
     if longest - usual > probe.max_pause:
         return failed(evidence, long)
     if stream.arrivals[-1] < done:
-        return untold("the stream ended before the long prompt was read")
+        return inconclusive("the stream ended before the long prompt was read")
     return passed(evidence)
 
 
 async def isolation(probe: Probe) -> Finding:
+    """Checks that streams end normally beside bad requests."""
     requests = [probe.streamed(probe.request(story(number))) for number in (11, 12, 13)]
     alone = [await probe.ask(request) for request in requests]
-    control = await together(map(probe.ask, requests))
+    control = await gather_all(map(probe.ask, requests))
     # On a server whose answers vary anyway, a changed text is not the bad request's doing.
     steady = not any(difference(one.answer, other.answer) for one, other in zip(alone, control, strict=True))
 
     hello = probe.request("Hello", max_tokens=1)
     bad = [b'{"model": ', *(hello.body | mistake for mistake in _MISTAKES)]
-    streams = [_Bystander(probe, request) for request in requests]
-    await together(stream.wait_for(1) for stream in streams)
+    streams = [_TimedStream(probe, request) for request in requests]
+    await gather_all(stream.wait_for(1) for stream in streams)
     # How a bad request itself is answered is not at issue.
     await asyncio.gather(*(probe.client.call(hello.path, body) for body in bad), return_exceptions=True)
     try:
-        replies = await together(stream.task for stream in streams)
+        replies = await gather_all(stream.task for stream in streams)
         await probe.greet()
     except ServerError as error:
         return failed(f"a good request failed after {len(bad)} bad ones: {error}", probe.last_failed)

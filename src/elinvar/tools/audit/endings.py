@@ -1,26 +1,27 @@
 """Checks that every answer is there, and says truly why it ended."""
 
 from elinvar.tools.audit.answers import Reply
-from elinvar.tools.audit.findings import Finding, failed, passed, untold
-from elinvar.tools.audit.probe import Probe, Request, story, together
-from elinvar.tools.client import ServerError
+from elinvar.tools.audit.findings import Finding, failed, inconclusive, passed
+from elinvar.tools.audit.probe import Probe, Request, gather_all, story
+from elinvar.tools.openai_client import ServerError
 
 _REASONS = ("stop", "length", "tool_calls", "function_call", "content_filter")
 _CUT_AT = 5
 
 
 async def finish(probe: Probe) -> Finding:
-    """Judges the answers to the earlier checks too."""
+    """Checks that each choice has one true finish reason, also in the replies to the earlier checks."""
     request = probe.request(story(9))
     text = (await probe.ask(request)).answer.text
     stop = text[len(text) // 2 :][:4]
-    cut, stopped = request.changed(max_tokens=_CUT_AT), request.changed(stop=[stop or "."])
+    cut = request.changed(max_tokens=_CUT_AT)
+    stopped = request.changed(stop=[stop or "."])
     short = probe.request("Is ice cold? Answer in one word.", max_tokens=64)
     requests = [form for each in (cut, stopped, short) for form in (each, probe.streamed(each))]
-    replies = await together(map(probe.ask, requests))
+    replies = await gather_all(map(probe.ask, requests))
     several = request.changed(n=3, temperature=1, max_tokens=16)
     try:
-        await together(map(probe.ask, [several, probe.streamed(several)]))
+        await gather_all(map(probe.ask, [several, probe.streamed(several)]))
     except ServerError as error:
         if not error.is_refusal:
             raise
@@ -43,21 +44,24 @@ def _reason(reply: Reply) -> str:
 
 
 def _fault(request: Request, reply: Reply) -> str | None:
+    """What is wrong with a reply's finish reasons, if anything."""
     for index, answer in enumerate(reply.answers):
         if len(answer.finish_reasons) != 1:
             return f"choice {index} has {len(answer.finish_reasons)} finish reasons"
         if answer.finish_reasons[0] not in _REASONS:
             return f"choice {index} ends with {answer.finish_reasons[0][:40]!r}, which OpenAI does not define"
-    count, limit = reply.usage.completion_tokens, request.body.get("max_tokens", 0)
+    count = reply.usage.completion_tokens
+    limit = request.body.get("max_tokens", 0)
     if len(reply.answers) == 1 and _reason(reply) == "length" and count is not None and count < limit:
         return f"an answer says 'length' after {count} of {limit} tokens"
     return None
 
 
 async def empty(probe: Probe) -> Finding:
+    """Checks that no answer in a crowd is empty."""
     requests = [probe.request(story(number), max_tokens=16) for number in range(16)]
     requests[::2] = map(probe.streamed, requests[::2])
-    replies = await together(map(probe.ask, requests))
+    replies = await gather_all(map(probe.ask, requests))
     blank = [request for request, reply in zip(requests, replies, strict=True) if not reply.answer.text]
     if not blank:
         return passed("16 requests at once all got text")
@@ -67,4 +71,4 @@ async def empty(probe: Probe) -> Finding:
             return failed(f"{len(blank)} of 16 answers were empty in a crowd, but not alone", request)
         if again.answer.finish_reasons != ["stop"] or (again.usage.completion_tokens or 0) > 1:
             return failed(f"{len(blank)} of 16 answers were empty, though the model did not stop", request)
-    return untold(f"{len(blank)} of 16 answers were empty even alone; the model may end them at once")
+    return inconclusive(f"{len(blank)} of 16 answers were empty even alone; the model may end them at once")

@@ -24,5 +24,5 @@ def failed(evidence: str, request: Request | None, difference: Difference | None
     return Finding("fail", f"{evidence}: {difference}" if difference else evidence, request, difference)
 
 
-def untold(evidence: str) -> Finding:
+def inconclusive(evidence: str) -> Finding:
     return Finding("cannot tell", evidence)

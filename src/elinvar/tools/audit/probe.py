@@ -11,7 +11,7 @@ from typing import Any, Literal, TypeVar
 
 from elinvar.tools.audit.answers import Reply
 from elinvar.tools.bench.prompts import sample_text
-from elinvar.tools.client import Client, ServerError
+from elinvar.tools.openai_client import Client, ServerError
 
 Route = Literal["/v1/chat/completions", "/v1/completions"]
 CHAT: Route = "/v1/chat/completions"
@@ -27,14 +27,16 @@ _SUBJECTS = (
 
 @dataclass
 class Request:
+    """An HTTP request to the audited server."""
+
     path: Route
     body: dict[str, Any]
 
     def changed(self, **fields: Any) -> "Request":
         return Request(self.path, self.body | fields)
 
-    def as_curl(self, root: str, keyed: bool) -> str:
-        key = ' -H "Authorization: Bearer $ELINVAR_API_KEY"' if keyed else ""
+    def as_curl(self, root: str, has_key: bool) -> str:
+        key = ' -H "Authorization: Bearer $ELINVAR_API_KEY"' if has_key else ""
         url, body = shlex.quote(root + self.path), shlex.quote(json.dumps(self.body))
         return f"curl {url}{key} -H 'Content-Type: application/json' -d {body}"
 
@@ -50,8 +52,8 @@ def unseen_text(words: int) -> str:
     return f"{secrets.token_hex(4)}. {passage}\n\nExplain the passage above. It says that"
 
 
-async def together(work: Iterable[Awaitable[_Result]]) -> list[_Result]:
-    """Waits for all even if one fails, so that none runs on into the next check."""
+async def gather_all(work: Iterable[Awaitable[_Result]]) -> list[_Result]:
+    """Like `asyncio.gather`, but waits for all even if one fails, so none runs into the next check."""
     results = []
     for result in await asyncio.gather(*work, return_exceptions=True):
         if isinstance(result, BaseException):
@@ -61,19 +63,21 @@ async def together(work: Iterable[Awaitable[_Result]]) -> list[_Result]:
 
 
 class Probe:
+    """Makes and sends requests for the checks, and keeps every reply."""
+
     def __init__(self, client: Client, max_pause: float) -> None:
         self.client = client
         self.max_pause = max_pause
         self.history: list[tuple[Request, Reply]] = []
         self.last_failed: Request | None = None
         self._path = CHAT
-        self._always: dict[str, Any] = {}
+        self._logprob_fields: dict[str, Any] = {}
         self._stream_fields: dict[str, Any] = {}
-        self.endless: dict[str, Any] = {}
+        self.ignore_eos: dict[str, Any] = {}
         """Fields that keep an answer going to its limit, if the server has them."""
 
-    async def learn_dialect(self) -> None:
-        """Raises if neither route answers."""
+    async def detect_dialect(self) -> None:
+        """Finds the route and the optional fields that the server takes. Raises if neither route answers."""
         try:
             await self.greet()
         except ServerError as error:
@@ -82,28 +86,28 @@ class Probe:
             self._path = COMPLETIONS
             await self.greet()
         logprobs = {"logprobs": True, "top_logprobs": 1} if self._path == CHAT else {"logprobs": 1}
-        self._always = await self._if_taken(logprobs)
-        self.endless = await self._if_taken({"ignore_eos": True})
+        self._logprob_fields = await self._if_accepted(logprobs)
+        self.ignore_eos = await self._if_accepted({"ignore_eos": True})
         usage = {"stream": True, "stream_options": {"include_usage": True}}
-        self._stream_fields = await self._if_taken(usage) or {"stream": True}
+        self._stream_fields = await self._if_accepted(usage) or {"stream": True}
         self.history.clear()
 
     async def greet(self, **fields: Any) -> None:
         await self.ask(self.request("Hello", max_tokens=1, **fields))
 
     def request(self, prompt: str, **fields: Any) -> Request:
-        """Greedy and short, unless `fields` say otherwise."""
+        """A request in the server's dialect: greedy and short, unless `fields` say otherwise."""
         text = (
             {"messages": [{"role": "user", "content": prompt}]} if self._path == CHAT else {"prompt": prompt}
         )
         usual = {"model": self.client.model, **text, "max_tokens": 48, "temperature": 0}
-        return Request(self._path, usual | self._always | fields)
+        return Request(self._path, usual | self._logprob_fields | fields)
 
     def streamed(self, request: Request) -> Request:
         return request.changed(**self._stream_fields)
 
     async def ask(self, request: Request, on_text: Callable[[], None] | None = None) -> Reply:
-        """`on_text` is called for each chunk of a stream that adds text."""
+        """Sends a request. `on_text` is called for each chunk of a stream that adds text."""
         reply = Reply(request.body.get("n", 1))
         try:
             if request.body.get("stream"):
@@ -124,7 +128,8 @@ class Probe:
                 if on_text and len(reply.answer.text) > length:
                     on_text()
 
-    async def _if_taken(self, fields: dict[str, Any]) -> dict[str, Any]:
+    async def _if_accepted(self, fields: dict[str, Any]) -> dict[str, Any]:
+        """These fields if the server accepts them, and otherwise none."""
         try:
             await self.greet(**fields)
         except ServerError:

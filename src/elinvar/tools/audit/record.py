@@ -10,7 +10,7 @@ from elinvar.tools.audit.answers import Answer, difference
 from elinvar.tools.audit.findings import Finding, failed, passed
 from elinvar.tools.audit.probe import Probe, Request, Route, story
 from elinvar.tools.audit.sameness import compared
-from elinvar.tools.client import ServerError
+from elinvar.tools.openai_client import ServerError
 
 FORMAT_VERSION = 1
 _MOST_BYTES = 1 << 24
@@ -34,8 +34,8 @@ class Record(_Versioned):
     answers: Annotated[list[_Entry], msgspec.Meta(min_length=1, max_length=1000)]
 
 
-def check_free(path: Path) -> None:
-    """Before any request is sent."""
+def check_writable(path: Path) -> None:
+    """Raises unless a new record can be written here. It is called before any request is sent."""
     if path.exists():
         raise SetupError(f"{path} exists already; a record is never overwritten")
     if not path.parent.is_dir():
@@ -43,6 +43,7 @@ def check_free(path: Path) -> None:
 
 
 async def save_record(probe: Probe, path: Path) -> None:
+    """Records six greedy and six seeded answers."""
     entries = []
     for number in range(12):
         sampling = {"temperature": 1, "seed": number} if number % 2 else {}
@@ -78,6 +79,7 @@ def read_record(path: Path) -> Record:
 
 
 async def compare_record(record: Record, probe: Probe) -> Finding:
+    """Checks that the server gives the recorded answers."""
     changes = []
     for entry in record.answers:
         body = {name: value for name, value in entry.body.items() if name != "n"}

@@ -1,19 +1,17 @@
 """Runs the checks, one after another."""
 
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
-from typing import Literal
 
 from elinvar.tools.audit import disturbance, endings, sameness
-from elinvar.tools.audit.findings import Finding, failed, untold
+from elinvar.tools.audit.findings import Finding, failed, inconclusive
+from elinvar.tools.audit.plan import CheckName, Plan
 from elinvar.tools.audit.probe import Probe
-from elinvar.tools.audit.record import check_free, compare_record, read_record, save_record
-from elinvar.tools.client import ServerError, connect
+from elinvar.tools.audit.record import check_writable, compare_record, read_record, save_record
+from elinvar.tools.openai_client import ServerError, connect
 
 Check = Callable[[Probe], Awaitable[Finding]]
-CheckName = Literal["crowd", "cache", "seeds", "scoring", "stream", "empty", "finish", "pause", "isolation"]
 
 # Bad requests go last, since a fragile server may not survive them.
 CHECKS: dict[CheckName, Check] = {
@@ -27,19 +25,13 @@ CHECKS: dict[CheckName, Check] = {
     "pause": disturbance.pause,
     "isolation": disturbance.isolation,
 }
-_SILENCE_LIMIT = 300
-
-
-@dataclass
-class Plan:
-    checks: Collection[CheckName]
-    max_pause: float
-    save: Path | None = None
-    against: Path | None = None
+_READ_TIMEOUT = 300
 
 
 @dataclass
 class Report:
+    """Each check's finding on one server."""
+
     url: str
     model: str | None
     findings: dict[str, Finding] = field(default_factory=dict)
@@ -52,15 +44,19 @@ class Report:
 async def run_audit(
     url: str, model: str | None, api_key: str | None, plan: Plan, on_check: Callable[[str], None]
 ) -> Report:
-    """Raises if the audit cannot begin. What goes wrong later is a finding."""
+    """Runs a plan's checks on a server, and tells `on_check` each one's name.
+
+    Raises if the audit cannot begin. What goes wrong later is a finding.
+    """
     checks: dict[str, Check] = {name: check for name, check in CHECKS.items() if name in plan.checks}
     if plan.against:
         checks = {"record": partial(compare_record, read_record(plan.against)), **checks}
     if plan.save:
-        check_free(plan.save)
-    async with connect(url, model, api_key, _SILENCE_LIMIT) as client:
-        probe, report = Probe(client, plan.max_pause), Report(client.root, client.model)
-        await probe.learn_dialect()
+        check_writable(plan.save)
+    async with connect(url, model, api_key, _READ_TIMEOUT) as client:
+        probe = Probe(client, plan.max_pause)
+        report = Report(client.root, client.model)
+        await probe.detect_dialect()
         if plan.save:
             on_check("saving")
             await save_record(probe, plan.save)
@@ -68,15 +64,17 @@ async def run_audit(
         for name, check in checks.items():
             on_check(name)
             try:
-                finding = await check(probe) if alive else untold("the server had stopped answering")
+                finding = await check(probe) if alive else inconclusive("the server had stopped answering")
             except ServerError as error:
-                finding = untold(str(error)) if error.is_refusal else failed(str(error), probe.last_failed)
-                alive = await _answers(probe)
+                finding = (
+                    inconclusive(str(error)) if error.is_refusal else failed(str(error), probe.last_failed)
+                )
+                alive = await _still_answers(probe)
             report.findings[name] = finding
         return report
 
 
-async def _answers(probe: Probe) -> bool:
+async def _still_answers(probe: Probe) -> bool:
     try:
         await probe.greet()
     except ServerError:

@@ -16,10 +16,14 @@ _SYNC_SECONDS = 2
 
 
 class Results:
-    """`run` describes what the rows depend on. Each line repeats it, so no other file is needed."""
+    """An open, locked results file. Opening it keeps the whole lines of an earlier try.
+
+    `run` describes what the results depend on. Each line repeats it, so no other file is needed.
+    """
 
     def __init__(self, path: Path, run: dict[str, str]) -> None:
-        self.rows = self.errors = 0
+        self.rows = 0
+        self.errors = 0
         self._path = path
         self._run = run
         self._synced = time.monotonic()
@@ -54,24 +58,27 @@ class Results:
 
     def _resume(self) -> None:
         self._file.seek(0)
-        whole = 0
+        whole_bytes = 0
         for line in self._file:
             # A killed run may have left part of a line, and a power cut may leave zeros after it.
             if not line.endswith(b"\n") and _OPENING.startswith(line.rstrip(b"\0")[: len(_OPENING)]):
-                self._file.truncate(whole)
+                self._file.truncate(whole_bytes)
                 return
             self._count(self._checked(line))
-            whole += len(line)
+            whole_bytes += len(line)
 
     def _checked(self, line: bytes) -> dict[str, Any]:
+        """Decodes a line, and raises unless it is this run's next result."""
         try:
             row: dict[str, Any] = msgspec.json.decode(line)
-            version, place, run = row["elinvar_batch"], row["id"], dict(row["run"])
+            version = row["elinvar_batch"]
+            row_id = row["id"]
+            run = dict(row["run"])
         except (ValueError, LookupError, TypeError) as error:
             raise self._refusal(f"its line {self.rows + 1} is not a result") from error
         if version != FORMAT_VERSION:
             raise self._refusal(f"it has format version {version}, which needs a newer Elinvar")
-        if place != f"batch_req_{self.rows}":
+        if row_id != f"batch_req_{self.rows}":
             raise self._refusal(f"its lines have been reordered or removed at line {self.rows + 1}")
         if different := [name for name, value in self._run.items() if run.get(name) != value]:
             raise self._refusal(f"this run differs from it in its {' and '.join(different)}")
@@ -79,7 +86,8 @@ class Results:
 
     def _count(self, row: dict[str, Any]) -> None:
         self.rows += 1
-        self.errors += row.get("error") is not None
+        if row.get("error") is not None:
+            self.errors += 1
 
     def _refusal(self, cause: str) -> SetupError:
         return SetupError(f"cannot resume {self._path}: {cause}; choose another --output, or remove it")

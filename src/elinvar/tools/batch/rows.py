@@ -17,12 +17,14 @@ _STRUCTURE = re.compile(r'\\.|["\[\]{},\n]', re.DOTALL)
 
 @dataclass(frozen=True)
 class Row:
+    """One row's JSON text, unparsed, and the line that it begins on."""
+
     line: int
     text: str
     """Bytes that are not valid in the file's encoding have become lone surrogates."""
 
     def canonical(self) -> bytes:
-        """The same for any spelling of the same JSON."""
+        """Bytes that are the same for any spelling of the same JSON."""
         try:
             return json.dumps(json.loads(self.text), sort_keys=True).encode()
         except (ValueError, RecursionError):
@@ -30,7 +32,7 @@ class Row:
 
 
 def read_rows(file: IO[bytes]) -> Iterator[Row]:
-    """From the start of a seekable file, which stays open."""
+    """Yields the rows of a seekable file from its start. The file stays open."""
     file.seek(0)
     zipped = file.read(2) == b"\x1f\x8b"
     file.seek(0)
@@ -48,6 +50,7 @@ def read_rows(file: IO[bytes]) -> Iterator[Row]:
 
 
 def _mark(error: UnicodeError) -> tuple[str, int]:
+    """Replaces undecodable bytes with a lone surrogate, so that only their row fails."""
     assert isinstance(error, UnicodeDecodeError)
     return "\udcff", error.end
 
@@ -56,7 +59,7 @@ codecs.register_error("elinvar.mark", _mark)
 
 
 def _is_array(text: TextIO) -> bool:
-    """Not if the first line is a whole array and more follows: that is a bad row of JSON Lines."""
+    """Whether the file is one array. A first line that is a whole array, with more after it, is a bad row."""
     first, _, rest = text.read(_CHUNK).lstrip().partition("\n")
     text.seek(0)
     return first.startswith("[") and not (first.rstrip().endswith("]") and rest.strip())
@@ -70,9 +73,11 @@ def _split_lines(text: TextIO) -> Iterator[Row]:
 
 
 def _split_array(text: TextIO) -> Iterator[Row]:
-    """Cuts at the array's own commas without parsing, so that a bad element spoils no other."""
+    """Yields an array's elements. It cuts at commas without parsing, so a bad element spoils no other."""
     pieces: list[str] = []
-    depth, in_string, line = 0, False, 1
+    depth = 0
+    in_string = False
+    line = 1
 
     def finished() -> Iterator[Row]:
         element = "".join(pieces).lstrip()
@@ -87,12 +92,17 @@ def _split_array(text: TextIO) -> Iterator[Row]:
         for match in _STRUCTURE.finditer(chunk):
             mark = match[0]
             if mark.endswith("\n"):
-                line, in_string = line + 1, False  # No valid string spans lines.
+                line += 1
+                in_string = False  # No valid string spans lines.
             elif mark == '"':
                 in_string = not in_string
             elif not in_string and len(mark) == 1:
-                before, depth = depth, depth + (mark in "[{") - (mark in "]}")
-                if (before, mark) in ((0, "["), (1, ","), (1, "]")):
+                is_boundary = (depth, mark) in ((0, "["), (1, ","), (1, "]"))
+                if mark in "[{":
+                    depth += 1
+                elif mark in "]}":
+                    depth -= 1
+                if is_boundary:
                     pieces.append(chunk[start : match.start()])
                     start = match.end()
                     yield from finished()

@@ -5,7 +5,7 @@ from pydoc_data.topics import topics
 
 from elinvar.checkpoint.locate import locate_tokenizer
 from elinvar.text.tokenizer import Tokenizer
-from elinvar.tools.client import Client, ServerError
+from elinvar.tools.openai_client import Client, ServerError
 
 _TEXT_LENGTH = 120_000
 # Enough that even a cache that matches single tokens finds nothing.
@@ -18,6 +18,8 @@ def sample_text() -> str:
 
 
 class Prompts:
+    """Cuts prompts from a tokenized corpus, each with first tokens of its own."""
+
     def __init__(self, corpus: list[int], seed: int | None = None) -> None:
         self._corpus = corpus
         self._random = random.Random(seed)
@@ -36,7 +38,7 @@ class Prompts:
 
 
 async def tokenize_corpus(client: Client, tokenizer: str | None) -> list[int]:
-    """Asks the server, in the words of both vLLM and llama.cpp, unless a tokenizer is named."""
+    """The sample text's ids, from `tokenizer`, or else from a /tokenize like vLLM's or llama.cpp's."""
     text = sample_text()
     if tokenizer:
         return Tokenizer(locate_tokenizer(tokenizer)).encode(text, add_special_tokens=False)

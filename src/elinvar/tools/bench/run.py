@@ -7,7 +7,7 @@ from rich.table import Table
 
 from elinvar.tools.bench.prompts import Prompts, tokenize_corpus
 from elinvar.tools.bench.workloads import Load, Result, measure, measure_stall
-from elinvar.tools.client import connect
+from elinvar.tools.openai_client import connect
 
 _WARM_UP = Load(64, 4)
 
@@ -19,7 +19,7 @@ async def run_bench(
     api_key: str | None = None,
     tokenizer: str | None = None,
 ) -> list[Result]:
-    """A load of None is the stall workload."""
+    """Measures each load in turn, after a warm-up. A load of None is the stall workload."""
     async with connect(url, model, api_key) as client:
         prompts = Prompts(await tokenize_corpus(client, tokenizer))
         await measure(client, prompts, "warm-up", _WARM_UP)
@@ -44,7 +44,8 @@ def as_table(results: Sequence[Result]) -> Table:
     ):
         table.add_column(heading, justify="right")
     for result in results:
-        first, pause = result.first_token, result.pause
+        first = result.first_token
+        pause = result.pause
         times: list[float | None] = [first.median, first.p99] if first else [None] * 2
         times += [pause.median, pause.p99, pause.longest] if pause else [None] * 3
         rates = f"{result.prompt_tokens_per_second:,.1f}", f"{result.output_tokens_per_second:,.1f}"

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import math
 import random
 import statistics
 import time
@@ -10,12 +11,12 @@ from dataclasses import dataclass
 
 from elinvar.errors import SetupError
 from elinvar.tools.bench.prompts import Prompts
-from elinvar.tools.client import Client, ServerError, Timing
+from elinvar.tools.openai_client import Client, ServerError, Timing
 
 
 @dataclass(frozen=True)
 class Load:
-    """`requests` are sent by `concurrency` clients, or arrive at random at `rate` a second."""
+    """A workload: `requests` are sent by `concurrency` clients, or arrive at random at `rate` a second."""
 
     input_tokens: int
     output_tokens: int
@@ -48,8 +49,11 @@ class Spread:
 
 @dataclass(frozen=True)
 class Result:
-    """Times are in seconds. Under "stall", the pauses are the running stream's while the long
-    prompt is read, and the other figures are that prompt's."""
+    """One workload's figures, with times in seconds.
+
+    Under "stall", the pauses are the running stream's during the long prompt's prefill, and the other
+    figures are that prompt's.
+    """
 
     workload: str
     requests: int
@@ -61,8 +65,9 @@ class Result:
 
 
 async def measure(client: Client, prompts: Prompts, name: str, load: Load) -> Result:
+    """Puts a load on the server, and times every token."""
     bodies = [_body(prompts, load) for _ in range(load.requests)]
-    places = asyncio.Semaphore(load.concurrency)
+    slots = asyncio.Semaphore(load.concurrency)
     gaps = random.Random(0)
     delays = itertools.accumulate(
         (gaps.expovariate(load.rate) if load.rate else 0 for _ in bodies), initial=0.0
@@ -71,7 +76,7 @@ async def measure(client: Client, prompts: Prompts, name: str, load: Load) -> Re
     async def send(body: dict[str, object], delay: float) -> Timing:
         await asyncio.sleep(delay)
         due = time.perf_counter()
-        async with places:
+        async with slots:
             # A request that is late for its arrival time has been waiting, and that counts.
             timing = Timing(due if load.rate else time.perf_counter())
             await client.stream(body, timing)
@@ -84,7 +89,9 @@ async def measure(client: Client, prompts: Prompts, name: str, load: Load) -> Re
 
 
 async def measure_stall(client: Client, prompts: Prompts) -> Result:
-    stream, load = Timing(time.perf_counter()), Load(STALL_PROMPT, 1)
+    """Times a running stream while a long prompt arrives."""
+    stream = Timing(time.perf_counter())
+    load = Load(STALL_PROMPT, 1)
     token_came = asyncio.Event()
     running = asyncio.create_task(client.stream(_body(prompts, _STALL_STREAM), stream, token_came.set))
     running.add_done_callback(lambda _: token_came.set())
@@ -99,7 +106,8 @@ async def measure_stall(client: Client, prompts: Prompts) -> Result:
     try:
         while len(stream.arrivals) < _TOKENS_BEFORE_STALL:
             await next_token()
-        first, long = len(stream.arrivals) - 1, Timing(time.perf_counter())
+        first = len(stream.arrivals) - 1
+        long = Timing(time.perf_counter())
         await client.stream(_body(prompts, load), long)
         seconds = time.perf_counter() - long.sent
         while stream.arrivals[-1] < long.arrivals[0] and not running.done():
@@ -136,4 +144,5 @@ def _spread(values: Sequence[float]) -> Spread | None:
     if not values:
         return None
     ordered = sorted(values)
-    return Spread(statistics.median(ordered), ordered[-(-99 * len(ordered) // 100) - 1], ordered[-1])
+    p99_rank = math.ceil(99 * len(ordered) / 100)
+    return Spread(statistics.median(ordered), ordered[p99_rank - 1], ordered[-1])

@@ -1,4 +1,4 @@
-"""Keeps what was slow to work out from a model's file. Anything here may be deleted at any time."""
+"""A cache on disk for what is slow to derive from a model's file. It may be deleted at any time."""
 
 import hashlib
 import json
@@ -12,9 +12,12 @@ from typing import Any
 from elinvar.version import VERSION
 
 
-def remembered(source: Path, settings: object, make: Callable[[], Any]) -> Any:
-    """`make` returns JSON. It runs again if the file, the settings or the release have changed, and
-    every time if the cache cannot be written."""
+def cached_on_disk(source: Path, settings: object, make: Callable[[], Any]) -> Any:
+    """Returns the JSON value that `make` derives from `source`, from the cache if it is there.
+
+    `make` runs again if the file, the settings or the release have changed, and every time if the
+    cache cannot be written.
+    """
     status = source.stat()
     key = repr(
         (str(source.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns, settings, VERSION)

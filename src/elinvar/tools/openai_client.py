@@ -34,17 +34,19 @@ class Timing:
     arrivals: list[float] = field(default_factory=list)
     prompt_tokens: int | None = None
     output_tokens: int | None = None
-    """As the server counted them. One chunk may hold several."""
+    """The server's own counts, since one chunk may hold several tokens."""
 
 
 class Client:
+    """Requests to one server. Every failure is raised as a `ServerError`."""
+
     def __init__(self, session: aiohttp.ClientSession, root: str) -> None:
         self.root = root
         self.model: str | None = None
         self._session = session
 
     async def call(self, path: str, body: object = None) -> Any:
-        """Without a body, a GET. Bytes are sent as they are."""
+        """Posts `body`, or without one sends a GET, and returns the JSON reply. Bytes go as they are."""
         async with self._open(path, body) as response:
             return _decode(await response.read())
 
@@ -67,10 +69,8 @@ class Client:
         async with aclosing(self.chunks("/v1/completions", body)) as chunks:
             async for chunk in chunks:
                 if usage := chunk.get("usage"):
-                    timing.prompt_tokens, timing.output_tokens = (
-                        usage["prompt_tokens"],
-                        usage["completion_tokens"],
-                    )
+                    timing.prompt_tokens = usage["prompt_tokens"]
+                    timing.output_tokens = usage["completion_tokens"]
                 # Some servers close with a chunk that carries the finish reason and no token.
                 choice = (chunk.get("choices") or [None])[0]
                 if choice and (choice.get("text") or not choice.get("finish_reason") or not timing.arrivals):
@@ -103,14 +103,14 @@ class Client:
 
 @asynccontextmanager
 async def connect(
-    url: str, model: str | None, api_key: str | None, silence_limit: float = 900
+    url: str, model: str | None, api_key: str | None, read_timeout: float = 900
 ) -> AsyncIterator[Client]:
-    """`url` may end in /v1. Without `model`, the server's first one is used."""
+    """Opens a client. `url` may end in /v1. Without `model`, the server's first one is used."""
     root = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
     async with aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0, force_close=True),
         headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
-        timeout=aiohttp.ClientTimeout(sock_connect=30, sock_read=silence_limit),
+        timeout=aiohttp.ClientTimeout(sock_connect=30, sock_read=read_timeout),
     ) as session:
         client = Client(session, root)
         try:
