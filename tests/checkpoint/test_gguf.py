@@ -56,6 +56,7 @@ def test_float_files_give_the_folders_bits(tmp_path, family, kind):
     assert sharded_logits(file, TOKENS) == sharded_logits(folder, TOKENS)
 
 
+@pytest.mark.slow
 def test_real_weights_tokenizer_and_template(small_model, tmp_path):
     gguf_file.write_gguf(locate(small_model), file := tmp_path / "small.gguf")
     text = sample_text()[:20_000] + " \n\n 12345 naïve 日本語 <|im_end|>"

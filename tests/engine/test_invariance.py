@@ -90,8 +90,17 @@ def in_staged_front(model, options, workload):
     return asyncio.run(run())
 
 
-@pytest.mark.parametrize("kv_cache_dtype", ["f16", "int8"])
-@pytest.mark.parametrize("quantization", ["none", "int8", "int4"])
+@pytest.mark.parametrize(
+    ("quantization", "kv_cache_dtype"),
+    [
+        ("none", "f16"),
+        ("int8", "int8"),
+        ("int4", "f16"),
+        pytest.param("none", "int8", marks=pytest.mark.slow),
+        pytest.param("int8", "f16", marks=pytest.mark.slow),
+        pytest.param("int4", "int8", marks=pytest.mark.slow),
+    ],
+)
 def test_every_answer_is_what_it_is_alone(tiny_model, monkeypatch, quantization, kv_cache_dtype):
     rng = random.Random(f"{quantization} {kv_cache_dtype}")
     recipe = {"quantization": quantization, "kv_cache_dtype": kv_cache_dtype, "max_model_len": CONTEXT}

@@ -24,10 +24,12 @@ def judge(small_model, tokens):
     return lambda logits: accuracy.compare(reference, logits, tokens)
 
 
+@pytest.mark.slow
 def test_unquantized_log_probabilities(small_model, tokens, judge):
     assert judge(accuracy.elinvar_logits(small_model, tokens)[0]).logprob_error <= 0.005
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("quantization", "rival", "bits"), [("int8", accuracy.q8_0, 8.5), ("int4", accuracy.q4_0, 4.5)]
 )
@@ -40,6 +42,7 @@ def test_quantizing_loses_no_more_than_llama_cpp_at_no_more_bits(
     assert 8 * size <= bits * in_layers + 8.5 * in_table
 
 
+@pytest.mark.slow
 def test_an_int8_kv_cache_loses_less_than_int8_weights(small_model, tokens, judge):
     cache = judge(accuracy.elinvar_logits(small_model, tokens, "none", "int8")[0])
     assert cache.mean_kl <= judge(accuracy.elinvar_logits(small_model, tokens, "int8")[0]).mean_kl

@@ -122,6 +122,7 @@ def base_url(small_server, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "unused")
 
 
+@pytest.mark.slow
 def test_openai_agents(base_url, weather, asked):
     import agents
 
@@ -147,6 +148,7 @@ def test_openai_agents(base_url, weather, asked):
     assert isinstance(asyncio.run(converse()), Report) and asked
 
 
+@pytest.mark.slow
 def test_pydantic_ai(base_url, weather, asked):
     import pydantic_ai
 
@@ -172,6 +174,7 @@ def test_pydantic_ai(base_url, weather, asked):
     asyncio.run(converse())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("use_responses_api", [False, True])
 def test_langchain(base_url, weather, asked, use_responses_api):
     from langchain_core.tools import tool
@@ -187,6 +190,7 @@ def test_langchain(base_url, weather, asked, use_responses_api):
     assert "".join(chunk.text for chunk in model.stream([*history, FOLLOW_UP])).strip()
 
 
+@pytest.mark.slow
 def test_lm_eval_scores_alike_at_any_concurrency(small_server, small_model, tmp_path):
     rows = [
         {"question": f"{a} + {a} =", "choices": [str(2 * a), str(a + 9)], "answer": 0} for a in range(1, 9)

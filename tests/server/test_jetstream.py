@@ -58,6 +58,7 @@ def test_one_seed_gives_the_same_tokens_over_all_four_protocols(small_model):
         assert triton["output_ids"] == [[prompt + choices[0]["token_ids"]]]
 
 
+@pytest.mark.slow
 def test_f1_from_jetstreams_own_command_line(small_model):
     flags = "--port=0 --batch_size=32 --quantize_weights=True --quantize_kv_cache"
     dry = [*COMMAND, "compat", "jetstream", "--dry-run", f"--checkpoint_path={small_model}", *flags.split()]

@@ -11,6 +11,8 @@ from playwright.sync_api import expect, sync_playwright
 from tests.support import tiny
 from tests.support.server import serving, wait_until
 
+pytestmark = pytest.mark.slow
+
 QUIET = [
     "--disable-gpu",
     "--disable-quic",

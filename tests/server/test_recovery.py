@@ -60,6 +60,7 @@ def test_whole_replies_and_beams_go_on_too(tiny_model, tiny_server):
         assert server.metrics()["elinvar_worker_restarts_total"] == 1
 
 
+@pytest.mark.slow
 def test_a_request_that_keeps_killing_workers_fails_alone(tiny_model, undisturbed, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(POISON)
     with serving(tiny_model, env={"PYTHONPATH": str(tmp_path)}) as server, ThreadPoolExecutor(1) as pool:
@@ -111,6 +112,7 @@ def test_sigterm_drains_until_its_deadline(tiny_model, deadline, finishes):
         assert server.process.wait(30) == 0
 
 
+@pytest.mark.slow
 def test_a_short_soak(tiny_model):
     report = soak.soak(str(tiny_model), seconds=12, seconds_between_kills=4)
     assert not report.problems, json.dumps(report.problems[:5])

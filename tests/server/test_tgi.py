@@ -52,6 +52,7 @@ def test_the_hub_client(small_server):
     assert "".join(pieces) == client.chat_completion(**talk).choices[0].message.content
 
 
+@pytest.mark.slow
 def test_f2_a_long_truncated_prompt_never_gets_an_empty_answer(small_server):
     """The prompt closes a turn, so the model's first choice is often to end."""
     review = (

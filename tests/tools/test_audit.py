@@ -42,6 +42,7 @@ def test_a_sound_server_passes_every_check():
     assert named("pass", audit()) == list(CHECKS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "check", "evidence"),
     [
@@ -68,10 +69,15 @@ def test_a_fault_fails_its_check_and_no_other(fault, check, evidence):
     assert findings[check].request.body["model"] == "toy"
 
 
+def test_a_drift_in_the_last_digits_fails():
+    assert "the log-probability of token" in audit("crowd drifts", checks=["crowd"])["crowd"].evidence
+
+
 def test_a_server_that_stalls_fails_the_pause():
     assert named("fail", audit("stalls", checks=["pause"], max_pause=0.5)) == ["pause"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("lack", "check"), [("no echo", "scoring"), ("no cache", "cache"), ("bare", "scoring")]
 )
@@ -80,11 +86,12 @@ def test_a_missing_feature_is_no_failure(lack, check):
     assert (named("cannot tell", findings), named("fail", findings)) == ([check], [])
 
 
+@pytest.mark.slow
 def test_without_log_probabilities_the_first_character_is_named():
     assert "the text at character 151 is 'swerve" in audit("bare", "crowd swerves")["crowd"].evidence
 
 
-def test_a_server_that_dies_fails_one_check_and_leaves_the_rest_untold():
+def test_a_server_that_dies_fails_one_check_and_leaves_the_rest_inconclusive():
     findings = audit("dies")
     assert named("fail", findings) == ["cache"]
     assert named("cannot tell", findings) == list(CHECKS)[2:]
@@ -145,6 +152,7 @@ def test_an_unusable_file_exits_with_2_and_is_left_alone(tmp_path, flag, content
     assert message in done.stderr
 
 
+@pytest.mark.slow
 def test_elinvar_passes_and_still_gives_the_answers_of_a_format_1_record(small_server):
     done = run("audit", small_server.url, "--against", RECORD, "--max-pause", NO_HURRY, "--json")
     verdicts = {check["check"]: check["verdict"] for check in json.loads(done.stdout)["checks"]}

@@ -33,6 +33,7 @@ def digests(folder, definitions, runner=()):
     return {name: int(digest) for name, digest in map(str.split, printed.splitlines())}
 
 
+@pytest.mark.slow
 def test_neon_gives_the_bits_of_x86(tmp_path):
     need(
         shutil.which("aarch64-linux-gnu-g++") and shutil.which("qemu-aarch64"),
@@ -47,6 +48,7 @@ def test_neon_gives_the_bits_of_x86(tmp_path):
     assert found == dict.fromkeys(["neon", "scalar"], _kernels.arithmetic_digest("scalar", ROUNDS))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(
     "avx512" in _kernels.supported_sets() and not os.environ.get("ELINVAR_TEST_SIMDE"),
     reason="AVX-512 runs natively here",
@@ -58,6 +60,7 @@ def test_avx512_over_simde_gives_the_scalar_bits(tmp_path):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("processor", "sets"), [("Nehalem", ["scalar"]), ("Haswell", ["avx2", "scalar"])])
 def test_older_x86_processors_run_the_same_module(processor, sets):
     need(shutil.which("qemu-x86_64"), "qemu-user")

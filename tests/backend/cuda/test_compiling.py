@@ -17,6 +17,7 @@ SHARED_BYTES = {80: 163 * 1024, 90: 227 * 1024}
 """The most that one thread block may have."""
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("architecture", SHARED_BYTES)
 def test_kernels_compile_and_fit(architecture, tmp_path):

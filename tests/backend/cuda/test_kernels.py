@@ -50,6 +50,7 @@ def assert_close(cuda, rows, operation, tolerance, shape=None):
     assert (np.linalg.norm(found - expected, axis=1) <= tolerance * np.linalg.norm(expected, axis=1)).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", FORMATS)
 def test_linear_layers(cuda, format):
     def operation(backend):
@@ -86,6 +87,7 @@ def test_rows(cuda, run):
     assert_close(cuda, normal(6, 77), lambda backend: run, 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", ["f16", "int4"])
 def test_experts(cuda, format):
     def operation(backend):
@@ -105,6 +107,7 @@ def test_experts(cuda, format):
     assert_close(cuda, normal(110, 40), operation, 1e-2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kv_dtype", "window", "cap"), [("f16", 0, 0.0), ("int8", 37, 2.0)])
 def test_attention(cuda, kv_dtype, window, cap):
     layer = Attention(0, 0, 10, 0.25, window, cap, normal(20), normal(20, seed=1), 1e-6)
@@ -115,6 +118,7 @@ def test_attention(cuda, kv_dtype, window, cap):
     assert_close(cuda, normal(70, 14 * 20), lambda backend: run, 5e-3, CacheShape(kv_dtype, 1, 2, 20))
 
 
+@pytest.mark.slow
 def test_parts_of_a_long_context_join_alike_in_prefill_and_decode(cuda):
     rows, shape, layer = normal(530, 3 * 16), CacheShape("f16", 1, 1, 16), Attention(0, 0, 1, 0.25, 500)
     program = run_rows(rows, lambda ops, x, _: ops.attention(x, None, layer), shape, cuda)
@@ -126,6 +130,7 @@ def test_parts_of_a_long_context_join_alike_in_prefill_and_decode(cuda):
     assert program.logits().tobytes() == prefilled[positions].tobytes()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kv_dtype", "value", "column"), [("f16", 1e5, 16), ("f16", np.nan, 32), ("int8", np.inf, 32)]
 )
@@ -142,6 +147,7 @@ def test_a_fault_spoils_only_later_tokens(cuda, kv_dtype, value, column):
     assert np.isfinite(program.logits()).all(1).tolist() == [True] * 5 + [False] * 7
 
 
+@pytest.mark.slow
 def test_sampling_draws_the_cpus_tokens(cuda):
     logits = np.stack([3 * normal(1500), normal(1500).round(), np.full(1500, np.inf)])
     rng, ids = random.Random(0), np.array([4, 1400, 4, logits[0].argmax()], np.int32)

@@ -25,6 +25,7 @@ HAS_GPU = torch.cuda.is_available()
 SCALE = 8 if HAS_GPU else 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "family", families.FAMILIES if HAS_GPU else ["gemma2", "gemma3_text", "qwen3_moe", "phi3", "gpt2"]
 )
@@ -34,6 +35,7 @@ def test_against_transformers(tmp_path, family):
     assert accuracy.compare(accuracy.reference_logits(model, tokens), found, tokens).logprob_error <= 0.005
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("quantization", "kv_cache_dtype"), [("none", "f16"), ("int4", "int8")])
 def test_every_answer_is_what_it_is_alone(tmp_path, quantization, kv_cache_dtype):
     model, rng = tiny.write_model(tmp_path / "model", num_hidden_layers=1 + HAS_GPU), random.Random(3)
@@ -64,6 +66,7 @@ def test_every_answer_is_what_it_is_alone(tmp_path, quantization, kv_cache_dtype
     assert {"preemptions", "cached_tokens", "mixed_steps"} <= set(+happened)
 
 
+@pytest.mark.slow
 def test_serving(tiny_model):
     with serving(tiny_model, "--device", "cuda", "--max-model-len", 64, "--max-num-seqs", 4) as server:
         reply = server.complete(prompt="one", seed=1, max_tokens=3, guided_regex="[a-z]+")
