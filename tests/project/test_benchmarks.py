@@ -1,0 +1,41 @@
+"""The benchmarks still run. Their figures are not judged here."""
+
+import importlib
+import pkgutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import benchmarks
+
+ROOT = Path(__file__).parents[2]
+# The driver runs in OpenVINO's own environment.
+MODULES = [
+    module.name
+    for module in pkgutil.walk_packages(benchmarks.__path__, "benchmarks.")
+    if module.name != "benchmarks.peers.openvino_driver"
+]
+
+
+@pytest.mark.parametrize("module", MODULES)
+def test_a_benchmark_imports_and_says_what_it_is(module):
+    assert importlib.import_module(module).__doc__
+
+
+@pytest.mark.slow
+def test_a_baseline_gets_a_row_for_each_figure(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setenv("ELINVAR_BENCHMARK_DIR", str(tmp_path))
+    command = [sys.executable, "-m", "benchmarks.baseline", Path(sys.executable).with_name("elinvar")]
+    flags = ["--model", tiny_model, "--formats", "int8", "--rounds", "2"]
+    printed = subprocess.check_output([*command, *flags], cwd=ROOT, text=True)
+    rows = [line.split(" | ") for line in printed.splitlines() if line.startswith("| int8")]
+    assert [row[1].split(",")[0] for row in rows] == [
+        "solo",
+        "prefill",
+        "crowd",
+        "peak memory",
+        "seconds to start",
+    ]
+    assert all(float(row[4]) > 0 for row in rows)
