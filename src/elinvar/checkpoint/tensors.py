@@ -12,11 +12,11 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
+from elinvar.checkpoint.dtypes import DTYPES
 from elinvar.checkpoint.folder import ModelFolder, refuse_lfs_pointer
 from elinvar.errors import SetupError
 
@@ -24,7 +24,6 @@ SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 PACKED_FILE = "elinvar.safetensors"
 
-DTYPES: dict[str, Any] = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16, "U8": np.uint8}
 _LENGTH = struct.Struct("<Q")
 _ALIGNMENT = 64
 

@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from elinvar.checkpoint import quantized
+from elinvar.checkpoint.dtypes import DTYPES
 from elinvar.checkpoint.gguf.header import Entry, part_names, read_header
-from elinvar.checkpoint.tensors import DTYPES
 from elinvar.errors import SetupError
 
 _NAMES = {

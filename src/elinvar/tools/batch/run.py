@@ -31,19 +31,17 @@ from elinvar.tools.batch.rows import Row, read_rows
 
 # Rows in flight for each running sequence, so that one long answer does not empty the batch.
 _WINDOW = 4
-_ROUTES = {"/v1/completions": False, "/v1/chat/completions": True}
+_IS_CHAT = {"/v1/completions": False, "/v1/chat/completions": True}
 
 
 async def run_batch(
     model: str, source: Path, output: Path, options: EngineOptions, seed: int, defaults: Json
 ) -> Results:
-    """`defaults` are fields for the rows that lack them."""
+    """Answers the rows that `output` lacks. `defaults` are fields for the rows that lack them."""
     if output.exists() and source.exists() and output.samefile(source):
         raise SetupError("--output is the input file; choose another")
     with _seekable(source) as file:
-        digest, total = hashlib.sha256(), 0
-        for total, row in enumerate(read_rows(file), 1):  # noqa: B007
-            digest.update(row.canonical() + b"\n")
+        total, input_digest = _count_and_digest(read_rows(file))
         if not total:
             raise SetupError(f"{source} has no rows")
         with closing(EngineClient(model, options)) as engine:
@@ -51,34 +49,37 @@ async def run_batch(
             info = engine.input_processor.info
             settings = [seed, defaults, info.max_model_len, options.allow_empty, options.generation_config]
             run = {
-                "input": digest.hexdigest()[:16],
+                "input": input_digest,
                 "fingerprint": info.fingerprint,
                 "flags": hashlib.sha256(msgspec.json.encode(settings, order="sorted")).hexdigest()[:16],
             }
+            service = Service(engine, ServerOptions(), Limits())
             with closing(Results(output, run)) as results:
-                await _answer_all(
-                    Service(engine, ServerOptions(), Limits()),
-                    read_rows(file),
-                    total,
-                    results,
-                    seed,
-                    defaults,
-                )
+                await _answer_all(service, read_rows(file), total, results, seed, defaults)
     return results
+
+
+def _count_and_digest(rows: Iterator[Row]) -> tuple[int, str]:
+    count = 0
+    digest = hashlib.sha256()
+    for row in rows:
+        count += 1
+        digest.update(row.canonical() + b"\n")
+    return count, digest.hexdigest()[:16]
 
 
 async def _answer_all(
     service: Service, rows: Iterator[Row], total: int, results: Results, seed: int, defaults: Json
 ) -> None:
+    """Keeps a window of rows in flight, and writes each result once those before it are written."""
     options = service.engine.options
+    window_size = _WINDOW * options.max_num_seqs * options.replicas
     window: deque[asyncio.Task[Json]] = deque()
     remaining = itertools.islice(enumerate(rows), results.rows, None)
     with progress_bar("Answering") as on_progress:
         try:
             while True:
-                for position, row in itertools.islice(
-                    remaining, _WINDOW * options.max_num_seqs * options.replicas - len(window)
-                ):
+                for position, row in itertools.islice(remaining, window_size - len(window)):
                     own_seed = {"seed": derived_seed(seed, position + 1)}
                     window.append(asyncio.create_task(_answer(service, row, position, own_seed | defaults)))
                 if not window:
@@ -92,6 +93,7 @@ async def _answer_all(
 
 
 async def _answer(service: Service, row: Row, position: int, defaults: Json) -> Json:
+    """One row's result. A bad row gets an error; only a lost engine raises."""
     custom_id = None
     try:
         fields = _decode(row)
@@ -133,20 +135,20 @@ def _decode(row: Row) -> Json:
 
 
 def _prepare(service: Service, fields: Json, defaults: Json) -> Reply:
+    """Turns a row into requests, as the OpenAI route that it names or implies would."""
     body: Any = fields.get("body", fields)
     if not isinstance(body, dict):
         raise RequestError("body", "must be an object")
     is_chat = "messages" in body
     if "body" in fields and "url" in fields:
-        if not isinstance(fields["url"], str) or fields["url"] not in _ROUTES:
-            raise RequestError("url", f"must be one of {', '.join(_ROUTES)}")
-        is_chat = _ROUTES[fields["url"]]
+        if not isinstance(fields["url"], str) or fields["url"] not in _IS_CHAT:
+            raise RequestError("url", f"must be one of {', '.join(_IS_CHAT)}")
+        is_chat = _IS_CHAT[fields["url"]]
     elif "body" not in fields:
         # A plain row is not held to the completions route's 16 tokens.
-        defaults = {
-            "max_tokens": service.input_processor.params().max_tokens
-            or service.input_processor.info.max_model_len
-        } | defaults
+        processor = service.input_processor
+        max_tokens = processor.params().max_tokens or processor.info.max_model_len
+        defaults = {"max_tokens": max_tokens} | defaults
     given = {
         name: value for name, value in body.items() if value is not None and (name, value) != ("seed", -1)
     }
@@ -158,7 +160,7 @@ def _prepare(service: Service, fields: Json, defaults: Json) -> Reply:
 
 @contextmanager
 def _seekable(path: Path) -> Iterator[IO[bytes]]:
-    """The input is read twice, so a pipe is kept in a temporary file."""
+    """Opens the input. It is read twice, so a pipe is copied to a temporary file."""
     try:
         file = path.open("rb")
     except OSError as error:
