@@ -12,7 +12,7 @@ import numpy as np
 import torch
 import transformers
 
-from elinvar.backend.base import BLOCK_SIZE, CacheShape, KvDtype, Quantization, Span
+from elinvar.backend.base import BLOCK_SIZE, KvDtype, Quantization, Span
 from elinvar.backend.devices import Device, open_backend
 from elinvar.checkpoint.locate import locate
 from elinvar.model.loading.loader import load_model
@@ -55,10 +55,10 @@ def elinvar_logits(
     """Also returns the bytes of the packed matrices."""
     backend = open_backend(device, None)
     loaded = load_model(locate(model), backend, quantization, lambda fraction: None, context=len(tokens))
-    config, blocks = loaded.decoder.config, len(tokens) // BLOCK_SIZE + 1
-    shape = CacheShape(kv_dtype, config.layers, config.kv_heads, config.head_dim)
-    program = backend.compile(loaded.decoder.forward, [shape], [blocks])
-    program.step([Span(tokens, 0, len(tokens), [list(range(blocks))])])
+    shapes = loaded.decoder.cache_shapes(kv_dtype)
+    blocks = len(tokens) // BLOCK_SIZE + 1
+    program = backend.compile(loaded.forward, shapes, [blocks] * len(shapes))
+    program.step([Span(tokens, 0, len(tokens), [list(range(blocks))] * len(shapes))])
     size = sum(matrix.data.size for matrix in loaded.weights.matrices.values() if device == "cpu")
     return torch.from_numpy(np.array(program.logits())), size
 

@@ -14,7 +14,7 @@ from benchmarks.machine import THREADS, Limits, measure_limits, processor
 from benchmarks.peers import llama_cpp, openvino
 from benchmarks.servers import WARM_UP, counted_tokens, elinvar_command, prompts_for, serving
 from elinvar.checkpoint.locate import locate
-from elinvar.model.loading.loader import read_config
+from elinvar.model.loading.loader import read_decoder
 from elinvar.request.options import DEFAULT_MODEL
 from elinvar.tools.bench.workloads import STANDARD
 
@@ -34,7 +34,8 @@ class Row:
 
 
 def compare(model: str, quantization: str, rounds: int, limits: list[Limits]) -> list[Row]:
-    prompts, config = prompts_for(model), read_config(locate(model))
+    prompts = prompts_for(model)
+    decoder = read_decoder(locate(model))
     rates: dict[str, dict[str, list[float]]] = {workload: defaultdict(list) for workload in STANDARD}
     with ExitStack() as stack:
         # Idle engines sleep, so all stay loaded and each workload's turns follow closely.
@@ -50,7 +51,7 @@ def compare(model: str, quantization: str, rounds: int, limits: list[Limits]) ->
             limits.append(measure_limits())
             for workload, load in STANDARD.items():
                 tokens = counted_tokens(workload)
-                rates[workload]["limit"].append(tokens / limits[-1].seconds(config, quantization, load))
+                rates[workload]["limit"].append(tokens / limits[-1].seconds(decoder, quantization, load))
                 for name, run in engines.items():
                     rates[workload][name].append(tokens / run(prompts, load))
                 print(

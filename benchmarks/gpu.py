@@ -21,7 +21,7 @@ import torch
 from benchmarks.machine import work_path
 from benchmarks.random_model import LLAMA_3_8B, random_prompts, write_random_model
 from elinvar.checkpoint.folder import ModelFolder
-from elinvar.model.loading.loader import read_config
+from elinvar.model.loading.loader import read_decoder
 
 Generate = Callable[[list[list[int]], int], object]
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -110,19 +110,19 @@ def main() -> None:
     folder = str(
         write_random_model(work_path("tiny" if tiny else "llama-3-8b-shape"), TINY if tiny else LLAMA_3_8B)
     )
-    config, (batches, length) = (
-        read_config(ModelFolder(Path(folder))),
+    decoder, (batches, length) = (
+        read_decoder(ModelFolder(Path(folder))),
         ((1, 2), 4) if tiny else ((1, 64), 128),
     )
-    head = config.vocab_size * config.hidden_size
+    head = decoder.vocab_size * decoder.hidden_size
     contestants = {
-        "Elinvar bf16": (elinvar, (folder,), 2 * (config.layer_weights + head)),
-        "Elinvar int8": (elinvar, (folder, "int8"), config.layer_weights + head),
-        "Elinvar int4": (elinvar, (folder, "int4"), config.layer_weights * 35 // 64 + head),
-        "Transformers bf16": (transformers, (folder,), 2 * (config.layer_weights + head)),
+        "Elinvar bf16": (elinvar, (folder,), 2 * (decoder.layer_parameters + head)),
+        "Elinvar int8": (elinvar, (folder, "int8"), decoder.layer_parameters + head),
+        "Elinvar int4": (elinvar, (folder, "int4"), decoder.layer_parameters * 35 // 64 + head),
+        "Transformers bf16": (transformers, (folder,), 2 * (decoder.layer_parameters + head)),
     }
     if importlib.util.find_spec("vllm"):
-        contestants["vLLM bf16, batch-invariant"] = (vllm, (folder,), 2 * (config.layer_weights + head))
+        contestants["vLLM bf16, batch-invariant"] = (vllm, (folder,), 2 * (decoder.layer_parameters + head))
     limit = alone(bandwidth)
     print(
         f"{torch.cuda.get_device_name() if DEVICE == 'cuda' else 'No GPU'}: reads {limit / 1e9:,.0f} GB/s\n"

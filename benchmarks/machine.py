@@ -10,7 +10,7 @@ from functools import cache
 from pathlib import Path
 
 from elinvar.backend.cpu.machine import usable_cores
-from elinvar.model.config import DecoderConfig
+from elinvar.model.decoder import Decoder
 from elinvar.tools.bench.workloads import Load
 
 THREADS = usable_cores()
@@ -37,18 +37,21 @@ class Limits:
             f"{self.int8_products / 1e9:.0f} G int8 multiply-adds/s"
         )
 
-    def seconds(self, config: DecoderConfig, quantization: str, load: Load) -> float:
+    def seconds(self, decoder: Decoder, quantization: str, load: Load) -> float:
         """The least time for a load, if reading memory and multiplying overlapped perfectly."""
         products = self.float_products if quantization == "none" else self.int8_products
-        table = config.vocab_size * config.hidden_size
+        table = decoder.vocab_size * decoder.hidden_size
         in_layers, in_table = {"none": (2, 2), "int8": (1, 1), "int4": (35 / 64, 1)}[quantization]
-        weights = config.layer_weights * in_layers + table * in_table
-        head_bytes = 2 * config.layers * config.head_dim
+        weights = decoder.layer_parameters * in_layers + table * in_table
+        context_products = sum(mixer.context_products for mixer in decoder.mixers())
+        kv_values = sum(
+            2 * shape.layers * shape.kv_heads * shape.head_dim for shape in decoder.cache_shapes("f16")
+        )
 
         def step(tokens: int, context: float, cached: float) -> float:
-            linear = (tokens * config.layer_weights + table) / products
-            attention = tokens * context * config.heads * head_bytes / self.float_products
-            reads = weights + load.requests * cached * config.kv_heads * head_bytes * 2
+            linear = (tokens * decoder.layer_parameters + table) / products
+            attention = tokens * context * context_products / self.float_products
+            reads = weights + load.requests * cached * kv_values * 2
             return max(reads / self.bytes, load.requests * (linear + attention))
 
         context = load.input_tokens + load.output_tokens / 2

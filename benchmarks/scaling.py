@@ -15,10 +15,9 @@ import httpx
 import psutil
 
 from benchmarks.servers import Server, elinvar_command, prompts_for, serving
-from elinvar.backend.base import CacheShape
 from elinvar.backend.cpu import CpuBackend
 from elinvar.checkpoint.locate import locate
-from elinvar.model.loading.loader import read_config
+from elinvar.model.loading.loader import read_decoder
 from elinvar.request.options import DEFAULT_MODEL, EngineOptions
 from elinvar.tools.bench.workloads import STALL_PROMPT, STANDARD, Load
 from elinvar.tools.convert import convert_model
@@ -149,8 +148,8 @@ def formats(model: str) -> None:
 
 def memory(model: str) -> None:
     """The peak covers loading and the crowd workload."""
-    config, crowd = read_config(locate(model)), STANDARD["crowd"]
-    block = CpuBackend(1).block_bytes(CacheShape("f16", config.layers, config.kv_heads, config.head_dim))
+    crowd = STANDARD["crowd"]
+    block = sum(map(CpuBackend(1).block_bytes, read_decoder(locate(model)).cache_shapes("f16")))
     cache = crowd.requests * (crowd.input_tokens + crowd.output_tokens) // 32 * block
     prompts = prompts_for(model)
     for quantization in ("none", "int8", "int4"):

@@ -8,7 +8,8 @@ import numpy as np
 
 from elinvar.checkpoint.folder import ModelFolder
 from elinvar.checkpoint.tensors import Checkpoint
-from elinvar.model.loading.loader import read_config
+from elinvar.model.families.llama import LlamaConfig
+from elinvar.model.settings import Settings
 from elinvar.text.chat.template import read_template
 from elinvar.text.tokenizer import Tokenizer
 
@@ -16,7 +17,8 @@ from elinvar.text.tokenizer import Tokenizer
 def write_gguf(folder: ModelFolder, path: Path) -> None:
     writer = gguf.GGUFWriter(path, "llama")
     _describe(writer, folder)
-    config, checkpoint = read_config(folder), Checkpoint(folder)
+    config = LlamaConfig.read(Settings(folder.config))
+    checkpoint = Checkpoint(folder)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.layers)
     # llama.cpp rotates neighbouring dimensions, where the checkpoint pairs a head's two halves.
     within_head = np.arange(config.head_dim).reshape(2, -1).T.ravel()
@@ -39,7 +41,8 @@ def write_gguf(folder: ModelFolder, path: Path) -> None:
 
 
 def _describe(writer: gguf.GGUFWriter, folder: ModelFolder) -> None:
-    config, tokenizer = read_config(folder), Tokenizer(folder)
+    config = LlamaConfig.read(Settings(folder.config))
+    tokenizer = Tokenizer(folder)
     sizes = {
         "context_length": config.max_positions,
         "embedding_length": config.hidden_size,

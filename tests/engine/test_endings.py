@@ -17,7 +17,7 @@ def answer(llm, prompt="one, two,", **settings):
     return llm.generate(prompt, SamplingParams(**{"seed": 0, "max_tokens": 30} | settings))[0].outputs[0]
 
 
-def test_f3_each_sample_ends_once_on_its_last_token(tiny_llm):
+def test_each_sample_ends_once_on_its_last_token(tiny_llm):
     params = SamplingParams(n=24, seed=0, max_tokens=12, stop=list("abcde"), logit_bias={tiny.END: 5})
     events = list(tiny_llm.stream("one", params))
     endings = set()
@@ -31,7 +31,7 @@ def test_f3_each_sample_ends_once_on_its_last_token(tiny_llm):
     assert {("length", "max_tokens"), ("stop", tiny.END)} < endings
 
 
-def test_f3_without_max_tokens_the_context_ends_the_answer(tiny_model):
+def test_without_max_tokens_the_context_ends_the_answer(tiny_model):
     found = answer(LLM(tiny_model, max_model_len=70), [5] * 10, max_tokens=None, ignore_eos=True)
     assert (len(found.token_ids), found.finish_reason, found.stop_reason) == (60, "length", "max_model_len")
 
@@ -40,7 +40,7 @@ def test_a_stop_on_the_last_allowed_token_is_a_stop(tiny_llm):
     assert answer(tiny_llm, max_tokens=1, logit_bias={tiny.END: 100}).finish_reason == "stop"
 
 
-def test_f2_chat_is_not_empty_unless_allowed(tiny_model, tiny_llm):
+def test_chat_is_not_empty_unless_allowed(tiny_model, tiny_llm):
     newline = tiny_llm._input_processor.encode("\n")[0]
     eager = {"seed": 0, "logit_bias": {tiny.END: 100, newline: 9}}
     for sample in tiny_llm.chat(HELLO, SamplingParams(n=20, **eager))[0].outputs:
@@ -98,7 +98,7 @@ def test_settings_that_forbid_every_token_are_an_error(tiny_llm):
 
 
 @pytest.mark.parametrize("quantization", ["none", "int8"])
-def test_f1_a_numerical_fault_fails_its_request_alone(tmp_path, quantization):
+def test_a_numerical_fault_fails_its_request_alone(tmp_path, quantization):
     def spoil(weights):
         weights["model.embed_tokens.weight"][77, 3] = np.nan
 
@@ -116,7 +116,7 @@ def test_f1_a_numerical_fault_fails_its_request_alone(tmp_path, quantization):
     assert llm.generate(good, params) == expected
 
 
-def test_f1_every_slot_gives_the_interactive_answer_also_when_reused(small_model):
+def test_every_slot_gives_the_interactive_answer_also_when_reused(small_model):
     recipe = {"quantization": "int8", "kv_cache_dtype": "int8"}
     llm = LLM(small_model, max_num_seqs=32, **recipe)
     prompts = [f"Words that begin with {letter}:" for letter in string.ascii_letters[:8]]

@@ -77,7 +77,8 @@ def alone(model, recipe, workload):
 
 def in_sync_front(model, options, workload):
     llm = LLM(model, **options)
-    llm._engine.program.pools[0][:] = 0xFF
+    for pool in llm._engine.program.pools:
+        pool[:] = 0xFF
     return llm.generate(*zip(*workload, strict=True)), llm._engine.stats
 
 

@@ -79,4 +79,5 @@ def test_tiny_llamas_of_odd_sizes(tmp_path, changes):
 def test_int4_keeps_the_early_down_projections_at_8_bits(tmp_path):
     folder = str(tiny.write_model(tmp_path / "model", num_hidden_layers=8))
     loaded = load_model(locate(folder), CpuBackend(1), "int4", lambda fraction: None)
-    assert [layer.mlp.down.matrix.format for layer in loaded.decoder.layers] == ["int8"] + ["int4"] * 7
+    downs = [loaded.weights.matrices[f"model.layers.{layer}.mlp.down_proj.weight"] for layer in range(8)]
+    assert [matrix.format for matrix in downs] == ["int8"] + ["int4"] * 7

@@ -36,10 +36,12 @@ def sharded_logits(model, tokens, ranks=1, stages=1, **options):
     folder, links = locate(str(model)), defaultdict(queue.SimpleQueue)
     options = EngineOptions(threads=1, **options)
     shards = [Shard(rank, ranks, stage, stages) for stage in range(stages) for rank in range(ranks)]
-    programs = [
-        LocalRunner(folder, options, lambda done: None, shard, Queues(shard, links)).compile(8)
-        for shard in shards
+    runners = [
+        LocalRunner(folder, options, lambda done: None, shard, Queues(shard, links)) for shard in shards
     ]
+    groups = len(runners[0].cache_shapes)
+    programs = [runner.compile([8] * groups) for runner in runners]
+    span = Span(tokens, 0, 5, [list(range(8))] * groups)
     with ThreadPoolExecutor(len(shards)) as pool:
-        list(pool.map(lambda program: program.step([Span(tokens, 0, 5, [list(range(8))])]), programs))
+        list(pool.map(lambda program: program.step([span]), programs))
     return programs[-1].logits().tobytes()

@@ -13,8 +13,7 @@ from elinvar.checkpoint.hub import commit_of
 from elinvar.cluster.connection import connect
 from elinvar.engine.engine import Engine
 from elinvar.errors import SetupError
-from elinvar.model.loading.loader import OnProgress, read_config
-from elinvar.model.parallel import Shard
+from elinvar.model.loading.loader import OnProgress, read_decoder
 from elinvar.request.options import EngineOptions
 from elinvar.worker import messages
 from elinvar.worker.build import build_engine
@@ -25,8 +24,7 @@ class OnRay:
     """The placement of an engine on Ray. Making one connects, and checks that the layout fits."""
 
     def __init__(self, model: str, folder: ModelFolder, options: EngineOptions) -> None:
-        layout = Shard(ranks=options.tensor_parallel_size, stages=options.pipeline_parallel_size)
-        layout.check(read_config(folder))
+        read_decoder(folder).check_layout(options.tensor_parallel_size, options.pipeline_parallel_size)
         processes = options.replicas * options.shards
         on_gpus = needs_gpu(options.device)
         connect(

@@ -12,7 +12,7 @@ from elinvar.checkpoint.locate import locate
 from elinvar.errors import SetupError
 from elinvar.model.parallel import Shard
 from elinvar.worker.messages import Load
-from elinvar.worker.runner import Facts, LocalRunner
+from elinvar.worker.runner import LocalRunner, RunnerInfo
 
 
 class ShardActor:
@@ -26,12 +26,12 @@ class ShardActor:
         """Never returns, so its caller learns when this process ends."""
         threading.Event().wait()
 
-    def load(self, load: Load, neighbours: int, meeting: str) -> SetupError | None:
-        """A refusal is returned, since Ray would wrap a raised one in a traceback."""
+    def load(self, load: Load, neighbours: int, rendezvous: str) -> SetupError | None:
+        """Loads the weights. A refusal is returned, since Ray would wrap a raised one in a traceback."""
         from elinvar.cluster.collective import TorchCollective
 
         self._collective = TorchCollective(
-            self._shard, meeting, ray.util.get_node_ip_address(), needs_gpu(load.options.device)
+            self._shard, rendezvous, ray.util.get_node_ip_address(), needs_gpu(load.options.device)
         )
         try:
             folder = locate(load.model, load.options.revision)
@@ -42,31 +42,34 @@ class ShardActor:
             return SetupError(f"on {ray.util.get_node_ip_address()}: {error}")
         return None
 
-    def facts(self) -> Facts:
-        return self._runner.facts()
+    def info(self) -> RunnerInfo:
+        return self._runner.info()
 
-    def compile(self, blocks: int) -> None:
+    def compile(self, blocks: Sequence[int]) -> None:
         self._program = self._runner.compile(blocks)
 
     def step(
         self,
         micro_batches: list[list[Span]],
         copies: list[tuple[int, int, int]],
-        draws: Sequence[SampleRequest],
+        requests: Sequence[SampleRequest],
     ) -> tuple[list[int], list[SampleResult]]:
         for group, source, target in copies:
             self._program.copy_block(group, source, target)
         keeps_logits = self._shard.is_last and self._shard.rank == 0 and len(micro_batches) > 1
-        faults, logits, start = [], [], 0
+        faults: list[int] = []
+        logits = []
+        start = 0
         for spans in micro_batches:
-            faults += [start + fault for fault in self._program.step(spans, ())[0]]
+            own_faults, _ = self._program.step(spans, ())
+            faults += [start + fault for fault in own_faults]
             start += sum(len(span.tokens) for span in spans)
             if keeps_logits:
                 logits.append(self._program.logits())
         self._collective.flush()
         if logits:
             self._program.set_logits(np.concatenate(logits))
-        return faults, self.sample(draws)
+        return faults, self.sample(requests)
 
-    def sample(self, draws: Sequence[SampleRequest]) -> list[SampleResult]:
-        return self._program.sample(draws)
+    def sample(self, requests: Sequence[SampleRequest]) -> list[SampleResult]:
+        return self._program.sample(requests)

@@ -1,1 +1,1 @@
-"""The engine: it schedules a step, runs the model, and updates the jobs."""
+"""The engine: it schedules tokens, runs the model on them, and turns the results into events."""

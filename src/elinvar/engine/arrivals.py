@@ -1,58 +1,67 @@
-"""A request on its way into the engine. One with a grammar is made ready beside the steps."""
+"""Turns arriving requests into jobs. The slow ones are built beside the steps, so no stream waits."""
 
-from collections.abc import Mapping
 from concurrent import futures
 from typing import NamedTuple
 
-from elinvar.engine.jobs.sample_state import SampleState, Vocabulary
-from elinvar.request.request import Request
+from elinvar.engine.jobs.factory import Arrival, JobFactory
+from elinvar.engine.jobs.job import Job
+from elinvar.request.events import Event, FinishReason
+from elinvar.request.outputs import ending
 from elinvar.sampling.matcher import GrammarError
 
 # With nothing else to run, a step waits this long, and its caller can then take new requests.
 _PATIENCE = 0.01
 
 
-class Arrival(NamedTuple):
-    id: int
-    request: Request
-    client: int
-    sent: Mapping[int, list[int]]
-    """The samples to run, each with the tokens that it has sent already."""
+class Prepared(NamedTuple):
+    """A request's job, or else the events that end it."""
 
-    def answers(self, language: Vocabulary) -> list[SampleState]:
-        answers = [SampleState(self.request, index, language) for index in self.sent]
-        for answer, tokens in zip(answers, self.sent.values(), strict=True):
-            for token in tokens:
-                answer.accept(token, None)
-        return answers
+    request_id: int
+    job: Job | None
+    endings: list[Event]
 
 
-class Compiling:
-    def __init__(self, language: Vocabulary) -> None:
-        self._language = language
+class Arrivals:
+    def __init__(self, factory: JobFactory) -> None:
+        self._factory = factory
         # Two, so that one slow grammar does not hold up the others.
         self._threads = futures.ThreadPoolExecutor(2, "grammar")
-        self._pending: dict[int, tuple[Arrival, futures.Future[list[SampleState] | str]]] = {}
+        self._pending: dict[int, tuple[Arrival, futures.Future[Prepared]]] = {}
 
-    def add(self, arrival: Arrival) -> None:
-        self._pending[arrival.id] = arrival, self._threads.submit(self._prepare, arrival)
+    def __len__(self) -> int:
+        return len(self._pending)
 
-    def cancel(self, request_id: int) -> Arrival | None:
-        if request_id not in self._pending:
-            return None
+    def __contains__(self, request_id: int) -> bool:
+        return request_id in self._pending
+
+    def add(self, arrival: Arrival) -> list[Prepared]:
+        """Returns it if it is ready at once. Otherwise `ready` will."""
+        if not self._factory.is_slow(arrival):
+            return [self._prepare(arrival)]
+        self._pending[arrival.id] = (arrival, self._threads.submit(self._prepare, arrival))
+        return []
+
+    def cancel(self, request_id: int) -> list[Event]:
         arrival, future = self._pending.pop(request_id)
         future.cancel()
-        return arrival
+        return _endings(arrival, "cancelled")
 
-    def finished(self, wait: bool) -> list[tuple[Arrival, list[SampleState] | str]]:
-        """Each with its answers, or with what went wrong."""
+    def ready(self, wait: bool) -> list[Prepared]:
+        """Those that have become ready, in their order of arrival."""
+        pending = [future for _, future in self._pending.values()]
         if wait:
-            futures.wait([future for _, future in self._pending.values()], _PATIENCE, futures.FIRST_COMPLETED)
-        done = [self._pending.pop(key) for key, (_, future) in list(self._pending.items()) if future.done()]
-        return [(arrival, future.result()) for arrival, future in done]
+            futures.wait(pending, _PATIENCE, futures.FIRST_COMPLETED)
+        ready = [future.result() for future in pending if future.done()]
+        for prepared in ready:
+            del self._pending[prepared.request_id]
+        return ready
 
-    def _prepare(self, arrival: Arrival) -> list[SampleState] | str:
+    def _prepare(self, arrival: Arrival) -> Prepared:
         try:
-            return arrival.answers(self._language)
+            return Prepared(arrival.id, self._factory.build(arrival), [])
         except GrammarError as error:
-            return str(error)
+            return Prepared(arrival.id, None, _endings(arrival, "error", str(error)))
+
+
+def _endings(arrival: Arrival, reason: FinishReason, detail: str | None = None) -> list[Event]:
+    return [ending(arrival.request, index, reason, detail) for index in arrival.sent]

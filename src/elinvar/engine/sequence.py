@@ -1,18 +1,25 @@
-"""A sequence, as the scheduler sees it.
+"""A sequence of tokens, as the scheduler and the cache manager see it.
 
     tokens   [ prompt .................... | answer so far ]
              [ computed ......... | remaining ............ ]
-    blocks   [ published | its own ......................... ]
+    a table  [ published | its own ......................... ]
 
 A sequence is decoding when one token remains, and gets a new token once none does.
 """
 
-from dataclasses import dataclass, field, replace
+import hashlib
+from array import array
+from dataclasses import dataclass, field
 
 from elinvar.backend.base import BLOCK_SIZE
-from elinvar.engine.cache.block_pool import block_key
-from elinvar.engine.speculation.ngram import NgramDrafter
-from elinvar.request.events import Logprob
+
+
+def block_key(parent: bytes, tokens: list[int]) -> bytes:
+    """Names a block by its tokens and all that comes before them.
+
+    Nobody can craft a collision of this hash, so a hit needs no comparison of tokens.
+    """
+    return hashlib.blake2b(parent + array("i", tokens).tobytes(), digest_size=32).digest()
 
 
 @dataclass(eq=False)
@@ -23,22 +30,28 @@ class Sequence:
     max_length: int
     salt: bytes = b""
     """Only sequences with the same salt share blocks."""
-    prompt_scores: list[Logprob] | None = None
-    """Entry i scores token i + 1. The samples of a request fill one list together."""
-    drafter: NgramDrafter | None = None
-    client: int = 0
+    submission: int = 0
     """Sequences that were submitted together take their share of the engine together."""
+    outputs_from: int | None = None
+    """The first position whose logits its job needs, while that is not just the last."""
+    may_draft: bool = False
+    """Whether its job can take several tokens in one step."""
     parent_tail: bytes | None = None
     """The key of an unfinished block that holds this sequence's last tokens but one."""
 
+    # The cache manager's.
     computed: int = 0
-    blocks: list[int] = field(default_factory=list)
+    tables: list[list[int]] = field(default_factory=list)
+    """A block table for each cache group, while it runs."""
+    known_hits: int | None = None
+    """The blocks of its prefix that were cached when it was last looked up."""
+
+    # The scheduler's.
     cached_tokens: int | None = None
     """Found in the cache when the sequence was first admitted."""
     arrival: int = 0
     last_turn: int = 0
-    known_hits: int = 0
-    """Leading blocks that were in the cache when the scheduler last looked."""
+
     _keys: list[bytes] = field(default_factory=list)
 
     @property
@@ -50,40 +63,37 @@ class Sequence:
         return len(self.tokens) > self.prompt_length
 
     @property
-    def is_scoring(self) -> bool:
-        return self.prompt_scores is not None and len(self.prompt_scores) < self.prompt_length - 1
-
-    @property
     def first_output(self) -> int:
         """The first position whose logits are still needed. It cannot come from the cache."""
-        return len(self.prompt_scores or ()) if self.is_scoring else len(self.tokens) - 1
+        return len(self.tokens) - 1 if self.outputs_from is None else self.outputs_from
 
     @property
     def tail_key(self) -> bytes:
         """The key of the unfinished block at its end."""
         full = len(self.tokens) // BLOCK_SIZE
-        return block_key(self.key(full - 1) if full else self.salt, self.tokens[full * BLOCK_SIZE :])
-
-    def child(self, token: int) -> "Sequence":
-        """A new sequence that goes on from this one, on its blocks if they are still in the cache."""
-        tokens, tail = [*self.tokens, token], self.tail_key
-        return replace(
-            self,
-            tokens=tokens,
-            parent_tail=tail,
-            computed=0,
-            blocks=[],
-            cached_tokens=0,
-            _keys=list(self._keys),
-        )
+        parent = self.key(full - 1) if full else self.salt
+        return block_key(parent, self.tokens[full * BLOCK_SIZE :])
 
     def key(self, block: int) -> bytes:
         """The key of one of its full blocks."""
-        while len(self._keys) <= block:
-            start = len(self._keys) * BLOCK_SIZE
-            self._keys.append(
-                block_key(
-                    self._keys[-1] if self._keys else self.salt, self.tokens[start : start + BLOCK_SIZE]
-                )
-            )
-        return self._keys[block]
+        keys = self._keys
+        while len(keys) <= block:
+            parent = keys[-1] if keys else self.salt
+            start = len(keys) * BLOCK_SIZE
+            keys.append(block_key(parent, self.tokens[start : start + BLOCK_SIZE]))
+        return keys[block]
+
+    def child(self, token: int) -> "Sequence":
+        """A new sequence that goes on from this one, on its blocks if they are still in the cache."""
+        return Sequence(
+            self.request_id,
+            [*self.tokens, token],
+            self.prompt_length,
+            self.max_length,
+            self.salt,
+            self.submission,
+            parent_tail=self.tail_key,
+            cached_tokens=0,
+            last_turn=self.last_turn,
+            _keys=list(self._keys),
+        )

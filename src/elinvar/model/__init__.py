@@ -1,1 +1,1 @@
-"""The decoder, written once over a back end's operations, and a small file for each family."""
+"""Model architectures, written over the back end's operations, and the loading of their weights."""

@@ -1,88 +1,128 @@
-"""The forward pass that every family shares."""
+"""A causal language model: an embedding, layers in order, a norm and a head."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
-from typing import TypeAlias
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeAlias
 
-import numpy as np
+from elinvar.backend.base import CacheShape, Collective, KvDtype, Ops, Rows
+from elinvar.errors import SetupError
+from elinvar.model.cache_spec import CacheSpec
+from elinvar.model.layers import Embedding, Layer, LmHead, Norm
+from elinvar.model.layers.context import CacheSlot, Description, Forward, ForwardPass, Scope
+from elinvar.model.layers.sublayer import Mixer
+from elinvar.model.layers.weights import Weights
+from elinvar.model.names import Aliases, no_aliases
+from elinvar.model.parallel import WHOLE, Shard
 
-from elinvar.backend.base import Collective, Ops, PackedMatrix, Rows
-from elinvar.model.config import DecoderConfig
-from elinvar.model.layers import Join, Layer, Norm
-from elinvar.model.parallel import Shard, Split
-
-_Block: TypeAlias = Callable[[Rows | None], Rows]
-"""Computes this rank's columns of attention's or the MLP's output, plus a residual."""
+ModelForward: TypeAlias = Callable[[Ops], Rows]
+"""Issues one shard's operations. The last stage returns the logits."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Decoder:
-    """One shard's part of a model. Only the first stage has the embedding, and the last the head."""
+    """Everything besides the weights that decides the logits. A family builds it from config.json."""
 
-    config: DecoderConfig
-    shard: Shard
-    embedding: PackedMatrix | None
-    positions: PackedMatrix | None
-    layers: list[Layer]
-    final_norm: Norm | None
-    head: PackedMatrix | None
+    embedding: Embedding
+    layers: Sequence[Layer]
+    norm: Norm
+    lm_head: LmHead
+    max_positions: int
+    aliases: Aliases = no_aliases
+    """Where the checkpoint keeps tensors that do not have Llama's names."""
+    v1_settings: Mapping[str, Any] = field(default_factory=dict)
+    """Settings for version 1 of the fingerprint that the first layer does not show."""
 
-    def forward(self, ops: Ops, collective: Collective | None = None) -> Rows:
-        """Each rank computes its own columns of every linear layer, and they are then joined."""
-        config, shard = self.config, self.shard
+    @property
+    def vocab_size(self) -> int:
+        return self.embedding.vocab_size
 
-        def join(own: Rows, split: Split) -> Rows:
-            return ops.all_gather(own, split.sizes, collective) if collective and shard.ranks > 1 else own
+    @property
+    def hidden_size(self) -> int:
+        return self.embedding.hidden_size
 
-        if self.embedding:
-            x = ops.embed(self.embedding, config.embedding_scale, self.positions)
-        else:
-            assert collective
-            x = ops.receive(config.hidden_size, collective)
-        x = self._run_layers(ops, x, join)
-        if self.head is None or self.final_norm is None:
-            assert collective
-            return ops.send(x, collective)
-        logits = ops.linear(self.final_norm(ops, x), self.head)
-        return join(
-            ops.soft_cap(logits, config.logit_cap) if config.logit_cap else logits,
-            shard.split(config.vocab_size),
-        )
+    @property
+    def caches(self) -> list[CacheSpec]:
+        """The spec of each cache group. Those that keep every position come first."""
+        specs = dict.fromkeys(mixer.cache for mixer in self.mixers() if mixer.cache)
+        return sorted(specs, key=lambda spec: spec.window > 0)
 
-    def _run_layers(self, ops: Ops, x: Rows, join: Join) -> Rows:
-        config, shard = self.config, self.shard
-        hidden = shard.split(config.hidden_size)
-        queries = shard.split_heads(config.kv_heads, config.heads * config.head_dim)
-        angles = {
-            rotary: ops.rotary_angles(np.array(rotary.frequencies, np.float32), rotary.scale)
-            if rotary
-            else None
-            for rotary in dict.fromkeys(layer.rotary for layer in self.layers)
+    @property
+    def layer_parameters(self) -> int:
+        return sum(mixer.parameters for mixer in self.mixers())
+
+    @property
+    def table_parameters(self) -> int:
+        return self.vocab_size * self.hidden_size * (1 if self.lm_head.tied else 2)
+
+    def mixers(self, shard: Shard = WHOLE) -> Iterator[Mixer]:
+        for index in shard.layers(len(self.layers)):
+            for sublayer in self.layers[index]:
+                yield sublayer.mixer
+
+    def cache_shapes(self, dtype: KvDtype, shard: Shard = WHOLE) -> list[CacheShape]:
+        """A shard's part of each cache group. It may have none of a group's layers."""
+        layers = Counter(mixer.cache for mixer in self.mixers(shard))
+        shapes = []
+        for spec in self.caches:
+            own_heads = len(shard.split_heads(spec.kv_heads, spec.kv_heads).own)
+            shapes.append(CacheShape(dtype, layers[spec], own_heads, spec.head_dim))
+        return shapes
+
+    def check_layout(self, ranks: int, stages: int) -> None:
+        kv_heads = min(spec.kv_heads for spec in self.caches)
+        if ranks > kv_heads:
+            raise SetupError(
+                f"--tensor-parallel-size is {ranks}, but the model has only {kv_heads} KV heads to share out"
+            )
+        if stages > len(self.layers):
+            raise SetupError(
+                f"--pipeline-parallel-size is {stages}, but the model has only {len(self.layers)} layers"
+            )
+
+    def describe(self) -> Description:
+        return {
+            "kind": "decoder",
+            "embedding": self.embedding.describe(),
+            "layers": [[sublayer.describe() for sublayer in layer] for layer in self.layers],
+            "norm": self.norm.describe(),
+            "lm_head": self.lm_head.describe(),
+            "max_positions": self.max_positions,
         }
 
-        def add(block: _Block, residual: Rows, post_norm: Norm | None) -> tuple[Rows, Rows]:
-            """The sum, and the next residual: its own columns, unless a norm needs them all."""
-            if post_norm:
-                total = post_norm(ops, join(block(None), hidden), residual)
-                return total, total
-            own = block(residual)
-            return join(own, hidden), own
+    def load(self, weights: Weights, shard: Shard, collective: Collective | None) -> ModelForward:
+        """Loads one shard. Only the first stage has the embedding, and only the last the head."""
+        scope = Scope(weights, shard)
+        sublayers = self._load_sublayers(scope)
+        table = self.embedding.load_table(scope) if shard.is_first else None
+        embed = self.embedding.load(scope, table) if table else None
+        norm = self.norm.load(scope) if shard.is_last else None
+        lm_head = self.lm_head.load(scope, self.embedding, table) if shard.is_last else None
 
-        residual = (
-            x if shard.ranks == 1 or config.post_norms else ops.columns(x, hidden.own.start, hidden.own.stop)
-        )
-        for layer in self.layers:
-            mixed = ops.attention(
-                layer.qkv(ops, layer.attention_norm(ops, x)), angles[layer.rotary], layer.attention
-            )
-            if self.head and layer is self.layers[-1]:
-                # Every key and value is stored by now, so the other rows have no further use.
-                residual, mixed = ops.output_rows(residual), ops.output_rows(mixed)
-            x, residual = add(
-                partial(layer.attention_out, ops, join(mixed, queries)), residual, layer.after_attention
-            )
-            x, residual = add(
-                partial(layer.mlp, ops, layer.mlp_norm(ops, x), join), residual, layer.after_mlp
-            )
-        return x
+        def forward(ops: Ops) -> Rows:
+            run = ForwardPass(ops, collective)
+            x = embed(run) if embed else ops.receive(self.hidden_size, run.collective)  # [tokens, hidden]
+            for sublayer in sublayers:
+                x = sublayer(run, x)
+            if norm and lm_head:
+                return lm_head(run, norm(run, x, None))  # [output rows, vocabulary]
+            return ops.send(x, run.collective)
+
+        return forward
+
+    def _load_sublayers(self, scope: Scope) -> list[Forward]:
+        groups = self.caches
+        sizes = Counter(mixer.cache for mixer in self.mixers(scope.shard) if mixer.cache)
+        taken: Counter[CacheSpec] = Counter()
+        loaded = []
+        for index in scope.shard.layers(len(self.layers)):
+            in_layer = replace(scope.within(f"model.layers.{index}"), is_early=index < len(self.layers) // 8)
+            for sublayer in self.layers[index]:
+                place = in_layer
+                if spec := sublayer.mixer.cache:
+                    slot = CacheSlot(groups.index(spec), taken[spec])
+                    taken[spec] += 1
+                    # Once all state is stored, the rows that get no logits have no further use.
+                    place = replace(in_layer, slot=slot, outputs_only=scope.shard.is_last and taken == sizes)
+                loaded.append(sublayer.load(place))
+        return loaded

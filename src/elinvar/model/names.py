@@ -1,22 +1,15 @@
-"""Finds a tensor in a checkpoint. The decoder asks by Llama's names, whatever the family."""
+"""Tensor names. Layers ask by Llama's, and a family gives aliases for those stored under others."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
-from numpy.typing import NDArray
+EMBEDDING = "model.embed_tokens.weight"
+POSITIONS = "model.embed_positions.weight"
+HEAD = "lm_head.weight"
 
-from elinvar.checkpoint.quantized import shape_of
-from elinvar.checkpoint.tensors import Tensors
-from elinvar.errors import SetupError
-from elinvar.model.config import DecoderConfig
-
-EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
-
-# What stands for "model.", depending on the class that was saved.
-_ROOTS = ("model.", "", "transformer.", "model.language_model.", "language_model.model.")
-_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(\w+)\.weight")
+_EXPERT = re.compile(r"(?P<stack>.*\.experts)\.(?P<index>\d+)\.(?P<module>\w+)\.weight")
 
 
 @dataclass(frozen=True)
@@ -24,15 +17,21 @@ class Source:
     """A stored tensor, and the part of it that is meant."""
 
     name: str
-    expert: int | None = None
-    """An index into its first dimension."""
+    experts: int = 0
+    """If not 0, the size of a first dimension, in which `expert` is meant."""
+    expert: int = 0
     transposed: bool = False
     parts: tuple[int, ...] = ()
     """The numbers of rows that it joins, of which `part` is meant."""
     part: int = 0
 
 
-Aliases: TypeAlias = Callable[[str, DecoderConfig], Iterable[Source]]
+Aliases: TypeAlias = Callable[[str], Iterable[Source]]
+"""From Llama's name of a tensor to the other places where it may be stored."""
+
+
+def no_aliases(name: str) -> Iterable[Source]:
+    return ()
 
 
 def fused(name: str, joined: str, **sizes: int) -> Iterator[Source]:
@@ -42,45 +41,15 @@ def fused(name: str, joined: str, **sizes: int) -> Iterator[Source]:
             yield Source(name.replace(module, joined), parts=tuple(sizes.values()), part=index)
 
 
-def stacked_experts(name: str, config: DecoderConfig) -> Iterator[Source]:
-    """Transformers 5 and GGUF may keep all of a layer's experts in one tensor."""
-    if config.mixture and (found := _EXPERT.fullmatch(name)):
-        stack, size = f"{found[1]}.{found[3]}", config.mixture.size
+def stacked_experts(name: str, experts: int, size: int) -> Iterator[Source]:
+    """An expert's matrix within one tensor for all of a layer's, as Transformers 5 and GGUF store them."""
+    if found := _EXPERT.fullmatch(name):
+        stack = f"{found['stack']}.{found['module']}"
         for source in (Source(stack), *fused(stack, "gate_up_proj", gate_proj=size, up_proj=size)):
-            yield replace(source, expert=int(found[2]))
+            yield replace(source, experts=experts, expert=int(found["index"]))
 
 
-class NamedTensors:
-    def __init__(self, tensors: Tensors, config: DecoderConfig, aliases: Aliases) -> None:
-        self.stored = tensors
-        self._config = config
-        self._aliases = aliases
-
-    def __contains__(self, name: str) -> bool:
-        return any(source.name in self.stored for source in self._candidates(name))
-
-    def read(self, name: str, shape: tuple[int, ...]) -> NDArray[Any]:
-        if name == EMBEDDING and self._config.tied_head and name not in self:
-            name = HEAD if HEAD in self else name
-        source = next(
-            (source for source in self._candidates(name) if source.name in self.stored), Source(name)
-        )
-        tensor = self.stored.tensor(source.name)
-        expected = (sum(source.parts), *shape[1:]) if source.parts else shape
-        if source.transposed:
-            expected = expected[::-1]
-        if source.expert is not None and self._config.mixture:
-            expected = (self._config.mixture.experts, *expected)
-        if shape_of(tensor) != expected:
-            raise SetupError(
-                f"{source.name} in {self.stored.path} has shape {shape_of(tensor)}, but config.json implies "
-                f"{expected}"
-            )
-        tensor = tensor if source.expert is None else tensor[source.expert]
-        start = sum(source.parts[: source.part])
-        return (tensor.T if source.transposed else tensor)[start : start + shape[0]]
-
-    def _candidates(self, name: str) -> Iterator[Source]:
-        for source in (Source(name), *self._aliases(name, self._config)):
-            for root in _ROOTS if source.name.startswith("model.") else ("", "language_model."):
-                yield replace(source, name=root + source.name.removeprefix("model."))
+def renamed(name: str, replacements: dict[str, str]) -> str:
+    for llama_name, stored_name in replacements.items():
+        name = name.replace(llama_name, stored_name)
+    return name

@@ -1,10 +1,8 @@
 """Which part of a model one process holds."""
 
 import itertools
+import math
 from dataclasses import dataclass
-
-from elinvar.errors import SetupError
-from elinvar.model.config import DecoderConfig
 
 # Kernels compute outputs this many at a time, so other cuts would waste work.
 _PANEL = 64
@@ -21,11 +19,18 @@ class Split:
     def total(self) -> int:
         return sum(self.sizes)
 
+    @property
+    def is_whole(self) -> bool:
+        return len(self.sizes) == 1
+
 
 @dataclass(frozen=True)
 class Shard:
-    """Stages take runs of layers. A stage's ranks split each matrix by its outputs, so every
-    output is computed whole in one place, and any split gives the same bits."""
+    """A rank of a pipeline stage.
+
+    Stages take runs of layers. A stage's ranks split each matrix by its outputs, so every output is
+    computed whole in one place, and any split gives the same bits.
+    """
 
     rank: int = 0
     ranks: int = 1
@@ -40,22 +45,12 @@ class Shard:
     def is_last(self) -> bool:
         return self.stage == self.stages - 1
 
-    def check(self, config: DecoderConfig) -> None:
-        if self.ranks > config.kv_heads:
-            raise SetupError(
-                f"--tensor-parallel-size is {self.ranks}, but the model has only {config.kv_heads} KV "
-                "heads to share out"
-            )
-        if self.stages > config.layers:
-            raise SetupError(
-                f"--pipeline-parallel-size is {self.stages}, but the model has only {config.layers} layers"
-            )
-
     def layers(self, count: int) -> range:
         return _cut(count, 1, self.stages, self.stage).own
 
     def split(self, size: int) -> Split:
-        return _cut(size, _PANEL if size >= _PANEL * self.ranks else 1, self.ranks, self.rank)
+        unit = _PANEL if size >= _PANEL * self.ranks else 1
+        return _cut(size, unit, self.ranks, self.rank)
 
     def split_heads(self, kv_heads: int, size: int) -> Split:
         """Cuts only between KV heads, each of which has an equal part of `size`."""
@@ -66,8 +61,8 @@ WHOLE = Shard()
 
 
 def _cut(size: int, unit: int, parts: int, own: int) -> Split:
-    units = -(-size // unit)
-    edges = [min(size, -(-units * part // parts) * unit) for part in range(parts + 1)]
-    return Split(
-        [stop - start for start, stop in itertools.pairwise(edges)], range(edges[own], edges[own + 1])
-    )
+    """Cuts `size` into nearly equal parts, at multiples of `unit`."""
+    units = math.ceil(size / unit)
+    edges = [min(size, math.ceil(units * part / parts) * unit) for part in range(parts + 1)]
+    sizes = [stop - start for start, stop in itertools.pairwise(edges)]
+    return Split(sizes, range(edges[own], edges[own + 1]))

@@ -19,7 +19,7 @@ class Settings:
         self.values = values
 
     def over(self, **defaults: Any) -> "Settings":
-        """Transformers may leave out what equals a family's default. A null overrules these."""
+        """Adds a family's defaults, which Transformers may leave out. A null overrules them."""
         return Settings({**defaults, **self.values}, self.context)
 
     def replacing(self, **values: Any) -> "Settings":
@@ -41,6 +41,10 @@ class Settings:
             raise self._wrong(name, "a positive number")
         return float(value)
 
+    def number_or_zero(self, name: str) -> float:
+        """For a setting that is off when it is absent."""
+        return self.number(name) if self.get(name) else 0.0
+
     def numbers(self, name: str, count: int) -> list[float]:
         values = self.get(name)
         if not isinstance(values, list) or len(values) != count:
@@ -59,8 +63,11 @@ class Settings:
             )
         return options[value]
 
+    def choices(self, name: str, options: Mapping[str, _T]) -> list[_T]:
+        return [self.replacing(**{name: value}).choice(name, options, "") for value in self.items(name)]
+
     def refuse(self, name: str, cure: str) -> None:
-        """For a setting that would change the result, and is not implemented."""
+        """Raises if a setting is on that would change the result, and is not implemented."""
         if self.get(name):
             raise SetupError(f"{name} in config.json is not supported; {cure}")
 

@@ -13,7 +13,7 @@ from elinvar.errors import SetupError
 from elinvar.frontend.progress import progress_bar
 from elinvar.model.loading import converted
 from elinvar.model.loading.loader import load_model
-from elinvar.model.loading.weights import CheckpointWeights
+from elinvar.model.loading.packing import CheckpointWeights
 from elinvar.request.options import EngineOptions
 from elinvar.text.tokenizer import Tokenizer
 

@@ -51,7 +51,7 @@ def run_worker(
     except SetupError as error:
         channel.send(messages.Refused(str(error)))
         return
-    engine.language.matchers.prepare()
+    engine.vocabulary.matchers.prepare()
     # A full collection would otherwise walk every imported module between two tokens.
     gc.freeze()
     channel.send(messages.Ready(engine.info))

@@ -1,12 +1,13 @@
 """A model whose weights are loaded, and whose KV cache has yet to be sized."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Protocol
 
-from elinvar.backend.base import Backend, CacheShape, Collective, LocalProgram, Program, Quantization
+from elinvar.backend.base import Backend, Collective, LocalProgram, Program, Quantization
 from elinvar.backend.devices import open_backend
 from elinvar.checkpoint.folder import ModelFolder
+from elinvar.engine.cache.sizing import Memory
 from elinvar.errors import SetupError
 from elinvar.model.loading.loader import OnProgress, load_model
 from elinvar.model.parallel import WHOLE, Shard
@@ -14,20 +15,23 @@ from elinvar.request.options import EngineOptions
 
 
 @dataclass(frozen=True)
-class Facts:
+class RunnerInfo:
+    """What is known only once the weights are loaded."""
+
     arithmetic: str
     quantization: Quantization
     tensor_digests: dict[str, str]
-    description: str
-    free_bytes: int
-    block_bytes: int
-    """Of a model in several processes, these two describe the one with room for the fewest blocks."""
+    hardware: str
+    """For people."""
+    memories: list[Memory]
+    """One for each process that holds a shard."""
 
 
 class Runner(Protocol):
-    def facts(self) -> Facts: ...
+    def info(self) -> RunnerInfo: ...
 
-    def compile(self, blocks: int) -> Program: ...
+    def compile(self, blocks: Sequence[int]) -> Program:
+        """Gives each cache group a pool of so many blocks."""
 
 
 class LocalRunner:
@@ -45,26 +49,25 @@ class LocalRunner:
         """`neighbours` is how many processes share this machine's memory."""
         self.backend: Backend = open_backend(options.device, options.threads)
         self._folder = folder
-        self._collective = collective
         self._neighbours = neighbours
         self._model = load_model(
-            folder, self.backend, options.quantization, on_progress, shard, options.max_model_len
+            folder, self.backend, options.quantization, on_progress, shard, collective, options.max_model_len
         )
-        config = self._model.decoder.config
-        kv_heads = len(shard.split_heads(config.kv_heads, config.kv_heads).own)
-        self._shape = CacheShape(
-            options.kv_cache_dtype, len(self._model.decoder.layers), kv_heads, config.head_dim
+        self.cache_shapes = self._model.decoder.cache_shapes(options.kv_cache_dtype, shard)
+
+    def info(self) -> RunnerInfo:
+        backend = self.backend
+        weights = self._model.weights
+        memory = Memory(
+            free_bytes=backend.free_bytes() // self._neighbours,
+            block_bytes=tuple(backend.block_bytes(shape) for shape in self.cache_shapes),
+        )
+        return RunnerInfo(
+            backend.arithmetic, weights.quantization, weights.digests, backend.description, [memory]
         )
 
-    def facts(self) -> Facts:
-        backend, weights = self.backend, self._model.weights
-        memory = backend.free_bytes() // self._neighbours, backend.block_bytes(self._shape)
-        return Facts(backend.arithmetic, weights.quantization, weights.digests, backend.description, *memory)
-
-    def compile(self, blocks: int) -> LocalProgram:
+    def compile(self, blocks: Sequence[int]) -> LocalProgram:
         try:
-            return self.backend.compile(
-                partial(self._model.decoder.forward, collective=self._collective), [self._shape], [blocks]
-            )
+            return self.backend.compile(self._model.forward, self.cache_shapes, blocks)
         except ValueError as error:
             raise SetupError(f"the model in {self._folder.path} cannot be run: {error}") from error

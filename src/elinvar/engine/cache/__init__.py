@@ -1,1 +1,1 @@
-"""Manages the blocks of the KV cache, and the prefix cache over them."""
+"""The KV cache's memory: who holds which blocks, and which can be reused."""

@@ -1,15 +1,7 @@
-"""The KV cache's blocks, and the prefix cache over them."""
+"""The blocks of one cache group, and the prefix cache over them."""
 
-import hashlib
-from array import array
 from collections import OrderedDict
 from collections.abc import Sequence
-
-
-def block_key(parent: bytes, tokens: Sequence[int]) -> bytes:
-    """Names a full block by all that comes before it. Nobody can craft a collision of this hash,
-    so a hit needs no comparison of tokens."""
-    return hashlib.blake2b(parent + array("i", tokens).tobytes(), digest_size=32).digest()
 
 
 class BlockPool:
@@ -36,14 +28,17 @@ class BlockPool:
     def free(self) -> int:
         return self.size - len(self._users)
 
-    def find(self, key: bytes) -> int | None:
-        return self._block_of.get(key)
+    def __contains__(self, key: bytes) -> bool:
+        return key in self._block_of
+
+    def block_of(self, key: bytes) -> int:
+        return self._block_of[key]
 
     def in_use(self, block: int) -> bool:
         return block in self._users
 
     def allocate(self) -> int:
-        """There must be a free block."""
+        """Takes a block to write to. There must be a free one."""
         if self._blank:
             block = self._blank.pop()
         elif self._touched < self.size and len(self._idle) <= self._max_idle:
@@ -56,7 +51,7 @@ class BlockPool:
         return block
 
     def share(self, block: int) -> None:
-        """Takes a block that `find` returned."""
+        """Takes a block that `block_of` returned."""
         self._idle.pop(block, None)
         self._users[block] = self._users.get(block, 0) + 1
 
@@ -72,12 +67,15 @@ class BlockPool:
 
     def discard(self, key: bytes) -> None:
         """Blanks an idle block that nobody will want, so that it pushes no other out of the cache."""
-        if (block := self.find(key)) is not None and block in self._idle:
+        if (block := self._block_of.get(key)) is not None and block in self._idle:
             self.share(block)
             self.release([block], keep=False)
 
     def release(self, blocks: Sequence[int], keep: bool) -> None:
-        """Tails go idle first, so they are overwritten before the heads that they depend on."""
+        """Gives blocks back. With `keep`, the published ones stay findable.
+
+        Tails go idle first, so they are overwritten before the heads that they depend on.
+        """
         for block in reversed(blocks):
             self._users[block] -= 1
             if self._users[block]:

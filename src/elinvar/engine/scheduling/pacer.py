@@ -1,4 +1,4 @@
-"""Decides how much prompt reading fits between two tokens of a running stream."""
+"""Decides how much prefill fits between two tokens of a running stream."""
 
 import math
 
@@ -12,25 +12,27 @@ _SMOOTHING = 0.4
 
 
 class Pacer:
-    """Measures work in tokens: one at position p counts as 1 + p / `parity`, for its attention."""
+    """Learns what work costs. A token at position p counts as 1 + p / `break_even` units of work."""
 
-    def __init__(self, parity: float) -> None:
-        self._parity = parity
+    def __init__(self, break_even: float) -> None:
+        """`break_even` is the position at which a token's attention costs as much as its matrices."""
+        self._break_even = break_even
         self._seconds_per_work: float | None = None
 
     def work(self, position: int, count: int) -> float:
-        return count * (1 + (position + count / 2) / self._parity)
+        return count * (1 + (position + count / 2) / self._break_even)
 
     def tokens_within(self, position: int, work: float) -> int:
         """The inverse of `work`."""
-        base = self._parity + position
-        return int(math.sqrt(base * base + 2 * self._parity * max(work, 0)) - base)
+        base = self._break_even + position
+        return int(math.sqrt(base * base + 2 * self._break_even * max(work, 0)) - base)
 
     def budget(self) -> float:
         """The work of a step that lasts the target pause."""
         return TARGET_PAUSE / self._seconds_per_work if self._seconds_per_work else MIN_SLICE
 
     def observe(self, work: float, seconds: float) -> None:
-        """Learns from a step that read at least `MIN_SLICE` prompt tokens."""
-        rate, known = seconds / work, self._seconds_per_work
+        """Learns from a step with at least `MIN_SLICE` tokens of prefill."""
+        rate = seconds / work
+        known = self._seconds_per_work
         self._seconds_per_work = rate if known is None else known + _SMOOTHING * (rate - known)

@@ -1,33 +1,49 @@
-"""A family says how its config.json maps to the shared decoder, and where its tensors lie if not
-under Llama's names."""
+"""The registry of model families.
+
+A family is one file. It reads its config.json, lists its layers in order, and says where its
+tensors lie if not under Llama's names.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
-from elinvar.model.config import DecoderConfig
-from elinvar.model.families import gemma, gpt2, llama, mistral, mixtral, phi3, qwen
-from elinvar.model.names import Aliases, stacked_experts
+from elinvar.model.decoder import Decoder
+from elinvar.model.families import (
+    gemma,
+    gemma2,
+    gemma3,
+    gpt2,
+    llama,
+    mistral,
+    mixtral,
+    phi3,
+    qwen2,
+    qwen3,
+    qwen3_moe,
+)
+from elinvar.model.fingerprint import Describe, describe_v1, describe_v2
 from elinvar.model.settings import Settings
 
 
 class Family(NamedTuple):
-    read_config: Callable[[Settings], DecoderConfig]
-    aliases: Aliases = lambda name, config: ()
+    build: Callable[[Settings], Decoder]
+    describe: Describe = describe_v2
+    """The description behind its fingerprints. It stays the one that it was released with."""
 
 
 FAMILIES = {
-    "gemma": Family(gemma.read_gemma1),
-    "gemma2": Family(gemma.read_gemma2),
-    "gemma3": Family(gemma.read_multimodal),
-    "gemma3_text": Family(gemma.read_gemma3),
-    "gpt2": Family(gpt2.read_config, gpt2.aliases),
-    "llama": Family(llama.read_config),
-    "ministral": Family(mistral.read_config),
-    "mistral": Family(mistral.read_config),
-    "mixtral": Family(mixtral.read_config, mixtral.aliases),
-    "phi3": Family(phi3.read_config, phi3.aliases),
-    "qwen2": Family(qwen.read_qwen2),
-    "qwen3": Family(qwen.read_qwen3),
-    "qwen3_moe": Family(qwen.read_moe, stacked_experts),
+    "gemma": Family(gemma.build, describe_v1),
+    "gemma2": Family(gemma2.build, describe_v1),
+    "gemma3": Family(gemma3.build_multimodal, describe_v1),
+    "gemma3_text": Family(gemma3.build, describe_v1),
+    "gpt2": Family(gpt2.build, describe_v1),
+    "llama": Family(llama.build, describe_v1),
+    "ministral": Family(mistral.build, describe_v1),
+    "mistral": Family(mistral.build, describe_v1),
+    "mixtral": Family(mixtral.build, describe_v1),
+    "phi3": Family(phi3.build, describe_v1),
+    "qwen2": Family(qwen2.build, describe_v1),
+    "qwen3": Family(qwen3.build, describe_v1),
+    "qwen3_moe": Family(qwen3_moe.build, describe_v1),
 }
 """By `model_type`."""

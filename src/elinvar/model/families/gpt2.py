@@ -4,9 +4,10 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from elinvar.model.config import DecoderConfig
+from elinvar.model.decoder import Decoder
 from elinvar.model.families.llama import ACTIVATIONS
-from elinvar.model.names import Source, fused
+from elinvar.model.layers import Embedding, LayerNorm, LmHead, Mlp, SelfAttention, Sublayer
+from elinvar.model.names import Source, fused, renamed
 from elinvar.model.settings import Settings
 
 _NAMES = {
@@ -23,39 +24,54 @@ _NAMES = {
 }
 
 
-def read_config(settings: Settings) -> DecoderConfig:
+def build(settings: Settings) -> Decoder:
     settings.refuse("add_cross_attention", "this is half of an encoder-decoder model")
-    hidden_size, heads, layers = (
-        settings.size("n_embd", 768),
-        settings.size("n_head", 12),
-        settings.size("n_layer", 12),
-    )
-    scale = 1 / math.sqrt(hidden_size / heads) if settings.flag("scale_attn_weights", True) else 1.0
-    by_layer = settings.flag("scale_attn_by_inverse_layer_idx", False)
-    return DecoderConfig(
-        vocab_size=settings.size("vocab_size", 50257),
+    hidden_size = settings.size("n_embd", 768)
+    heads = settings.size("n_head", 12)
+    positions = settings.size("n_positions", 1024)
+    epsilon = settings.number("layer_norm_epsilon", 1e-5)
+    attention = SelfAttention(
         hidden_size=hidden_size,
-        intermediate_size=settings.size("n_inner", 4 * hidden_size),
-        layers=layers,
         heads=heads,
         kv_heads=heads,
         head_dim=hidden_size // heads,
-        max_positions=settings.size("n_positions", 1024),
-        norm_epsilon=settings.number("layer_norm_epsilon", 1e-5),
         rotary=None,
-        tied_head=settings.flag("tie_word_embeddings", True),
-        attention_bias=True,
-        mlp_bias=True,
+        qkv_bias=True,
+        output_bias=True,
+    )
+    mlp = Mlp(
+        hidden_size=hidden_size,
+        intermediate_size=settings.size("n_inner", 4 * hidden_size),
         activation=settings.choice("activation_function", ACTIVATIONS, "gelu_new"),
-        gated_mlp=False,
-        layer_norms=True,
-        attention_scales=tuple(scale / (layer + 1) if by_layer else scale for layer in range(layers)),
+        gated=False,
+        bias=True,
+    )
+    layers = [
+        (
+            Sublayer(LayerNorm("input_layernorm", hidden_size, epsilon), replace(attention, scale=scale)),
+            Sublayer(LayerNorm("post_attention_layernorm", hidden_size, epsilon), mlp),
+        )
+        for scale in _read_attention_scales(settings, hidden_size / heads)
+    ]
+
+    def aliases(name: str) -> Iterator[Source]:
+        stored = renamed(name, _NAMES)
+        joined = fused(stored, "c_attn", q_proj=hidden_size, k_proj=hidden_size, v_proj=hidden_size)
+        yield replace(next(joined, Source(stored)), transposed=name.endswith("_proj.weight"))
+
+    return Decoder(
+        embedding=Embedding(settings.size("vocab_size", 50257), hidden_size, learned_positions=positions),
+        layers=layers,
+        norm=LayerNorm("model.norm", hidden_size, epsilon),
+        lm_head=LmHead(settings.flag("tie_word_embeddings", True)),
+        max_positions=positions,
+        aliases=aliases,
     )
 
 
-def aliases(name: str, config: DecoderConfig) -> Iterator[Source]:
-    transposed, size = name.endswith("_proj.weight"), config.hidden_size
-    for ours, theirs in _NAMES.items():
-        name = name.replace(ours, theirs)
-    source = next(fused(name, "c_attn", q_proj=size, k_proj=size, v_proj=size), Source(name))
-    yield replace(source, transposed=transposed)
+def _read_attention_scales(settings: Settings, head_dim: float) -> list[float]:
+    layers = settings.size("n_layer", 12)
+    scale = 1 / math.sqrt(head_dim) if settings.flag("scale_attn_weights", True) else 1.0
+    if settings.flag("scale_attn_by_inverse_layer_idx", False):
+        return [scale / (index + 1) for index in range(layers)]
+    return [scale] * layers

@@ -1,12 +1,19 @@
-"""Mistral: Llama with a sliding window."""
+"""Mistral and Ministral: Llama with a sliding window."""
 
-from dataclasses import replace
-
-from elinvar.model.config import DecoderConfig
-from elinvar.model.families import llama
+from elinvar.model.decoder import Decoder
+from elinvar.model.families.llama import LlamaConfig, read_windows
+from elinvar.model.layers import Sublayer
 from elinvar.model.settings import Settings
 
 
-def read_config(settings: Settings) -> DecoderConfig:
+def build(settings: Settings) -> Decoder:
     settings = settings.over(sliding_window=4096, num_key_value_heads=8, max_position_embeddings=131072)
-    return replace(llama.read_config(settings), windows=llama.read_windows(settings))
+    config = LlamaConfig.read(settings)
+    layers = [
+        (
+            Sublayer(config.norm("input_layernorm"), config.attention(window)),
+            Sublayer(config.norm("post_attention_layernorm"), config.mlp()),
+        )
+        for window in read_windows(settings)
+    ]
+    return config.decoder(layers)

@@ -3,28 +3,36 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from elinvar.model.config import DecoderConfig, Mixture
-from elinvar.model.families import mistral
-from elinvar.model.names import Source, stacked_experts
+from elinvar.model.decoder import Decoder
+from elinvar.model.families.llama import LlamaConfig, read_windows
+from elinvar.model.layers import Moe, Sublayer
+from elinvar.model.names import Source, renamed, stacked_experts
 from elinvar.model.settings import Settings
 
 _NAMES = {".mlp.": ".block_sparse_moe.", "gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
 
 
-def read_config(settings: Settings) -> DecoderConfig:
-    config = mistral.read_config(settings.over(sliding_window=None, rope_theta=1e6, rms_norm_eps=1e-5))
-    mixture = Mixture(
-        experts=settings.size("num_local_experts", settings.get("num_experts", 8)),
-        chosen=settings.size("num_experts_per_tok", 2),
-        size=config.intermediate_size,
-        normalized=True,
-        layers=tuple(range(config.layers)),
+def build(settings: Settings) -> Decoder:
+    settings = settings.over(
+        num_key_value_heads=8, max_position_embeddings=131072, rope_theta=1e6, rms_norm_eps=1e-5
     )
-    return replace(config, mixture=mixture)
+    config = LlamaConfig.read(settings)
+    moe = Moe(
+        expert=config.mlp(),
+        experts=settings.size("num_local_experts", settings.get("num_experts", 8)),
+        top_k=settings.size("num_experts_per_tok", 2),
+        normalized=True,
+    )
+    layers = [
+        (
+            Sublayer(config.norm("input_layernorm"), config.attention(window)),
+            Sublayer(config.norm("post_attention_layernorm"), moe),
+        )
+        for window in read_windows(settings)
+    ]
 
+    def aliases(name: str) -> Iterator[Source]:
+        yield from stacked_experts(name, moe.experts, config.intermediate_size)
+        yield Source(renamed(name, _NAMES))
 
-def aliases(name: str, config: DecoderConfig) -> Iterator[Source]:
-    yield from stacked_experts(name, config)
-    for ours, theirs in _NAMES.items():
-        name = name.replace(ours, theirs)
-    yield Source(name)
+    return replace(config.decoder(layers), aliases=aliases)

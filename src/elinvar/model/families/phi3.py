@@ -1,29 +1,39 @@
-"""Phi-3 and Phi-4: Mistral with fused matrices and longrope."""
+"""Phi-3 and Phi-4: Llama with a sliding window, fused matrices and longrope."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
-from elinvar.model.config import DecoderConfig
-from elinvar.model.families import mistral
+from elinvar.model.decoder import Decoder
+from elinvar.model.families.llama import LlamaConfig, read_windows
+from elinvar.model.layers import Sublayer
+from elinvar.model.layers.rotary import rotary_section
 from elinvar.model.names import Source, fused
-from elinvar.model.rotary import rotary_section
 from elinvar.model.settings import Settings
 
+_OLD_NAMES_OF_LONGROPE = ("su", "yarn")
 
-def read_config(settings: Settings) -> DecoderConfig:
+
+def build(settings: Settings) -> Decoder:
     scaling = rotary_section(settings)
-    if scaling.get("rope_type", scaling.get("type")) in ("su", "yarn"):  # Its earlier names.
+    if scaling.get("rope_type", scaling.get("type")) in _OLD_NAMES_OF_LONGROPE:
         settings = settings.replacing(rope_scaling=scaling.replacing(rope_type="longrope").values)
-    defaults = {"sliding_window": None, "num_key_value_heads": None, "rms_norm_eps": 1e-5}
-    return mistral.read_config(
-        settings.over(**defaults, max_position_embeddings=4096, original_max_position_embeddings=4096)
+    settings = settings.over(
+        rms_norm_eps=1e-5, max_position_embeddings=4096, original_max_position_embeddings=4096
     )
+    config = LlamaConfig.read(settings)
+    layers = [
+        (
+            Sublayer(config.norm("input_layernorm"), config.attention(window)),
+            Sublayer(config.norm("post_attention_layernorm"), config.mlp()),
+        )
+        for window in read_windows(settings)
+    ]
 
+    def aliases(name: str) -> Iterator[Source]:
+        queries = config.heads * config.head_dim
+        keys = config.kv_heads * config.head_dim
+        intermediate = config.intermediate_size
+        yield from fused(name, "qkv_proj", q_proj=queries, k_proj=keys, v_proj=keys)
+        yield from fused(name, "gate_up_proj", gate_proj=intermediate, up_proj=intermediate)
 
-def aliases(name: str, config: DecoderConfig) -> Iterator[Source]:
-    queries, keys, inner = (
-        config.heads * config.head_dim,
-        config.kv_heads * config.head_dim,
-        config.intermediate_size,
-    )
-    yield from fused(name, "qkv_proj", q_proj=queries, k_proj=keys, v_proj=keys)
-    yield from fused(name, "gate_up_proj", gate_proj=inner, up_proj=inner)
+    return replace(config.decoder(layers), aliases=aliases)

@@ -1,1 +1,1 @@
-"""From a folder to a model with packed weights, and its fingerprint."""
+"""From a model's files to its forward pass, with packed weights."""

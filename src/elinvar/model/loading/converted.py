@@ -10,7 +10,8 @@ import numpy as np
 from elinvar.backend.base import Backend, Floats, PackedMatrix, Quantization
 from elinvar.checkpoint.tensors import TensorFile, write_aligned
 from elinvar.errors import SetupError
-from elinvar.model.loading.weights import CheckpointWeights, Weights
+from elinvar.model.layers.weights import Weights
+from elinvar.model.loading.packing import CheckpointWeights
 from elinvar.model.parallel import Split
 
 FORMAT_VERSION = 1
@@ -62,7 +63,7 @@ class ConvertedWeights(Weights):
         self, parts: Mapping[str, Split], inputs: int, quantization: Quantization, gated: bool
     ) -> PackedMatrix:
         name = next(iter(parts))
-        if len(parts[name].sizes) > 1:
+        if not parts[name].is_whole:
             raise SetupError(
                 "--tensor-parallel-size needs the original model; a converted one cannot be split that way"
             )

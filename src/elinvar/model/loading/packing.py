@@ -1,6 +1,5 @@
-"""How the decoder asks for its weights, and the source that packs them from a checkpoint."""
+"""Weights that are packed from a checkpoint while they load."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,61 +10,9 @@ from numpy.typing import NDArray
 from elinvar.backend.base import Backend, Floats, PackedMatrix, Quantization
 from elinvar.checkpoint import quantized
 from elinvar.errors import SetupError
-from elinvar.model.layers import Linear
-from elinvar.model.names import NamedTensors
-from elinvar.model.parallel import WHOLE, Split
-
-
-class Weights(ABC):
-    """Tensors go by Llama's names, and every shape is checked."""
-
-    quantization: Quantization
-    digests: dict[str, str]
-    """Of the original values of whole tensors: at least those that were asked for."""
-
-    @abstractmethod
-    def vector(self, name: str, size: int) -> Floats: ...
-
-    @abstractmethod
-    def matrix(
-        self, parts: Mapping[str, Split], inputs: int, quantization: Quantization, gated: bool
-    ) -> PackedMatrix:
-        """Stacks the named tensors, of which only the own rows are kept."""
-
-    def linear(
-        self,
-        parts: Mapping[str, Split],
-        inputs: int,
-        bias: bool = False,
-        gated: bool = False,
-        delicate: bool = False,
-    ) -> Linear:
-        """Fuses modules that read the same input. A `delicate` one keeps at least 8 bits."""
-        quantization = self._at_least_int8 if delicate else self.quantization
-        matrix = self.matrix(
-            {f"{name}.weight": rows for name, rows in parts.items()}, inputs, quantization, gated
-        )
-        if not bias:
-            return Linear(matrix)
-        return Linear(
-            matrix,
-            np.concatenate(
-                [self.vector(f"{name}.bias", rows.total)[rows.own] for name, rows in parts.items()]
-            ),
-        )
-
-    def table(self, name: str, rows: Split, inputs: int) -> PackedMatrix:
-        """An embedding table or output head. Errors in these reach the logits undamped, so they
-        keep at least 8 bits."""
-        return self.matrix({name: rows}, inputs, self._at_least_int8, gated=False)
-
-    def unquantized(self, name: str, outputs: int, inputs: int) -> PackedMatrix:
-        """A small matrix that much depends on. Every rank has all of it."""
-        return self.matrix({name: WHOLE.split(outputs)}, inputs, "none", gated=False)
-
-    @property
-    def _at_least_int8(self) -> Quantization:
-        return "none" if self.quantization == "none" else "int8"
+from elinvar.model.layers.weights import Weights
+from elinvar.model.loading.named_tensors import NamedTensors
+from elinvar.model.parallel import Split
 
 
 class CheckpointWeights(Weights):
@@ -78,6 +25,7 @@ class CheckpointWeights(Weights):
         quantization: Quantization,
         on_packed: Callable[[int], None],
     ) -> None:
+        """`on_packed` is told the number of weights in each matrix."""
         self.quantization = quantization
         self.vectors: dict[str, Floats] = {}
         self.matrices: dict[str, PackedMatrix] = {}
@@ -103,11 +51,12 @@ class CheckpointWeights(Weights):
                 quantization = "int8"
             elif len(types) > 1:
                 tensors = [quantized.to_q8_0(tensor) for tensor in tensors]
-        if len({tensor.dtype for tensor in tensors}) > 1 or (quantization != "none" and any(types)):
+        is_mixed = len({tensor.dtype for tensor in tensors}) > 1
+        is_requantized = quantization != "none" and any(types)
+        if is_mixed or is_requantized:
             tensors = [quantized.to_floats(tensor) for tensor in tensors]
-        matrix = self.matrices[next(iter(parts))] = self._backend.pack(
-            tensors, quantization, gated, [rows.own for rows in parts.values()]
-        )
+        matrix = self._backend.pack(tensors, quantization, gated, [rows.own for rows in parts.values()])
+        self.matrices[next(iter(parts))] = matrix
         self._checkpoint.stored.release()
         self._on_packed(inputs * sum(rows.total for rows in parts.values()))
         return matrix

@@ -1,22 +1,37 @@
-"""Rotary frequencies. They are worked out in decimal, since `pow` differs between machines."""
+"""Rotary position embedding. Frequencies are computed in decimal, since `pow` differs between machines."""
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from decimal import Context, Decimal, localcontext
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from elinvar.errors import SetupError
-from elinvar.model.config import Rotary
 from elinvar.model.settings import Settings
 
 _TAU = Decimal("6.283185307179586476925286766559")
 _ONE = Decimal(1)
 
 
+@dataclass(frozen=True)
+class Rotary:
+    frequencies: tuple[float, ...]
+    """One for each pair of a head's dimensions that is rotated."""
+    scale: float = 1.0
+    """Multiplies the cosines and the sines."""
+
+    def describe(self) -> dict[str, Any]:
+        description: dict[str, Any] = {"frequencies": self.frequencies}
+        if self.scale != 1.0:
+            description["scale"] = self.scale
+        return description
+
+
 class _Scaled(NamedTuple):
     frequencies: list[Decimal]
     scale: Decimal = _ONE
     context: int | None = None
+    """The longest context that they serve, if it is not `max_position_embeddings`."""
 
 
 def rotary_section(settings: Settings) -> Settings:
@@ -25,7 +40,7 @@ def rotary_section(settings: Settings) -> Settings:
 
 
 def read_rotary(settings: Settings, head_dim: int) -> tuple[Rotary, int]:
-    """Also returns the longest context that it serves."""
+    """The rotary embedding that the settings give, and the longest context that it serves."""
     longest = settings.size("max_position_embeddings", 2048)
     scaling = rotary_section(settings).over(
         rope_type=rotary_section(settings).get("type"),
@@ -63,45 +78,59 @@ def _linear(frequencies: list[Decimal], scaling: Settings) -> _Scaled:
 
 
 def _llama3(frequencies: list[Decimal], scaling: Settings) -> _Scaled:
-    """Slows the waves that are long beside the trained context, and blends in between."""
-    low, high = Decimal(scaling.number("low_freq_factor")), Decimal(scaling.number("high_freq_factor"))
-    trained, factor = scaling.size("original_max_position_embeddings"), Decimal(scaling.number("factor"))
-    return _Scaled([_blend(wave, _ramp(trained * wave / _TAU, low, high), factor) for wave in frequencies])
+    """Divides the frequencies that turn few times within the trained context, and blends in between."""
+    low = Decimal(scaling.number("low_freq_factor"))
+    high = Decimal(scaling.number("high_freq_factor"))
+    trained = scaling.size("original_max_position_embeddings")
+    factor = Decimal(scaling.number("factor"))
+    scaled = []
+    for frequency in frequencies:
+        rotations = trained * frequency / _TAU
+        scaled.append(_blend(frequency, _ramp(rotations, low, high), factor))
+    return _Scaled(scaled)
 
 
 def _yarn(frequencies: list[Decimal], scaling: Settings) -> _Scaled:
-    """Blends as llama3 does, but linearly in a wave's index, and sharpens attention."""
+    """Blends as llama3 does, but linearly in a frequency's index, and scales attention up."""
     trained, factor = _stretch(scaling)
-    count, log_base = len(frequencies), Decimal(scaling.number("rope_theta", 10000)).ln()
+    count = len(frequencies)
+    log_base = Decimal(scaling.number("rope_theta", 10000)).ln()
 
-    def index_with(turns: float) -> Decimal:
-        return count * (trained / (Decimal(turns) * _TAU)).ln() / log_base
+    def index_with(rotations: float) -> Decimal:
+        return count * (trained / (Decimal(rotations) * _TAU)).ln() / log_base
 
-    def sharpening(weight: float) -> Decimal:
+    def mscale(weight: float) -> Decimal:
         return 1 + Decimal(weight) * max(factor, _ONE).ln() / 10
 
-    low, high = index_with(scaling.number("beta_fast", 32)), index_with(scaling.number("beta_slow", 1))
+    low = index_with(scaling.number("beta_fast", 32))
+    high = index_with(scaling.number("beta_slow", 1))
     if scaling.flag("truncate", True):
-        low, high = Decimal(math.floor(low)), Decimal(math.ceil(high))
-    low, high = max(low, Decimal(0)), min(high, Decimal(2 * count - 1))
-    scale = sharpening(1)
+        low = Decimal(math.floor(low))
+        high = Decimal(math.ceil(high))
+    low = max(low, Decimal(0))
+    high = min(high, Decimal(2 * count - 1))
+    scale = mscale(1)
     if scaling.get("mscale") and scaling.get("mscale_all_dim"):
-        scale = sharpening(scaling.number("mscale")) / sharpening(scaling.number("mscale_all_dim"))
+        scale = mscale(scaling.number("mscale")) / mscale(scaling.number("mscale_all_dim"))
+    kept = [1 - _ramp(Decimal(index), low, high) for index in range(count)]
     return _Scaled(
-        [_blend(wave, 1 - _ramp(Decimal(i), low, high), factor) for i, wave in enumerate(frequencies)],
+        [_blend(frequency, share, factor) for frequency, share in zip(frequencies, kept, strict=True)],
         Decimal(scaling.number("attention_factor", float(scale))),
         max(scaling.size("max_position_embeddings"), int(trained * factor)),
     )
 
 
 def _longrope(frequencies: list[Decimal], scaling: Settings) -> _Scaled:
-    """Transformers switches tables when a batch gets long. Here the context limit chooses, once."""
+    """Divides each frequency by a factor of its own, from one of two lists.
+
+    Transformers switches lists when a batch gets long. Here the context limit chooses, once.
+    """
     trained, factor = _stretch(scaling)
     is_long = (scaling.context or 0) > trained
-    slowing = scaling.numbers("long_factor" if is_long else "short_factor", len(frequencies))
+    factors = scaling.numbers("long_factor" if is_long else "short_factor", len(frequencies))
     scale = (1 + max(factor, _ONE).ln() / Decimal(trained).ln()).sqrt()
     return _Scaled(
-        [frequency / Decimal(slower) for frequency, slower in zip(frequencies, slowing, strict=True)],
+        [frequency / Decimal(divisor) for frequency, divisor in zip(frequencies, factors, strict=True)],
         Decimal(scaling.number("attention_factor", float(scale))),
         None if is_long else trained,
     )
@@ -114,10 +143,16 @@ def _stretch(scaling: Settings) -> tuple[int, Decimal]:
 
 
 def _ramp(value: Decimal, low: Decimal, high: Decimal) -> Decimal:
-    return Decimal(0) if value <= low else _ONE if value >= high else (value - low) / (high - low)
+    """Rises from 0 at `low` to 1 at `high`."""
+    if value <= low:
+        return Decimal(0)
+    if value >= high:
+        return _ONE
+    return (value - low) / (high - low)
 
 
 def _blend(frequency: Decimal, kept: Decimal, factor: Decimal) -> Decimal:
+    """Keeps a share of the frequency, and divides the rest by `factor`."""
     return frequency * (kept + (1 - kept) / factor)
 
 

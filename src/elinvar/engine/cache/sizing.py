@@ -1,0 +1,135 @@
+"""Decides how many blocks each cache group gets, and so how long a context can be."""
+
+import bisect
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from elinvar.backend.base import BLOCK_SIZE
+from elinvar.engine.cache.block_pool import BlockPool
+from elinvar.engine.cache.group import CacheGroup, blocks_for, peak_blocks
+from elinvar.engine.cache.manager import CacheManager
+from elinvar.errors import SetupError
+from elinvar.model.cache_spec import CacheSpec
+from elinvar.request.options import EngineOptions
+
+_log = logging.getLogger(__name__)
+
+# Unless its size is given, the cache takes at most this share of the free memory,
+_DEFAULT_SHARE = 0.5
+# and keeps this many full contexts of finished requests.
+_IDLE_CONTEXTS = 1
+
+
+class Memory(NamedTuple):
+    """What one process of a model has free, and what a block of each group takes there."""
+
+    free_bytes: int
+    block_bytes: tuple[int, ...]
+
+    def bytes_for(self, blocks: Sequence[int]) -> int:
+        return sum(count * size for count, size in zip(blocks, self.block_bytes, strict=True))
+
+
+@dataclass(frozen=True)
+class CachePlan:
+    specs: Sequence[CacheSpec]
+    blocks: list[int]
+    """The size of each group's pool."""
+    context: int
+    """The longest sequence. One of this length fits every group alone."""
+
+    def manager(self, options: EngineOptions) -> CacheManager:
+        groups = []
+        for index, (spec, size) in enumerate(zip(self.specs, self.blocks, strict=True)):
+            max_idle = size if options.kv_cache_tokens else _IDLE_CONTEXTS * self.context // BLOCK_SIZE
+            peak = peak_blocks(spec.window, options.max_num_batched_tokens, self.context)
+            groups.append(CacheGroup(index, BlockPool(size, max_idle), spec.window, peak))
+        return CacheManager(groups, options.enable_prefix_caching)
+
+
+def plan_cache(
+    specs: Sequence[CacheSpec], max_positions: int, options: EngineOptions, memories: Sequence[Memory]
+) -> CachePlan:
+    context = options.max_model_len or max_positions
+    peaks = [peak_blocks(spec.window, options.max_num_batched_tokens, context) for spec in specs]
+    blocks = _Sizer(specs, peaks, context, options, memories).pool_sizes()
+    _check_memory(blocks, memories)
+    # A request that did not fit the cache alone would wait for ever.
+    too_small = [size for size, peak in zip(blocks, peaks, strict=True) if size < peak]
+    if not too_small:
+        return CachePlan(specs, blocks, context)
+    held = min(too_small) * BLOCK_SIZE
+    if options.max_model_len:
+        raise SetupError(f"--max-model-len is {context}, but --kv-cache-tokens holds only {held}")
+    _log.warning(
+        "The KV cache holds %d tokens, so the context is limited to that instead of %d", held, context
+    )
+    return CachePlan(specs, blocks, held)
+
+
+@dataclass(frozen=True)
+class _Sizer:
+    """Every group gets the same tokens, since a short sequence fills them all alike.
+
+    Where the memory is too small for that, groups with a window give way to those without.
+    """
+
+    specs: Sequence[CacheSpec]
+    peaks: list[int]
+    context: int
+    options: EngineOptions
+    memories: Sequence[Memory]
+
+    def pool_sizes(self) -> list[int]:
+        if self.options.kv_cache_tokens:
+            given = blocks_for(self.options.kv_cache_tokens)
+            if self._fits(self._sizes(given, given), share=1):
+                return self._sizes(given, given)
+            return self._sizes(given, self._window_beside(given, at_most=given))
+
+        wanted = blocks_for(self.context)
+        even = self._most(lambda count: self._sizes(count, count), _DEFAULT_SHARE)
+        if even >= wanted:
+            return self._sizes(even, even)
+        if self.options.max_model_len:
+            return self._sizes(wanted, self._window_beside(wanted, at_most=wanted))
+        window = self._window_beside(wanted, at_most=max(1, even))
+        full = self._most(lambda count: self._sizes(count, window), _DEFAULT_SHARE)
+        return self._sizes(max(1, full), window)
+
+    def _window_beside(self, full: int, at_most: int) -> int:
+        """What `full` blocks leave of the budget, but at least half of it, and one sequence's peak."""
+        left_over = self._most(lambda count: self._sizes(full, count), _DEFAULT_SHARE)
+        half = self._most(lambda count: self._sizes(0, count), _DEFAULT_SHARE / 2)
+        peaks = [peak for spec, peak in zip(self.specs, self.peaks, strict=True) if spec.window]
+        return min(at_most, max(left_over, half, *peaks))
+
+    def _sizes(self, full: int, window: int) -> list[int]:
+        sizes = [window if spec.window else full for spec in self.specs]
+        if self.options.kv_cache_tokens:
+            return sizes
+        return [min(size, self._most_useful(peak)) for size, peak in zip(sizes, self.peaks, strict=True)]
+
+    def _most_useful(self, peak: int) -> int:
+        """What the running sequences can hold, with a spare block each, and the idle contexts."""
+        return self.options.max_num_seqs * (peak + 1) + _IDLE_CONTEXTS * blocks_for(self.context)
+
+    def _fits(self, blocks: list[int], share: float) -> bool:
+        return all(memory.bytes_for(blocks) <= share * memory.free_bytes for memory in self.memories)
+
+    def _most(self, sizes: Callable[[int], list[int]], share: float) -> int:
+        """The largest count of blocks whose sizes fit a share of the free memory, or 0."""
+        counts = range(1, self._most_useful(max(self.peaks)) + 1)
+        return bisect.bisect_left(counts, True, key=lambda count: not self._fits(sizes(count), share))
+
+
+def _check_memory(blocks: list[int], memories: Sequence[Memory]) -> None:
+    for memory in memories:
+        needed = memory.bytes_for(blocks)
+        if needed > memory.free_bytes:
+            raise SetupError(
+                f"a KV cache of {blocks[0] * BLOCK_SIZE:,} tokens needs {needed / 1e9:.1f} GB of memory and "
+                f"{memory.free_bytes / 1e9:.1f} GB is free; lower --kv-cache-tokens or --max-model-len"
+            )

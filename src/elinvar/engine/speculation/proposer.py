@@ -1,0 +1,16 @@
+"""What the scheduler asks for drafts. A wrong draft costs time, and never a bit."""
+
+from typing import Protocol
+
+from elinvar.engine.sequence import Sequence
+
+
+class Proposer(Protocol):
+    def propose(self, sequences: list[Sequence], budget: int) -> list[list[int]]:
+        """A draft of each sequence's next tokens, with at most `budget` tokens in all.
+
+        A draft may be empty. It leaves room for one more token before the sequence's `max_length`.
+        """
+
+    def observe(self, sequence: Sequence, drafted: int, accepted: int) -> None:
+        """Is told how many tokens of a draft were right."""

@@ -1,0 +1,66 @@
+"""The two ends of a decoder: from token ids to rows, and from rows to logits."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from elinvar.backend.base import PackedMatrix, Rows
+from elinvar.model.layers.context import Description, Forward, ForwardPass, Scope
+from elinvar.model.names import EMBEDDING, HEAD, POSITIONS
+from elinvar.model.parallel import WHOLE
+
+
+@dataclass(frozen=True)
+class Embedding:
+    """Every rank of the first stage has the whole table."""
+
+    vocab_size: int
+    hidden_size: int
+    scale: float = 1.0
+    learned_positions: int = 0
+    """The rows of a second table, which is indexed by position and added."""
+
+    def describe(self) -> Description:
+        return {
+            "vocab_size": self.vocab_size,
+            "hidden_size": self.hidden_size,
+            "scale": self.scale,
+            "learned_positions": self.learned_positions,
+        }
+
+    def load_table(self, scope: Scope) -> PackedMatrix:
+        return scope.weights.table(EMBEDDING, WHOLE.split(self.vocab_size), self.hidden_size)
+
+    def load(self, scope: Scope, table: PackedMatrix) -> Callable[[ForwardPass], Rows]:
+        positions = None
+        if self.learned_positions:
+            positions = scope.weights.unquantized(POSITIONS, self.learned_positions, self.hidden_size)
+        return lambda run: run.ops.embed(table, self.scale, positions)  # [tokens, hidden]
+
+
+@dataclass(frozen=True)
+class LmHead:
+    """Ranks split it by tokens of the vocabulary."""
+
+    tied: bool
+    """Whether its matrix is the embedding's table."""
+    soft_cap: float = 0.0
+    """If not 0, logits become `soft_cap * tanh(logit / soft_cap)`."""
+
+    def describe(self) -> Description:
+        return {"tied": self.tied, "soft_cap": self.soft_cap}
+
+    def load(self, scope: Scope, embedding: Embedding, table: PackedMatrix | None) -> Forward:
+        """`table` is the embedding's, if this shard holds it. An unsplit tied head shares it."""
+        vocabulary = scope.shard.split(embedding.vocab_size)
+        if table and self.tied and vocabulary.is_whole:
+            matrix = table
+        else:
+            matrix = scope.weights.table(EMBEDDING if self.tied else HEAD, vocabulary, embedding.hidden_size)
+
+        def forward(run: ForwardPass, x: Rows) -> Rows:
+            logits = run.ops.linear(x, matrix)  # [output rows, own vocabulary]
+            if self.soft_cap:
+                logits = run.ops.soft_cap(logits, self.soft_cap)
+            return run.gather(logits, vocabulary)
+
+        return forward

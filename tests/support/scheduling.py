@@ -1,0 +1,113 @@
+"""A scheduler and its cache, driven without weights."""
+
+import itertools
+
+from elinvar.backend.base import BLOCK_SIZE, NO_BLOCK
+from elinvar.engine.cache.block_pool import BlockPool
+from elinvar.engine.cache.group import CacheGroup, peak_blocks
+from elinvar.engine.cache.manager import CacheManager
+from elinvar.engine.scheduling.pacer import Pacer
+from elinvar.engine.scheduling.scheduler import Scheduler
+from elinvar.engine.sequence import Sequence
+from elinvar.request.options import EngineOptions
+
+SECONDS_PER_TOKEN = 0.001
+CONTEXT = 2**20
+
+
+class Rig:
+    """Plays the model's part, and checks that each block holds what its readers expect.
+
+    Each of `windows` makes a cache group. `blocks` is the size of all, or a size for each.
+    """
+
+    def __init__(self, blocks=1000, windows=(0,), proposer=None, **options):
+        options = EngineOptions(**options)
+        sizes = [blocks] * len(windows) if isinstance(blocks, int) else blocks
+        self.windows = windows
+        self.pools = [BlockPool(size, max_idle=size) for size in sizes]
+        self.peaks = [peak_blocks(window, options.max_num_batched_tokens, CONTEXT) for window in windows]
+        groups = map(CacheGroup, itertools.count(), self.pools, windows, self.peaks)
+        self.cache = CacheManager(list(groups), options.enable_prefix_caching)
+        self.scheduler = Scheduler(options, self.cache, Pacer(break_even=1e9), proposer)
+        self.computed = 0
+        self.copied = 0
+        self.emitted = {}
+        self.steps = 0
+        self._stored = [{} for _ in windows]
+        self._children = {}
+        self._ids = itertools.count(1)
+
+    def add(self, prompt, new_tokens=1, submission=0, children=0):
+        """With `children`, it goes on as a beam does: each token on a new sequence, in so many copies."""
+        request_id = next(self._ids)
+        prompt = [request_id] * prompt if isinstance(prompt, int) else list(prompt)
+        sequence = Sequence(request_id, prompt, len(prompt), len(prompt) + new_tokens, submission=submission)
+        sequence.may_draft = not children
+        self._children[sequence] = children
+        self.scheduler.add(sequence)
+        self.emitted[sequence] = []
+        return sequence
+
+    def step(self):
+        batch = self.scheduler.schedule()
+        assert batch.chunks
+        for group, source, target in batch.copies:
+            self._stored[group][target] = list(self._stored[group][source])
+            self.copied += 1
+        for chunk, span in zip(batch.chunks, batch.spans, strict=True):
+            self._compute(chunk.sequence.tokens[: span.position] + span.tokens, span)
+        tokens = sum(len(span.tokens) for span in batch.spans)
+        self.computed += tokens
+        self.steps += 1
+        for chunk in batch.chunks:
+            self.scheduler.commit(chunk)
+            self._answer(chunk)
+        self.scheduler.observe(batch, tokens * SECONDS_PER_TOKEN)
+        return tokens
+
+    def finish(self):
+        while self.scheduler.running or self.scheduler.waiting:
+            self.step()
+        assert [pool.used for pool in self.pools] == [0] * len(self.pools)
+
+    def cached_tokens(self, prompt, new_tokens=1):
+        """Runs one request to its end."""
+        sequence = self.add(prompt, new_tokens)
+        self.finish()
+        return sequence.cached_tokens
+
+    def _compute(self, tokens, span):
+        # What a position holds depends on every token up to it.
+        contents = list(itertools.accumulate(tokens, lambda digest, token: hash((digest, token, -token))))
+        for window, peak, table, stored in zip(
+            self.windows, self.peaks, span.tables, self._stored, strict=True
+        ):
+            assert sum(block != NO_BLOCK for block in table) <= peak
+            first = max(0, span.position + 1 - window) if window else 0
+            for index in range(first // BLOCK_SIZE, (len(tokens) - 1) // BLOCK_SIZE + 1):
+                assert table[index] != NO_BLOCK
+                start = index * BLOCK_SIZE
+                expected = contents[start : start + BLOCK_SIZE]
+                old = min(BLOCK_SIZE, max(0, span.position - start))
+                block = stored.setdefault(table[index], [])
+                assert block[:old] == expected[:old]
+                block[old:] = expected[old:]
+
+    def _answer(self, chunk):
+        sequence = chunk.sequence
+        while chunk.reaches_end and sequence in self.scheduler.running:
+            self.emitted.setdefault(sequence, []).append(self.steps)
+            if len(sequence.tokens) + 1 == sequence.max_length:
+                sequence.tokens.append(-sequence.request_id)
+                self.scheduler.remove(sequence)
+            elif count := self._children.get(sequence):
+                self.scheduler.remove(sequence, for_children=True)
+                children = [sequence.child(token) for token in range(count)]
+                self._children[children[0]] = count
+                for child in children[1:]:
+                    child.max_length = len(child.tokens) + 1
+                for child in children:
+                    self.scheduler.add(child)
+            else:
+                self.scheduler.append(chunk, -sequence.request_id)
