@@ -74,6 +74,7 @@ def test_real_gpt2():
             },
         ),
         ("qwen3", {"attention_bias": True}),
+        ("smollm3", {"no_rope_layers": [0, 1, 0, 0], "use_sliding_window": True, "sliding_window": 20}),
         ("gpt2", {"scale_attn_weights": False, "n_inner": 50, "tie_word_embeddings": False}),
         (
             "qwen2",
@@ -120,7 +121,7 @@ def test_every_way_that_transformers_saves(tmp_path, family):
         assert answer(families.save(network.base_model, tmp_path / "headless")) == expected
 
 
-@pytest.mark.parametrize("family", ["gemma2", "gemma3_text", "qwen2", "phi3", "llama"])
+@pytest.mark.parametrize("family", ["gemma2", "gemma3_text", "qwen2", "phi3", "llama", "smollm3"])
 def test_a_config_as_transformers_4_wrote_it(tmp_path, family):
     expected = answer(families.write_family(tmp_path, family))
     given = families.SIZES | families.TOKENS | families.FAMILIES[family]
@@ -139,6 +140,7 @@ def test_a_config_as_transformers_4_wrote_it(tmp_path, family):
         ({"model_type": "gemma", "use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ({"model_type": "mistral", "layer_types": ["chunked_attention"] * 2}, "'chunked_attention'"),
         ({"model_type": "mixtral", "num_experts_per_tok": 9}, "9 of only 8 experts"),
+        ({"model_type": "smollm3", "no_rope_layers": [1]}, "no_rope_layers.*each of 2 layers"),
         ({"tie_word_embeddings": True}, "different lm_head.weight; set tie_word_embeddings"),
     ],
 )

@@ -1,5 +1,6 @@
-"""Fingerprints and digests of every family in every recipe, as release 16785a5 computed them.
+"""Fingerprints and digests of every family in every recipe.
 
+Release 16785a5 wrote those of its families, and each later family came with its own.
 Equal fingerprints give equal bits in every release, so an entry of families.json never changes.
 To pin a new case, add it to CASES and run `python -m tests.release.test_families`.
 """

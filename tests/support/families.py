@@ -50,6 +50,7 @@ FAMILIES = {
             "long_factor": [1, 2, 3, 5, 8, 13],
         },
     },
+    "smollm3": {"no_rope_layer_interval": 2},
     "gpt2": {"scale_attn_by_inverse_layer_idx": True},
 }
 VISION = {

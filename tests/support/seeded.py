@@ -64,6 +64,7 @@ SETTINGS = {
         "original_max_position_embeddings": 1024,
         "rope_scaling": {"type": "longrope", "short_factor": [1, 1.1, 1.3, 2], "long_factor": [1, 2, 5, 13]},
     },
+    "smollm3": {"tie_word_embeddings": True},
     "gpt2": {
         "n_embd": HIDDEN,
         "n_inner": INNER,

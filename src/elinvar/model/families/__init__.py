@@ -20,6 +20,7 @@ from elinvar.model.families import (
     qwen2,
     qwen3,
     qwen3_moe,
+    smollm3,
 )
 from elinvar.model.fingerprint import Describe, describe_v1, describe_v2
 from elinvar.model.settings import Settings
@@ -45,5 +46,6 @@ FAMILIES = {
     "qwen2": Family(qwen2.build, describe_v1),
     "qwen3": Family(qwen3.build, describe_v1),
     "qwen3_moe": Family(qwen3_moe.build, describe_v1),
+    "smollm3": Family(smollm3.build),
 }
 """By `model_type`."""
