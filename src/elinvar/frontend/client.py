@@ -1,4 +1,4 @@
-"""The staged engine: requests go to workers, and events come back to their subscribers.
+"""The frontend's end of the engine: requests go to workers, and events come back to their subscribers.
 
 An answer is a function of its request and its tokens so far, both of which are kept here. When a
 worker is lost its requests are submitted again, and their streams go on as if nothing happened.
@@ -28,34 +28,40 @@ from elinvar.worker import messages
 _log = logging.getLogger(__name__)
 
 # A request fails once this many workers in a row died while it alone had yet to make progress.
-_MAX_STRIKES = 3
+_MAX_BLAMED_CRASHES = 3
 # Waiting requests fail once every replica has failed to restart this often.
 _MAX_FAILED_RESTARTS = 4
 
 
 @dataclass(eq=False)
-class _Flight:
+class _InFlightRequest:
+    """A request that has not ended, with all that is needed to submit it again."""
+
     id: int
     request: Request
     submission: int
     subscription: Subscription
     position: int
+    """Its place among the subscription's requests."""
     streamed: bool
     sent: dict[int, list[int]]
     """The tokens of each unfinished sample."""
     replica: Replica | None = None
+    """None while it waits for a worker."""
     recovering: bool = False
     """It was on a worker that was lost, and has had no event since."""
     progressed: bool = False
     """It has had an event from its current worker."""
-    strikes: int = 0
+    blamed_crashes: int = 0
+    """Workers in a row that died with it as the only suspect."""
     cancelled: bool = False
 
 
 class EngineClient:
-    """Belongs to the event loop that starts it."""
+    """Starts the workers, and submits requests to them. It belongs to the event loop that starts it."""
 
     input_processor: InputProcessor
+    """Exists once `start` has returned."""
 
     def __init__(self, model: str, options: EngineOptions) -> None:
         self.model = model
@@ -65,10 +71,11 @@ class EngineClient:
         """Samples that have been submitted and have not ended."""
         self._open = False
         self._ids = itertools.count()
-        self._flights: dict[int, _Flight] = {}
-        self._pending: dict[int, _Flight] = {}
+        self._in_flight: dict[int, _InFlightRequest] = {}
+        self._pending: dict[int, _InFlightRequest] = {}
+        """The in-flight requests that wait for a worker, in the order in which they will go."""
         self._router = Router()
-        self._trials: set[Replica] = set()
+        self._recovering_on: set[Replica] = set()
         """Replicas that have a recovering request."""
 
     @property
@@ -78,9 +85,10 @@ class EngineClient:
     @property
     def pending(self) -> int:
         """Samples that are waiting for a worker."""
-        return sum(len(flight.sent) for flight in self._pending.values())
+        return sum(len(entry.sent) for entry in self._pending.values())
 
     async def start(self) -> None:
+        """Finds the model, and has every replica load it."""
         try:
             folder = await asyncio.to_thread(
                 locate, self.model, self.options.revision, self.options.tokenizer
@@ -90,6 +98,7 @@ class EngineClient:
             with progress_bar("Loading") as on_progress:
                 starts = [replica.start(place.load, on_progress) for replica in self.replicas]
                 tokenizer = asyncio.create_task(asyncio.to_thread(Tokenizer, folder))
+                # If a replica fails first, asyncio must not log this task's error as unretrieved.
                 tokenizer.add_done_callback(lambda task: task.cancelled() or task.exception())
                 info, *others = await asyncio.gather(*starts)
             if any(other.fingerprint != info.fingerprint for other in others):
@@ -105,57 +114,66 @@ class EngineClient:
         self._open = True
 
     def close(self) -> None:
+        """Kills the workers. Unfinished samples end with an error."""
         self._open = False
         for replica in self.replicas:
             replica.close()
-        for flight in list(self._flights.values()):
-            self._end(flight, "error", "the engine was shut down")
+        for entry in list(self._in_flight.values()):
+            self._end(entry, "error", "the engine was shut down")
 
     def submit(self, requests: list[Request], streamed: bool = True) -> Subscription:
-        """Requests wait for a worker that is being replaced."""
+        """Sends the requests as one submission. They wait if a worker is being replaced."""
         if not self._open or self.failed:
             raise UnavailableError("the engine is not running")
         ids = [next(self._ids) for _ in requests]
         subscription = Subscription(requests, cancel=lambda: self._cancel(ids))
         for position, (request_id, request) in enumerate(zip(ids, requests, strict=True)):
+            submission = ids[0]
             sent: dict[int, list[int]] = {index: [] for index in range(request.params.n)}
-            flight = _Flight(request_id, request, ids[0], subscription, position, streamed, sent)
-            self._flights[request_id] = self._pending[request_id] = flight
+            entry = _InFlightRequest(request_id, request, submission, subscription, position, streamed, sent)
+            self._in_flight[request_id] = entry
+            self._pending[request_id] = entry
             self.unfinished += len(sent)
         self._dispatch()
         return subscription
 
     def on_events(self, events: Events) -> None:
         for request_id, event in events:
-            flight = self._flights[request_id]
-            if flight.recovering and flight.replica:
-                self._trials.discard(flight.replica)
-            flight.recovering, flight.progressed, flight.strikes = False, True, 0
-            self._deliver(flight, event)
+            entry = self._in_flight[request_id]
+            if entry.recovering and entry.replica:
+                self._recovering_on.discard(entry.replica)
+            entry.recovering = False
+            entry.progressed = True
+            entry.blamed_crashes = 0
+            self._deliver(entry, event)
         if self._pending:
             self._dispatch()
 
     def on_lost(self, replica: Replica) -> None:
-        lost = [self._flights[request_id] for request_id in replica.requests]
+        lost = [self._in_flight[request_id] for request_id in replica.requests]
         replica.requests.clear()
-        self._trials.discard(replica)
-        suspects = [flight for flight in lost if not flight.progressed]
-        for flight in lost:
-            flight.strikes += suspects == [flight]
-            flight.replica, flight.recovering, flight.progressed = None, True, False
-            self._pending[flight.id] = flight
-            if flight.cancelled:
-                self._end(flight, "cancelled")
-            elif flight.strikes == _MAX_STRIKES:
-                _log.error("A request ended %d workers in a row, and has been failed", _MAX_STRIKES)
-                self._end(flight, "error", "this request keeps ending the worker process")
-        self._pending = dict(sorted(self._pending.items(), key=lambda entry: (entry[1].strikes, entry[0])))
+        self._recovering_on.discard(replica)
+        suspects = [entry for entry in lost if not entry.progressed]
+        if len(suspects) == 1:
+            suspects[0].blamed_crashes += 1
+        for entry in lost:
+            entry.replica = None
+            entry.recovering = True
+            entry.progressed = False
+            self._pending[entry.id] = entry
+            if entry.cancelled:
+                self._end(entry, "cancelled")
+            elif entry.blamed_crashes == _MAX_BLAMED_CRASHES:
+                _log.error("A request ended %d workers in a row, and has been failed", _MAX_BLAMED_CRASHES)
+                self._end(entry, "error", "this request keeps ending the worker process")
+        in_order = sorted(self._pending.values(), key=lambda entry: (entry.blamed_crashes, entry.id))
+        self._pending = {entry.id: entry for entry in in_order}
         self._dispatch()
 
-    def on_attempt(self) -> None:
+    def on_restart_attempt(self) -> None:
         if self.failed:
-            for flight in list(self._pending.values()):
-                self._end(flight, "error", "the worker was lost, and a new one cannot start")
+            for entry in list(self._pending.values()):
+                self._end(entry, "error", "the worker was lost, and a new one cannot start")
         self._dispatch()
 
     @property
@@ -164,49 +182,56 @@ class EngineClient:
         return all(replica.failed_restarts >= _MAX_FAILED_RESTARTS for replica in self.replicas)
 
     def _dispatch(self) -> None:
-        """Requests from a lost worker go back one at a time, each once those before it have made
-        progress. Reading their prompts takes no longer that way, and if one of them is what kills
-        workers, it is the only suspect. Other requests keep their place behind them."""
+        """Sends pending requests to replicas, in order.
+
+        Requests from a lost worker go back one at a time, each once those before it have made
+        progress. Their prefill takes no longer that way, and if one of them is what kills workers,
+        it is the only suspect. Other requests keep their place behind them.
+        """
         ready = [replica for replica in self.replicas if replica.ready]
         while self._pending:
-            flight = next(iter(self._pending.values()))
-            if flight.recovering:
-                free = [r for r in ready if all(self._flights[other].progressed for other in r.requests)]
+            entry = next(iter(self._pending.values()))
+            if entry.recovering:
+                free = [replica for replica in ready if self._all_progressed(replica)]
             else:
-                free = [replica for replica in ready if replica not in self._trials]
+                free = [replica for replica in ready if replica not in self._recovering_on]
             if not free:
                 return
-            flight.replica = self._router.choose(flight.request, free)
-            flight.replica.requests.add(flight.id)
-            flight.replica.send(
-                messages.Submit(flight.id, flight.request, flight.submission, flight.sent, flight.streamed)
+            entry.replica = self._router.choose(entry.request, free)
+            entry.replica.requests.add(entry.id)
+            entry.replica.send(
+                messages.Submit(entry.id, entry.request, entry.submission, entry.sent, entry.streamed)
             )
-            del self._pending[flight.id]
-            if flight.recovering:
-                self._trials.add(flight.replica)
+            del self._pending[entry.id]
+            if entry.recovering:
+                self._recovering_on.add(entry.replica)
+
+    def _all_progressed(self, replica: Replica) -> bool:
+        return all(self._in_flight[request_id].progressed for request_id in replica.requests)
 
     def _cancel(self, ids: list[int]) -> None:
-        for flight in [self._flights[request_id] for request_id in ids if request_id in self._flights]:
-            if not flight.replica:
-                self._end(flight, "cancelled")
-            elif not flight.cancelled:
-                flight.cancelled = True
-                flight.replica.send(messages.Cancel(flight.id))
+        for entry in [self._in_flight[request_id] for request_id in ids if request_id in self._in_flight]:
+            if not entry.replica:
+                self._end(entry, "cancelled")
+            elif not entry.cancelled:
+                entry.cancelled = True
+                entry.replica.send(messages.Cancel(entry.id))
         self._dispatch()
 
-    def _deliver(self, flight: _Flight, event: Event) -> None:
+    def _deliver(self, entry: _InFlightRequest, event: Event) -> None:
         if event.finish_reason:
             self.unfinished -= 1
-            del flight.sent[event.index]
+            del entry.sent[event.index]
         elif event.token_id is not None:
-            flight.sent[event.index].append(event.token_id)
-        if not flight.sent:
-            del self._flights[flight.id]
-            self._pending.pop(flight.id, None)
-            if flight.replica:
-                flight.replica.requests.discard(flight.id)
-        flight.subscription.deliver(flight.position, event)
+            entry.sent[event.index].append(event.token_id)
+        if not entry.sent:
+            del self._in_flight[entry.id]
+            self._pending.pop(entry.id, None)
+            if entry.replica:
+                entry.replica.requests.discard(entry.id)
+        entry.subscription.deliver(entry.position, event)
 
-    def _end(self, flight: _Flight, reason: FinishReason, cause: str | None = None) -> None:
-        for index in list(flight.sent):
-            self._deliver(flight, ending(flight.request, index, reason, cause))
+    def _end(self, entry: _InFlightRequest, reason: FinishReason, cause: str | None = None) -> None:
+        """Ends a request's unfinished samples here, without a worker."""
+        for index in list(entry.sent):
+            self._deliver(entry, ending(entry.request, index, reason, cause))

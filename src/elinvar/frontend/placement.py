@@ -20,10 +20,10 @@ class Placement(Protocol):
     """What its workers are told to load."""
 
     def launch(self, on_report: Callable[[messages.Report], None], on_exit: Callable[[str], None]) -> Worker:
-        """A worker for the staged front."""
+        """Starts a worker, for `EngineClient`."""
 
     def build_here(self, on_progress: OnProgress) -> Engine:
-        """An engine for the sync front."""
+        """Builds an engine in this process, for `LLM`."""
 
 
 class _ThisMachine:
@@ -42,8 +42,9 @@ class _ThisMachine:
 def placement(model: str, folder: ModelFolder, options: EngineOptions) -> Placement:
     if not options.uses_ray:
         return _ThisMachine(folder, options)
-    if not all(map(importlib.util.find_spec, ("ray", "torch") if options.shards > 1 else ("ray",))):
+    needed = ("ray", "torch") if options.shards > 1 else ("ray",)
+    if not all(map(importlib.util.find_spec, needed)):
         raise SetupError("replicas and parallel layouts need Ray; install Elinvar with its [ray] extra")
-    from elinvar.cluster.placement import OnRay  # Only now, since it imports Ray.
+    from elinvar.cluster.placement import OnRay  # Imported late, since it imports Ray.
 
     return OnRay(model, folder, options)

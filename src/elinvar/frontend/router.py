@@ -8,7 +8,7 @@ from elinvar.frontend.supervisor import Replica
 from elinvar.request.request import Request
 
 _REMEMBERED_PREFIXES = 1 << 16
-# A request ahead in the queue costs about as much as reading this many prompt tokens.
+# A request ahead in the queue costs about as much as the prefill of this many tokens.
 _TOKENS_PER_REQUEST = 128
 
 
@@ -22,9 +22,10 @@ class Router:
         if len(replicas) == 1:
             return replicas[0]
         prefixes = _prefixes(request)
-        shared = {self._last_sent_to.get(prefix): length for length, prefix in prefixes.items()}
+        cached_tokens = {self._last_sent_to.get(prefix): length for length, prefix in prefixes.items()}
         chosen = min(
-            replicas, key=lambda replica: _TOKENS_PER_REQUEST * len(replica.requests) - shared.get(replica, 0)
+            replicas,
+            key=lambda replica: _TOKENS_PER_REQUEST * len(replica.requests) - cached_tokens.get(replica, 0),
         )
         for prefix in prefixes.values():
             self._last_sent_to[prefix] = chosen
@@ -36,7 +37,9 @@ class Router:
 
 def _prefixes(request: Request) -> dict[int, int]:
     """A hash of each whole-block prefix, by its length."""
-    prefixes, digest = {}, hash(request.params.cache_salt)
+    prefixes = {}
+    digest = hash(request.params.cache_salt)
     for end in range(BLOCK_SIZE, len(request.prompt) + 1, BLOCK_SIZE):
-        prefixes[end] = digest = hash((digest, *request.prompt[end - BLOCK_SIZE : end]))
+        digest = hash((digest, *request.prompt[end - BLOCK_SIZE : end]))
+        prefixes[end] = digest
     return prefixes

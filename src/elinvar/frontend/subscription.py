@@ -11,35 +11,42 @@ from elinvar.request.request import Request
 
 
 class Subscription:
-    """Iterating gives the events that have arrived since the last time, each with its request's
-    position, until every sample has ended. Leaving its `with` block cancels what is left."""
+    """The events of one submission.
+
+    Iterating gives those that have arrived since the last time, each with its request's position,
+    until every sample has ended. Leaving its `with` block cancels what is left.
+    """
 
     def __init__(self, requests: list[Request], cancel: Callable[[], None]) -> None:
         self.requests = requests
         self.outputs = [empty_output(request) for request in requests]
         """What iteration has given so far."""
         self.listener: Callable[[int, Event], None] | None = None
-        """Is told of each event as it arrives, whether or not anyone is iterating."""
-        self.submitted_at, self.first_event_at = time.monotonic(), 0.0
-        self._cancel = cancel
+        """A callback for each event as it arrives, whether or not anyone is iterating."""
+        self.submitted_at = time.monotonic()
+        self.first_event_at = 0.0
         self.unfinished = sum(request.params.n for request in requests)
+        """Samples whose last event has not arrived."""
+        self._cancel = cancel
         self._events: list[tuple[int, Event]] = []
         self._arrived = asyncio.Event()
 
     def deliver(self, position: int, event: Event) -> None:
         self.first_event_at = self.first_event_at or time.monotonic()
         self._events.append((position, event))
-        self.unfinished -= event.finish_reason is not None
+        if event.finish_reason:
+            self.unfinished -= 1
         self._arrived.set()
         if self.listener:
             self.listener(position, event)
 
     def cancel(self) -> None:
-        """Each unfinished sample then ends with a "cancelled" event."""
+        """Cancels the unfinished samples. Each still ends with an event."""
         if self.unfinished:
             self._cancel()
 
     async def collect(self) -> list[RequestOutput]:
+        """Waits for every sample to end."""
         with self:
             async for _ in self:
                 pass

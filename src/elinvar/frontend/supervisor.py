@@ -27,16 +27,20 @@ Launch: TypeAlias = Callable[[Callable[[Report], None], Callable[[str], None]], 
 
 
 class Owner(Protocol):
+    """What a replica reports to."""
+
     def on_events(self, events: Events) -> None: ...
 
     def on_lost(self, replica: "Replica") -> None:
         """All that was sent to the replica is gone."""
 
-    def on_attempt(self) -> None:
+    def on_restart_attempt(self) -> None:
         """A replacement has become ready, or has failed to."""
 
 
 class Replica:
+    """One copy of the model, across the workers that serve it in turn."""
+
     def __init__(self, launch: Launch, owner: Owner) -> None:
         self.ready = False
         self.stats = Stats()
@@ -45,6 +49,7 @@ class Replica:
         self.failed_restarts = 0
         """Attempts in a row that have failed."""
         self.requests: set[int] = set()
+        """The ids of the requests on its worker. The owner keeps this up to date."""
         self._launch = launch
         self._owner = owner
         self._worker: Worker | None = None
@@ -54,11 +59,14 @@ class Replica:
         self._deadline = 0.0
 
     async def start(self, load: messages.Load, on_progress: OnProgress) -> EngineInfo:
-        self._load, self._on_progress = load, on_progress
+        """Starts the first worker, and waits until it is ready."""
+        self._load = load
+        self._on_progress = on_progress
         self._info = await self._boot()
         # A replacement must have the same context, whatever memory is free by then.
         self._load = messages.Load(load.model, replace(load.options, max_model_len=self._info.max_model_len))
-        self._on_progress, self.ready = lambda fraction: None, True
+        self._on_progress = lambda fraction: None
+        self.ready = True
         return self._info
 
     def close(self) -> None:
@@ -92,11 +100,12 @@ class Replica:
                 if info.fingerprint != self._info.fingerprint:
                     self._kill()
                     raise SetupError("the model's files have changed, so its answers would differ")
-                self.ready, self.failed_restarts = True, 0
+                self.ready = True
+                self.failed_restarts = 0
             except (SetupError, OSError) as error:
                 _log.error("A new worker could not start: %s", error)
                 self.failed_restarts += 1
-            self._owner.on_attempt()
+            self._owner.on_restart_attempt()
             if self.failed_restarts:
                 await asyncio.sleep(min(2 ** (self.failed_restarts - 2), _LONGEST_RETRY_DELAY))
 
@@ -130,14 +139,14 @@ class Replica:
             self._owner.on_lost(self)
 
     def _expect_report(self, seconds: float) -> None:
-        """The timer runs only while the worker owes something, so an idle server never wakes."""
+        """Arms the watchdog. It runs only while the worker owes a report, so an idle server never wakes."""
         if not self._watchdog:
             self._deadline = time.monotonic() + seconds
             self._watchdog = asyncio.get_running_loop().call_later(
-                self._load.options.worker_timeout / 4, self._check
+                self._load.options.worker_timeout / 4, self._check_deadline
             )
 
-    def _check(self) -> None:
+    def _check_deadline(self) -> None:
         self._watchdog = None
         if self.ready and not self.requests:
             return
@@ -152,7 +161,8 @@ class Replica:
             self._watchdog = None
 
     def _kill(self) -> None:
-        worker, self._worker, self.ready = self._worker, None, False
+        worker, self._worker = self._worker, None
+        self.ready = False
         self._stop_watching()
         if worker:
             worker.kill()

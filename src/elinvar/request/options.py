@@ -48,7 +48,7 @@ class EngineOptions:
     enable_prefix_caching: bool = True
     """Reuse the keys and values of earlier prompts that begin alike."""
     prefill_policy: Literal["shortest", "fair"] = "shortest"
-    """Read the shortest waiting prompt first, or all of them in turns."""
+    """Prefill the shortest waiting prompt first, or all of them in turns."""
     speculate: Literal["ngram"] | None = None
     """Guess tokens from repeats in the text, and check several in one step."""
     replicas: int = 1
@@ -105,10 +105,12 @@ class EngineOptions:
 
 
 def flag(option: str) -> str:
+    """An option's name on the command line."""
     return "--" + option.replace("_", "-")
 
 
 def _choices(annotation: object) -> tuple[object, ...]:
+    """The values that a type allows, if it lists them."""
     if annotation is bool:
         return (True, False)
     if get_origin(annotation) is Literal:

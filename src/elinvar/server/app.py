@@ -24,8 +24,8 @@ from elinvar.server.protocols.triton.inference import LiveRequests
 from elinvar.server.service import Service
 
 
-class _Telltale(Body):
-    """Tells protocols apart where they share a path."""
+class _ProtocolProbe(Body):
+    """The fields that tell protocols apart where they share a path."""
 
     inputs: Any = None
     messages: Any = None
@@ -72,17 +72,20 @@ async def _metrics(service: Service, http: Request) -> Response:
 
 
 async def _tokenize(service: Service, http: Request) -> Response:
-    if (await read_body(service, http, _Telltale)).inputs is None:
+    """vLLM's route or TGI's, by the body."""
+    if (await read_body(service, http, _ProtocolProbe)).inputs is None:
         return await openai.tokenize(service, http)
-    return await tgi.in_tgi_words(tgi.tokenize, service, http)
+    return await tgi.with_tgi_errors(tgi.tokenize, service, http)
 
 
 async def _invoke(service: Service, http: Request) -> Response:
     """SageMaker's one route, for any of the three kinds of body."""
-    body = await read_body(service, http, _Telltale)
+    body = await read_body(service, http, _ProtocolProbe)
     if body.inputs is not None:
-        return await tgi.in_tgi_words(tgi.generate_either, service, http)
-    return await (complete if body.messages is None else chat)(service, http)
+        return await tgi.with_tgi_errors(tgi.generate_either, service, http)
+    if body.messages is not None:
+        return await chat(service, http)
+    return await complete(service, http)
 
 
 async def _no_such_route(http: Request, error: Exception) -> Response:

@@ -10,9 +10,12 @@ from elinvar.server.http import Body
 from elinvar.server.service import Service
 
 Harmless: TypeAlias = dict[str, tuple[object, ...]]
+"""By field: the values that change nothing."""
 
 
 class ModelBody(Body):
+    """A body that may name a model."""
+
     model_config = pydantic.ConfigDict(extra="allow")
 
     UNSUPPORTED: ClassVar[Harmless] = {}

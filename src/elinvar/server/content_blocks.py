@@ -1,5 +1,7 @@
-"""A reply as a list of blocks, each of thinking, of text or one call. Responses and Messages both
-stream the opening, growth and closing of each."""
+"""A reply as a list of blocks, each of thinking, of text or one call.
+
+Responses and Messages both stream the opening, growth and closing of each.
+"""
 
 from collections.abc import AsyncGenerator, Iterator
 from dataclasses import dataclass
@@ -29,7 +31,7 @@ class Block:
 
 
 class BlockWriter(Protocol):
-    """One protocol's words for a reply. All but `whole` return server-sent events."""
+    """Writes a reply in one protocol. All methods but `whole` return server-sent events."""
 
     id: str
 
@@ -51,16 +53,19 @@ class BlockWriter(Protocol):
 async def send_blocks(
     service: Service, http: Request, chat: ChatRequest, writer: BlockWriter, protocol: str, streamed: bool
 ) -> Response:
-    subscription, reply = service.submit([chat.request], protocol, writer.id, streamed), _Reply(chat, writer)
+    """Submits the request, and answers with its blocks in the writer's protocol."""
+    subscription = service.submit([chat.request], protocol, writer.id, streamed)
+    reply = _BlockReply(chat, writer)
     if streamed:
         return EventStream(service, subscription, reply.stream(subscription))
     (output,) = await collect(http, subscription)
-    for _ in reply.push(output.outputs[0].text, output.outputs[0].finish_reason):
-        pass
+    (sample,) = output.outputs
+    for _ in reply.push(sample.text, sample.finish_reason):
+        pass  # Only the blocks are wanted, not their events.
     return json_response(writer.whole(reply.blocks, output))
 
 
-class _Reply:
+class _BlockReply:
     def __init__(self, chat: ChatRequest, writer: BlockWriter) -> None:
         self.blocks: list[Block] = []
         self._chat = chat
@@ -80,21 +85,24 @@ class _Reply:
             yield self._writer.fail(error)
 
     def push(self, text: str, finish_reason: str | None) -> Iterator[bytes]:
-        blocks, writer = self.blocks, self._writer
-        for piece in self._parser.push(text, finish_reason is not None):
-            if piece.kind != "arguments" and (
-                piece.kind == "call" or not blocks or blocks[-1].kind != piece.kind
-            ):
-                yield from map(writer.close, blocks[-1:])
-                block = Block(len(blocks), piece.kind)
-                if piece.kind == "call":
-                    calls = sum(earlier.kind == "call" for earlier in blocks)
-                    block.name, block.call_id = piece.text, self._chat.call_id(self._chat.request.seed, calls)
-                blocks.append(block)
-                yield writer.open(block)
-            if piece.kind != "call":
-                blocks[-1].text += piece.text
-                yield writer.extend(blocks[-1], piece.text)
-        if finish_reason and blocks:
-            blocks[-1].is_cut_off = finish_reason == "length"
-            yield writer.close(blocks[-1])
+        """Adds text to the blocks, and yields the server-sent events for that."""
+        for piece in self._parser.push(text, is_last=finish_reason is not None):
+            if piece.kind == "call":
+                calls = sum(1 for block in self.blocks if block.kind == "call")
+                call_id = self._chat.call_id(self._chat.request.seed, calls)
+                yield from self._open(Block(len(self.blocks), "call", name=piece.text, call_id=call_id))
+                continue
+            continues_block = self.blocks and self.blocks[-1].kind == piece.kind
+            if piece.kind != "arguments" and not continues_block:
+                yield from self._open(Block(len(self.blocks), piece.kind))
+            self.blocks[-1].text += piece.text
+            yield self._writer.extend(self.blocks[-1], piece.text)
+        if finish_reason and self.blocks:
+            self.blocks[-1].is_cut_off = finish_reason == "length"
+            yield self._writer.close(self.blocks[-1])
+
+    def _open(self, block: Block) -> Iterator[bytes]:
+        if self.blocks:
+            yield self._writer.close(self.blocks[-1])
+        self.blocks.append(block)
+        yield self._writer.open(block)

@@ -10,6 +10,7 @@ from elinvar.request.events import Event
 _log = logging.getLogger(__name__)
 
 CANCELLED = 499
+"""The status of a request whose client has gone, as nginx logs it."""
 
 
 class ApiError(Exception):
@@ -22,6 +23,7 @@ class ApiError(Exception):
 
 
 def as_api_error(error: Exception) -> ApiError:
+    """Gives any error its status. An unexpected one is logged, and its message kept from the client."""
     if isinstance(error, ApiError):
         return error
     if isinstance(error, RequestError):

@@ -26,7 +26,8 @@ RenderError: TypeAlias = Callable[[ApiError], Response]
 
 STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
-_PARSED_AT_ONCE = 1 << 16
+# A larger body is parsed in a thread.
+_MAX_INLINE_BYTES = 1 << 16
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
 _encode = msgspec.json.Encoder().encode
@@ -47,7 +48,7 @@ def routes(
     render_error: RenderError,
     public: bool = False,
 ) -> list[Route]:
-    """Each row is a method, a path and its handler. Only `public` routes need no API key."""
+    """Routes for rows of a method, a path and a handler. All but `public` ones need the API key."""
 
     def route(method: str, path: str, handler: Handler) -> Route:
         async def endpoint(http: Request) -> Response:
@@ -71,19 +72,17 @@ def routes(
 
 
 def _check_origin(service: Service, http: Request) -> None:
-    """Browsers send some cross-origin requests without asking first, so those must be refused here."""
-    origin, allowed = http.headers.get("origin"), service.options.allowed_origins or ()
-    if (
-        origin
-        and origin.partition("://")[2] != http.headers.get("host")
-        and origin not in allowed
-        and "*" not in allowed
-    ):
+    """Refuses pages of other origins. CORS alone cannot, since browsers send some requests unasked."""
+    origin = http.headers.get("origin")
+    if not origin or origin.partition("://")[2] == http.headers.get("host"):
+        return
+    allowed = service.options.allowed_origins or ()
+    if origin not in allowed and "*" not in allowed:
         raise ApiError(403, "pages of this origin may not call the server (--allowed-origins)")
 
 
 async def read_bytes(service: Service, http: Request) -> bytes:
-    """May be called again."""
+    """The body, within the size limit. It is kept, so that a second handler can read it too."""
     if (known := http.scope.get("elinvar.body")) is not None:
         return bytes(known)
     limit = service.limits.max_body_bytes
@@ -95,17 +94,19 @@ async def read_bytes(service: Service, http: Request) -> bytes:
         body += part
         if len(body) > limit:
             raise too_large
-    data = http.scope["elinvar.body"] = bytes(body)
+    data = bytes(body)
+    http.scope["elinvar.body"] = data
     return data
 
 
 async def parse(service: Service, kind: type[_Body], data: bytes) -> _Body:
-    if len(data) > _PARSED_AT_ONCE:
+    if len(data) > _MAX_INLINE_BYTES:
         return await asyncio.to_thread(parse_now, service, kind, data)
     return parse_now(service, kind, data)
 
 
 def parse_now(service: Service, kind: type[_Body], data: bytes) -> _Body:
+    """Parses JSON in this thread. Its first fault becomes a `RequestError` that names the field."""
     if data.count(b"[") + data.count(b"{") > service.limits.max_json_depth:
         service.limits.check("max_json_depth", "body", _depth(data))
     try:
@@ -137,10 +138,12 @@ def json_response(content: object, status: int = 200, headers: Mapping[str, str]
 
 
 def sse(content: object) -> bytes:
+    """One server-sent event."""
     return b"data: " + _encode(content) + b"\n\n"
 
 
 def named_sse(kind: str, **content: object) -> bytes:
+    """A server-sent event whose kind is both its name and its "type"."""
     return f"event: {kind}\n".encode() + sse({"type": kind, **content})
 
 

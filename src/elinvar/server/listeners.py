@@ -20,13 +20,14 @@ from elinvar.server.service import Service
 
 _BACKLOG = 4096
 # Once every answer has ended, how long clients get to read the rest.
-_LAST_WORDS_SECONDS = 2
+_FLUSH_SECONDS = 2
 
 
 @asynccontextmanager
 async def listening(service: Service, ports: Ports) -> AsyncIterator[None]:
-    """Leaving it drains: new requests are refused, and open ones go on until the deadline."""
-    options, triton_requests = service.options, LiveRequests()
+    """Serves HTTP and gRPC. Leaving drains: new requests are refused, and open ones get a deadline."""
+    options = service.options
+    triton_requests = LiveRequests()
     http = _HttpServer(_http_config(create_app(service, triton_requests), options))
     rpc = grpc.aio.server(
         handlers=[triton_handler(service, triton_requests), jetstream_handler(service)],
@@ -47,11 +48,11 @@ async def listening(service: Service, ports: Ports) -> AsyncIterator[None]:
         deadline.cancel()
     finally:
         http.stopping.set()
-        await asyncio.gather(serving, rpc.stop(_LAST_WORDS_SECONDS))
+        await asyncio.gather(serving, rpc.stop(_FLUSH_SECONDS))
 
 
 class _HttpServer(uvicorn.Server):
-    """Leaves signals to its caller, and sleeps until then where uvicorn would poll."""
+    """A uvicorn server that leaves signals to its caller, and sleeps where uvicorn would poll."""
 
     def __init__(self, config: uvicorn.Config) -> None:
         super().__init__(config)
@@ -80,7 +81,7 @@ def _http_config(app: ASGIApp, options: ServerOptions) -> uvicorn.Config:
         backlog=_BACKLOG,
         # Longer than clients keep idle connections, so none is closed as a request is sent on it.
         timeout_keep_alive=120,
-        timeout_graceful_shutdown=_LAST_WORDS_SECONDS,
+        timeout_graceful_shutdown=_FLUSH_SECONDS,
         ssl_certfile=options.ssl_certfile,
         ssl_keyfile=options.ssl_keyfile,
     )
@@ -95,19 +96,26 @@ def _http_config(app: ASGIApp, options: ServerOptions) -> uvicorn.Config:
 
 def _open_ports(service: Service, ports: Ports, rpc: grpc.aio.Server) -> None:
     options = service.options
-    port, flag = options.port, "--port"
-    try:
+    with _naming_port(ports, options.port, "--port"):
         ports.http.listen(_BACKLOG)
-        if options.metrics_port is not None:
-            port, flag = options.metrics_port, "--metrics-port"
-            prometheus_client.start_http_server(port, options.host, service.monitor.registry)
-        if ports.grpc:
-            port, flag = ports.grpc_port, "--grpc-port"
+    if options.metrics_port is not None:
+        with _naming_port(ports, options.metrics_port, "--metrics-port"):
+            prometheus_client.start_http_server(options.metrics_port, options.host, service.monitor.registry)
+    if ports.grpc:
+        with _naming_port(ports, ports.grpc_port, "--grpc-port"):
             ports.grpc.close()  # gRPC binds for itself.
+            grpc_address = address(options.host, ports.grpc_port)
             if options.ssl_certfile and options.ssl_keyfile:
                 pair = (options.ssl_keyfile.read_bytes(), options.ssl_certfile.read_bytes())
-                rpc.add_secure_port(address(options.host, port), grpc.ssl_server_credentials([pair]))
+                rpc.add_secure_port(grpc_address, grpc.ssl_server_credentials([pair]))
             else:
-                rpc.add_insecure_port(address(options.host, port))
+                rpc.add_insecure_port(grpc_address)
+
+
+@contextmanager
+def _naming_port(ports: Ports, port: int, flag: str) -> Iterator[None]:
+    """Turns a failure to listen into an error that names the port and its flag."""
+    try:
+        yield
     except (OSError, RuntimeError) as error:
         raise ports.refusal(port, flag, error) from error

@@ -32,8 +32,8 @@ class _Formatter(logging.Formatter):
         return " ".join([time, record.levelname, message, *pairs])
 
 
-class _Dropping(logging.handlers.QueueHandler):
-    """A log that nobody reads loses lines, instead of blocking every stream."""
+class _DroppingHandler(logging.handlers.QueueHandler):
+    """Drops lines once the queue is full, so that a log that nobody reads blocks no stream."""
 
     def enqueue(self, record: logging.LogRecord) -> None:
         with suppress(queue.Full):
@@ -42,8 +42,9 @@ class _Dropping(logging.handlers.QueueHandler):
 
 @contextmanager
 def server_logging(as_json: bool) -> Iterator[None]:
+    """Sends all logging through a queue to a thread that writes it."""
     lines: queue.Queue[logging.LogRecord] = queue.Queue(_BACKLOG)
-    handler = _Dropping(lines)
+    handler = _DroppingHandler(lines)
     handler.setFormatter(_Formatter(as_json))
     logging.basicConfig(handlers=[handler], force=True)
     logging.getLogger("elinvar").setLevel(logging.INFO)
@@ -57,4 +58,5 @@ def server_logging(as_json: bool) -> Iterator[None]:
 
 
 def _unwrapped(value: object) -> object:
+    """A list of one as its only element."""
     return value[0] if isinstance(value, list) and len(value) == 1 else value

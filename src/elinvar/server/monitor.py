@@ -21,9 +21,12 @@ _TOKENS = tuple(4**power for power in range(1, 10))
 
 
 class Monitor:
+    """The server's metrics. The tgi_* ones are exported only with --like-tgi."""
+
     def __init__(self, engine: EngineClient, options: ServerOptions) -> None:
-        self.registry = registry = prometheus.CollectorRegistry()
+        registry = prometheus.CollectorRegistry()
         registry.register(_EngineState(engine, options.like_tgi))
+        self.registry = registry
         self.engine = engine
         self.log_prompts = options.log_prompts
 
@@ -51,14 +54,12 @@ class Monitor:
         )
         self.tgi_count = tgi_count("tgi_request_count", "Requests that were accepted.")
         self.tgi_success = tgi_count("tgi_request_success", "Requests that succeeded.")
-        self.tgi = [
-            histogram("tgi_request_duration", "Seconds for a request."),
-            histogram("tgi_request_queue_duration", "Seconds until its first token."),
-            histogram("tgi_request_inference_duration", "Seconds after its first token."),
-            histogram("tgi_request_mean_time_per_token_duration", "Seconds for each token."),
-            histogram("tgi_request_input_length", "Prompt tokens.", _TOKENS),
-            histogram("tgi_request_generated_tokens", "Generated tokens.", _TOKENS),
-        ]
+        self.tgi_duration = histogram("tgi_request_duration", "Seconds for a request.")
+        self.tgi_queue = histogram("tgi_request_queue_duration", "Seconds until its first token.")
+        self.tgi_inference = histogram("tgi_request_inference_duration", "Seconds after its first token.")
+        self.tgi_per_token = histogram("tgi_request_mean_time_per_token_duration", "Seconds for each token.")
+        self.tgi_input = histogram("tgi_request_input_length", "Prompt tokens.", _TOKENS)
+        self.tgi_generated = histogram("tgi_request_generated_tokens", "Generated tokens.", _TOKENS)
 
     def watch(self, subscription: Subscription, protocol: str, request_id: str, streamed: bool) -> None:
         self.requests.labels(protocol).inc()
@@ -78,15 +79,18 @@ class _Watcher:
         self._streamed = streamed
         self._last_seen: dict[tuple[int, int], float] = {}
         self._endings: dict[tuple[int, int], Event] = {}
-        self._generated = self._cached = 0
+        self._generated = 0
+        self._cached = 0
 
     def __call__(self, position: int, event: Event) -> None:
-        now, sample = time.monotonic(), (position, event.index)
+        now = time.monotonic()
+        sample = (position, event.index)
         if event.token_id is not None:
             self._generated += 1
             if sample not in self._last_seen:
                 self._monitor.first_token.observe(now - self._subscription.submitted_at)
-                self._cached += event.cached_tokens * (event.index == 0)
+                if event.index == 0:
+                    self._cached += event.cached_tokens
             elif self._streamed:
                 self._monitor.pause.observe(now - self._last_seen[sample])
             self._last_seen[sample] = now
@@ -97,12 +101,11 @@ class _Watcher:
                 self._finish(now)
 
     def _finish(self, now: float) -> None:
-        monitor, subscription = self._monitor, self._subscription
+        monitor = self._monitor
+        subscription = self._subscription
         subscription.listener = None
-        seconds, waited = (
-            now - subscription.submitted_at,
-            subscription.first_event_at - subscription.submitted_at,
-        )
+        seconds = now - subscription.submitted_at
+        waited = subscription.first_event_at - subscription.submitted_at
         prompt_tokens = sum(len(request.prompt) for request in subscription.requests)
         endings = [event for _, event in sorted(self._endings.items())]
         counts = {"prompt": prompt_tokens, "cached": self._cached, "output": self._generated}
@@ -111,17 +114,12 @@ class _Watcher:
             monitor.tokens.labels(kind).inc(count)
         if all(event.finish_reason in ("stop", "length") for event in endings):
             monitor.tgi_success.inc()
-            inference = seconds - waited
-            values = (
-                seconds,
-                waited,
-                inference,
-                inference / max(1, self._generated),
-                prompt_tokens,
-                self._generated,
-            )
-            for histogram, value in zip(monitor.tgi, values, strict=True):
-                histogram.observe(value)
+            monitor.tgi_duration.observe(seconds)
+            monitor.tgi_queue.observe(waited)
+            monitor.tgi_inference.observe(seconds - waited)
+            monitor.tgi_per_token.observe((seconds - waited) / max(1, self._generated))
+            monitor.tgi_input.observe(prompt_tokens)
+            monitor.tgi_generated.observe(self._generated)
 
         fields: dict[str, object] = {
             **self._identity,
@@ -134,13 +132,14 @@ class _Watcher:
         if errors := {str(event.stop_reason) for event in endings if event.finish_reason == "error"}:
             fields["error"] = sorted(errors)
         if monitor.log_prompts:
-            fields["prompt"] = [
-                decode(monitor.engine.input_processor.tokenizer, r.prompt) for r in subscription.requests
-            ]
+            tokenizer = monitor.engine.input_processor.tokenizer
+            fields["prompt"] = [decode(tokenizer, request.prompt) for request in subscription.requests]
         _log.info("request", extra={"fields": fields})
 
 
 class _EngineState(Collector):
+    """The metrics that are read from the replicas' last stats at each scrape."""
+
     def __init__(self, engine: EngineClient, like_tgi: bool) -> None:
         self._engine = engine
         self._like_tgi = like_tgi
@@ -151,7 +150,7 @@ class _EngineState(Collector):
         def total(name: str) -> int:
             return sum(getattr(replica.stats, name) for replica in replicas)
 
-        def ever(name: str) -> int:
+        def with_lost_workers(name: str) -> int:
             return total(name) + sum(
                 getattr(past, name) for replica in replicas for past in replica.past_stats
             )
@@ -163,10 +162,14 @@ class _EngineState(Collector):
         yield GaugeMetricFamily("elinvar_kv_used_tokens", "The KV cache in use.", total("used_tokens"))
         yield GaugeMetricFamily("elinvar_kv_total_tokens", "The KV cache's size.", total("total_tokens"))
         yield GaugeMetricFamily(
-            "elinvar_ready_replicas", "Workers that can serve.", sum(r.ready for r in replicas)
+            "elinvar_ready_replicas",
+            "Workers that can serve.",
+            sum(1 for replica in replicas if replica.ready),
         )
         yield CounterMetricFamily(
-            "elinvar_worker_restarts", "Workers that were lost.", sum(len(r.past_stats) for r in replicas)
+            "elinvar_worker_restarts",
+            "Workers that were lost.",
+            sum(len(replica.past_stats) for replica in replicas),
         )
         for name, text in {
             "steps": "Forward passes.",
@@ -175,7 +178,7 @@ class _EngineState(Collector):
             "drafted_tokens": "Tokens that speculation guessed.",
             "accepted_drafts": "Guesses that were right.",
         }.items():
-            yield CounterMetricFamily(f"elinvar_{name}", text, ever(name))
+            yield CounterMetricFamily(f"elinvar_{name}", text, with_lost_workers(name))
         if self._like_tgi:
             yield GaugeMetricFamily("tgi_queue_size", "Sequences in the queue.", waiting)
             yield GaugeMetricFamily("tgi_batch_current_size", "Sequences that are running.", running)

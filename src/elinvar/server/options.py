@@ -95,10 +95,12 @@ class Limits:
 
     def __post_init__(self) -> None:
         for limit in fields(self):
-            value, least = getattr(self, limit.name), 0 if limit.name == "max_queued_requests" else 1
+            value = getattr(self, limit.name)
+            least = 0 if limit.name == "max_queued_requests" else 1
             if value is not None and value < least:
                 raise SetupError(f"{flag(limit.name)} must be at least {least}")
 
     def check(self, limit: str, field: str, size: int) -> None:
+        """Refuses `field` if `size` is over the limit of that name."""
         if (most := getattr(self, limit)) is not None and size > most:
             raise RequestError(field, f"is too large: {size}, where {flag(limit)} allows {most}")

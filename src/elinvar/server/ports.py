@@ -9,18 +9,22 @@ from elinvar.server.options import ServerOptions
 
 _log = logging.getLogger(__name__)
 
+_LOOPBACK_FOR = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+
 
 class Ports:
-    """The sockets are only bound, so connections are refused until the server is ready."""
+    """The server's sockets. They are only bound, so connections are refused until it is ready."""
 
     def __init__(self, options: ServerOptions) -> None:
         self._options = options
         self.http = self._bind(options.port, "--port")
         self.grpc: socket.socket | None = None
         self.grpc_port = 0
+        next_port = (options.port + 1) % 65536 if options.port else 0
         try:
-            beside = options.port and (options.port + 1) % 65536
-            self.grpc = self._bind(beside if options.grpc_port is None else options.grpc_port, "--grpc-port")
+            self.grpc = self._bind(
+                next_port if options.grpc_port is None else options.grpc_port, "--grpc-port"
+            )
             self.grpc_port = self.grpc.getsockname()[1]
         except SetupError as error:
             if options.grpc_port is not None:
@@ -31,7 +35,8 @@ class Ports:
 
     @property
     def url(self) -> str:
-        return f"http{'s' if self._options.ssl_certfile else ''}://{self._reachable_at(self._port)}"
+        scheme = "https" if self._options.ssl_certfile else "http"
+        return f"{scheme}://{self._reachable_at(self._port)}"
 
     @property
     def grpc_address(self) -> str | None:
@@ -50,9 +55,8 @@ class Ports:
         )
 
     def _reachable_at(self, port: int) -> str:
-        return address(
-            {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self._options.host, self._options.host), port
-        )
+        host = self._options.host
+        return address(_LOOPBACK_FOR.get(host, host), port)
 
     def _bind(self, port: int, flag: str) -> socket.socket:
         bound = socket.socket(socket.AF_INET6 if ":" in self._options.host else socket.AF_INET)

@@ -26,7 +26,10 @@ _STATUSES = {
 def service_handler(
     service: Service, name: str, methods: Mapping[str, Callable[[Any, Context], Any]], public: Collection[str]
 ) -> grpc.GenericRpcHandler:
-    """Methods take messages and give dictionaries of fields; streaming ones are async generators."""
+    """The handler of the gRPC service `name`. All but the `public` methods need the API key.
+
+    Methods take messages and give dictionaries of fields; streaming ones are async generators.
+    """
     described = POOL.FindServiceByName(name).methods_by_name
     handlers = {
         key: _method_handler(service, described[key], method, key in public)
@@ -38,7 +41,8 @@ def service_handler(
 def _method_handler(
     service: Service, described: Any, method: Callable[[Any, Context], Any], public: bool
 ) -> Any:
-    request_class, reply_class = message_class(described.input_type), message_class(described.output_type)
+    request_class = message_class(described.input_type)
+    reply_class = message_class(described.output_type)
 
     def decode(data: bytes) -> Any:
         try:

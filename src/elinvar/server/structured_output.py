@@ -12,7 +12,7 @@ ANY_OBJECT = {"type": "object"}
 
 
 def format_settings(field: str, given: object) -> dict[str, Any]:
-    """Reads OpenAI's two forms, Anthropic's and TGI's."""
+    """The sampling settings for a format, in either of OpenAI's forms, Anthropic's or TGI's."""
     match given:
         case None | {"type": "text"}:
             return {}

@@ -21,7 +21,7 @@ codecs.register_error(_REPLACE_EACH_BYTE, _replace_each_byte)
 
 
 class Detokenizer:
-    """Continues `prompt`: the first token keeps its leading space if there is text before it."""
+    """Decodes the tokens after `prompt`. The first keeps its leading space if there is text before it."""
 
     def __init__(
         self,
@@ -34,7 +34,7 @@ class Detokenizer:
         self._tokenizer = tokenizer
         self._skipped = tokenizer.special_ids if skip_special_tokens else frozenset()
         self._shown = shown
-        self._strip = tokenizer.strips_leading_space and not tokenizer.has_text(prompt)
+        self._strips_next_space = tokenizer.strips_leading_space and not tokenizer.has_text(prompt)
         self._utf8 = codecs.getincrementaldecoder("utf-8")(
             "replace" if tokenizer.byte_level else _REPLACE_EACH_BYTE
         )
@@ -49,8 +49,9 @@ class Detokenizer:
         if token in self._skipped and token not in self._shown:
             return ""
         data = self._tokenizer.token_bytes(token)
-        if self._strip and data:
-            self._strip, data = False, data.removeprefix(b" ")
+        if self._strips_next_space and data:
+            self._strips_next_space = False
+            data = data.removeprefix(b" ")
         return self._utf8.decode(data)
 
     def flush(self) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 
 class StopScanner:
-    """The stop that ends first wins, and of those the longest, however the text was cut."""
+    """Scans one answer. However it is cut, the stop that ends first wins, and of those the longest."""
 
     def __init__(self, stops: Sequence[str], keep_stop: bool) -> None:
         self._stops = stops
@@ -19,7 +19,6 @@ class StopScanner:
         if not self._stops:
             return text, None
         window = self._tail + text
-        unsent = len(self._tail) if self._keep_stop else 0
         matches = [
             (at + len(stop), at, stop)
             for stop in self._stops
@@ -27,8 +26,10 @@ class StopScanner:
         ]
         if matches:
             end, start, stop = min(matches)
+            # With `keep_stop` nothing is held back, so the tail has been sent already.
+            last_text = window[len(self._tail) : end] if self._keep_stop else window[:start]
             self._tail = ""
-            return window[unsent : end if self._keep_stop else start], stop
+            return last_text, stop
         held = min(partial_match(window, stop) for stop in self._stops)
         self._tail = window[held:]
         return text if self._keep_stop else window[:held], None

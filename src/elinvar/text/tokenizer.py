@@ -46,7 +46,8 @@ def _rename(content: dict[str, Any], names: dict[str, str]) -> None:
 
 class Tokenizer:
     def __init__(self, folder: ModelFolder) -> None:
-        path, text = folder.file("tokenizer.json"), tokenizer_json(folder)
+        path = folder.file("tokenizer.json")
+        text = tokenizer_json(folder)
         try:
             self._inner = tokenizers.Tokenizer.from_str(text)
         except Exception as error:  # The library raises nothing more specific.
@@ -114,8 +115,11 @@ class Tokenizer:
         return self._controls.get(text)
 
     def to_json(self, spare_end: bool) -> str:
-        """For llguidance. Control tokens get other names, since it would turn a grammar's text that
-        spells one into that token, and then reject it. A `spare_end` is one more, with the id `size`."""
+        """The tokenizer's JSON, for llguidance.
+
+        Control tokens get other names, since it would turn a grammar's text that spells one into that
+        token, and then reject it. `spare_end` adds an end token, with the id `size`.
+        """
         content = msgspec.json.decode(self._inner.to_str())
         _rename(content, {text: f"<\ue000{token}>" for text, token in self._controls.items()})
         if spare_end:
@@ -131,6 +135,7 @@ class Tokenizer:
         return self._bytes[token]
 
     def has_text(self, ids: Sequence[int]) -> bool:
+        """Whether any of the tokens is not special."""
         return any(token not in self.special_ids for token in ids)
 
     def _spell(self, piece: str) -> bytes:
@@ -143,6 +148,7 @@ class Tokenizer:
         return piece.encode()
 
     def _read_decoder(self, decoder: dict[str, Any]) -> None:
+        """Learns from the decoder in tokenizer.json how pieces spell their bytes."""
         match decoder:
             case {"type": "Sequence", "decoders": steps}:
                 for step in steps:

@@ -1,4 +1,4 @@
-"""The program of a worker process on this machine. Its argument is a socket to the front."""
+"""The program of a worker process on this machine. Its argument is a socket to the frontend."""
 
 import os
 import select
@@ -13,7 +13,7 @@ from elinvar.worker.runner import LocalRunner
 
 
 class _SocketChannel:
-    """The process ends as soon as any thread finds the front gone, even in the middle of a step."""
+    """A `Channel` over a socket. The process ends once any thread finds the frontend gone, even mid-step."""
 
     def __init__(self, descriptor: int) -> None:
         self._socket = socket.socket(fileno=descriptor)

@@ -1,4 +1,4 @@
-"""The front's end of a worker process."""
+"""The frontend's end of a worker process."""
 
 import asyncio
 import os
@@ -20,7 +20,7 @@ class Worker(Protocol):
     def send(self, command: Command) -> None: ...
 
     def kill(self) -> None:
-        """No callback follows."""
+        """Ends the worker at once. No callback follows."""
 
 
 class WorkerProcess(asyncio.Protocol):
@@ -33,7 +33,7 @@ class WorkerProcess(asyncio.Protocol):
         self._transport: asyncio.Transport | None = None
         self._socket, theirs = socket.socketpair()
         with theirs:
-            # Its own session keeps a terminal's Ctrl-C for the front, which decides when it ends.
+            # Its own session keeps a terminal's Ctrl-C for the frontend, which decides when it ends.
             # -P keeps files in the working directory from standing in for modules.
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "elinvar.worker", str(theirs.fileno())],
@@ -52,7 +52,7 @@ class WorkerProcess(asyncio.Protocol):
             self._transport.write(messages.frame(command))
 
     def kill(self) -> None:
-        """The worker holds nothing that needs saving."""
+        """Sends SIGKILL: the worker holds nothing that needs saving."""
         transport, self._transport = self._transport, None
         self._process.kill()
         self._process.wait()

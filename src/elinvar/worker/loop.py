@@ -18,17 +18,17 @@ from elinvar.worker.build import build_engine
 from elinvar.worker.messages import Command, Report
 from elinvar.worker.runner import Runner
 
-_LONGEST_HOLD = 0.25
+_LONGEST_HOLD_SECONDS = 0.25
 _BEATS_PER_TIMEOUT = 5
 # A step that lasts this many timeouts is stuck, though its process is alive.
 _TIMEOUTS_PER_STEP = 30
 
 
 class Channel(Protocol):
-    """The way to the front. It ends the process once the front is gone."""
+    """The way to the frontend. It ends the process once the frontend is gone."""
 
     def send(self, report: Report) -> None:
-        """Any thread may call this."""
+        """Sends a report. Any thread may call this."""
 
     def receive(self, wait: bool) -> list[Command]: ...
 
@@ -36,10 +36,11 @@ class Channel(Protocol):
 def run_worker(
     channel: Channel, load_model: Callable[[ModelFolder, EngineOptions, OnProgress], Runner]
 ) -> None:
+    """Loads the model that the first command names, and serves it until the process ends."""
     logging.getLogger("elinvar").addHandler(_ForwardWarnings(channel))
     (load,) = channel.receive(wait=True)
     assert isinstance(load, messages.Load)
-    pulse = _Pulse(channel, load.options.worker_timeout)
+    heartbeat = _Heartbeat(channel, load.options.worker_timeout)
     try:
         options = load.options
         folder = locate(load.model, options.revision, options.tokenizer)
@@ -56,46 +57,60 @@ def run_worker(
     gc.freeze()
     channel.send(messages.Ready(engine.info))
     channel.send(messages.Stepped([], engine.stats))
-    _serve(channel, engine, pulse)
+    _serve(channel, engine, heartbeat)
 
 
-def _serve(channel: Channel, engine: Engine, pulse: "_Pulse") -> None:
-    patient: set[int] = set()  # Requests that are not streamed.
-    holdable: set[int] = set()  # Those of them whose first token, which is timed, has gone.
-    held: Events = []
-    last_sent = 0.0
+def _serve(channel: Channel, engine: Engine, heartbeat: "_Heartbeat") -> None:
+    outbox = _Outbox(channel, engine)
     while True:
         if not engine.busy:
-            pulse.rest()
+            heartbeat.rest()
         commands = channel.receive(wait=not engine.busy)
-        pulse.begin_step()
+        heartbeat.begin_step()
         events: Events = []
         for command in commands:
             if isinstance(command, messages.Submit):
                 engine.add(command.request_id, command.request, command.submission, command.sent)
                 if not command.streamed:
-                    patient.add(command.request_id)
+                    outbox.unstreamed.add(command.request_id)
             elif isinstance(command, messages.Cancel):
                 events += engine.cancel(command.request_id)
         if engine.busy:
             events += engine.step()
+        outbox.put(events, urgent=bool(commands))
 
-        held += events
-        urgent = bool(commands)
+
+class _Outbox:
+    """Sends events to the frontend. Those that nobody waits for are held briefly, and sent together."""
+
+    def __init__(self, channel: Channel, engine: Engine) -> None:
+        self.unstreamed: set[int] = set()
+        """The ids of requests that are not streamed."""
+        self._holdable: set[int] = set()
+        """Those of them whose first token, which is timed, has gone."""
+        self._channel = channel
+        self._engine = engine
+        self._held: Events = []
+        self._last_sent = 0.0
+
+    def put(self, events: Events, urgent: bool) -> None:
+        self._held += events
         for request_id, event in events:
-            urgent |= request_id not in holdable or event.finish_reason is not None
-            if event.finish_reason and request_id not in engine:
-                patient.discard(request_id)
-                holdable.discard(request_id)
-            elif request_id in patient:
-                holdable.add(request_id)
-        if urgent or time.monotonic() - last_sent > _LONGEST_HOLD:
-            channel.send(messages.Stepped(held, engine.stats))
-            held, last_sent = [], time.monotonic()
+            if request_id not in self._holdable or event.finish_reason:
+                urgent = True
+            if event.finish_reason and request_id not in self._engine:
+                self.unstreamed.discard(request_id)
+                self._holdable.discard(request_id)
+            elif request_id in self.unstreamed:
+                self._holdable.add(request_id)
+        if urgent or time.monotonic() - self._last_sent > _LONGEST_HOLD_SECONDS:
+            self._channel.send(messages.Stepped(self._held, self._engine.stats))
+            self._held = []
+            self._last_sent = time.monotonic()
 
 
-class _Pulse:
-    """Tells the front that a busy worker is alive, from a thread, since a step may be long."""
+class _Heartbeat:
+    """Tells the frontend that a busy worker is alive, from a thread, since a step may be long."""
 
     def __init__(self, channel: Channel, timeout: float) -> None:
         self._channel = channel
@@ -121,6 +136,8 @@ class _Pulse:
 
 
 class _ForwardWarnings(logging.Handler):
+    """Sends the worker's warnings to the frontend's log."""
+
     def __init__(self, channel: Channel) -> None:
         super().__init__(logging.WARNING)
         self._channel = channel

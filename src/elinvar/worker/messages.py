@@ -1,4 +1,4 @@
-"""What the staged front and its worker say to each other."""
+"""What the frontend and its worker say to each other."""
 
 import struct
 from typing import Generic, TypeAlias, TypeVar
@@ -27,7 +27,7 @@ class Submit(_Message):
     sent: dict[int, list[int]]
     """The samples to run, each with the tokens that it has sent already."""
     streamed: bool
-    """Otherwise its events may be held and sent together, which spares the front waking for each."""
+    """If not, its events may be held and sent together, so that the frontend wakes less often."""
 
 
 class Cancel(_Message):
@@ -57,6 +57,8 @@ class Alive(_Message):
 
 
 class Stepped(_Message):
+    """The events of one step or more, each with its request's id."""
+
     events: list[tuple[int, Event]]
     stats: Stats
 
@@ -70,6 +72,7 @@ _T = TypeVar("_T")
 
 
 def frame(message: Command | Report) -> bytes:
+    """A message as MessagePack, after its length."""
     body = _encoder.encode(message)
     return _LENGTH.pack(len(body)) + body
 

@@ -59,6 +59,8 @@ async def _count_tokens(service: Service, http: Request) -> Response:
 
 
 class _Writer:
+    """The `BlockWriter` of Messages."""
+
     def __init__(self, service: Service, chat: ChatRequest) -> None:
         self.id = f"msg_{uuid.uuid4().hex}"
         self._message: Json = {
@@ -120,7 +122,7 @@ def _content(block: Block) -> Json:
 
 
 def _as_object(arguments: str) -> Json:
-    """A call that was cut off keeps its whole members. What is no object at all is kept as text."""
+    """A call's input. One that was cut off keeps its whole members, and what is no object stays text."""
     try:
         parsed = pydantic_core.from_json(arguments or "{}", allow_partial=True, allow_inf_nan=False)
     except ValueError:

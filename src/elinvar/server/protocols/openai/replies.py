@@ -27,7 +27,7 @@ class ChoiceWriter(Protocol):
     """Writes the fields of one choice that differ between routes."""
 
     def write(self, part: CompletionOutput, prompt_logprobs: list[Logprob] | None) -> Json:
-        """Is given the choice's consecutive parts: one for each token, or the whole at once."""
+        """The fields for the choice's next part, which is one token or the whole sample."""
 
 
 def error_json(error: ApiError) -> Json:
@@ -40,7 +40,10 @@ def render_error(error: ApiError) -> Response:
 
 
 class Reply:
-    """Choice `position * n + sample` is written by the writer at that index."""
+    """Submits requests and answers with their choices.
+
+    Choice `position * n + sample` is written by the writer at that index.
+    """
 
     def __init__(
         self,
@@ -79,17 +82,18 @@ class Reply:
         return self._envelope | {"choices": choices, "usage": _usage(outputs)}
 
     async def _chunks(self, subscription: Subscription) -> AsyncGenerator[bytes, None]:
-        options, outputs = self._body.stream_options or StreamOptions(), subscription.outputs
+        options = self._body.stream_options or StreamOptions()
+        outputs = subscription.outputs
         unsent = b""
         generated = 0
         try:
             async for arrived in subscription:
                 for position, event in arrived:
                     raise_if_failed(event)
-                    chunk = self._envelope | {
-                        "choices": [self._choice(position, outputs[position], as_part(event))]
-                    }
-                    generated += event.token_id is not None
+                    choice = self._choice(position, outputs[position], as_part(event))
+                    chunk = self._envelope | {"choices": [choice]}
+                    if event.token_id is not None:
+                        generated += 1
                     if options.continuous_usage_stats:
                         chunk["usage"] = _usage(outputs, generated)
                     unsent += sse(chunk)
@@ -125,7 +129,7 @@ class Reply:
 
 
 def token_text(tokenizer: Tokenizer, token: int) -> str:
-    """A token that is only part of a character is spelled as OpenAI does, so no two look alike."""
+    """A token's text. Part of a character is spelled in bytes, as OpenAI does, so no two look alike."""
     data = tokenizer.token_bytes(token)
     try:
         return data.decode()
@@ -134,6 +138,7 @@ def token_text(tokenizer: Tokenizer, token: int) -> str:
 
 
 def _by_id(tokenizer: Tokenizer, score: Logprob) -> Json:
+    """One position of `prompt_logprobs`, in vLLM's form."""
     ranks = {token: rank for rank, (token, _) in enumerate(score.top, 1)}
     return {
         str(token): {

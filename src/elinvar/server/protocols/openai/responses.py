@@ -29,9 +29,11 @@ async def respond(service: Service, http: Request) -> Response:
 
 
 class _Writer:
+    """The `BlockWriter` of Responses."""
+
     def __init__(self, service: Service, body: ResponseBody, chat: ChatRequest) -> None:
         self.id = f"resp_{uuid.uuid4().hex}"
-        self._numbers = itertools.count()
+        self._sequence_numbers = itertools.count()
         self._response: Json = {
             "id": self.id,
             "object": "response",
@@ -58,22 +60,21 @@ class _Writer:
         return b"".join(self._event(name, response=self._response) for name in ("created", "in_progress"))
 
     def open(self, block: Block) -> bytes:
-        item: Json = (
-            self._item(block) | {"status": "in_progress"} | ({} if block.kind == "call" else {"content": []})
-        )
-        return self._event("output_item.added", output_index=block.index, item=item) + self._part_event(
-            "added", replace(block, text="")
-        )
+        item = self._item(block) | {"status": "in_progress"}
+        if block.kind != "call":
+            item["content"] = []
+        item_added = self._event("output_item.added", output_index=block.index, item=item)
+        return item_added + self._part_event("added", replace(block, text=""))
 
     def extend(self, block: Block, text: str) -> bytes:
-        return self._event(f"{_EVENTS[block.kind]}.delta", **self._place(block), delta=text)
+        return self._event(f"{_EVENTS[block.kind]}.delta", **self._address(block), delta=text)
 
     def close(self, block: Block) -> bytes:
         whole = (
             {"name": block.name, "arguments": block.text} if block.kind == "call" else {"text": block.text}
         )
         return (
-            self._event(f"{_EVENTS[block.kind]}.done", **self._place(block), **whole)
+            self._event(f"{_EVENTS[block.kind]}.done", **self._address(block), **whole)
             + self._part_event("done", block)
             + self._event("output_item.done", output_index=block.index, item=self._item(block))
         )
@@ -87,38 +88,38 @@ class _Writer:
         return self._event("failed", response=self._response | failure)
 
     def whole(self, blocks: list[Block], output: RequestOutput) -> Json:
-        prompt, sample = len(output.prompt_token_ids), output.outputs[0]
+        prompt_tokens = len(output.prompt_token_ids)
+        (sample,) = output.outputs
         is_cut_off = sample.finish_reason == "length"
         return self._response | {
             "status": "incomplete" if is_cut_off else "completed",
             "incomplete_details": {"reason": "max_output_tokens"} if is_cut_off else None,
             "output": [self._item(block) for block in blocks],
             "usage": {
-                "input_tokens": prompt,
+                "input_tokens": prompt_tokens,
                 "input_tokens_details": {"cached_tokens": output.num_cached_tokens, "cache_write_tokens": 0},
                 "output_tokens": len(sample.token_ids),
                 # Clients need the field. Thinking is not counted apart from the rest.
                 "output_tokens_details": {"reasoning_tokens": 0},
-                "total_tokens": prompt + len(sample.token_ids),
+                "total_tokens": prompt_tokens + len(sample.token_ids),
             },
         }
 
     def _event(self, name: str, /, **content: object) -> bytes:
-        return named_sse(f"response.{name}", sequence_number=next(self._numbers), **content)
+        return named_sse(f"response.{name}", sequence_number=next(self._sequence_numbers), **content)
 
     def _part_event(self, what: str, block: Block) -> bytes:
-        return (
-            b""
-            if block.kind == "call"
-            else self._event(f"content_part.{what}", **self._place(block), part=_part(block))
-        )
+        if block.kind == "call":
+            return b""
+        return self._event(f"content_part.{what}", **self._address(block), part=_part(block))
 
     def _item_id(self, block: Block) -> str:
         return f"{self.id.replace('resp', _PREFIXES[block.kind])}{block.index}"
 
-    def _place(self, block: Block) -> Json:
-        place = {"item_id": self._item_id(block), "output_index": block.index}
-        return place if block.kind == "call" else place | {"content_index": 0, "logprobs": []}
+    def _address(self, block: Block) -> Json:
+        """The fields by which an event says which item it is about."""
+        address = {"item_id": self._item_id(block), "output_index": block.index}
+        return address if block.kind == "call" else address | {"content_index": 0, "logprobs": []}
 
     def _item(self, block: Block) -> Json:
         item: Json = {"id": self._item_id(block), "status": "incomplete" if block.is_cut_off else "completed"}

@@ -19,6 +19,7 @@ from elinvar.server.protocols.tgi.bodies import GenerateBody
 from elinvar.server.service import Service
 from elinvar.text.detokenizer import Detokenizer
 
+# By our status: TGI's status, its error type, and the start of its message.
 _ERRORS = {
     400: (422, "validation", "Input validation error: "),
     401: (401, "unauthorized", ""),
@@ -47,9 +48,7 @@ async def generate(
     (output,) = await collect(http, subscription)
     writer = _Writer(service, body, output, full_text)
     # Sorting is stable, so of equally likely samples the first wins.
-    best, *others = sorted(
-        output.outputs, key=lambda sample: -statistics.fmean(s.logprob for s in sample.logprobs or ())
-    )
+    best, *others = sorted(output.outputs, key=lambda sample: -_mean_logprob(sample))
     reply: Json = {"generated_text": writer.text(best)}
     if body.settings.details or body.settings.decoder_input_details:
         reply["details"] = writer.details(best)
@@ -57,7 +56,8 @@ async def generate(
             losers = [{"generated_text": writer.text(sample)} | writer.details(sample) for sample in others]
             reply["details"]["best_of_sequences"] = losers
 
-    now, generated = time.monotonic(), len(best.token_ids)
+    now = time.monotonic()
+    generated = len(best.token_ids)
     seconds = {
         "total-time": now - started,
         "validation-time": subscription.submitted_at - started,
@@ -92,12 +92,17 @@ async def _submit(service: Service, body: GenerateBody, streamed: bool) -> Subsc
     return service.submit([request], "tgi", uuid.uuid4().hex, streamed)
 
 
+def _mean_logprob(sample: CompletionOutput) -> float:
+    return statistics.fmean(score.logprob for score in sample.logprobs or ())
+
+
 def _headers(body: GenerateBody) -> dict[str, str]:
     return {"x-compute-type": "cpu", "x-compute-characters": str(len(body.inputs))}
 
 
 async def _events(subscription: Subscription, writer: "_Writer") -> AsyncGenerator[bytes, None]:
-    output, count = subscription.outputs[0], 0
+    (output,) = subscription.outputs
+    count = 0
     try:
         async for arrived in subscription:
             for _, event in arrived:
@@ -111,7 +116,7 @@ async def _events(subscription: Subscription, writer: "_Writer") -> AsyncGenerat
                     "details": None,
                 }
                 if event.logprob.top:
-                    chunk["top_tokens"] = writer.alternatives(event.logprob)
+                    chunk["top_tokens"] = writer.top_tokens(event.logprob)
                 if event.finish_reason:
                     chunk["generated_text"] = writer.text(output.outputs[0])
                     if writer.settings.details:
@@ -124,12 +129,15 @@ async def _events(subscription: Subscription, writer: "_Writer") -> AsyncGenerat
 
 
 class _Writer:
+    """Writes a request's samples and tokens as TGI does. `full_text` is the route's default."""
+
     def __init__(self, service: Service, body: GenerateBody, output: RequestOutput, full_text: bool) -> None:
         self.settings = body.settings
         self._tokenizer = service.tokenizer
         self._output = output
-        wanted = self.settings.return_full_text
-        self._prefix = body.inputs if (full_text if wanted is None else wanted) else ""
+        if self.settings.return_full_text is not None:
+            full_text = self.settings.return_full_text
+        self._prefix = body.inputs if full_text else ""
 
     def text(self, sample: CompletionOutput) -> str:
         return self._prefix + sample.text
@@ -153,27 +161,31 @@ class _Writer:
             "tokens": [*map(self.token, scores, self._pieces(sample))],
         }
         if self.settings.top_n_tokens:
-            details["top_tokens"] = [self.alternatives(score) for score in scores]
+            details["top_tokens"] = [self.top_tokens(score) for score in scores]
         return details
 
     def token(self, score: Logprob, text: str) -> Json:
         special = score.token_id in self._tokenizer.special_ids
         return {
             "id": score.token_id,
-            "text": self._alone(score.token_id) if special else text,
+            "text": self._token_text(score.token_id) if special else text,
             "logprob": score.logprob,
             "special": special,
         }
 
-    def alternatives(self, score: Logprob) -> list[Json]:
-        return [self.token(Logprob(token, logprob, []), self._alone(token)) for token, logprob in score.top]
+    def top_tokens(self, score: Logprob) -> list[Json]:
+        return [
+            self.token(Logprob(token, logprob, []), self._token_text(token)) for token, logprob in score.top
+        ]
 
     def _prefill(self) -> list[Json]:
         if self._output.prompt_logprobs is None:
             return []
         logprobs = [None, *(score.logprob for score in self._output.prompt_logprobs)]
         pairs = zip(self._output.prompt_token_ids, logprobs, strict=True)
-        return [{"id": token, "text": self._alone(token), "logprob": logprob} for token, logprob in pairs]
+        return [
+            {"id": token, "text": self._token_text(token), "logprob": logprob} for token, logprob in pairs
+        ]
 
     def _pieces(self, sample: CompletionOutput) -> list[str]:
         """Each token's text, as a stream has it. The last may be cut short by a stop string."""
@@ -181,5 +193,5 @@ class _Writer:
         pieces = [detokenizer.push(token) for token in sample.token_ids[:-1]]
         return [*pieces, sample.text[sum(map(len, pieces)) :]]
 
-    def _alone(self, token: int) -> str:
+    def _token_text(self, token: int) -> str:
         return self._tokenizer.token_bytes(token).decode(errors="replace")

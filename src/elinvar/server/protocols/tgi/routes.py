@@ -28,7 +28,7 @@ def tgi_routes(service: Service) -> list[Route]:
     return routes(service, table, render_error) + routes(service, health, render_error, public=True)
 
 
-async def in_tgi_words(handler: Handler, service: Service, http: Request) -> Response:
+async def with_tgi_errors(handler: Handler, service: Service, http: Request) -> Response:
     """Runs a handler with TGI's errors, on a path that another protocol shares."""
     try:
         return await handler(service, http)

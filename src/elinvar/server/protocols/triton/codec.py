@@ -34,7 +34,7 @@ _PYTHON_TYPES: dict[str, tuple[type, ...]] = {
 
 
 def from_raw(name: str, datatype: str, shape: Sequence[int], data: bytes) -> Tensor:
-    """Little-endian and row-major, with a four-byte length before each BYTES element."""
+    """Decodes little-endian, row-major bytes, with a four-byte length before each BYTES element."""
     dtype, count = _check(name, datatype, shape)
     if datatype == "BYTES":
         return from_values(name, datatype, shape, _split_elements(name, data, count))
@@ -42,13 +42,12 @@ def from_raw(name: str, datatype: str, shape: Sequence[int], data: bytes) -> Ten
         raise RequestError(
             name, f"has {len(data)} bytes of data, but its shape and type need {count * dtype.itemsize}"
         )
-    return (np.frombuffer(data, np.uint8) != 0 if datatype == "BOOL" else np.frombuffer(data, dtype)).reshape(
-        shape
-    )
+    flat = np.frombuffer(data, np.uint8) != 0 if datatype == "BOOL" else np.frombuffer(data, dtype)
+    return flat.reshape(shape)
 
 
 def from_values(name: str, datatype: str, shape: Sequence[int], values: list[Any]) -> Tensor:
-    """`values` may be flat or nested."""
+    """A tensor of Python values, which may be flat or nested."""
     dtype, count = _check(name, datatype, shape)
     while values and all(isinstance(value, list) for value in values):
         values = [item for value in values for item in value]
@@ -78,6 +77,7 @@ def to_raw(tensor: Tensor) -> bytes:
 
 
 def _check(name: str, datatype: str, shape: Sequence[int]) -> tuple[np.dtype[Any], int]:
+    """Returns the dtype and the number of elements."""
     if datatype not in DTYPES:
         raise RequestError(
             name, f"has the datatype {datatype[:20]!r}, which is not one of {', '.join(DTYPES)}"

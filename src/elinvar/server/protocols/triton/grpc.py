@@ -74,7 +74,7 @@ class _Stream:
     def __init__(self, service: Service, live: LiveRequests, context: Context) -> None:
         self._service = service
         self._live = live
-        self._errors_end_it = any(
+        self._errors_end_stream = any(
             (key, value) == ("triton_grpc_error", "true")
             for key, value in context.invocation_metadata() or ()
         )
@@ -127,14 +127,14 @@ class _Stream:
                 async for outputs, final in responses:
                     await self._replies.put({"infer_response": _response(message, outputs, final)})
         except Exception as error:
-            inference.over = True
+            inference.finished = True
             await self._fail(message, as_api_error(error))
 
     async def _fail(self, message: Any, error: ApiError) -> None:
         reply = {"infer_response": _response(message, {}, final=True)}
         if error.status == CANCELLED:
             await self._replies.put(reply)
-        elif self._errors_end_it:
+        elif self._errors_end_stream:
             await self._replies.put(error)
         else:
             self._service.monitor.refused.labels(error.status).inc()
@@ -142,12 +142,14 @@ class _Stream:
 
 
 def _decode(service: Service, message: Any) -> Inference:
-    model, raw = models.find_model(message.model_name, message.model_version), message.raw_input_contents
+    model = models.find_model(message.model_name, message.model_version)
+    raw = message.raw_input_contents
     if raw and len(raw) != len(message.inputs):
         raise RequestError("raw_input_contents", f"has {len(raw)} entries for {len(message.inputs)} inputs")
     decoded = {}
     for index, given in enumerate(message.inputs):
-        name, shape = given.name[:100], list(given.shape)
+        name = given.name[:100]
+        shape = list(given.shape)
         if name in decoded:
             raise RequestError(name, "is given twice")
         if raw:

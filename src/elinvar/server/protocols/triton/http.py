@@ -62,7 +62,7 @@ class _InferBody(Body):
 
 
 class _GenerateBody(Body):
-    """Inputs go by their names, at the top or in `parameters`."""
+    """The body of `generate`. Inputs go by their names, at the top or in `parameters`."""
 
     model_config = pydantic.ConfigDict(extra="allow")
 
@@ -132,7 +132,8 @@ async def _run_once(live: LiveRequests, http: Request, inference: Inference) -> 
 
 
 async def _infer(live: LiveRequests, service: Service, http: Request) -> Response:
-    model, data = _model(http), await read_bytes(service, http)
+    model = _model(http)
+    data = await read_bytes(service, http)
     if http.headers.get("content-encoding", "identity") != "identity":
         raise RequestError("Content-Encoding", "is not supported; send the request uncompressed")
     split = http.headers.get(_HEADER_LENGTH, str(len(data)))
@@ -142,13 +143,16 @@ async def _infer(live: LiveRequests, service: Service, http: Request) -> Respons
     wanted = {output.name: output.parameters or _Parameters() for output in body.outputs or ()}
     inference = Inference(service, model, body.id, _read_inputs(body, data[int(split) :]), list(wanted))
 
-    described, binary = [], b""
+    binary_by_default = body.parameters and body.parameters.binary_data_output
+    described = []
+    binary = b""
     for name, tensor in (await _run_once(live, http, inference)).items():
         output: Json = {"name": name, "datatype": codec.datatype_of(tensor), "shape": tensor.shape}
         as_binary = wanted.get(name, _Parameters()).binary_data
-        if (body.parameters and body.parameters.binary_data_output) if as_binary is None else as_binary:
+        if as_binary or (as_binary is None and binary_by_default):
             raw = codec.to_raw(tensor)
-            output["parameters"], binary = {"binary_data_size": len(raw)}, binary + raw
+            output["parameters"] = {"binary_data_size": len(raw)}
+            binary += raw
         else:
             output["data"] = tensor.ravel().tolist()
         described.append(output)
@@ -165,7 +169,8 @@ def _read_inputs(body: _InferBody, binary: bytes) -> dict[str, codec.Tensor]:
     decoded = {}
     at = 0
     for given in body.inputs:
-        name, size = given.name[:100], given.parameters.binary_data_size if given.parameters else None
+        name = given.name[:100]
+        size = given.parameters.binary_data_size if given.parameters else None
         if name in decoded:
             raise RequestError(name, "is given twice")
         if size is None:
@@ -182,21 +187,30 @@ def _read_inputs(body: _InferBody, binary: bytes) -> dict[str, codec.Tensor]:
     return decoded
 
 
-async def _generate(live: LiveRequests, streamed: bool, service: Service, http: Request) -> Response:
-    model, body = _model(http), await read_body(service, http, _GenerateBody)
-    given = (body.parameters or {}) | (body.model_extra or {})
+def _read_named_inputs(model: Model, body: _GenerateBody) -> dict[str, codec.Tensor]:
+    """Gives plain JSON values the types and shapes of the model's inputs."""
     decoded = {}
-    for name, value in given.items():
-        values = value if isinstance(value, list) else [] if value is None else [value]
+    for name, value in ((body.parameters or {}) | (body.model_extra or {})).items():
+        if value is None:
+            continue
+        values = value if isinstance(value, list) else [value]
         if name in models.UNSUPPORTED and any(each != models.UNSUPPORTED[name] for each in values):
             raise RequestError(name, "is not supported")
         # Clients written for other servers send their stop strings under this name.
-        name = "stop_words" if name == "stop" and not isinstance(value, bool) else name
+        if name == "stop" and not isinstance(value, bool):
+            name = "stop_words"
         if (spec := model.inputs.get(name)) and values:
             count = sum(len(each) if isinstance(each, list) else 1 for each in values)
+            # A scalar input has a row for each value. Any other has one row, whose last axis is free.
             shape = [count, 1] if spec.dims == (1,) else [1, *spec.dims[:-1], count // max(spec.dims[0], 1)]
             decoded[name] = codec.from_values(name, spec.datatype, shape, values)
-    inference = Inference(service, model, body.id, decoded, [])
+    return decoded
+
+
+async def _generate(live: LiveRequests, streamed: bool, service: Service, http: Request) -> Response:
+    model = _model(http)
+    body = await read_body(service, http, _GenerateBody)
+    inference = Inference(service, model, body.id, _read_named_inputs(model, body), [])
     if not streamed or inference.is_stop:
         return json_response(_flat_reply(inference, await _run_once(live, http, inference)))
     live.add(inference)
@@ -215,7 +229,8 @@ async def _events(inference: Inference, subscription: Subscription) -> AsyncGene
 
 def _flat_reply(inference: Inference, outputs: Outputs) -> Json:
     reply = _envelope(inference) | {
-        name: t.item() if t.size == 1 else t.ravel().tolist() for name, t in outputs.items()
+        name: tensor.item() if tensor.size == 1 else tensor.ravel().tolist()
+        for name, tensor in outputs.items()
     }
     if inference.model.name == "ensemble":
         reply |= {"sequence_id": 0, "sequence_start": False, "sequence_end": False}

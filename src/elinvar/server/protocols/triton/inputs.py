@@ -9,7 +9,7 @@ from elinvar.request.request import Request
 from elinvar.sampling import checks
 from elinvar.server.errors import renamed_fields
 from elinvar.server.protocols.triton.codec import DTYPES, Tensor, datatype_of
-from elinvar.server.protocols.triton.models import UNSUPPORTED, Model
+from elinvar.server.protocols.triton.models import UNSUPPORTED, Model, Spec
 from elinvar.server.service import Service
 from elinvar.server.structured_output import ANY_OBJECT, format_named
 
@@ -18,7 +18,7 @@ _GUIDES = {"json_schema": "json_schema", "regex": "regex", "ebnf_grammar": "gram
 
 
 class Inputs:
-    """Checked tensors by meaning. Each has a row for every prompt, or one row for all."""
+    """A request's checked tensors, by meaning. Each has a row for every prompt, or one row for all."""
 
     def __init__(self, model: Model, tensors: Mapping[str, Tensor]) -> None:
         self.model = model
@@ -28,17 +28,7 @@ class Inputs:
             if name in UNSUPPORTED and any(value != UNSUPPORTED[name] for value in tensor.flat):
                 raise RequestError(name, "is not supported")
             if spec := model.inputs.get(name):
-                # Releases differ in the width and sign of their integers.
-                if tensor.dtype.kind.replace("u", "i") != DTYPES[spec.datatype].kind.replace("u", "i"):
-                    raise RequestError(name, f"must be {spec.datatype}, not {datatype_of(tensor)}")
-                batched = tensor[None] if tensor.ndim == len(spec.dims) else tensor
-                if batched.ndim != len(spec.dims) + 1 or any(
-                    d not in (-1, s) for d, s in zip(spec.dims, batched.shape[1:], strict=True)
-                ):
-                    raise RequestError(
-                        name, f"must have the shape {[-1, *spec.dims]}, not {list(tensor.shape)}"
-                    )
-                self._tensors[spec.meaning or name] = batched
+                self._tensors[spec.meaning or name] = _checked_batch(name, spec, tensor)
                 if spec.meaning:
                     self._wire_names[spec.meaning] = name
         self.rows = len(self._tensors.get("text_input" if model.takes_text else "input_ids", [0]))
@@ -68,8 +58,9 @@ class Inputs:
         def value(name: str, default: Any = None) -> Any:
             return self.value(name, row, default)
 
-        beams, end_id = value("beam_width", 1), value("end_id")
-        samples = beams == 1 and bool(value("top_k") or value("top_p"))
+        beams = value("beam_width", 1)
+        end_id = value("end_id")
+        is_sampled = beams == 1 and bool(value("top_k") or value("top_p"))
         params = service.input_processor.params(
             max_tokens=value("max_tokens"),
             min_tokens=min(value("min_tokens", 0), max(0, value("max_tokens"))),
@@ -77,9 +68,9 @@ class Inputs:
             beam_width=beams,
             length_penalty=value("length_penalty", 0.0),
             seed=value("seed"),
-            temperature=value("temperature", 1.0) if samples or beams > 1 else 0.0,
-            top_k=value("top_k", 0) if samples else 0,
-            top_p=(value("top_p") or 1.0) if samples else 1.0,
+            temperature=value("temperature", 1.0) if is_sampled or beams > 1 else 0.0,
+            top_k=value("top_k", 0) if is_sampled else 0,
+            top_p=(value("top_p") or 1.0) if is_sampled else 1.0,
             repetition_penalty=value("repetition_penalty"),
             presence_penalty=value("presence_penalty"),
             frequency_penalty=value("frequency_penalty"),
@@ -111,28 +102,30 @@ class Inputs:
         )
 
     def _biases(self, service: Service, row: int) -> dict[int, float]:
-        """Beyond 100 either way a bias already decides everything, so it is capped there."""
-        dense, vocab_size = self.row("embedding_bias", row), service.info.vocab_size
+        """The row's logit biases. Beyond 100 either way one decides everything, so they are capped there."""
+        dense = self.row("embedding_bias", row)
+        vocab_size = service.info.vocab_size
         if len(dense) not in (0, vocab_size):
             raise RequestError("embedding_bias", f"must have {vocab_size} values, not {len(dense)}")
         biases = {token: bias for token, bias in enumerate(dense) if bias}
-        words, weights = self.row("embedding_bias_words", row), self.row("embedding_bias_weights", row)
+        words = self.row("embedding_bias_words", row)
+        weights = self.row("embedding_bias_weights", row)
         if len(words) != len(weights):
             raise RequestError(
                 "embedding_bias_weights", f"must have a value for each of the {len(words)} words"
             )
         for word, weight in zip(words, weights, strict=True):
-            for token in (
-                service.input_processor.encode(word, "embedding_bias_words", add_special_tokens=False)
-                if word
-                else ()
+            if not word:
+                continue
+            for token in service.input_processor.encode(
+                word, "embedding_bias_words", add_special_tokens=False
             ):
                 biases[token] = biases.get(token, 0.0) + weight
         self._wire_names["logit_bias"] = "embedding_bias" if dense else "embedding_bias_weights"
         return {token: min(max(bias, -_MAX_BIAS), _MAX_BIAS) for token, bias in biases.items()}
 
     def _word_list(self, service: Service, name: str, row: int) -> list[list[int]]:
-        """The first line joins the words' ids, and the second has their ends, padded with -1."""
+        """Each word's ids. The row is [2, length]: all the ids, then each word's end, padded with -1."""
         ids, offsets = self.row(name, row) or ([], [])
         ends = [0, *(end for end in offsets if end != -1)]
         if ends != sorted(ends) or ends[-1] > len(ids):
@@ -146,7 +139,22 @@ class Inputs:
         return words
 
 
+def _checked_batch(name: str, spec: Spec, tensor: Tensor) -> Tensor:
+    """The tensor as [rows, *spec.dims]. A client may leave out the first axis."""
+    # Releases differ in the width and sign of their integers.
+    if tensor.dtype.kind.replace("u", "i") != DTYPES[spec.datatype].kind.replace("u", "i"):
+        raise RequestError(name, f"must be {spec.datatype}, not {datatype_of(tensor)}")
+    batched = tensor[None] if tensor.ndim == len(spec.dims) else tensor
+    sizes = batched.shape[1:]
+    if batched.ndim != len(spec.dims) + 1 or any(
+        wanted not in (-1, size) for wanted, size in zip(spec.dims, sizes, strict=True)
+    ):
+        raise RequestError(name, f"must have the shape {[-1, *spec.dims]}, not {list(tensor.shape)}")
+    return batched
+
+
 def _guide(kind: str, guide: str) -> dict[str, Any]:
+    """The sampling settings for guided decoding."""
     if kind in _GUIDES:
         return {_GUIDES[kind]: guide}
     if kind != "json" and (kind or guide):

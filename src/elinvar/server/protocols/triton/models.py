@@ -62,7 +62,9 @@ class Model:
         }
 
 
-_INT, _FLOAT, _FLAG = Spec("INT32"), Spec("FP32"), Spec("BOOL")
+_INT = Spec("INT32")
+_FLOAT = Spec("FP32")
+_FLAG = Spec("BOOL")
 _COMMON_INPUTS = {
     **dict.fromkeys(["beam_width", "num_return_sequences", "min_tokens", "end_id", "pad_id"], _INT),
     **dict.fromkeys(["temperature", "repetition_penalty", "presence_penalty", "frequency_penalty"], _FLOAT),
@@ -105,14 +107,13 @@ _COMMON_OUTPUTS = {
 _TEXT_OUTPUTS = {"text_output": Spec("BYTES", (-1,))}
 _ID_OUTPUTS = {"output_ids": Spec("INT32", (-1, -1)), "sequence_length": Spec("INT32", (-1,))}
 
+_TEXT_TENSORS = (_TEXT_INPUTS | _COMMON_INPUTS, _TEXT_OUTPUTS | _COMMON_OUTPUTS)
+_ID_TENSORS = (_ID_INPUTS | _COMMON_INPUTS, _ID_OUTPUTS | _COMMON_OUTPUTS)
+
 MODELS = {
-    name: Model(
-        name,
-        text,
-        (_TEXT_INPUTS if text else _ID_INPUTS) | _COMMON_INPUTS,
-        (_TEXT_OUTPUTS if text else _ID_OUTPUTS) | _COMMON_OUTPUTS,
-    )
-    for name, text in (("ensemble", True), ("tensorrt_llm_bls", True), ("tensorrt_llm", False))
+    "ensemble": Model("ensemble", True, *_TEXT_TENSORS),
+    "tensorrt_llm_bls": Model("tensorrt_llm_bls", True, *_TEXT_TENSORS),
+    "tensorrt_llm": Model("tensorrt_llm", False, *_ID_TENSORS),
 }
 
 UNSUPPORTED = {
