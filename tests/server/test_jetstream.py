@@ -59,7 +59,7 @@ def test_one_seed_gives_the_same_tokens_over_all_four_protocols(small_model):
 
 
 @pytest.mark.slow
-def test_f1_from_jetstreams_own_command_line(small_model):
+def test_started_from_jetstreams_flags_every_slot_answers_as_a_request_alone(small_model):
     flags = "--port=0 --batch_size=32 --quantize_weights=True --quantize_kv_cache"
     dry = [*COMMAND, "compat", "jetstream", "--dry-run", f"--checkpoint_path={small_model}", *flags.split()]
     # The same line, kept on loopback.

@@ -78,7 +78,7 @@ def test_p_alone_and_in_a_crowd(request, server, count):
     assert at_once(server, [body] * count) == [server.complete(**body)["choices"]] * count
 
 
-def test_f5_each_seed_gives_its_own_answer_in_a_crowd(small_server):
+def test_each_seed_gives_its_own_answer_in_a_crowd(small_server):
     bodies = [{"prompt": "Once upon a time", "seed": seed, "top_k": 1024, "logprobs": 0} for seed in range(5)]
     together = at_once(small_server, bodies)
     assert together == [small_server.complete(**body)["choices"] for body in bodies]
@@ -168,7 +168,7 @@ def test_scoring_with_echo(small_server):
     )
 
 
-def test_f2_no_empty_chat_answer_and_the_seed_replays_it(small_server):
+def test_a_chat_answer_is_never_empty_and_its_seed_replays_it(small_server):
     body = {
         "temperature": 0.8,
         "logit_bias": {"2": 100},
@@ -187,7 +187,7 @@ def test_f2_no_empty_chat_answer_and_the_seed_replays_it(small_server):
     ] == [choice]
 
 
-def test_f4_streams_of_one_long_prompt_interleave(tiny_server):
+def test_streams_of_one_long_prompt_interleave(tiny_server):
     body = {
         "prompt": [[7] * 3000] * 4,
         "max_tokens": 40,
@@ -268,11 +268,6 @@ def test_nulls_unknown_fields_and_untidy_messages_are_fine(tiny_server):
         untidy, seed=1, max_completion_tokens=5, stop=None, tools=[], user="u", novelty=1
     )
     assert found["choices"] == tiny_server.chat(tidy, seed=1, max_tokens=5)["choices"]
-
-
-def test_two_live_requests_with_one_id(tiny_server):
-    body = {"prompt": "a", "request_id": "same", "seed": 1, "max_tokens": 300, "ignore_eos": True}
-    assert at_once(tiny_server, [body] * 2) == [tiny_server.complete(**body)["choices"]] * 2
 
 
 def test_tokenize_and_detokenize(small_server):

@@ -53,7 +53,7 @@ def test_the_hub_client(small_server):
 
 
 @pytest.mark.slow
-def test_f2_a_long_truncated_prompt_never_gets_an_empty_answer(small_server):
+def test_a_long_truncated_prompt_never_gets_an_empty_answer(small_server):
     """The prompt closes a turn, so the model's first choice is often to end."""
     review = (
         "Review this code:\n"

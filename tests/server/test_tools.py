@@ -9,21 +9,9 @@ import pytest
 from tests.support import tiny
 from tests.support.crashes import streams
 from tests.support.server import serving
-from tests.support.tool_models import FORMATS, write_tool_model
+from tests.support.tool_models import FORMATS, NAMED, SCHEMA, THINK, THINK_END, TOOLS, write_tool_model
 
-SCHEMA = {
-    "type": "object",
-    "properties": {"city": {"$ref": "#/$defs/city"}},
-    "required": ["city"],
-    "$defs": {"city": {"enum": ["Bern", 'a "}" </tool_call>']}},
-}
-TOOLS = [
-    {"type": "function", "function": {"name": "weather", "parameters": SCHEMA, "strict": True}},
-    {"type": "function", "function": {"name": "time", "strict": True}},
-]
-NAMED = {"type": "function", "function": {"name": "weather"}}
 QUESTION = [{"role": "user", "content": "Think"}]
-THINK, THINK_END = tiny.TOKENS + 2, tiny.TOKENS + 3
 
 
 @pytest.fixture(scope="module", params=FORMATS)
@@ -44,12 +32,14 @@ def ask(server, **body):
     return server.chat(body.pop("messages", QUESTION), **body)["choices"]
 
 
+def validate(call):
+    jsonschema.validate(json.loads(call["arguments"]), SCHEMA if call["name"] == "weather" else {"const": {}})
+
+
 def called(choice):
     calls = [call["function"] for call in choice["message"].get("tool_calls", [])]
     for call in calls:
-        jsonschema.validate(
-            json.loads(call["arguments"]), SCHEMA if call["name"] == "weather" else {"const": {}}
-        )
+        validate(call)
     return [call["name"] for call in calls]
 
 
@@ -104,13 +94,40 @@ def test_parallel_calls_stream_as_they_come_whole_and_go_back_in(server):
     assert prompt.count('"arguments": {') >= len(calls) and "result 1" in prompt and '"enum"' in prompt
 
 
+def beginning_a_call(server):
+    """Settings under which the model soon writes its format's marker, though nothing requires a call."""
+    if server.format != "generic":
+        return {"logit_bias": {tiny.TOKENS: 15}}
+    # Its marker is no token. Favour the marker's letters, and forbid every wrong one after a start of it.
+    marker = "<tool_call>"
+    letters = sorted(set(marker))
+    wrong = [
+        marker[:at] + letter for at in range(1, len(marker)) for letter in letters if letter != marker[at]
+    ]
+    tokens = [server.post("/tokenize", prompt=letter)["tokens"][0] for letter in letters]
+    return {"logit_bias": dict.fromkeys(tokens, 15), "bad_words": wrong}
+
+
 def test_under_auto_a_strict_tool_is_enforced_once_the_model_begins_a_call(server):
-    if server.format == "generic":
-        spelling = server.post("/tokenize", prompt="<tool_call>")["tokens"]
-        assert len(spelling) > 1 and not any(called(choice) for choice in ask(server, n=4, max_tokens=20))
-        return
-    choices = ask(server, logit_bias={tiny.TOKENS: 15}, parallel_tool_calls=False, n=24, max_tokens=200)
+    settings = beginning_a_call(server) | {"n": 24, "max_tokens": 200}
+    calls = [
+        call["function"]
+        for choice in ask(server, **settings)
+        # The last call of an answer that was cut off may be incomplete.
+        for call in choice["message"].get("tool_calls", [])[
+            : -1 if choice["finish_reason"] == "length" else None
+        ]
+    ]
+    assert calls
+    for call in calls:
+        validate(call)
+    choices = ask(server, **settings, parallel_tool_calls=False)
     assert any(called(choice) for choice in choices if choice["finish_reason"] != "length")
+    loose = [{"function": tool["function"] | {"strict": False}} for tool in TOOLS]
+    assert not any("tool_calls" in choice["message"] for choice in ask(server, **settings, tools=loose))
+
+
+def test_under_auto_a_reply_is_a_call_or_fits_the_format(server):
     answers = ask(
         server,
         response_format={"type": "json_schema", "json_schema": {"schema": {"enum": [7]}}},

@@ -1,5 +1,6 @@
 import json
 import random
+from contextlib import ExitStack
 
 import grpc
 import numpy as np
@@ -82,7 +83,7 @@ def test_text_in_every_way(small_server, model):
     assert [json.loads(line)["text_output"] for line in lines[1:]] == [" four", ",", " fiv"]
 
 
-def test_f4_four_streams_of_one_long_prompt_interleave(tiny_server):
+def test_four_streams_of_one_long_prompt_interleave(tiny_server):
     with streaming(tiny_server) as stream:
         for request_id in "abcd":
             stream.send(
@@ -94,7 +95,7 @@ def test_f4_four_streams_of_one_long_prompt_interleave(tiny_server):
     assert set(order[:20]) == set("abcd")
 
 
-def test_f5_concurrent_seeds_give_their_own_answers(small_server):
+def test_concurrent_seeds_give_their_own_answers(small_server):
     values = {
         "text_input": "Once upon a time",
         "max_tokens": 16,
@@ -211,6 +212,33 @@ def test_cancelling_by_stop_and_by_ending_the_call(tiny_server):
         assert stream.next()["id"] == "b"
     wait_until(tiny_server.is_idle)
     assert tiny_server.metrics()[cancelled] == before + 100
+
+
+@pytest.mark.parametrize("stopped", [False, True])
+def test_two_live_requests_with_one_id_are_both_answered_or_both_stopped(tiny_server, stopped):
+    path = "/v2/models/tensorrt_llm/generate"
+    bodies = [
+        {"id": request_id, "input_ids": [token], "request_output_len": 300, "seed": 1}
+        for request_id, token in (("same", 5), ("same", 6), ("other", 7))
+    ]
+    expected = [tiny_server.post(path, **body) for body in bodies]
+    assert expected[0] != expected[1]
+    if stopped:
+        expected[:2] = [{"error": "the request was cancelled"}] * 2
+    worker = tiny_server.worker()
+    with ExitStack() as open_streams:
+        # A stream opens once its request is submitted, and none can end while the worker is suspended.
+        worker.suspend()
+        try:
+            streams = [
+                open_streams.enter_context(tiny_server.http.stream("POST", f"{path}_stream", json=body))
+                for body in bodies
+            ]
+            if stopped:
+                tiny_server.post(path, id="same", stop=True)
+        finally:
+            worker.resume()
+        assert [json.loads(stream.read().removeprefix(b"data: ")) for stream in streams] == expected
 
 
 @pytest.mark.parametrize(

@@ -22,6 +22,20 @@ FORMATS = {
     "mistral": ("[TOOL_CALLS]", _NINE, {"[TOOL_CALLS]": True}),
     "mistral args": ("[TOOL_CALLS][ARGS]", _NINE, {"[TOOL_CALLS]": True, "[ARGS]": True}),
 }
+THINK, THINK_END = tiny.TOKENS + 2, tiny.TOKENS + 3
+"""The tokens of the hermes model."""
+
+SCHEMA = {
+    "type": "object",
+    "properties": {"city": {"$ref": "#/$defs/city"}},
+    "required": ["city"],
+    "$defs": {"city": {"enum": ["Bern", 'a "}" </tool_call>']}},
+}
+TOOLS = [
+    {"type": "function", "function": {"name": "weather", "parameters": SCHEMA, "strict": True}},
+    {"type": "function", "function": {"name": "time", "strict": True}},
+]
+NAMED = {"type": "function", "function": {"name": "weather"}}
 
 
 def write_tool_model(folder, name):

@@ -167,7 +167,8 @@ def _response(message: Any, outputs: Outputs, final: bool | None = None) -> Json
         "id": message.id,
         "parameters": {} if final is None else {"triton_final_response": {"bool_param": final}},
         "outputs": [
-            {"name": name, "datatype": codec.datatype_of(t), "shape": t.shape} for name, t in outputs.items()
+            {"name": name, "datatype": codec.datatype_of(tensor), "shape": tensor.shape}
+            for name, tensor in outputs.items()
         ],
         "raw_output_contents": [codec.to_raw(tensor) for tensor in outputs.values()],
     }
