@@ -1,0 +1,96 @@
+"""A description tells apart every two models that could give different bits."""
+
+import dataclasses
+import json
+
+import pytest
+
+from elinvar.model.families import FAMILIES
+from elinvar.model.fingerprint import describe_v2
+from elinvar.model.layers import Embedding, LayerNorm, LmHead, Mlp, Moe, RmsNorm, SelfAttention, Sublayer
+from elinvar.model.layers.rotary import Rotary
+from elinvar.model.settings import Settings
+from tests.support import seeded
+
+NORM = RmsNorm("norm", 8, 1e-5)
+ROTARY = Rotary((1.0, 0.1))
+MLP = Mlp(hidden_size=8, intermediate_size=16, activation="silu")
+PARTS = [
+    NORM,
+    ROTARY,
+    MLP,
+    LayerNorm("norm", 8, 1e-5),
+    Embedding(10, 8),
+    LmHead(tied=True),
+    Moe(expert=MLP, experts=4, top_k=2, normalized=True),
+    SelfAttention(
+        hidden_size=8, heads=6, kv_heads=1, head_dim=4, rotary=ROTARY, scale=0.5, qk_norms=(NORM, NORM)
+    ),
+    Sublayer(NORM, MLP, NORM),
+]
+CHANGES = {
+    "vocab_size": 300,
+    "hidden_size": 128,
+    "intermediate_size": 50,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 1,
+    "max_position_embeddings": 9000,
+    "rms_norm_eps": 0.1,
+    "rope_theta": 77.0,
+    "rope_local_base_freq": 77.0,
+    "attention_bias": True,
+    "mlp_bias": True,
+    "hidden_act": "gelu_new",
+    "sliding_window": 11,
+    "sliding_window_pattern": 2,
+    "max_window_layers": 1,
+    "query_pre_attn_scalar": 7,
+    "attn_logit_softcapping": 3.0,
+    "final_logit_softcapping": 3.0,
+    "num_experts_per_tok": 1,
+    "moe_intermediate_size": 8,
+    "norm_topk_prob": True,
+    "mlp_only_layers": [0],
+    "decoder_sparse_step": 2,
+    "no_rope_layer_interval": 3,
+    "n_inner": 50,
+    "layer_norm_epsilon": 0.1,
+    "scale_attn_weights": False,
+}
+
+
+def changed(value):
+    if isinstance(value, bool):
+        return not value
+    if isinstance(value, int | float):
+        return value + 2
+    if isinstance(value, str):
+        return value + "x"
+    if isinstance(value, tuple):
+        return (*value[:-1], changed(value[-1]))
+    name = dataclasses.fields(value)[0].name
+    return dataclasses.replace(value, **{name: changed(getattr(value, name))})
+
+
+@pytest.mark.parametrize("part", PARTS, ids=lambda part: type(part).__name__)
+def test_every_setting_of_a_part_is_in_its_description(part):
+    for field in dataclasses.fields(part):
+        other = dataclasses.replace(part, **{field.name: changed(getattr(part, field.name))})
+        assert json.dumps(other.describe()) != json.dumps(part.describe()), field.name
+
+
+@pytest.mark.parametrize("name", sorted(FAMILIES.keys() - {"gemma3"}))
+def test_a_setting_that_changes_a_layer_changes_the_familys_description(name):
+    family = FAMILIES[name]
+    config = seeded.SIZES | seeded.SETTINGS[name]
+    if "layer_types" in config:
+        del config["layer_types"]
+    original = family.build(Settings(config))
+    effective = 0
+    for key, value in CHANGES.items():
+        other = family.build(Settings(config | {key: value}))
+        if describe_v2(other) != describe_v2(original):
+            effective += 1
+            assert family.describe(other) != family.describe(original), key
+    assert effective >= 4
