@@ -50,6 +50,8 @@ def _describe(writer: gguf.GGUFWriter, folder: ModelFolder) -> None:
         "block_count": config.layers,
         "attention.head_count": config.heads,
         "attention.head_count_kv": config.kv_heads,
+        "attention.key_length": config.head_dim,
+        "attention.value_length": config.head_dim,
         "rope.dimension_count": config.head_dim,
     }
     for key, size in sizes.items():
