@@ -71,7 +71,7 @@ def write_random_model(folder: Path, config: dict) -> Path:
         "dtype": "bfloat16",
         "tie_word_embeddings": False,
     }
-    (folder / "config.json").write_text(json.dumps(config | kind))
+    (folder / "config.json").write_text(json.dumps(kind | config))
     return folder
 
 
