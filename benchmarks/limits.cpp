@@ -14,17 +14,17 @@
 #if defined(__AVX512VNNI__)
 #include <immintrin.h>
 
-#include "../csrc/simd/avx512.h"
+#include "../csrc/isa/avx512.h"
 #define IN_REGISTER "+v"
 #elif defined(__AVX2__)
 #include <immintrin.h>
 
-#include "../csrc/simd/avx2.h"
+#include "../csrc/isa/avx2.h"
 #define IN_REGISTER "+x"
 #else
 #include <arm_neon.h>
 
-#include "../csrc/simd/neon.h"
+#include "../csrc/isa/neon.h"
 #define IN_REGISTER "+w"
 #endif
 

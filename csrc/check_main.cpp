@@ -1,13 +1,14 @@
-// Prints each supported kernel set's digest, for builds that run under emulation without Python.
+// Prints each supported instruction set's digest, for builds that run under emulation without Python.
 #include <cinttypes>
 #include <cstdio>
 #include <cstdlib>
 
-#include "self_check.h"
+#include "isa/detect.h"
+#include "runtime/self_check.h"
 
 int main(int argc, char** argv) {
   const int rounds = argc > 1 ? std::atoi(argv[1]) : 1;
-  for (const elinvar::KernelSet* set : elinvar::supported_kernel_sets()) {
-    std::printf("%s %" PRIu64 "\n", set->name, elinvar::arithmetic_digest(*set, rounds));
+  for (const elinvar::Isa isa : elinvar::supported_isas()) {
+    std::printf("%s %" PRIu64 "\n", elinvar::isa_name(isa), elinvar::arithmetic_digest(isa, rounds));
   }
 }

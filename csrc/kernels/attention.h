@@ -1,261 +1,47 @@
 // Causal attention over paged keys and values. One routine serves prefill and decode, and always
-// reads what the cache stored. A row is one query head of one token.
+// reads what the cache stored.
+#pragma once
 
-// Normalizes a query or key if it has a gain, then turns dimension i with i + rotated / 2. Padding
-// is zeroed.
-inline void prepare_head(const AttentionTask& task, int token, const float* x, const float* gain, float scale,
-                         float* out) {
-  const PageLayout& layout = task.layout;
-  const float* angles = task.angles + token * task.angle_stride;
-  const int half = task.rotated / 2;
-  if (gain) {
-    rms_norm(x, gain, layout.head_dim, task.epsilon, out);
-    x = out;
-  }
-  const auto turn = [&]<class T>(int i) ELINVAR_LAMBDA {
-    const T a = load<T>(x + i), b = load<T>(x + half + i);
-    const T cosine = load<T>(angles + i), sine = load<T>(angles + half + i);
-    store(out + i, (a * cosine - b * sine) * scale);
-    store(out + half + i, (b * cosine + a * sine) * scale);
-  };
-  int i = 0;
-  for (; i + kWidth <= half; i += kWidth) turn.template operator()<Floats>(i);
-  for (; i < half; ++i) turn.template operator()<float>(i);
-  for (i = task.rotated; i < layout.head_dim; ++i) out[i] = x[i] * scale;
-  for (; i < layout.padded_dim; ++i) out[i] = 0.0f;
-}
+#include "formats/kv_page.h"
+#include "isa/dispatch.h"
 
-// Rounds one head and returns its scale (1 for f16), which is NaN if the format cannot hold it.
-template <class Item> float round_head(const float* x, int padded_dim, Item* out) {
-  Int8Range range;
-  for (int at = 0; at < padded_dim; at += kWidth) range.include(load(x + at));
-  const float scale = range.scale();
-  if constexpr (sizeof(Item) == 1) {
-    for (int at = 0; at < padded_dim; at += kWidth)
-      store_low_bytes(out + at, bits_of(round_scaled(load(x + at), 1.0f / scale)));
-    return scale;
-  } else {
-    // An infinite key could score -inf and vanish, so overflow is stored as NaN.
-    const float fault = scale <= 65504.0f / 127.0f ? 0.0f : __builtin_nanf("");
-    for (int at = 0; at < padded_dim; at += kWidth) store_f16(out + at, load(x + at) + fault);
-    return 1.0f + fault;
-  }
-}
+namespace elinvar {
 
-ELINVAR_INLINE uint8_t* page_of(const AttentionTask& task, int block) {
-  return task.pages + task.blocks[block] * task.block_bytes;
-}
-
-ELINVAR_INLINE float* key_scales(const AttentionTask& task, int block) {
-  return reinterpret_cast<float*>(page_of(task, block) + task.layout.scales_at);
-}
-
-ELINVAR_INLINE float* value_scales(const AttentionTask& task, int block) {
-  return key_scales(task, block) + kBlock;
-}
-
-ELINVAR_INLINE Floats load_items(const uint16_t* from) { return load_f16(from); }
-ELINVAR_INLINE Floats load_items(const int8_t* from) { return load_int8(from); }
-
-template <class Item> void store_tokens(const AttentionTask& task, float* scratch, uint8_t* faults) {
-  const PageLayout& layout = task.layout;
-  float* head = scratch;
-  Item* rounded_key = reinterpret_cast<Item*>(scratch + layout.padded_dim);
-  for (int token = 0; token < task.tokens; ++token) {
-    const int block = (task.position + token) / kBlock, slot = (task.position + token) % kBlock;
-    Item* keys = reinterpret_cast<Item*>(page_of(task, block));
-    Item* values = reinterpret_cast<Item*>(page_of(task, block) + layout.values_at);
-
-    prepare_head(task, token, task.keys + token * task.qkv_stride, task.key_weight, 1.0f, head);
-    const float key_scale = round_head(head, layout.padded_dim, rounded_key);
-    for (int d = 0; d < layout.head_dim; ++d) keys[d * kBlock + slot] = rounded_key[d];
-
-    __builtin_memcpy(head, task.values + token * task.qkv_stride, layout.head_dim * sizeof(float));
-    const float value_scale = round_head(head, layout.padded_dim, values + slot * layout.padded_dim);
-
-    if constexpr (sizeof(Item) == 1) {
-      key_scales(task, block)[slot] = key_scale;
-      value_scales(task, block)[slot] = value_scale;
-    }
-    if (poison(key_scale + value_scale) != 0.0f) __atomic_store_n(faults + token, 1, __ATOMIC_RELAXED);
-  }
-}
-
-template <class Item> class Attention {
- public:
-  Attention(const AttentionTask& task, float* scratch)
-      : task_(task),
-        dim_(task.layout.padded_dim),
-        rows_(task.tokens * task.heads),
-        context_(task.position + task.tokens),
-        first_block_(hidden(0) / kKeyChunk * 2),
-        blocks_(ceil_div(context_, kBlock)),
-        stride_(score_stride(context_)),
-        scores_(scratch),
-        queries_(scores_ + rows_ * stride_),
-        mixed_(queries_ + rows_ * dim_),
-        totals_(mixed_ + rows_ * dim_) {}
-
-  void run() {
-    const int head_dim = task_.layout.head_dim;
-    for (int row = 0; row < rows_; ++row) {
-      const int token = row / task_.heads, head = row % task_.heads;
-      prepare_head(task_, token, task_.queries + token * task_.qkv_stride + head * head_dim,
-                   task_.query_weight, task_.scale, queries_ + row * dim_);
-    }
-    score_keys();
-    for (int row = 0; row < rows_; ++row)
-      totals_[row] = weigh(scores_ + row * stride_, hidden(row), visible(row));
-    mix_values();
-    for (int row = 0; row < rows_; ++row) {
-      float* mixed = mixed_ + row * dim_;
-      for (int d = 0; d < dim_; d += kWidth) store(mixed + d, load(mixed + d) / totals_[row]);
-      float* out = task_.out + row / task_.heads * task_.out_stride + row % task_.heads * head_dim;
-      __builtin_memcpy(out, mixed, head_dim * sizeof(float));
-    }
-  }
-
- private:
-  static constexpr bool kScaled = sizeof(Item) == 1;
-
-  // A row sees the positions from `hidden` up to `visible`.
-  int visible(int row) const { return task_.position + row / task_.heads + 1; }
-  int hidden(int row) const { return greater(0, visible(row) - task_.window); }
-
-  // Memory is read as the keys of every block, then their values. This is part `index` of that.
-  Prefetcher prefetch_part(int index) const {
-    const PageLayout& layout = task_.layout;
-    if (index < blocks_) return {page_of(task_, index), layout.values_at};
-    const int block = index - blocks_ + first_block_;
-    if (block < blocks_) return {page_of(task_, block) + layout.values_at, layout.values_at};
-    return {};
-  }
-
-  // Lanes are positions. Those that a row may not see are scored too, and never read.
-  __attribute__((noinline)) void score_keys() {
-    const RowTiles<kFloatTileRows> row_tiles(rows_);
-    for (int block = first_block_; block < blocks_; block += 2) {
-      const int pair[2] = {block, lesser(block + 1, blocks_ - 1)};
-      const Item* keys[2] = {reinterpret_cast<Item*>(page_of(task_, pair[0])),
-                             reinterpret_cast<Item*>(page_of(task_, pair[1]))};
-      Prefetcher ahead[2] = {prefetch_part(pair[1] + 1), prefetch_part(pair[1] + 2)};
-      if (kScaled && block + 3 < blocks_) {
-        for (int next = block + 2; next < block + 4; ++next)
-          Prefetcher(key_scales(task_, next), 1).advance<4>();
-      }
-      row_tiles.each([&]<int Rows>(int row) ELINVAR_LAMBDA {
-        constexpr int kVectors = tile_vectors(Rows, kFloatTileSums);
-        ELINVAR_UNROLL
-        for (int first = 0; first < kKeyChunk; first += kVectors * kWidth) {
-          Floats sums[Rows][kVectors] = {};
-          const float* queries = queries_ + row * dim_;
-          const int head_dim = task_.layout.head_dim;
-          ELINVAR_NO_UNROLL
-          for (int d = 0; d < head_dim; ++d) {
-            ahead[0].template advance<1>();
-            ahead[1].template advance<1>();
-            add_outer_product(sums, queries + d, dim_, [&](int v) ELINVAR_LAMBDA {
-              const int at = first + v * kWidth;
-              return load_items(keys[at / kBlock] + d * kBlock + at % kBlock);
-            });
-          }
-          float* scores = scores_ + row * stride_ + block * kBlock;
-          const size_t stride = stride_;
-          each_vector<Rows, kVectors>([&](int r, int v) ELINVAR_LAMBDA {
-            const int at = first + v * kWidth;
-            if constexpr (kScaled) sums[r][v] *= load(key_scales(task_, pair[at / kBlock]) + at % kBlock);
-            store(scores + r * stride + at, sums[r][v]);
-          });
-        }
-      });
-    }
-  }
-
-  // Turns scores into the values' weights, and returns what the mixed values are divided by.
-  __attribute__((noinline)) float weigh(float* all_scores, int begin, int end) const {
-    constexpr int kChains = kKeyChunk / kSumLanes;
-    const int skipped = begin / kKeyChunk * kKeyChunk, count = end - skipped;
-    float* scores = all_scores + skipped;
-    if (task_.cap > 0) soft_cap(scores, task_.cap, count, scores);
-    for (int at = skipped; at < begin; ++at) all_scores[at] = -kInfinity;
-    for (int at = count / kWidth * kWidth; at < round_up(count, kKeyChunk); at += kWidth) {
-      store(scores + at, load_until(scores, at, count, -kInfinity));
-    }
-    Floats peaks[kChains];
-    for (Floats& peak : peaks) peak = splat(-kInfinity);
-    for (int at = 0; at < count; at += kChains * kWidth) {
-      for (int i = 0; i < kChains; ++i) peaks[i] = larger(peaks[i], load(scores + at + i * kWidth));
-    }
-    const float peak = largest_lane(larger(larger(peaks[0], peaks[1]), larger(peaks[2], peaks[3])));
-    return sum_row(count, [&](Floats sum, int at) ELINVAR_LAMBDA {
-      const Floats weights = exp_of_negative(load(scores + at) - peak);
-      store(scores + at,
-            kScaled ? weights * load(value_scales(task_, (skipped + at) / kBlock) + at % kBlock) : weights);
-      return sum + weights;
-    });
-  }
-
-  // Lanes are dimensions. All rows go together over the positions that all see; before and after
-  // them each token adds its own few, so a masked position is never multiplied.
-  void mix_values() {
-    __builtin_memset(mixed_, 0, rows_ * dim_ * sizeof(float));
-    const int begin = hidden(rows_ - 1), end = greater(begin, visible(0));
-    for (int row = 0; row < rows_ && hidden(row) < begin; row += task_.heads)
-      mix_range(row, task_.heads, hidden(row), lesser(begin, visible(row)));
-    mix_range(0, rows_, begin, end);
-    for (int row = task_.heads; row < rows_; row += task_.heads)
-      mix_range(row, task_.heads, end, visible(row));
-  }
-
-  __attribute__((noinline)) void mix_range(int first_row, int rows, int begin, int end) {
-    const RowTiles<kFloatTileRows> row_tiles(rows);
-    while (begin < end) {
-      const int block = begin / kBlock, count = lesser(end - begin, kBlock - begin % kBlock);
-      const Item* values =
-          reinterpret_cast<Item*>(page_of(task_, block) + task_.layout.values_at) + begin % kBlock * dim_;
-      Prefetcher ahead = prefetch_part(blocks_ + block - first_block_ + 2);
-      row_tiles.each([&]<int Rows>(int row) ELINVAR_LAMBDA {
-        constexpr int kVectors = tile_vectors(Rows, kFloatTileSums);
-        const float* weights = scores_ + (first_row + row) * stride_ + begin;
-        float* mixed = mixed_ + (first_row + row) * dim_;
-        int d = 0;
-        for (; d + kVectors * kWidth <= dim_; d += kVectors * kWidth)
-          mix_tile<Rows, kVectors>(weights, values + d, count, mixed + d, ahead);
-        for (; d < dim_; d += kWidth) mix_tile<Rows, 1>(weights, values + d, count, mixed + d, ahead);
-      });
-      begin += count;
-    }
-  }
-
-  template <int Rows, int Vectors>
-  ELINVAR_INLINE void mix_tile(const float* weights, const Item* values, int count, float* mixed,
-                               Prefetcher& ahead) const {
-    const size_t dim = dim_, stride = stride_;
-    Floats sums[Rows][Vectors];
-    each_vector<Rows, Vectors>([&](int r, int v)
-                                   ELINVAR_LAMBDA { sums[r][v] = load(mixed + r * dim + v * kWidth); });
-    ELINVAR_NO_UNROLL
-    for (int at = 0; at < count; ++at) {
-      ahead.advance<2>();
-      add_outer_product(sums, weights + at, stride,
-                        [&](int v) ELINVAR_LAMBDA { return load_items(values + at * dim + v * kWidth); });
-    }
-    each_vector<Rows, Vectors>([&](int r, int v)
-                                   ELINVAR_LAMBDA { store(mixed + r * dim + v * kWidth, sums[r][v]); });
-  }
-
-  const AttentionTask task_;
-  const int dim_, rows_, context_, first_block_, blocks_;
-  const size_t stride_;
-  float *const scores_, *const queries_, *const mixed_, *const totals_;
+// Consecutive tokens of one sequence, for query heads that share a KV head.
+struct AttentionTask {
+  PageLayout layout;
+  uint8_t* pages;  // This head's page in block 0.
+  size_t block_bytes;
+  const int32_t* table;  // Valid from the start of the chunk that holds the first visible position.
+  int position, tokens, heads;
+  const float *queries, *keys, *values;  // Of the first token, before rotation.
+  size_t qkv_stride;
+  const float* angles;  // A token's cosines, then its sines.
+  size_t angle_stride;
+  int rotated;                             // Leading dimensions of a head that are rotated.
+  const float *query_weight, *key_weight;  // Optional: each head is normalized before it is rotated.
+  float epsilon;
+  float scale;
+  float cap;   // 0 for none.
+  int window;  // The most positions that a token sees, itself included.
+  float* out;  // [tokens][heads * head_dim]
+  size_t out_stride;
 };
 
-inline void store_kv(const AttentionTask& task, float* scratch, uint8_t* faults) {
-  if (task.layout.format == KvFormat::f16) return store_tokens<uint16_t>(task, scratch, faults);
-  store_tokens<int8_t>(task, scratch, faults);
+// Keys are scored two blocks at a time, which fills the widest tile.
+constexpr int kKeyChunk = 2 * kBlock;
+
+// One line of slack keeps the rows of a tile out of each other's cache sets.
+static constexpr size_t score_stride(int context) { return round_up(context, kKeyChunk) + kSumLanes; }
+
+static constexpr size_t attention_scratch_floats(const AttentionTask& task) {
+  const size_t row = score_stride(task.position + task.tokens) + 2 * task.layout.padded_dim + 1;
+  return row * task.tokens * task.heads + 2 * task.layout.padded_dim;
 }
 
-inline void attend(const AttentionTask& task, float* scratch) {
-  if (task.layout.format == KvFormat::f16) return Attention<uint16_t>(task, scratch).run();
-  Attention<int8_t>(task, scratch).run();
-}
+// Sets `faults[token]` when that token's key or value is not finite as stored.
+ELINVAR_KERNEL(store_kv, void(const AttentionTask& task, float* scratch, uint8_t* faults));
+
+ELINVAR_KERNEL(attend, void(const AttentionTask& task, float* scratch));
+
+}  // namespace elinvar

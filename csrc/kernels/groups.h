@@ -4,6 +4,11 @@
 // transform H spreads it evenly over the group. H * H = 64, so with inputs H x and weights H w / 64
 // every dot product is unchanged, and 8-bit inputs in groups of 64 lose less than plain ones in
 // groups of 32.
+#pragma once
+
+#include "kernels/math.h"
+
+namespace elinvar::ELINVAR_ISA {
 
 constexpr int kGroupVectors = kGroup / kWidth;
 using Group = Floats[kGroupVectors];
@@ -12,6 +17,11 @@ using Group = Floats[kGroupVectors];
 ELINVAR_INLINE void load_group(const float* row, int at, int width, Group& group) {
   ELINVAR_UNROLL
   for (int i = 0; i < kGroupVectors; ++i) group[i] = load_until(row, at + i * kWidth, width, 0.0f);
+}
+
+ELINVAR_INLINE void store_group(float* to, const Group& group) {
+  ELINVAR_UNROLL
+  for (int i = 0; i < kGroupVectors; ++i) store(to + i * kWidth, group[i]);
 }
 
 ELINVAR_INLINE void scale_group(Group& group, const float* scales) {
@@ -41,7 +51,8 @@ template <int Distance = 1> ELINVAR_INLINE void hadamard(Group& group) {
 // Finds the scale that maps the values it is shown onto -127..127. It is NaN if one is not finite.
 struct Int8Range {
   // The floor keeps 127 / peak finite for a run of zeros.
-  Floats peak = splat(0x1p-100f), fault = {};
+  Floats peak = splat(0x1p-100f);
+  Floats fault = {};
 
   ELINVAR_INLINE void include(Floats x) {
     peak = larger(peak, magnitude(x));
@@ -54,3 +65,5 @@ struct Int8Range {
 ELINVAR_INLINE Floats round_scaled(Floats x, float inverse_scale) {
   return fused(x, splat(inverse_scale), splat(kRounder));
 }
+
+}  // namespace elinvar::ELINVAR_ISA

@@ -1,8 +1,14 @@
-// What every kernel builds on: loads, stores, reductions in a fixed order, and tile shapes.
+// What every kernel builds on: loads, stores, and reductions in a fixed order.
+#pragma once
+
+#include "formats/sizes.h"
+#include "isa/vectors.h"
 
 #define ELINVAR_UNROLL _Pragma("GCC unroll 16")
 #define ELINVAR_NO_UNROLL _Pragma("GCC unroll 1")
 #define ELINVAR_LAMBDA __attribute__((always_inline))
+
+namespace elinvar::ELINVAR_ISA {
 
 constexpr float kInfinity = __builtin_inff();
 
@@ -43,12 +49,14 @@ ELINVAR_INLINE Floats load_until(const float* x, int at, int count, float filler
   return lane_indices(at) < count ? loaded : splat(filler);
 }
 
-ELINVAR_INLINE float first_lane(Floats x) { return load<float>(&x); }
+ELINVAR_INLINE float lane_of(Floats x, int lane) {
+  return load<float>(reinterpret_cast<const float*>(&x) + lane);
+}
 
 // Joins lane i with lane i + Distance, halving the distance down to 1.
 template <int Distance = kWidth / 2, class Join> ELINVAR_INLINE float fold_lanes(Floats x, Join join) {
   if constexpr (Distance == 0) {
-    return first_lane(x);
+    return lane_of(x, 0);
   } else {
     return fold_lanes<Distance / 2>(join(x, exchange_lanes<Distance>(x)), join);
   }
@@ -78,50 +86,4 @@ template <class Add> ELINVAR_INLINE float sum_row(int count, Add add) {
   return add_lanes(parts[0]);
 }
 
-// The most vectors, a power of two, that a tile of this many rows can span.
-constexpr int tile_vectors(int rows, int sums) {
-  int vectors = kPanel / kWidth;
-  while (vectors * rows > sums) vectors /= 2;
-  return vectors;
-}
-
-// Calls `tile<rows>()`, for a count of rows from 1 to Most.
-template <int Most, class Tile> ELINVAR_INLINE void with_rows(int rows, Tile tile) {
-  if constexpr (Most > 1) {
-    if (rows < Most) return with_rows<Most - 1>(rows, tile);
-  }
-  tile.template operator()<Most>();
-}
-
-// Covers rows with tiles of nearly equal height: 16 rows are 6 + 5 + 5, since low tiles are slow.
-template <int Most> struct RowTiles {
-  int count, height, taller;
-
-  explicit RowTiles(int rows) : count(ceil_div(rows, Most)), height(rows / count), taller(rows % count) {}
-
-  // Calls `tile<rows>(first row)` for each.
-  template <class Tile> ELINVAR_INLINE void each(Tile tile) const {
-    for (int index = 0, row = 0; index < count; ++index) {
-      const int rows = height + (index < taller);
-      with_rows<Most>(rows, [&]<int Rows>() ELINVAR_LAMBDA { tile.template operator()<Rows>(row); });
-      row += rows;
-    }
-  }
-};
-
-// Asks for a range of memory a few lines at a time, between products, so that the memory system
-// and the multipliers are busy together. A prefetch past the end of an allocation is harmless.
-struct Prefetcher {
-  uintptr_t next = 0, end = 0;
-
-  Prefetcher() = default;
-  Prefetcher(const void* from, size_t bytes) : next(reinterpret_cast<uintptr_t>(from)), end(next + bytes) {}
-
-  template <int Lines> ELINVAR_INLINE void advance() {
-    if (next >= end) return;
-    ELINVAR_UNROLL
-    for (int i = 0; i < Lines; ++i)
-      __builtin_prefetch(reinterpret_cast<const void*>(next + i * kCacheLine), 0, 3);
-    next += Lines * kCacheLine;
-  }
-};
+}  // namespace elinvar::ELINVAR_ISA

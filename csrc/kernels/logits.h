@@ -1,59 +1,28 @@
 // Passes over one row of logits.
+#pragma once
 
-inline float checked_max(const float* x, int count, bool masks_allowed) {
-  Floats peak = splat(-kInfinity), fault = {};
-  const Floats floor = splat(masks_allowed ? 0.0f : -kInfinity);
-  for (int at = 0; at < count; at += kWidth) {
-    peak = larger(peak, load_until(x, at, count, -kInfinity));
-    fault += poison(larger(load_until(x, at, count, 0.0f), floor));
-  }
-  return largest_lane(peak) + add_lanes(fault);
-}
+#include <cstdint>
 
-// `value` must occur.
-inline int find_first(const float* x, int count, float value) {
-  int at = 0;
-  for (; at + kGroup <= count; at += kGroup) {
-    Floats found = {};
-    ELINVAR_UNROLL
-    for (int i = 0; i < kGroup; i += kWidth) found = load(x + at + i) == value ? splat(1.0f) : found;
-    if (largest_lane(found) > 0.0f) break;
-  }
-  while (at + 1 < count && x[at] != value) ++at;
-  return at;
-}
+#include "isa/dispatch.h"
 
-inline float log_sum_exp(const float* x, int count, float peak) {
-  const float total = sum_row(count, [&](Floats sum, int at) ELINVAR_LAMBDA {
-    return sum + exp_of_negative(load_until(x, at, count, -kInfinity) - peak);
-  });
-  return first_lane(logarithm(splat(total)));
-}
+namespace elinvar {
 
-inline void temper(float* x, int count, float peak, float temperature, float* weights) {
-  for (int at = 0; at < count; at += kWidth) {
-    const Floats tempered = (load(x + at) - peak) / temperature;
-    store(x + at, tempered);
-    if (weights) store(weights + at, exp_of_negative(tempered));
-  }
-}
+struct NoiseKey {
+  uint32_t first, second;
+};
 
-// A bijection in which every input bit flips each output bit half the time (MurmurHash3's).
-ELINVAR_INLINE Words scramble(Words x) {
-  x = (x ^ x >> 16) * 0x85ebca6b;
-  x = (x ^ x >> 13) * 0xc2b2ae35;
-  return x ^ x >> 16;
-}
+// The largest value, or NaN if one is NaN or +inf, or is -inf while `masks_allowed` is false.
+ELINVAR_KERNEL(checked_max, float(const float* x, int count, bool masks_allowed));
 
-// The noise is -log(-log(1 - u)), for u uniform strictly inside (0, 1). A rare token wins only
-// when u is tiny, and there floats are dense, so probabilities down to 2^-31 are honoured.
-inline void add_gumbel_noise(const float* x, int count, NoiseKey key, float* out) {
-  for (int at = 0; at < count; at += kWidth) {
-    const Words hash =
-        scramble(scramble(__builtin_bit_cast(Words, lane_indices(at)) ^ key.first) + key.second);
-    const Floats rounded = (to_floats(as_signed(hash >> 1)) + 0.5f) * 0x1p-31f;
-    const Floats u = rounded < 1.0f ? rounded : splat(0x1.fffffep-1f);
-    const Floats exponential = u < 0.25f ? twice_atanh(u / (2.0f - u)) : -logarithm(1.0f - u);
-    store(out + at, load(x + at) - logarithm(exponential));
-  }
-}
+// The first index of `value`, which must occur.
+ELINVAR_KERNEL(find_first, int(const float* x, int count, float value));
+
+// log(sum(exp(x - peak)))
+ELINVAR_KERNEL(log_sum_exp, float(const float* x, int count, float peak));
+
+// x = (x - peak) / temperature, and weights = exp(x) if they are wanted.
+ELINVAR_KERNEL(temper, void(float* x, int count, float peak, float temperature, float* weights));
+
+ELINVAR_KERNEL(add_gumbel_noise, void(const float* x, int count, NoiseKey key, float* out));
+
+}  // namespace elinvar

@@ -1,4 +1,9 @@
 // Elementary functions from IEEE operations alone, since libm's results change between machines.
+#pragma once
+
+#include "kernels/lanes.h"
+
+namespace elinvar::ELINVAR_ISA {
 
 // Beside 1.5 * 2^23 a float's last place is 1: adding it rounds to an integer, ties to even, and
 // leaves that integer in the low bits.
@@ -47,15 +52,11 @@ ELINVAR_INLINE Floats times_sigmoid(Floats x, Floats gate) {
   return (gate < 0.0f ? x * decay : x) / (decay + 1.0f);
 }
 
-ELINVAR_INLINE Floats activated(Floats x, Activation activation) {
-  // (1 + tanh(u)) / 2 is sigmoid(2 u), and GELU's u is sqrt(2 / pi) (x + 0.044715 x^3).
-  constexpr float kSlope = 1.5957691f, kCubic = 0.071354816f;
-  return times_sigmoid(x, activation == Activation::gelu ? x * polynomial(x * x, kSlope, kCubic) : x);
-}
-
 // cap * tanh(x / cap). An infinite x gives NaN, or the cap would hide an overflow.
 ELINVAR_INLINE Floats capped(Floats x, float cap) {
   const Floats decay = exp_of_negative(magnitude(x) * (-2.0f / cap));
   const Floats size = cap * (1.0f - decay) / (1.0f + decay);
   return (x < 0.0f ? -size : size) + poison(x);
 }
+
+}  // namespace elinvar::ELINVAR_ISA

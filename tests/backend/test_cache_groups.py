@@ -1,24 +1,18 @@
 """Several KV pools in one program, on both back ends. A window group may free its old blocks."""
 
-from itertools import pairwise
-
 import numpy as np
 import pytest
 
 from elinvar.backend.base import BLOCK_SIZE, NO_BLOCK, Attention, CacheShape, Span, first_visible_block
-from elinvar.backend.devices import open_backend
 from tests.backend.cpu.test_arithmetic import normal
 
-WINDOW, LENGTH, BLOCKS = 40, 150, 5
+WINDOW = 40
+LENGTH = 137
+BLOCKS = 5
 FULL, WINDOWED, ABSENT = range(3)
-NAN, INFINITY = np.uint16(0xFFFF), np.uint16(0x7C00)
-
-
-@pytest.fixture(scope="module", params=["cpu", "cuda"])
-def backend(request):
-    if request.param == "cuda":
-        pytest.importorskip("triton")
-    return open_backend(request.param, 2)
+# Two bytes each. The first is also NaN as a float32 scale.
+NAN = b"\xff\xff"
+INFINITY = b"\x00\x7c"
 
 
 def compile_hybrid(backend, kv_dtype):
@@ -38,35 +32,32 @@ def span(start, stop, window_table):
     return Span(list(range(start, stop)), start, stop - start, [[4, 0, 3, 1, 2], window_table, [NO_BLOCK]])
 
 
-def fill(block, halves):
-    low, high = int(halves).to_bytes(2, "little")
+def fill(block, pattern):
+    low, high = pattern
     block[0::2] = low
     block[1::2] = high
 
 
-@pytest.mark.parametrize(("kv_dtype", "poison"), [("f16", NAN), ("f16", INFINITY), ("int8", NAN)])
-@pytest.mark.parametrize("entry", ["freed", "stale"])
-def test_no_result_depends_on_a_freed_block(backend, kv_dtype, poison, entry):
+@pytest.mark.parametrize("kv_dtype", ["f16", "int8"])
+def test_no_result_depends_on_a_freed_block(backend, kv_dtype):
     table = [2, 5, 1, 4, 3]
-    whole = compile_hybrid(backend, kv_dtype)
-    whole.step([span(0, LENGTH, table)])
-    expected = whole.logits()
-    assert np.isfinite(expected).all()
-
     program = compile_hybrid(backend, kv_dtype)
     pool = program.pools[WINDOWED]
-    for block in pool:
-        fill(block, poison)
-    # Spans start with 0 to 3 blocks freed, so the first visible block is at both halves of a chunk.
-    cuts = [0, 70, 71, 72, 103, 135, 136, LENGTH]
-    for start, stop in pairwise(cuts):
+    pool[:] = 0xFF
+    program.step([span(0, LENGTH, table)])
+    expected = program.logits()
+    assert np.isfinite(expected).all()
+
+    # From 1 to 3 blocks are freed, so the first visible one is in either half of a chunk of 64.
+    for start, stop in [(71, 72), (101, 105), (103, 104), (135, 137)]:
         freed = first_visible_block(start, WINDOW)
-        for block in table[:freed]:
-            fill(pool[block], poison)
-        given = [NO_BLOCK] * freed + table[freed:] if entry == "freed" else table
-        faults, _ = program.step([span(start, stop, given)])
-        assert faults == []
-        assert program.logits().tobytes() == expected[start:stop].tobytes()
+        # A freed block's entry may be NO_BLOCK, or may still name it.
+        for poison, entries in [(NAN, [NO_BLOCK] * freed), (NAN, table[:freed]), (INFINITY, table[:freed])]:
+            for block in table[:freed]:
+                fill(pool[block], poison)
+            faults, _ = program.step([span(start, stop, entries + table[freed:])])
+            assert faults == []
+            assert program.logits().tobytes() == expected[start:stop].tobytes()
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ from typing import Literal, TypeAlias
 
 from elinvar.backend.base import Backend
 from elinvar.backend.cpu import CpuBackend
+from elinvar.backend.cuda.interpreter import is_interpreted
 from elinvar.errors import SetupError
 
 Device: TypeAlias = Literal["cpu", "cuda"]
@@ -23,8 +24,8 @@ def open_backend(device: Device | None, threads: int | None) -> Backend:
 
 
 def needs_gpu(device: Device | None) -> bool:
-    """Triton's interpreter runs the GPU's kernels on the CPU."""
-    return device == "cuda" and os.environ.get("TRITON_INTERPRET") != "1"
+    """Whether the device takes a real GPU, which CUDA in Triton's interpreter does not."""
+    return device == "cuda" and not is_interpreted()
 
 
 def count_gpus() -> int:

@@ -84,9 +84,9 @@ def test_routing_breaks_ties_downwards_and_passes_on_a_fault():
 
 
 def test_rms_norm():
-    x, gain = normal(5, 77), normal(77)
-    found = run_rows(x, lambda ops, rows, cpu: ops.norm(rows, gain, 1e-5)).logits()
-    expected = x / np.sqrt((x.astype(np.float64) ** 2).mean(1, keepdims=True) + 1e-5) * gain
+    x, weight = normal(5, 77), normal(77)
+    found = run_rows(x, lambda ops, rows, cpu: ops.norm(rows, weight, 1e-5)).logits()
+    expected = x / np.sqrt((x.astype(np.float64) ** 2).mean(1, keepdims=True) + 1e-5) * weight
     np.testing.assert_allclose(found, expected, rtol=8 * EPSILON)
 
 

@@ -1,16 +1,21 @@
 """No call from Python reaches outside the buffers that it gave."""
 
 import gc
-import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 from elinvar.backend.base import BLOCK_SIZE, Attention, SampleRequest, Span
 from elinvar.backend.cpu import _kernels
+from elinvar.backend.weights import PANEL
 from tests.support.programs import run_rows, with_logits
 
-F32, F16 = _kernels.WeightFormat.f32, _kernels.KvFormat.f16
+F32 = "f32"
+F16 = _kernels.KvFormat.f16
+
+# The slots of `new_program`.
+WIDE, NARROW, NARROW_TOO, QKV, OUTPUTS, FANOUT_2, FANOUT_4, FANOUT_5 = range(8)
 
 
 def ids(*values):
@@ -27,8 +32,38 @@ def ones(count):
     return np.ones(count, np.float32)
 
 
-def linear(program, out, x, matrices, routes=None, residual=None, bias=None):
-    program.linear(out, x, routes, residual, matrices, bias, False, _kernels.Activation.none)
+def new_program():
+    program = _kernels.Program(_kernels.Device("scalar", 1))
+    program.add_cache(np.zeros(_kernels.block_bytes(F16, 1, 1, 8), np.uint8), F16, 1, 1, 8)
+    for width in (200, 8, 8, 24):
+        program.add_slot(width, False, 1)
+    program.add_slot(8, True, 1)
+    for fanout in (2, 4, 5):
+        program.add_slot(8, False, fanout)
+    return program
+
+
+def valid_node(op):
+    """The output, the inputs and the attributes of a node that passes its check."""
+    attention = {
+        name: value for name, value in Attention(0, 0, 1, 1.0)._asdict().items() if value is not None
+    }
+    return {
+        "embed": (NARROW, {}, {"table": matrix(4, 8), "scale": 1.0}),
+        "norm": (WIDE, {"x": WIDE}, {"weight": ones(200), "epsilon": 1e-5}),
+        "linear": (
+            NARROW,
+            {"x": NARROW_TOO},
+            {"matrices": [matrix(8, 8)], "gated": False, "activation": "none"},
+        ),
+        "route": (NARROW, {"logits": WIDE}, {"top_k": 4, "normalized": True}),
+        "mix_experts": (NARROW, {"results": FANOUT_4, "routes": NARROW_TOO}, {}),
+        "soft_cap": (NARROW, {"x": NARROW_TOO}, {"cap": 1.0}),
+        "rotary_angles": (NARROW, {}, {"frequencies": ones(4), "scale": 1.0}),
+        "attention": (NARROW, {"qkv": QKV}, attention),
+        "output_rows": (OUTPUTS, {"x": NARROW}, {}),
+        "columns": (NARROW, {"x": WIDE}, {"start": 192, "stop": 200}),
+    }[op]
 
 
 @pytest.mark.parametrize("expert", [-1, 2, np.nan])
@@ -48,8 +83,9 @@ def test_a_position_beyond_its_table():
         run_rows([[0]] * 3, embed)
 
 
-def test_python_and_the_kernels_agree_on_the_block_size():
+def test_python_and_the_kernels_agree_on_the_sizes():
     assert _kernels.BLOCK_SIZE == BLOCK_SIZE
+    assert _kernels.PANEL == PANEL
 
 
 @pytest.mark.parametrize(
@@ -74,7 +110,7 @@ def test_bad_spans(span, message):
 
 
 @pytest.mark.parametrize(
-    "draw",
+    "bad_request",
     [
         SampleRequest(1),
         SampleRequest(-1),
@@ -86,56 +122,76 @@ def test_bad_spans(span, message):
         SampleRequest(0, biased=ids(0, 1), biases=np.zeros(1, np.float32)),
     ],
 )
-def test_bad_draws(draw):
+def test_bad_sample_requests(bad_request):
     with pytest.raises(ValueError):
-        with_logits([0.0, 1.0, 2.0]).sample([draw])
+        with_logits([0.0, 1.0, 2.0]).sample([bad_request])
 
 
 @pytest.mark.parametrize(
-    "record",
+    ("op", "out", "inputs", "attributes", "message"),
     [
-        lambda p, wide, narrow: p.embed(9, matrix(4, 8), 1, None),
-        lambda p, wide, narrow: p.embed(narrow, matrix(4, 200), 1, None),
-        lambda p, wide, narrow: p.embed(narrow, matrix(4, 8), 1, matrix(4, 200)),
-        lambda p, wide, narrow: p.embed(p.add_slot(8, False, 2), matrix(4, 8), 1, None),
-        lambda p, wide, narrow: p.norm(narrow, wide, None, ones(200), None, 1e-5),
-        lambda p, wide, narrow: p.norm(wide, wide, None, ones(8), None, 1e-5),
-        lambda p, wide, narrow: p.norm(wide, wide, None, ones(200), ones(8), 1e-5),
-        lambda p, wide, narrow: p.norm(wide, wide, narrow, ones(200), None, 1e-5),
-        lambda p, wide, narrow: linear(p, narrow, narrow, [matrix(200, 8)]),
-        lambda p, wide, narrow: linear(p, narrow, narrow, [matrix(8, 200)]),
-        lambda p, wide, narrow: linear(p, narrow, narrow, []),
-        lambda p, wide, narrow: linear(p, wide, narrow, [matrix(200, 8)], residual=narrow),
-        lambda p, wide, narrow: linear(p, wide, narrow, [matrix(200, 8)], bias=ones(8)),
-        lambda p, wide, narrow: linear(p, p.add_slot(8, True, 1), narrow, [matrix(8, 8)]),
-        lambda p, wide, narrow: linear(p, narrow, p.add_slot(8, False, 2), [matrix(8, 8)]),
-        lambda p, wide, narrow: linear(p, p.add_slot(8, False, 5), narrow, [matrix(8, 8)], routes=narrow),
-        lambda p, wide, narrow: linear(
-            p, p.add_slot(8, False, 4), narrow, [matrix(8, 8), matrix(8, 9)], routes=narrow
+        ("embed", 99, {}, {}, "no such slot"),
+        ("embed", NARROW, {}, {"table": matrix(4, 200)}, "embedding table"),
+        ("embed", NARROW, {}, {"positions": matrix(4, 200)}, "table of positions"),
+        ("embed", FANOUT_2, {}, {}, "embedding table"),
+        ("norm", NARROW, {}, {}, "differ in shape"),
+        ("norm", WIDE, {}, {"weight": ones(8)}, "wrong size of weight"),
+        ("norm", WIDE, {}, {"bias": ones(8)}, "wrong size of bias"),
+        ("norm", WIDE, {"residual": NARROW}, {}, "differ in shape"),
+        ("linear", NARROW, {}, {"matrices": [matrix(200, 8)]}, "output does not fit"),
+        ("linear", NARROW, {}, {"matrices": [matrix(8, 200)]}, "input does not fit"),
+        ("linear", NARROW, {}, {"matrices": []}, "one matrix"),
+        ("linear", NARROW, {"residual": WIDE}, {}, "differ in shape"),
+        ("linear", NARROW, {}, {"bias": ones(200)}, "wrong size of bias"),
+        ("linear", NARROW, {}, {"activation": "relu"}, "no activation relu"),
+        ("linear", OUTPUTS, {}, {}, "only the output rows"),
+        ("linear", NARROW, {"x": FANOUT_2}, {}, "other experts"),
+        ("linear", FANOUT_5, {"routes": NARROW}, {}, "routes do not fit"),
+        (
+            "linear",
+            FANOUT_4,
+            {"routes": NARROW},
+            {"matrices": [matrix(8, 8), matrix(8, 9)]},
+            "input does not fit",
         ),
-        lambda p, wide, narrow: p.route(wide, narrow, True),
-        lambda p, wide, narrow: p.mix_experts(narrow, p.add_slot(8, False, 3), narrow, None),
-        lambda p, wide, narrow: p.mix_experts(wide, p.add_slot(8, False, 4), narrow, None),
-        lambda p, wide, narrow: p.soft_cap(narrow, wide, 1),
-        lambda p, wide, narrow: p.rotary_angles(narrow, ones(100), 1.0),
-        lambda p, wide, narrow: p.attention(narrow, narrow, narrow, Attention(0, 0, 1, 1.0)),
-        lambda p, wide, narrow: p.attention(
-            narrow, p.add_slot(24, False, 1), narrow, Attention(0, 1, 1, 1.0)
-        ),
-        lambda p, wide, narrow: p.attention(narrow, p.add_slot(24, False, 1), wide, Attention(0, 0, 1, 1.0)),
-        lambda p, wide, narrow: p.attention(
-            narrow, p.add_slot(24, False, 1), None, Attention(0, 0, 1, 1.0, key_weight=ones(2))
-        ),
-        lambda p, wide, narrow: p.output_rows(p.add_slot(8, True, 1), wide),
-        lambda p, wide, narrow: _kernels.Matrix(np.zeros(64, np.uint8), F32, 64, 64),
+        ("route", WIDE, {"logits": NARROW}, {"top_k": 100}, "routes do not fit"),
+        ("route", NARROW, {}, {"top_k": 5}, "routes do not fit"),
+        ("mix_experts", NARROW, {"results": FANOUT_5}, {}, "routes do not fit"),
+        ("mix_experts", WIDE, {}, {}, "experts' results"),
+        ("soft_cap", NARROW, {"x": WIDE}, {}, "differ in shape"),
+        ("rotary_angles", NARROW, {}, {"frequencies": ones(100)}, "angles"),
+        ("attention", NARROW, {"qkv": NARROW}, {}, "attention heads"),
+        ("attention", NARROW, {}, {"group": 1}, "no such cache group"),
+        ("attention", NARROW, {}, {"layer": 1}, "no such layer"),
+        ("attention", NARROW, {"angles": WIDE}, {}, "angles do not fit"),
+        ("attention", NARROW, {}, {"key_weight": ones(2)}, "wrong size of key_weight"),
+        ("attention", NARROW, {}, {"window": 2**31}, "32 bits"),
+        ("output_rows", OUTPUTS, {"x": WIDE}, {}, "output rows"),
+        ("columns", NARROW, {}, {"start": 193, "stop": 201}, "outside the input"),
+        ("columns", NARROW, {}, {"start": 191}, "does not fit the columns"),
+        ("soft_cap", NARROW, {"y": NARROW}, {}, "soft_cap has no input y"),
+        ("soft_cap", NARROW, {}, {"limit": 1.0}, "soft_cap has no attribute limit"),
+        ("soft_cap", NARROW, {}, {"cap": "high"}, "soft_cap needs.* the attribute cap"),
+        ("soft_cap", NARROW, {}, {"cap": object()}, "an attribute must be"),
     ],
 )
-def test_operations_whose_shapes_do_not_fit(record):
-    cache = np.zeros(_kernels.block_bytes(F16, 1, 1, 8), np.uint8)
-    program = _kernels.Program(_kernels.Device("scalar", 1))
-    program.add_cache(cache, F16, 1, 1, 8)
-    with pytest.raises(ValueError):
-        record(program, program.add_slot(200, False, 1), program.add_slot(8, False, 1))
+def test_a_node_with_one_thing_wrong(op, out, inputs, attributes, message):
+    program = new_program()
+    valid_out, valid_inputs, valid_attributes = valid_node(op)
+    program.add_node(op, valid_out, valid_inputs, valid_attributes)
+    with pytest.raises(ValueError, match=message):
+        program.add_node(op, out, valid_inputs | inputs, valid_attributes | attributes)
+
+
+def test_a_node_without_its_input():
+    with pytest.raises(ValueError, match="soft_cap needs the input x"):
+        new_program().add_node("soft_cap", NARROW, {}, {"cap": 1.0})
+
+
+@pytest.mark.parametrize(("format", "message"), [(F32, "size of this matrix"), ("q9", "no weight format q9")])
+def test_bad_matrices(format, message):
+    with pytest.raises(ValueError, match=message):
+        _kernels.Matrix(np.zeros(64, np.uint8), format, 64, 64)
 
 
 @pytest.mark.parametrize(("row_bytes", "short_by"), [(31, 0), (32, 1)])
@@ -147,15 +203,12 @@ def test_packing_checks_both_buffers(row_bytes, short_by):
 
 
 def test_a_paused_run_cannot_be_misused():
-    cache = np.zeros(_kernels.block_bytes(F16, 1, 1, 8), np.uint8)
-    program = _kernels.Program(_kernels.Device("scalar", 1))
-    program.add_cache(cache, F16, 1, 1, 8)
-    slot = program.add_slot(8, False, 1)
-    program.pause()
+    program = new_program()
+    program.add_pause()
     program.run([Span([5], 0, 0, [[0]])])
     with pytest.raises(ValueError, match="do not fill"):
-        program.write(slot, np.zeros((2, 8), np.float32))
-    program.embed(slot, matrix(2, 8), 1, None)
+        program.write(NARROW, np.zeros((2, 8), np.float32))
+    program.add_node("embed", *valid_node("embed"))
     with pytest.raises(ValueError, match="no run is paused"):
         program.resume()
 
@@ -168,9 +221,12 @@ def test_a_program_keeps_its_weights_and_takes_callers_in_turn():
     del program.pools
     gc.collect()
     span = Span(list(range(64)), 0, 64, [[0, 1]])
-    threads = [threading.Thread(target=lambda: [program.step([span]) for _ in range(200)]) for _ in range(3)]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
-    assert (program.logits() == rows).all()
+
+    def run_many():
+        for _ in range(200):
+            assert program.step([span]) == ([], [])
+            assert (program.logits() == rows).all()
+
+    with ThreadPoolExecutor(3) as pool:
+        for caller in [pool.submit(run_many) for _ in range(3)]:
+            caller.result()

@@ -41,14 +41,16 @@ def compile_only(kernel, grid, *arguments, **constants):
             "tensor_cores": "mma" in binary.asm["ptx"],
             "atomics": "atom." in binary.asm["ptx"],
         }
-        print(json.dumps({"kernel": kernel.__name__, "format": constants.get("FORMAT"), **found}), flush=True)
+        print(
+            json.dumps({"kernel": kernel.__name__, "weights": signature.get("weights"), **found}), flush=True
+        )
 
 
 def compile_model(cuda, format, kv_dtype, head_dim, rare_parts):
     def matrix(outputs, inputs, gated=False):
         return pack(cuda, format, *[np.ones((outputs, inputs), np.float32)] * (1 + gated))
 
-    hidden, gain = 4 * head_dim, np.ones(head_dim, np.float32)
+    hidden, weight = 4 * head_dim, np.ones(head_dim, np.float32)
     table = pack(cuda, "int8" if format == "int4" else format, np.ones((64, hidden), np.float32))
     up, qkv, positions = (
         matrix(64, hidden, True),
@@ -61,8 +63,8 @@ def compile_model(cuda, format, kv_dtype, head_dim, rare_parts):
         x = ops.norm(
             x, np.ones(hidden, np.float32), 1e-5, *((np.ones(hidden, np.float32), x) if rare_parts else ())
         )
-        layer = Attention(0, 0, 4, 0.1, *((9, 50.0, gain, gain, 1e-6) if rare_parts else ()))
-        x = ops.attention(ops.linear(x, qkv), ops.rotary_angles(gain[::2], 1.0), layer)
+        layer = Attention(0, 0, 4, 0.1, *((9, 50.0, weight, weight, 1e-6) if rare_parts else ()))
+        x = ops.attention(ops.linear(x, qkv), ops.rotary_angles(weight[::2], 1.0), layer)
         if not rare_parts:
             return ops.linear(x, up, None, None, "silu")
         routes = ops.route(x, 2, True)

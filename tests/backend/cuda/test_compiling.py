@@ -27,9 +27,11 @@ def test_kernels_compile_and_fit(architecture, tmp_path):
         json.loads(line)
         for line in subprocess.check_output(command, env=env, cwd=Path(__file__).parents[3]).splitlines()
     ]
-    source = "".join(path.read_text() for path in Path(elinvar.__file__).parent.glob("backend/cuda/*.py"))
-    assert {kernel["kernel"] for kernel in kernels} == set(re.findall(r"launch\(\s*\w+\.(\w+)", source))
+    source = "".join(path.read_text() for path in Path(elinvar.__file__).parent.glob("backend/cuda/**/*.py"))
+    assert {kernel["kernel"] for kernel in kernels} == set(
+        re.findall(r"\.launch\(\s*(?:\w+\.)?(\w+)", source)
+    )
     for kernel in kernels:
         assert kernel["shared"] <= SHARED_BYTES[architecture] and not kernel["atomics"], kernel
-        if kernel["kernel"] in ("multiply", "attend_parts") and kernel["format"] != "f32":
+        if kernel["kernel"] in ("multiply", "attend_parts") and kernel["weights"] != "*fp32":
             assert kernel["tensor_cores"], kernel

@@ -7,10 +7,11 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from elinvar.backend.base import Attention, CacheShape, SampleRequest, Span
+from elinvar.backend.base import Attention, CacheShape, PackedMatrix, SampleRequest, Span
 from elinvar.backend.cpu import CpuBackend
 from elinvar.backend.devices import open_backend
 from elinvar.checkpoint.quantized import block_dtype
+from elinvar.errors import SetupError
 from tests.backend.cpu.test_arithmetic import normal
 from tests.support.programs import run_rows
 
@@ -163,25 +164,30 @@ def test_sampling_draws_the_cpus_tokens(cuda):
         {"biased": ids, "biases": np.array([5, 9, 4, -np.inf], np.float32)},
         {"allowed": np.arange(188, dtype=np.uint8)},
     ]
-    draws = [
+    requests = [
         SampleRequest(2),
         SampleRequest(0, allowed=np.zeros(188, np.uint8)),
         SampleRequest(0, top_k=1, temperature=1, top_logprobs=3, processed_logprobs=True),
     ]
     for index in range(50):
-        chosen = {
+        settings = {
             name: value for option in rng.sample(options, rng.randint(0, 3)) for name, value in option.items()
         }
-        draws.append(
+        requests.append(
             SampleRequest(
                 index % 2, temperature=0.9, seed=rng.getrandbits(64), position=index, top_logprobs=3
-            )._replace(**chosen)
+            )._replace(**settings)
         )
     found, expected = (
-        run_rows(logits, lambda ops, x, _: x, backend=backend).sample(draws) for backend in (cuda, None)
+        run_rows(logits, lambda ops, x, _: x, backend=backend).sample(requests) for backend in (cuda, None)
     )
     for (token, logprob, top), (its_token, its_logprob, its_top) in zip(found, expected, strict=True):
         assert [token, *dict(top)] == [its_token, *dict(its_top)]
         np.testing.assert_allclose(
             [logprob, *dict(top).values()], [its_logprob, *dict(its_top).values()], atol=1e-5
         )
+
+
+def test_a_weight_format_without_kernels_is_refused_by_name(cuda):
+    with pytest.raises(SetupError, match="no weight format q4_k"):
+        cuda.place(PackedMatrix(np.zeros(64, np.uint8), "q4_k", 1, 256))

@@ -1,4 +1,4 @@
-"""`Backend` and `Program` on the CPU."""
+"""`Backend` on the CPU."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -6,64 +6,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from elinvar.backend.base import (
-    CacheShape,
-    Floats,
-    Ops,
-    PackedMatrix,
-    Quantization,
-    Rows,
-    SampleRequest,
-    SampleResult,
-    Span,
-    stored_format,
-)
+from elinvar.backend.base import CacheShape, Ops, PackedMatrix, Quantization, Rows
 from elinvar.backend.cpu import _kernels, machine, memory
 from elinvar.backend.cpu.isa import choose_kernel_set
-from elinvar.backend.cpu.panels import stored_outputs
-from elinvar.backend.cpu.recorder import Recorder
+from elinvar.backend.cpu.program import CpuProgram, block_bytes
+from elinvar.backend.ops import record
+from elinvar.backend.weights import stored_outputs
 
 # Raise this whenever a change alters any bit of any answer, and renew the golden digests.
 ARITHMETIC_VERSION = 1
 
-
-class CpuProgram:
-    def __init__(
-        self,
-        device: _kernels.Device,
-        forward: Callable[[Ops], Rows],
-        shapes: Sequence[CacheShape],
-        blocks: Sequence[int],
-    ) -> None:
-        self.pools = [_new_pool(shape, count) for shape, count in zip(shapes, blocks, strict=True)]
-        self._program = _kernels.Program(device)
-        for shape, pool in zip(shapes, self.pools, strict=True):
-            self._program.add_cache(pool.ravel(), *_layout(shape))
-        recorder = Recorder(self._program, shapes)
-        self._logits, self._exchanges = recorder.finish(forward(recorder))
-
-    def step(
-        self, spans: Sequence[Span], draws: Sequence[SampleRequest] = ()
-    ) -> tuple[list[int], list[SampleResult]]:
-        faults = self._program.run(spans)
-        for source, target, exchange in self._exchanges:
-            given = self._program.read(target if source is None else source)
-            self._program.write(target, np.ascontiguousarray(exchange(given)))
-            faults = self._program.resume()
-        return faults, self.sample(draws)
-
-    def copy_block(self, group: int, source: int, target: int) -> None:
-        pool = self.pools[group]
-        pool[target] = pool[source]
-
-    def sample(self, draws: Sequence[SampleRequest]) -> list[SampleResult]:
-        return self._program.sample(self._logits, draws)
-
-    def logits(self) -> Floats:
-        return self._program.read(self._logits)
-
-    def set_logits(self, logits: Floats) -> None:
-        self._program.replace(self._logits, logits)
+_FLOAT_FORMATS = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
 
 
 class CpuBackend:
@@ -72,7 +25,8 @@ class CpuBackend:
     def __init__(self, threads: int | None = None) -> None:
         threads = threads or machine.usable_cores()
         kernel_set = choose_kernel_set()
-        self.description = f"{kernel_set} kernels on {threads} thread{'s' * (threads > 1)}"
+        noun = "thread" if threads == 1 else "threads"
+        self.description = f"{kernel_set} kernels on {threads} {noun}"
         self._device = _kernels.Device(kernel_set, threads)
         self._arena = memory.Arena()
 
@@ -80,7 +34,7 @@ class CpuBackend:
         return machine.available_memory()
 
     def block_bytes(self, shape: CacheShape) -> int:
-        return _kernels.block_bytes(*_layout(shape))
+        return block_bytes(shape)
 
     def pack(
         self,
@@ -89,15 +43,15 @@ class CpuBackend:
         gated: bool = False,
         kept: Sequence[range] | None = None,
     ) -> PackedMatrix:
-        stored, inputs = stored_format(parts[0])
-        source = _kernels.WeightFormat[stored]
-        target = source if quantization == "none" else _kernels.WeightFormat[quantization]
-        whole = [np.require(part, requirements=("C", "A")).view(np.uint8) for part in parts]
+        source = _source_format(parts[0].dtype)
+        target = source if quantization == "none" else quantization
+        inputs = parts[0].shape[1] * _kernels.source_block_weights(source)
+        whole = [np.require(part, requirements=("C", "A")).view(np.uint8) for part in parts]  # [rows, bytes]
         rows = [part[own.start : own.stop] for part, own in zip(whole, kept, strict=True)] if kept else whole
         outputs = len(rows[0]) if gated else sum(map(len, rows))
         data = self._arena.take(_kernels.matrix_bytes(target, stored_outputs(outputs, gated), inputs))
         self._device.pack(rows, whole, source, inputs, gated, target, data)
-        return PackedMatrix(data, target.name, outputs, inputs, gated)
+        return PackedMatrix(data, target, outputs, inputs, gated)
 
     def place(self, matrix: PackedMatrix) -> PackedMatrix:
         return matrix
@@ -105,13 +59,9 @@ class CpuBackend:
     def compile(
         self, forward: Callable[[Ops], Rows], shapes: Sequence[CacheShape], blocks: Sequence[int]
     ) -> CpuProgram:
-        return CpuProgram(self._device, forward, shapes, blocks)
+        return CpuProgram(self._device, record(forward, shapes), shapes, blocks)
 
 
-def _new_pool(shape: CacheShape, blocks: int) -> NDArray[np.uint8]:
-    block_bytes = _kernels.block_bytes(*_layout(shape))
-    return memory.reserve(blocks * block_bytes).reshape(blocks, block_bytes)
-
-
-def _layout(shape: CacheShape) -> tuple[_kernels.KvFormat, int, int, int]:
-    return _kernels.KvFormat[shape.dtype], shape.layers, shape.kv_heads, shape.head_dim
+def _source_format(dtype: np.dtype[Any]) -> str:
+    """The weight format that keeps the values of a checkpoint's array."""
+    return dtype.names[0].lower() if dtype.names else _FLOAT_FORMATS[dtype.name]

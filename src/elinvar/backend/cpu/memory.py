@@ -31,5 +31,6 @@ class Arena:
     def take(self, size: int) -> NDArray[np.uint8]:
         if size > len(self._rest):
             self._rest = reserve(max(size, _CHUNK_BYTES))
-        taken, self._rest = self._rest[:size], self._rest[size + -size % _CACHE_LINE :]
+        taken = self._rest[:size]
+        self._rest = self._rest[size + -size % _CACHE_LINE :]
         return taken

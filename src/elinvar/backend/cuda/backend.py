@@ -13,6 +13,7 @@ from elinvar.backend.cpu import CpuBackend
 from elinvar.backend.cuda import cache, launching
 from elinvar.backend.cuda.matrix import upload
 from elinvar.backend.cuda.program import CudaProgram
+from elinvar.backend.ops import record
 from elinvar.errors import SetupError
 
 # Raise this whenever a change alters any bit of any answer.
@@ -51,8 +52,6 @@ class CudaBackend:
     def place(self, matrix: PackedMatrix) -> PackedMatrix:
         try:
             return replace(matrix, data=upload(matrix, self._device))
-        except ValueError as error:
-            raise SetupError(f"{error}; convert the model again") from error
         except torch.cuda.OutOfMemoryError as error:
             raise SetupError(
                 "the weights do not fit the GPU; try --quantization or --tensor-parallel-size"
@@ -61,11 +60,11 @@ class CudaBackend:
     def compile(
         self, forward: Callable[[Ops], Rows], shapes: Sequence[CacheShape], blocks: Sequence[int]
     ) -> CudaProgram:
-        return CudaProgram(self._device, forward, shapes, blocks)
+        return CudaProgram(self._device, record(forward, shapes), shapes, blocks)
 
 
 def _find_device() -> tuple[Any, str, str]:
-    """With its architecture, and a description."""
+    """The device, the name of its architecture, and a description for people."""
     if launching.INTERPRETED:
         return torch.device("cpu"), "interpreter", "CUDA kernels in Triton's interpreter"
     if not torch.cuda.is_available():
@@ -75,7 +74,8 @@ def _find_device() -> tuple[Any, str, str]:
             else "no NVIDIA GPU or driver was found"
         )
         raise SetupError(f"--device cuda cannot be used: {cause}")
-    name, capability = torch.cuda.get_device_name(), torch.cuda.get_device_capability()
+    name = torch.cuda.get_device_name()
+    capability = torch.cuda.get_device_capability()
     if capability < _OLDEST:
         raise SetupError(f"--device cuda needs an Ampere GPU or a later one, and this is a {name}")
     return torch.device("cuda"), f"sm{capability[0]}{capability[1]}", name

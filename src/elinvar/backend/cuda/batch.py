@@ -10,7 +10,7 @@ _LARGEST_GRAPH = 256
 
 
 class BatchShape(NamedTuple):
-    """It decides every launch's grid, and the address of every list."""
+    """A batch's sizes, which decide every launch's grid and the address of every list."""
 
     rows: int
     outputs: int
@@ -19,6 +19,8 @@ class BatchShape(NamedTuple):
 
 
 class BatchLists(NamedTuple):
+    """Lists of integers on the host, or their copies on the device."""
+
     tokens: Any
     positions: Any
     """-1 in a row that is padding."""
@@ -56,33 +58,52 @@ class TableLimits(NamedTuple):
             raise ValueError("a block index is outside the cache")
 
 
+class Limits(NamedTuple):
+    """What a program asks of spans, so that no kernel reads outside a table or a pool."""
+
+    vocabulary: int
+    positions: int
+    tables: list[TableLimits]
+
+    def check(self, spans: Sequence[Span]) -> None:
+        if not spans:
+            raise ValueError("a batch needs a span")
+        for tokens, position, outputs, tables in spans:
+            end = position + len(tokens)
+            if not 0 <= position < end <= self.positions:
+                raise ValueError("a span needs tokens, at positions that the model has")
+            if not 0 <= outputs <= len(tokens):
+                raise ValueError("a span has more outputs than tokens")
+            if min(tokens) < 0 or max(tokens) >= self.vocabulary:
+                raise ValueError("a token id is outside the vocabulary")
+            if len(tables) != len(self.tables):
+                raise ValueError("a span needs one block table for each cache group")
+            for table, limits in zip(tables, self.tables, strict=True):
+                limits.check(table, position, end)
+
+
 def is_decoding(spans: Sequence[Span]) -> bool:
     return len(spans) <= _LARGEST_GRAPH and all(len(span.tokens) == span.outputs == 1 for span in spans)
 
 
-def arrange(
-    spans: Sequence[Span], tile_tokens: int, limits: Sequence[TableLimits]
-) -> tuple[BatchShape, BatchLists]:
-    """Decode steps are padded to a few shapes, each of which gets a CUDA graph."""
-    lists = BatchLists([], [], [], [], [[] for _ in limits], [])
+def arrange(spans: Sequence[Span], tile_tokens: int) -> tuple[BatchShape, BatchLists]:
+    """Lays spans out as lists. Decode steps are padded to a few shapes, each of which gets a CUDA graph."""
+    lists = BatchLists([], [], [], [], [[] for _ in spans[0].tables], [])
     for tokens, position, outputs, tables in spans:
-        first, count = len(lists.tokens), len(tokens)
-        if position < 0 or count == 0:
-            raise ValueError("a span needs tokens, at positions that the model has")
-        if len(tables) != len(limits):
-            raise ValueError("a span needs one block table for each cache group")
+        first = len(lists.tokens)
+        count = len(tokens)
         lists.tokens.extend(tokens)
         lists.positions.extend(range(position, position + count))
         lists.output_rows.extend(range(first + count - outputs, first + count))
         for token in range(0, count, tile_tokens):
             lists.tiles.extend((first + token, min(tile_tokens, count - token)))
-        for table, limit, starts in zip(tables, limits, lists.table_starts, strict=True):
-            limit.check(table, position, position + count)
+        for table, starts in zip(tables, lists.table_starts, strict=True):
             starts.extend([len(lists.tables)] * count)
             lists.tables.extend(table)
     splits = max(lists.positions) // SPLIT.value + 1
     if is_decoding(spans):
-        splits, spare = _power_of_two(splits), _power_of_two(len(spans)) - len(spans)
+        splits = _power_of_two(splits)
+        spare = _power_of_two(len(spans)) - len(spans)
         lists.positions.extend([-1] * spare)
         lists.tiles.extend([0, 0] * spare)
         for words in (lists.tokens, lists.output_rows, *lists.table_starts):

@@ -8,12 +8,13 @@ from elinvar.backend.base import BLOCK_SIZE, CacheShape
 
 
 def padded_head(shape: CacheShape) -> int:
-    """Tiles have sizes that are powers of two."""
+    """The head size as stored: a power of two, as the size of a tile must be."""
     return max(32, 1 << (shape.head_dim - 1).bit_length())
 
 
 def page_bytes(shape: CacheShape) -> int:
-    return 2 * BLOCK_SIZE * (2 * padded_head(shape) if shape.dtype == "f16" else padded_head(shape) + 4)
+    head_bytes = 2 * padded_head(shape) if shape.dtype == "f16" else padded_head(shape) + 4
+    return 2 * BLOCK_SIZE * head_bytes
 
 
 def block_bytes(shape: CacheShape) -> int:
@@ -21,6 +22,8 @@ def block_bytes(shape: CacheShape) -> int:
 
 
 class Cache:
+    """The pool of one cache group. `items` and `scales` are views of the same memory."""
+
     def __init__(self, shape: CacheShape, blocks: int, device: Any) -> None:
         self.shape = shape
         self.memory = torch.empty((blocks, block_bytes(shape)), dtype=torch.uint8, device=device)

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from elinvar.backend.devices import needs_gpu
+from elinvar.backend.cuda.interpreter import is_interpreted
 
-INTERPRETED = not needs_gpu("cuda")
+INTERPRETED = is_interpreted()
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: object, **constants: object) -> None:
@@ -17,7 +17,7 @@ def launch(kernel: Any, grid: tuple[int, ...], *arguments: object, **constants: 
 
 
 def _dot_in_order(builder: object, left: Any, right: Any, start: Any, *precision: object) -> Any:
-    """Like a tensor core, and unlike the interpreter's BLAS, rounds the same at every place in a tile."""
+    """A dot product that rounds alike everywhere in a tile, as a tensor core does and BLAS does not."""
     products = np.multiply(left.data[:, :, None], right.data[None], dtype=start.data.dtype, order="C")
     return type(start)(products.sum(1, dtype=products.dtype) + start.data, start.dtype.scalar)
 

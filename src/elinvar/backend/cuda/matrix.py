@@ -7,58 +7,67 @@ import torch
 
 from elinvar.backend.base import PackedMatrix
 from elinvar.backend.cpu import _kernels
-from elinvar.backend.cpu.panels import stored_outputs
+from elinvar.backend.cuda.formats import FORMATS
+from elinvar.backend.weights import PANEL, stored_outputs, whole_panels
+from elinvar.errors import SetupError
 
-_PANEL = _GROUP = 64
-_FLOATS = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
+_GROUP = 64
+"""Inputs in a tile."""
 
 
 class Matrix(NamedTuple):
-    """Outputs and inputs are padded to multiples of 64, and gates and values take turns in runs of 32."""
+    """Outputs and inputs are padded to multiples of 64, and gates and values alternate in runs of 32."""
 
     weights: Any
-    """[output][input]. With nibbles, a group's first 32 inputs are the low ones of its 32 bytes."""
+    """`[outputs, inputs]`. With nibbles, a group's first 32 inputs are the low ones of its 32 bytes."""
     scales: Any = None
-    """For int8 [output], and for the other integer formats [run of inputs][output]."""
-    balance: Any = None
-    """For int4, each input's scale."""
-
-
-def padded(size: int) -> int:
-    return size + -size % _PANEL
+    """In an integer format: `[outputs]` with channel scales, or else `[runs of inputs, outputs]`."""
+    input_scales: Any = None
+    """`[inputs]`"""
 
 
 def upload(matrix: PackedMatrix, device: Any) -> Matrix:
-    """Undoes the layout of csrc/formats.h."""
-    format, stored = matrix.format, stored_outputs(matrix.outputs, matrix.gated)
-    if len(matrix.data) != _kernels.matrix_bytes(_kernels.WeightFormat[format], stored, matrix.inputs):
-        raise ValueError("the packed data does not have the size of its matrix")
+    """Copies a matrix to the device, and undoes the layout of csrc/formats/weight_format.h."""
+    if matrix.format not in FORMATS:
+        raise SetupError(f"the CUDA back end has no weight format {matrix.format}; use --device cpu")
+    format = FORMATS[matrix.format]
+    stored = stored_outputs(matrix.outputs, matrix.gated)
+    if len(matrix.data) != _kernels.matrix_bytes(matrix.format, stored, matrix.inputs):
+        raise SetupError("the packed data does not have the size of its matrix; convert the model again")
     data = torch.from_numpy(np.require(matrix.data, requirements="W")).to(device)
-    outputs, inputs = padded(stored), padded(matrix.inputs)
-    panels, groups = outputs // _PANEL, inputs // _GROUP
+    panels = whole_panels(stored) // PANEL
+    inputs = whole_panels(matrix.inputs)
+    if format.floats:
+        return Matrix(_by_output(data.view(format.floats), panels, format.float_run))
 
-    def by_output(items: Any, run: int) -> Any:
-        return items.reshape(panels, -1, _PANEL, run).transpose(1, 2).reshape(outputs, -1).contiguous()
+    scales = input_scales = None
+    if format.input_scales:
+        input_scales = data[-4 * inputs :].clone().view(torch.float32)
+        data = data[: -4 * inputs]
+    data = data.view(panels, -1)
+    if format.channel_scales:
+        scales = data[:, -4 * PANEL :].flatten().clone().view(torch.float32)
+        data = data[:, : -4 * PANEL]
 
-    if format in _FLOATS:
-        return Matrix(by_output(data.view(_FLOATS[format]), 2 if format == "bf16" else 1))
-    if format == "int8":
-        tiles, scales = data.view(panels, -1).split([_PANEL * inputs, 4 * _PANEL], 1)
-        return Matrix(
-            (by_output(tiles, 4) ^ 128).view(torch.int8), scales.flatten().clone().view(torch.float32)
-        )
+    tiles = data.unflatten(1, (inputs // _GROUP, -1))  # [panels, groups, bytes]
+    value_bytes = PANEL * _GROUP if format.nibbles == "none" else PANEL * _GROUP // 2
+    if format.tile_scales:
+        by_panel = tiles[..., value_bytes:].contiguous().view(format.tile_scales).view(panels, -1, PANEL)
+        scales = by_panel.transpose(0, 1).reshape(-1, panels * PANEL).contiguous()
+    values = _by_output(tiles[..., :value_bytes], panels, 4)
+    weights = (values ^ 128).view(torch.int8) if format.nibbles == "none" else _regroup_nibbles(values)
+    return Matrix(weights, scales, input_scales)
 
-    data, balance = (
-        (data[: -4 * inputs], data[-4 * inputs :].clone().view(torch.float32))
-        if format == "int4"
-        else (data, None)
-    )
-    tiles, size = data.view(panels, groups, -1), _PANEL * _GROUP // (1 if format == "q8_0" else 2)
-    scales = tiles[..., size:].contiguous().view(torch.bfloat16 if format == "int4" else torch.float16)
-    scales = scales.view(panels, -1, _PANEL).transpose(0, 1).reshape(-1, outputs).contiguous()
-    words = by_output(tiles[..., :size], 4)
-    if format == "q8_0":
-        return Matrix((words ^ 128).view(torch.int8), scales)
-    words = words.view(outputs, -1, 4)
-    low, high = torch.cat([words & 15, words >> 4], 2).view(outputs, groups, 2, -1).unbind(2)
-    return Matrix((low | high << 4).view(outputs, -1), scales, balance)
+
+def _by_output(items: Any, panels: int, run: int) -> Any:
+    """From `[panels, runs, 64 outputs, run]` to `[outputs, runs * run]`."""
+    return items.reshape(panels, -1, PANEL, run).transpose(1, 2).reshape(panels * PANEL, -1).contiguous()
+
+
+def _regroup_nibbles(values: Any) -> Any:
+    """The CPU pairs each input with the one 4 later, and the GPU with the one 32 later."""
+    outputs = len(values)
+    words = values.view(outputs, -1, 4)
+    nibbles = torch.cat([words & 15, words >> 4], 2)  # [outputs, inputs / 8, 8]
+    low, high = nibbles.view(outputs, -1, 2, _GROUP // 2).unbind(2)
+    return (low | high << 4).view(outputs, -1)

@@ -1,71 +1,67 @@
 """`Program` on a GPU. A step makes one copy to the device and one back."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, cast
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 
-from elinvar.backend.base import CacheShape, Floats, Ops, Rows, SampleRequest, SampleResult, Span
-from elinvar.backend.cuda import draws as sampler
-from elinvar.backend.cuda.batch import BatchLists, BatchShape, TableLimits, arrange, is_decoding
+from elinvar.backend.base import CacheShape, Floats, SampleRequest, SampleResult, Span
+from elinvar.backend.cuda import sampler
+from elinvar.backend.cuda.batch import BatchLists, BatchShape, Limits, TableLimits, arrange, is_decoding
 from elinvar.backend.cuda.cache import Cache
-from elinvar.backend.cuda.graphs import Graphs
-from elinvar.backend.cuda.ops import Constants, CudaOps, Tensor, as_tensor, tile_rows
+from elinvar.backend.cuda.cuda_graphs import CudaGraphs
+from elinvar.backend.cuda.ops import find_implementation
+from elinvar.backend.cuda.ops.attention import tile_rows
 from elinvar.backend.cuda.staging import Staging
-from elinvar.backend.cuda.survey import Survey
+from elinvar.backend.cuda.step import Constants, Step, Tensor, as_tensor
+from elinvar.backend.graph import Graph, Node
+from elinvar.backend.ops import is_exchange
+
+_UNLIMITED = 1 << 24
 
 
 class CudaProgram:
     def __init__(
-        self, device: Any, forward: Callable[[Ops], Rows], shapes: Sequence[CacheShape], blocks: Sequence[int]
+        self, device: Any, graph: Graph, shapes: Sequence[CacheShape], blocks: Sequence[int]
     ) -> None:
-        self._forward = forward
-        self._survey = Survey()
-        forward(cast(Ops, self._survey))
-        sharing = [layer.heads // shapes[layer.group].kv_heads for layer in self._survey.layers]
-        self._tile_tokens = min(tile_rows(heads) // heads for heads in [1, *sharing])
+        self._device = device
+        self._plan = [(node, find_implementation(node.op), finished) for node, finished in graph.schedule()]
+        self._output = graph.output
+        self._limits = _find_limits(graph, blocks)
+        self._tile_tokens = _tile_tokens(graph, shapes)
         self._caches = [Cache(shape, count, device) for shape, count in zip(shapes, blocks, strict=True)]
         self.pools = [cache.memory for cache in self._caches]
-        self._limits = [
-            TableLimits(count, {layer.window for layer in self._survey.layers if layer.group == group})
-            for group, count in enumerate(blocks)
-        ]
         self._constants = Constants(device)
         self._staging = Staging(device)
-        self.graphs = Graphs() if device.type == "cuda" and not self._survey.uses_collective else None
+        can_capture = device.type == "cuda" and not any(map(is_exchange, graph.nodes))
+        self.cuda_graphs = CudaGraphs() if can_capture else None
         self._logits = as_tensor(np.empty((0, 1), np.float32), device)
 
     def step(
-        self, spans: Sequence[Span], draws: Sequence[SampleRequest] = ()
+        self, spans: Sequence[Span], requests: Sequence[SampleRequest] = ()
     ) -> tuple[list[int], list[SampleResult]]:
-        shape, lists = arrange(spans, self._tile_tokens, self._limits)
-        if (
-            min(lists.tokens) < 0
-            or max(lists.tokens) >= self._survey.vocabulary
-            or max(lists.positions) >= self._survey.context
-        ):
-            raise ValueError("a token id or a position is outside its table")
-        *placed, fields, pointed_into = self._staging.send(*lists.flatten(), *sampler.encode(draws))
-        if self.graphs and is_decoding(spans):
-            logits, faults = self.graphs.run(
-                shape, self._staging.words.data_ptr(), lambda: self._run(shape, BatchLists.unflatten(placed))
-            )
+        self._limits.check(spans)
+        shape, lists = arrange(spans, self._tile_tokens)
+        *placed, fields, request_lists = self._staging.send(*lists.flatten(), *sampler.encode(requests))
+        run = partial(self._run, shape, BatchLists.unflatten(placed))
+        if self.cuda_graphs and is_decoding(spans):
+            logits, faults = self.cuda_graphs.run(shape, self._staging.words.data_ptr(), run)
         else:
-            logits, faults = self._run(shape, BatchLists.unflatten(placed))
-        rows = len(spans) if is_decoding(spans) else len(logits.data)
+            logits, faults = run()
+        rows = len(spans) if is_decoding(spans) else logits.count  # Without the padding.
         self._logits = Tensor(logits.data[:rows], logits.width)
-        results = sampler.sample(self._logits.data, logits.width, draws, fields, pointed_into)
-        back = torch.cat([faults, results]).cpu().numpy()
-        return np.flatnonzero(back[: shape.rows]).tolist(), sampler.decode(draws, back[shape.rows :])
+        results = sampler.sample(self._logits, requests, fields, request_lists)
+        words = torch.cat([faults, results]).cpu().numpy()
+        return np.flatnonzero(words[: shape.rows]).tolist(), sampler.decode(requests, words[shape.rows :])
 
-    def sample(self, draws: Sequence[SampleRequest]) -> list[SampleResult]:
-        if not draws:
+    def sample(self, requests: Sequence[SampleRequest]) -> list[SampleResult]:
+        if not requests:
             return []
-        results = sampler.sample(
-            self._logits.data, self._logits.width, draws, *self._staging.send(*sampler.encode(draws))
-        )
-        return sampler.decode(draws, results.cpu().numpy())
+        fields, request_lists = self._staging.send(*sampler.encode(requests))
+        results = sampler.sample(self._logits, requests, fields, request_lists)
+        return sampler.decode(requests, results.cpu().numpy())
 
     def copy_block(self, group: int, source: int, target: int) -> None:
         pool = self.pools[group]
@@ -75,8 +71,38 @@ class CudaProgram:
         return np.array(self._logits.data[:, : self._logits.width].cpu().numpy(), np.float32)
 
     def set_logits(self, logits: Floats) -> None:
-        self._logits = as_tensor(logits, self._constants.device)
+        self._logits = as_tensor(logits, self._device)
 
     def _run(self, shape: BatchShape, lists: BatchLists) -> tuple[Tensor, Any]:
-        ops = CudaOps(shape, lists, self._caches, self._constants)
-        return cast(Tensor, self._forward(ops)), ops.faults
+        """Launches every node's kernels. Returns the logits and the faults, both still on the device."""
+        faults = torch.zeros(shape.rows, dtype=torch.int32, device=self._device)
+        step = Step(self._device, shape, lists, self._caches, self._constants, faults)
+        values: dict[Node, Tensor] = {}
+        for node, implementation, finished in self._plan:
+            inputs = {name: values[source] if source else None for name, source in node.inputs.items()}
+            values[node] = implementation(step, **inputs, **node.attributes)
+            for source in finished:
+                del values[source]
+        return values[self._output], faults
+
+
+def _find_limits(graph: Graph, blocks: Sequence[int]) -> Limits:
+    embeddings = [node.attributes for node in graph.find("embed")]
+    layers = [node.attributes for node in graph.find("attention")]
+    return Limits(
+        vocabulary=min((embed["table"].outputs for embed in embeddings), default=_UNLIMITED),
+        positions=min(
+            (embed["positions"].outputs for embed in embeddings if embed["positions"]), default=_UNLIMITED
+        ),
+        tables=[
+            TableLimits(count, {layer["window"] for layer in layers if layer["group"] == group})
+            for group, count in enumerate(blocks)
+        ],
+    )
+
+
+def _tile_tokens(graph: Graph, shapes: Sequence[CacheShape]) -> int:
+    """The most tokens that fit a tile of attention in every layer."""
+    layers = [node.attributes for node in graph.find("attention")]
+    sharing = {layer["heads"] // shapes[layer["group"]].kv_heads for layer in layers}
+    return min(tile_rows(heads) // heads for heads in {1, *sharing})

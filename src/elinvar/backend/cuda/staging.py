@@ -19,11 +19,10 @@ class Staging:
         self._host = self.words.cpu()
 
     def send(self, *lists: ArrayLike) -> list[Any]:
-        """Returns each list's place on the device. The last copy must have arrived."""
+        """Copies the lists, and returns each one's view on the device. The last copy must have arrived."""
         arrays = [np.asarray(words, np.int32) for words in lists]
-        starts = np.cumsum(
-            [0, *(len(array) + _ALIGNMENT - len(array) % _ALIGNMENT for array in arrays)]
-        ).tolist()
+        sizes = [len(array) + _ALIGNMENT - len(array) % _ALIGNMENT for array in arrays]
+        starts = np.cumsum([0, *sizes]).tolist()
         if starts[-1] > len(self.words):
             self.words = self.words.new_empty(max(2 * starts[-1], 1 << 16))
             self._host = torch.empty(len(self.words), dtype=torch.int32, pin_memory=self.words.is_cuda)

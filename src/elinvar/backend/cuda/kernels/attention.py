@@ -11,7 +11,7 @@ int8 a float32 scale for each of the 64.
 import triton
 import triton.language as tl
 
-from elinvar.backend.cuda.kernels.rows import capped
+from elinvar.backend.cuda.kernels.math import capped
 
 BLOCK = tl.constexpr(32)
 SPLIT = tl.constexpr(512)
@@ -27,40 +27,40 @@ def _page(
     block_bytes: tl.tensor,
     PAGE_BYTES: tl.constexpr,
 ) -> tl.tensor:
-    """Its offset in bytes."""
+    """The offset in bytes of one head's page in one block of a table."""
     return tl.load(tables + table + block).to(tl.int64) * block_bytes + head * PAGE_BYTES
 
 
 @triton.jit
-def _turned(
+def _rotated_heads(
     heads: tl.tensor,
     exists: tl.tensor,
-    gain: tl.tensor,
+    weight: tl.tensor,
     angles: tl.tensor,
     epsilon: tl.tensor,
     HEAD_DIM: tl.constexpr,
     ROTATED: tl.constexpr,
     DIMS: tl.constexpr,
 ) -> tl.tensor:
-    """Loads queries or keys, normalized if they have a gain, and rotated."""
+    """Loads queries or keys, normalized if they have a weight, and rotated."""
     dims = tl.arange(0, DIMS)
-    turns = dims < ROTATED
-    partners = tl.where(turns, tl.where(dims < ROTATED // 2, dims + ROTATED // 2, dims - ROTATED // 2), dims)
-    inside = exists[:, None] & (dims < HEAD_DIM)[None, :]
-    own, other = (
-        tl.load(heads[:, None] + dims[None, :], inside, 0.0),
-        tl.load(heads[:, None] + partners[None, :], inside, 0.0),
+    rotates = dims < ROTATED
+    partners = tl.where(
+        rotates, tl.where(dims < ROTATED // 2, dims + ROTATED // 2, dims - ROTATED // 2), dims
     )
-    if gain is not None:
+    inside = exists[:, None] & (dims < HEAD_DIM)[None, :]
+    own = tl.load(heads[:, None] + dims[None, :], inside, 0.0)
+    other = tl.load(heads[:, None] + partners[None, :], inside, 0.0)
+    if weight is not None:
         squares = tl.sum(own * own, 1)[:, None]
         scale = 1.0 / tl.sqrt(squares / HEAD_DIM + epsilon) + squares * 0.0
-        own *= scale * tl.load(gain + dims, dims < HEAD_DIM, 0.0)[None, :]
-        other *= scale * tl.load(gain + partners, dims < HEAD_DIM, 0.0)[None, :]
+        own *= scale * tl.load(weight + dims, dims < HEAD_DIM, 0.0)[None, :]
+        other *= scale * tl.load(weight + partners, dims < HEAD_DIM, 0.0)[None, :]
     if angles is not None:
         waves = tl.minimum(dims, partners)
-        sines = tl.load(angles + ROTATED // 2 + waves, turns, 0.0)
+        sines = tl.load(angles + ROTATED // 2 + waves, rotates, 0.0)
         own = (
-            own * tl.load(angles + waves, turns, 1.0)[None, :]
+            own * tl.load(angles + waves, rotates, 1.0)[None, :]
             + other * tl.where(dims < partners, -sines, sines)[None, :]
         )
     return own
@@ -76,6 +76,7 @@ def _store(
     exists: tl.tensor,
     DIMS: tl.constexpr,
 ) -> None:
+    """Rounds heads, `[heads, DIMS]`, and stores them at one slot of their pages."""
     dims = tl.arange(0, DIMS)[None, :]
     if scales is None:
         tl.store(items + pages[:, None] // 2 + slot * DIMS + dims, values.to(tl.float16), exists[:, None])
@@ -119,19 +120,22 @@ def store_heads(
     position = tl.load(positions + row)
     if position < 0:
         return
-    own, dims = tl.program_id(1) * HEADS_IN_TILE + tl.arange(0, HEADS_IN_TILE), tl.arange(0, DIMS)[None, :]
+    own = tl.program_id(1) * HEADS_IN_TILE + tl.arange(0, HEADS_IN_TILE)
+    dims = tl.arange(0, DIMS)[None, :]
     first = qkv + row * qkv_stride + own * HEAD_DIM
     if angles is not None:
         angles += row * ANGLE_STRIDE
-    turned = _turned(first, own < heads, query_weight, angles, epsilon, HEAD_DIM, ROTATED, DIMS)
+    rotated = _rotated_heads(first, own < heads, query_weight, angles, epsilon, HEAD_DIM, ROTATED, DIMS)
     tl.store(
-        queries + (row * heads + own[:, None]) * DIMS + dims, turned.to(tl.float16), own[:, None] < heads
+        queries + (row * heads + own[:, None]) * DIMS + dims, rotated.to(tl.float16), own[:, None] < heads
     )
     if tl.program_id(1) * HEADS_IN_TILE >= kv_heads:
         return
 
     exists = own < kv_heads
-    keys = _turned(first + heads * HEAD_DIM, exists, key_weight, angles, epsilon, HEAD_DIM, ROTATED, DIMS)
+    keys = _rotated_heads(
+        first + heads * HEAD_DIM, exists, key_weight, angles, epsilon, HEAD_DIM, ROTATED, DIMS
+    )
     values = tl.load(
         first[:, None] + (heads + kv_heads) * HEAD_DIM + dims, exists[:, None] & (dims < HEAD_DIM), 0.0
     )
@@ -165,36 +169,39 @@ def attend_parts(
     heads: tl.tensor,
     splits: tl.tensor,
     block_bytes: tl.tensor,
-    GROUP: tl.constexpr,
+    SHARING: tl.constexpr,
     ROWS: tl.constexpr,
     DIMS: tl.constexpr,
     PAGE_BYTES: tl.constexpr,
     CAPPED: tl.constexpr,
 ) -> None:
-    """The grid is tiles of tokens, KV heads and splits. A tile's rows are tokens by query heads."""
-    first_row, count = tl.load(tiles + 2 * tl.program_id(0)), tl.load(tiles + 2 * tl.program_id(0) + 1)
-    kv_head, split = tl.program_id(1), tl.program_id(2)
+    """Attends to one split of the context. The grid is tiles of tokens, KV heads and splits. A tile's rows
+    are tokens by query heads."""
+    first_row = tl.load(tiles + 2 * tl.program_id(0))
+    count = tl.load(tiles + 2 * tl.program_id(0) + 1)
+    kv_head = tl.program_id(1)
+    split = tl.program_id(2)
     start = tl.load(positions + first_row)
-    begin, end = tl.maximum(start + 1 - window, split * SPLIT), tl.minimum(start + count, (split + 1) * SPLIT)
+    begin = tl.maximum(start + 1 - window, split * SPLIT)
+    end = tl.minimum(start + count, (split + 1) * SPLIT)
     if (count == 0) | (begin >= end):
         return
-    tokens, dims, slots = tl.arange(0, ROWS) // GROUP, tl.arange(0, DIMS), tl.arange(0, BLOCK)
-    live, own = tokens < count, (start + tokens)[:, None]
-    rows = (first_row + tokens).to(tl.int64) * heads + kv_head * GROUP + tl.arange(0, ROWS) % GROUP
+    tokens = tl.arange(0, ROWS) // SHARING
+    dims = tl.arange(0, DIMS)
+    slots = tl.arange(0, BLOCK)
+    live = tokens < count
+    own = (start + tokens)[:, None]
+    rows = (first_row + tokens).to(tl.int64) * heads + kv_head * SHARING + tl.arange(0, ROWS) % SHARING
     tile = tl.load(queries + rows[:, None] * DIMS + dims[None, :], live[:, None], 0.0)
     table = tl.load(table_starts + first_row)
 
-    peak, total, mixed = (
-        tl.full((ROWS,), -1e30, tl.float32),
-        tl.zeros((ROWS,), tl.float32),
-        tl.zeros((ROWS, DIMS), tl.float32),
-    )
+    peak = tl.full((ROWS,), -1e30, tl.float32)
+    total = tl.zeros((ROWS,), tl.float32)
+    mixed = tl.zeros((ROWS, DIMS), tl.float32)
     for block in range(begin // BLOCK, tl.cdiv(end, BLOCK)):
-        page, places = (
-            _page(tables, table, block, first_page + kv_head, block_bytes, PAGE_BYTES),
-            slots + block * BLOCK,
-        )
-        stored = places < end
+        page = _page(tables, table, block, first_page + kv_head, block_bytes, PAGE_BYTES)
+        key_positions = slots + block * BLOCK
+        stored = key_positions < end
         at = (
             items
             + tl.multiple_of(page // (2 if scales is None else 1), 16)
@@ -206,12 +213,12 @@ def attend_parts(
             scores *= tl.load(scales + page // 4 + BLOCK * DIMS // 2 + slots, stored, 0.0)[None, :]
         if CAPPED:
             scores = capped(scores, cap)
-        scores = tl.where((places[None, :] <= own) & (places[None, :] > own - window), scores, -float("inf"))
-        higher = tl.maximum(peak, tl.max(scores, 1))
-        weights, fading = (
-            tl.exp(scores - higher[:, None]),
-            tl.where(higher == peak, 1.0, tl.exp(peak - higher)),
+        scores = tl.where(
+            (key_positions[None, :] <= own) & (key_positions[None, :] > own - window), scores, -float("inf")
         )
+        higher = tl.maximum(peak, tl.max(scores, 1))
+        weights = tl.exp(scores - higher[:, None])
+        rescale = tl.where(higher == peak, 1.0, tl.exp(peak - higher))
         values = tl.load(at + BLOCK * DIMS, stored[:, None], 0.0)
         if scales is not None:
             values = (
@@ -219,8 +226,9 @@ def attend_parts(
                 * tl.load(scales + page // 4 + BLOCK * DIMS // 2 + BLOCK + slots, stored, 0.0)[:, None]
             )
             values = tl.clamp(values, -65504.0, 65504.0)
-        mixed = tl.dot(weights.to(tl.float16), values.to(tl.float16), mixed * fading[:, None])
-        peak, total = higher, total * fading + tl.sum(weights, 1)
+        mixed = tl.dot(weights.to(tl.float16), values.to(tl.float16), mixed * rescale[:, None])
+        peak = higher
+        total = total * rescale + tl.sum(weights, 1)
     part = rows * splits + split
     tl.store(parts + part[:, None] * DIMS + dims[None, :], mixed, live[:, None])
     tl.store(statistics + 2 * part, peak, live)
@@ -240,21 +248,23 @@ def join_parts(
     HEAD_DIM: tl.constexpr,
     DIMS: tl.constexpr,
 ) -> None:
+    """Joins a row's parts in order, and normalizes the sum."""
     row = tl.program_id(0).to(tl.int64)
     position = tl.load(positions + row)
     if position < 0:
         return
-    own, dims = (
-        tl.program_id(1) * HEADS_IN_TILE + tl.arange(0, HEADS_IN_TILE)[:, None],
-        tl.arange(0, DIMS)[None, :],
-    )
-    peak, total = tl.full((HEADS_IN_TILE, 1), -1e30, tl.float32), tl.zeros((HEADS_IN_TILE, 1), tl.float32)
+    own = tl.program_id(1) * HEADS_IN_TILE + tl.arange(0, HEADS_IN_TILE)[:, None]
+    dims = tl.arange(0, DIMS)[None, :]
+    peak = tl.full((HEADS_IN_TILE, 1), -1e30, tl.float32)
+    total = tl.zeros((HEADS_IN_TILE, 1), tl.float32)
     mixed = tl.zeros((HEADS_IN_TILE, DIMS), tl.float32)
     for split in range(tl.maximum(position + 1 - window, 0) // SPLIT, position // SPLIT + 1):
         part = (row * heads + own) * splits + split
-        its_peak = tl.load(statistics + 2 * part, own < heads, 0.0)
-        higher = tl.maximum(peak, its_peak)
-        earlier, later = tl.exp(peak - higher), tl.exp(its_peak - higher)
+        part_peak = tl.load(statistics + 2 * part, own < heads, 0.0)
+        higher = tl.maximum(peak, part_peak)
+        earlier = tl.exp(peak - higher)
+        later = tl.exp(part_peak - higher)
         mixed = mixed * earlier + tl.load(parts + part * DIMS + dims, own < heads, 0.0) * later
-        peak, total = higher, total * earlier + tl.load(statistics + 2 * part + 1, own < heads, 1.0) * later
+        peak = higher
+        total = total * earlier + tl.load(statistics + 2 * part + 1, own < heads, 1.0) * later
     tl.store(out + row * out_stride + own * HEAD_DIM + dims, mixed / total, (own < heads) & (dims < HEAD_DIM))

@@ -1,4 +1,5 @@
-"""Linear layers on tensor cores, in the CPU's recipes. matrix.py describes the weights' layout.
+"""Linear layers on tensor cores, in the CPU's recipes. matrix.py describes the weights' layout, and
+formats.py their traits.
 
 Every sum runs over the inputs in order, 64 at a time, in one program.
 """
@@ -26,11 +27,12 @@ def _hadamard(groups: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _levels(nibbles: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
-    if FORMAT == "q4_0":
+def _levels(nibbles: tl.tensor, NIBBLES: tl.constexpr) -> tl.tensor:
+    """The integers that nibbles stand for."""
+    if NIBBLES == "uniform":
         levels = nibbles.to(tl.int32) - 8
     else:
-        # csrc/formats.h has these sizes: 6, 18, 31, 45 and 60, 77, 98, 127.
+        # csrc/formats/int4.h has these sizes: 6, 18, 31, 45 and 60, 77, 98, 127.
         rank = tl.where(nibbles < 8, 7 - nibbles.to(tl.int32), nibbles.to(tl.int32) - 8)
         size = tl.where(rank < 4, 0x2D1F1206, 0x7F624D3C) >> (rank & 3) * 8 & 0xFF
         levels = tl.where(nibbles < 8, -size, size)
@@ -39,7 +41,7 @@ def _levels(nibbles: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _moved(pointer: tl.tensor, offsets: tl.tensor, expert: tl.tensor, PART: tl.constexpr) -> tl.tensor:
-    """From a part of the first expert's matrix to the same part of this one's."""
+    """Moves a pointer from a part of the first expert's matrix to the same part of this one's."""
     return pointer + tl.multiple_of(tl.load(offsets + 3 * expert + PART), 16)
 
 
@@ -53,23 +55,29 @@ def embed(
     scale: tl.tensor,
     outputs: tl.tensor,
     INPUTS: tl.constexpr,
-    FORMAT: tl.constexpr,
+    NIBBLES: tl.constexpr,
+    CHANNEL_SCALES: tl.constexpr,
+    SCALE_RUN: tl.constexpr,
+    ROTATED: tl.constexpr,
 ) -> None:
+    """Looks up a run of one row of a table."""
     row = tl.program_id(0).to(tl.int64)
     entry = tl.maximum(tl.load(ids + row), 0).to(tl.int64)
     groups = tl.program_id(1) * (RUN // GROUP) + tl.arange(0, RUN // GROUP)[:, None]
     within = tl.arange(0, GROUP)[None, :]
     columns = groups * GROUP + within
     inside = columns < INPUTS
-    if FORMAT == "q4_0":
+    if NIBBLES != "none":
         pairs = tl.load(weights + entry * (INPUTS // 2) + groups * HALF + within % HALF, inside, 0)
-        values = _levels(tl.where(within < HALF, pairs & 15, pairs >> 4), FORMAT).to(tl.float32)
+        values = _levels(tl.where(within < HALF, pairs & 15, pairs >> 4), NIBBLES).to(tl.float32)
     else:
         values = tl.load(weights + entry * INPUTS + columns, inside, 0.0).to(tl.float32)
-    if FORMAT == "int8":
-        values = _hadamard(values) * tl.load(scales + entry)
+    if ROTATED:
+        values = _hadamard(values)
+    if CHANNEL_SCALES:
+        values *= tl.load(scales + entry)
     elif scales is not None:
-        values *= tl.load(scales + columns // HALF * outputs + entry, inside, 0.0).to(tl.float32)
+        values *= tl.load(scales + columns // SCALE_RUN * outputs + entry, inside, 0.0).to(tl.float32)
     values *= scale
     if addend is not None:
         values += tl.load(addend + row * INPUTS + columns, inside, 0.0)
@@ -79,35 +87,35 @@ def embed(
 @triton.jit
 def round_inputs(
     x: tl.tensor,
-    balance: tl.tensor,
+    input_scales: tl.tensor,
     routes: tl.tensor,
     offsets: tl.tensor,
     out: tl.tensor,
     scales: tl.tensor,
     WIDTH: tl.constexpr,
     INPUTS: tl.constexpr,
-    SHARED: tl.constexpr,
+    SCALE_RUN: tl.constexpr,
     ROTATED: tl.constexpr,
     COPIES: tl.constexpr,
-    CHOSEN: tl.constexpr,
+    TOP_K: tl.constexpr,
     ROUTE_STRIDE: tl.constexpr,
 ) -> None:
-    """To the weights' float type, or to int8 with a scale for every `SHARED` inputs."""
+    """Rounds inputs to the weights' float type, or to int8 with a scale for every `SCALE_RUN` inputs."""
     row = tl.program_id(0).to(tl.int64)
-    groups = tl.program_id(1) * (RUN // SHARED) + tl.arange(0, RUN // SHARED)
-    columns = groups[:, None] * SHARED + tl.arange(0, SHARED)[None, :]
+    groups = tl.program_id(1) * (RUN // SCALE_RUN) + tl.arange(0, RUN // SCALE_RUN)
+    columns = groups[:, None] * SCALE_RUN + tl.arange(0, SCALE_RUN)[None, :]
     values = tl.load(x + row // COPIES * INPUTS + columns, columns < WIDTH, 0.0)
-    if balance is not None:
+    if input_scales is not None:
         if routes is not None:
-            expert = tl.load(routes + row // CHOSEN * ROUTE_STRIDE + row % CHOSEN).to(tl.int32)
-            balance = _moved(balance, offsets, expert, 2)
-        values *= tl.load(balance + columns, columns < WIDTH, 0.0)
+            expert = tl.load(routes + row // TOP_K * ROUTE_STRIDE + row % TOP_K).to(tl.int32)
+            input_scales = _moved(input_scales, offsets, expert, 2)
+        values *= tl.load(input_scales + columns, columns < WIDTH, 0.0)
     if ROTATED:
         values = _hadamard(values)
     if scales is not None:
         # The floor keeps a run of zeros finite, and the sum carries a fault on.
         scale = (tl.maximum(tl.max(tl.abs(values), 1), 1e-30) + tl.sum(values * 0.0, 1)) / 127.0
-        tl.store(scales + row * (INPUTS // SHARED) + groups, scale, groups < INPUTS // SHARED)
+        tl.store(scales + row * (INPUTS // SCALE_RUN) + groups, scale, groups < INPUTS // SCALE_RUN)
         values = tl.floor(values / scale[:, None] + 0.5)
     tl.store(out + row * INPUTS + columns, values.to(out.dtype.element_ty), columns < INPUTS)
 
@@ -126,7 +134,8 @@ def _sum_floats(
         inputs = tl.load(x[:, None] + first + within[None, :], live[:, None], 0.0)
         tile = tl.load(weights[None, :] + first + within[:, None])
         if WIDEN:
-            inputs, tile = inputs.to(tl.float32), tile.to(tl.float32)
+            inputs = inputs.to(tl.float32)
+            tile = tile.to(tl.float32)
         total = tl.dot(inputs, tile, total, input_precision="ieee")
     return total
 
@@ -141,27 +150,31 @@ def _sum_integers(
     outputs: tl.tensor,
     total: tl.tensor,
     INPUTS: tl.constexpr,
-    FORMAT: tl.constexpr,
+    NIBBLES: tl.constexpr,
+    CHANNEL_SCALES: tl.constexpr,
+    SCALE_RUN: tl.constexpr,
 ) -> tl.tensor:
     within = tl.arange(0, HALF)
     for group in range(INPUTS // GROUP):
-        if FORMAT == "int4" or FORMAT == "q4_0":
+        if NIBBLES != "none":
             pairs = tl.load(weights[None, :] + group * HALF + within[:, None])
-            low, high = _levels(pairs & 15, FORMAT), _levels(pairs >> 4, FORMAT)
+            low = _levels(pairs & 15, NIBBLES)
+            high = _levels(pairs >> 4, NIBBLES)
         else:
             at = weights[None, :] + group * GROUP + within[:, None]
-            low, high = tl.load(at), tl.load(at + HALF)
+            low = tl.load(at)
+            high = tl.load(at + HALF)
         inputs = x[:, None] + group * GROUP + within[None, :]
         first = tl.dot(tl.load(inputs, live[:, None], 0), low, out_dtype=tl.int32)
         second = tl.dot(tl.load(inputs + HALF, live[:, None], 0), high, out_dtype=tl.int32)
-        if FORMAT == "int8":
+        if CHANNEL_SCALES:
             total += (first + second).to(tl.float32) * tl.load(x_scales + group, live, 0.0)[:, None]
-        elif FORMAT == "int4":
+        elif SCALE_RUN == GROUP:
             total += _scaled(first + second, x_scales, live, scales, outputs, group)
         else:
             total += _scaled(first, x_scales, live, scales, outputs, 2 * group)
             total += _scaled(second, x_scales, live, scales, outputs, 2 * group + 1)
-    if FORMAT == "int8":
+    if CHANNEL_SCALES:
         total *= tl.load(scales)[None, :]
     return total
 
@@ -175,7 +188,8 @@ def _scaled(
     outputs: tl.tensor,
     run: tl.tensor,
 ) -> tl.tensor:
-    by_row, by_output = tl.load(x_scales + run, live, 0.0), tl.load(scales + run * outputs).to(tl.float32)
+    by_row = tl.load(x_scales + run, live, 0.0)
+    by_output = tl.load(scales + run * outputs).to(tl.float32)
     return dots.to(tl.float32) * (by_row[:, None] * by_output[None, :])
 
 
@@ -205,14 +219,17 @@ def multiply(
     outputs: tl.tensor,
     out_stride: tl.tensor,
     INPUTS: tl.constexpr,
-    FORMAT: tl.constexpr,
-    SHARED: tl.constexpr,
+    NIBBLES: tl.constexpr,
+    CHANNEL_SCALES: tl.constexpr,
+    SCALE_RUN: tl.constexpr,
     GATED: tl.constexpr,
     ACTIVATION: tl.constexpr,
     WIDEN: tl.constexpr,
 ) -> None:
-    """The grid is tiles of rows, tiles of outputs and experts. `order` lists each expert's rows."""
-    rows, expert = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(2)
+    """Multiplies rounded inputs. The grid is tiles of rows, tiles of outputs and experts. `order` lists
+    each expert's rows."""
+    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    expert = tl.program_id(2)
     live = rows < count
     if order is not None:
         if tl.program_id(0) * ROWS >= tl.load(counts + expert):
@@ -223,14 +240,14 @@ def multiply(
         if scales is not None:
             scales = _moved(scales, offsets, expert, 1)
     rows = rows.to(tl.int64)
-    WIDE: tl.constexpr = OUTPUTS * (1 + GATED)
-    ROW_ITEMS: tl.constexpr = INPUTS // (1 + (FORMAT == "int4") + (FORMAT == "q4_0"))
+    WIDE: tl.constexpr = 2 * OUTPUTS if GATED else OUTPUTS
+    ROW_ITEMS: tl.constexpr = INPUTS if NIBBLES == "none" else INPUTS // 2
     stored = tl.program_id(1).to(tl.int64) * WIDE + tl.arange(0, WIDE)
     total = tl.zeros((ROWS, WIDE), tl.float32)
     if scales is None:
         total = _sum_floats(x + rows * INPUTS, live, weights + stored * ROW_ITEMS, total, INPUTS, WIDEN)
     else:
-        own_scales = x_scales + rows * (INPUTS // SHARED)
+        own_scales = x_scales + rows * (INPUTS // SCALE_RUN)
         total = _sum_integers(
             x + rows * INPUTS,
             own_scales,
@@ -240,7 +257,9 @@ def multiply(
             outputs,
             total,
             INPUTS,
-            FORMAT,
+            NIBBLES,
+            CHANNEL_SCALES,
+            SCALE_RUN,
         )
     if bias is not None:
         total += tl.load(bias + stored)[None, :]

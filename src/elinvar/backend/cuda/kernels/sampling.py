@@ -1,4 +1,4 @@
-"""Sampling, with the steps, the ties and the noise of csrc/sampler.cpp. A program makes one draw.
+"""Sampling, with the steps, the ties and the noise of csrc/runtime/sampler.cpp. A program serves one request.
 
 Its passes over the vocabulary go through a row of global memory, with a barrier after each.
 """
@@ -8,8 +8,25 @@ import triton.language as tl
 
 TILE = tl.constexpr(1024)
 MASKED = tl.constexpr(-float("inf"))
+
+# The words that describe a sample request, which sampler.py writes.
+ROW = tl.constexpr(0)
+TOKEN = tl.constexpr(1)
+TEMPERATURE = tl.constexpr(2)
+TOP_K = tl.constexpr(3)
+TOP_P = tl.constexpr(4)
+MIN_P = tl.constexpr(5)
+TYPICAL_P = tl.constexpr(6)
+NOISE_KEY = tl.constexpr(7)  # Two words.
+TOP_LOGPROBS = tl.constexpr(9)
+PROCESSED = tl.constexpr(10)
+PENALTY = tl.constexpr(11)
+REPEATED = tl.constexpr(12)  # Where its ids start in the lists.
+REPEATED_COUNT = tl.constexpr(13)
+BIASED = tl.constexpr(14)  # Likewise; the biases follow the ids.
+BIASED_COUNT = tl.constexpr(15)
+MASK = tl.constexpr(16)  # Likewise, or -1.
 FIELDS = tl.constexpr(17)
-"""Words that describe a draw; draws.py writes them."""
 
 
 @triton.jit
@@ -17,21 +34,23 @@ def _best(
     row: tl.tensor, below: tl.tensor, after: tl.tensor, VOCABULARY: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """The largest value and its first id, of those that rank behind the value `below` at id `after`."""
-    best, place = tl.full((), MASKED, tl.float32), tl.full((), -1, tl.int32)
+    best = tl.full((), MASKED, tl.float32)
+    best_id = tl.full((), -1, tl.int32)
     for first in range(0, VOCABULARY, TILE):
         ids = first + tl.arange(0, TILE)
         values = tl.load(row + ids, ids < VOCABULARY, MASKED)
         values = tl.where((values < below) | ((values == below) & (ids > after)), values, MASKED)
         peak = tl.max(values)
-        place = tl.where(peak > best, tl.min(tl.where(values == peak, ids, VOCABULARY)), place)
+        best_id = tl.where(peak > best, tl.min(tl.where(values == peak, ids, VOCABULARY)), best_id)
         best = tl.maximum(best, peak)
-    return best, place
+    return best, best_id
 
 
 @triton.jit
 def _moments(row: tl.tensor, peak: tl.tensor, VOCABULARY: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The sums of exp(x - peak), and of that times x - peak."""
-    total, moment = tl.zeros((TILE,), tl.float32), tl.zeros((TILE,), tl.float32)
+    total = tl.zeros((TILE,), tl.float32)
+    moment = tl.zeros((TILE,), tl.float32)
     for first in range(0, VOCABULARY, TILE):
         ids = first + tl.arange(0, TILE)
         values = tl.load(row + ids, ids < VOCABULARY, MASKED) - peak
@@ -57,10 +76,13 @@ def _keep_leading(
 ) -> None:
     """Keeps the fewest tokens nearest to the centre that make up a count, or a share of the mass.
     The distance at the cut is found four bits at a time."""
-    cut, goal, before = tl.zeros((), tl.int64), wanted.to(tl.int64), tl.zeros((), tl.int64)
+    cut = tl.zeros((), tl.int64)
+    goal = wanted.to(tl.int64)
+    before = tl.zeros((), tl.int64)
     for digit in range(8):
         shift = 28 - 4 * digit
-        edges, sums = cut + (tl.arange(1, 17).to(tl.int64) << shift), tl.zeros((16,), tl.int64)
+        edges = cut + (tl.arange(1, 17).to(tl.int64) << shift)
+        sums = tl.zeros((16,), tl.int64)
         for first in range(0, VOCABULARY, TILE):
             distances, sizes = _ranked(scores, first, centre, BY_MASS, VOCABULARY)
             sums += tl.sum(tl.where(distances[None, :] < edges[:, None], sizes[None, :], 0), 1)
@@ -73,7 +95,8 @@ def _keep_leading(
     tl.debug_barrier()
     for first in range(0, VOCABULARY, TILE):
         distances, sizes = _ranked(scores, first, centre, BY_MASS, VOCABULARY)
-        tied, ids = tl.where(distances == cut, sizes, 0), first + tl.arange(0, TILE)
+        tied = tl.where(distances == cut, sizes, 0)
+        ids = first + tl.arange(0, TILE)
         dropped = (distances > cut) | ((distances == cut) & (before + tl.cumsum(tied, 0) - tied >= goal))
         tl.store(scores + ids, MASKED, dropped & (ids < VOCABULARY))
         before += tl.sum(tied)
@@ -103,11 +126,15 @@ def _number(word: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _edit(
-    logits: tl.tensor, scores: tl.tensor, draw: tl.tensor, lists: tl.tensor, VOCABULARY: tl.constexpr
+    logits: tl.tensor, scores: tl.tensor, request: tl.tensor, lists: tl.tensor, VOCABULARY: tl.constexpr
 ) -> None:
-    """The repetition penalty, the biases and the mask."""
-    penalty, repeated, repeats = _number(draw + 11), lists + tl.load(draw + 12), tl.load(draw + 13)
-    biased, biases, mask = lists + tl.load(draw + 14), tl.load(draw + 15), tl.load(draw + 16)
+    """Applies the repetition penalty, the biases and the mask."""
+    penalty = _number(request + PENALTY)
+    repeated = lists + tl.load(request + REPEATED)
+    repeats = tl.load(request + REPEATED_COUNT)
+    biased = lists + tl.load(request + BIASED)
+    biases = tl.load(request + BIASED_COUNT)
+    mask = tl.load(request + MASK)
     for first in range(0, repeats, TILE):
         at = first + tl.arange(0, TILE)
         ids = tl.load(repeated + at, at < repeats, 0)
@@ -133,14 +160,12 @@ def _edit(
 
 
 @triton.jit
-def _filter(scores: tl.tensor, peak: tl.tensor, draw: tl.tensor, VOCABULARY: tl.constexpr) -> None:
-    temperature, top_k, top_p, min_p, typical_p = (
-        _number(draw + 2),
-        tl.load(draw + 3),
-        _number(draw + 4),
-        _number(draw + 5),
-        _number(draw + 6),
-    )
+def _filter(scores: tl.tensor, peak: tl.tensor, request: tl.tensor, VOCABULARY: tl.constexpr) -> None:
+    temperature = _number(request + TEMPERATURE)
+    top_k = tl.load(request + TOP_K)
+    top_p = _number(request + TOP_P)
+    min_p = _number(request + MIN_P)
+    typical_p = _number(request + TYPICAL_P)
     tl.debug_barrier()
     for first in range(0, VOCABULARY, TILE):
         ids = first + tl.arange(0, TILE)
@@ -165,16 +190,14 @@ def _filter(scores: tl.tensor, peak: tl.tensor, draw: tl.tensor, VOCABULARY: tl.
 
 
 @triton.jit
-def _pick(scores: tl.tensor, draw: tl.tensor, VOCABULARY: tl.constexpr) -> tl.tensor:
+def _pick(scores: tl.tensor, request: tl.tensor, VOCABULARY: tl.constexpr) -> tl.tensor:
     peak, token = _best(scores, float("inf"), -1, VOCABULARY)
     if token < 0:
         token -= 1  # ALL_MASKED
-    elif _number(draw + 2) > 0:
-        _filter(scores, peak, draw, VOCABULARY)
-        first_key, second_key = (
-            tl.load(draw + 7).to(tl.uint32, bitcast=True),
-            tl.load(draw + 8).to(tl.uint32, bitcast=True),
-        )
+    elif _number(request + TEMPERATURE) > 0:
+        _filter(scores, peak, request, VOCABULARY)
+        first_key = tl.load(request + NOISE_KEY).to(tl.uint32, bitcast=True)
+        second_key = tl.load(request + NOISE_KEY + 1).to(tl.uint32, bitcast=True)
         best = tl.full((), MASKED, tl.float32)
         for first in range(0, VOCABULARY, TILE):
             ids = first + tl.arange(0, TILE)
@@ -189,17 +212,20 @@ def _pick(scores: tl.tensor, draw: tl.tensor, VOCABULARY: tl.constexpr) -> tl.te
 def sample(
     all_logits: tl.tensor,
     all_scores: tl.tensor,
-    draws: tl.tensor,
+    requests: tl.tensor,
     lists: tl.tensor,
     results: tl.tensor,
     out_stride: tl.tensor,
     VOCABULARY: tl.constexpr,
     STRIDE: tl.constexpr,
 ) -> None:
-    """A row of `results` is pairs of an id and a log-probability: the token's, then the alternatives'."""
+    """Fills a row of `results` with pairs of an id and a log-probability: the token's, then the top ones."""
     index = tl.program_id(0).to(tl.int64)
-    draw, scores, out = draws + index * FIELDS, all_scores + index * STRIDE, results + index * out_stride
-    logits, fault = all_logits + tl.load(draw).to(tl.int64) * STRIDE, tl.zeros((TILE,), tl.float32)
+    request = requests + index * FIELDS
+    scores = all_scores + index * STRIDE
+    out = results + index * out_stride
+    logits = all_logits + tl.load(request + ROW).to(tl.int64) * STRIDE
+    fault = tl.zeros((TILE,), tl.float32)
     for first in range(0, VOCABULARY, TILE):
         ids = first + tl.arange(0, TILE)
         values = tl.load(logits + ids, ids < VOCABULARY, 0.0)
@@ -209,17 +235,18 @@ def sample(
     if tl.sum(fault) != 0.0:
         tl.store(out, -1)  # NOT_FINITE
         return
-    token, top_logprobs = tl.load(draw + 1), tl.load(draw + 9)
-    processed = (tl.load(draw + 10) > 0) & (token < 0)
+    token = tl.load(request + TOKEN)
+    top_logprobs = tl.load(request + TOP_LOGPROBS)
+    processed = (tl.load(request + PROCESSED) > 0) & (token < 0)
     if token < 0:
-        _edit(logits, scores, draw, lists, VOCABULARY)
-        token = _pick(scores, draw, VOCABULARY)
+        _edit(logits, scores, request, lists, VOCABULARY)
+        token = _pick(scores, request, VOCABULARY)
     tl.store(out, token)
     if (token < 0) | (top_logprobs < 0):
         return
 
     tl.debug_barrier()
-    if (processed == 0) | (_number(draw + 2) == 0):
+    if (processed == 0) | (_number(request + TEMPERATURE) == 0):
         for first in range(0, VOCABULARY, TILE):
             ids = first + tl.arange(0, TILE)
             values = tl.where(
@@ -227,11 +254,11 @@ def sample(
             )
             tl.store(scores + ids, values, ids < VOCABULARY)
     tl.debug_barrier()
-    peak, place = _best(scores, float("inf"), -1, VOCABULARY)
+    peak, best_id = _best(scores, float("inf"), -1, VOCABULARY)
     total, _ = _moments(scores, peak, VOCABULARY)
     tl.store(out + 1, (tl.load(scores + token) - peak - tl.log(total)).to(tl.int32, bitcast=True))
     value = peak
     for rank in range(1, top_logprobs + 1):
-        tl.store(out + 2 * rank, place)
+        tl.store(out + 2 * rank, best_id)
         tl.store(out + 2 * rank + 1, (value - peak - tl.log(total)).to(tl.int32, bitcast=True))
-        value, place = _best(scores, value, place, VOCABULARY)
+        value, best_id = _best(scores, value, best_id, VOCABULARY)

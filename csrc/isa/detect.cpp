@@ -1,0 +1,41 @@
+#include "isa/detect.h"
+
+#include <stdexcept>
+
+#if defined(__aarch64__) && defined(__linux__)
+#include <asm/hwcap.h>
+#include <sys/auxv.h>
+#endif
+
+namespace elinvar {
+
+std::vector<Isa> supported_isas() {
+  std::vector<Isa> found;
+#if defined(__x86_64__)
+  const bool avx2 =
+      __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("f16c");
+#ifdef ELINVAR_EMULATE_AVX512
+  const bool avx512 = true;
+#else
+  const bool avx512 = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+                      __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni");
+#endif
+  if (avx2 && avx512) found.push_back(Isa::avx512);
+  if (avx2) found.push_back(Isa::avx2);
+#elif defined(__linux__)
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) found.push_back(Isa::neon);
+#elif defined(__APPLE__)
+  found.push_back(Isa::neon);
+#endif
+  found.push_back(Isa::scalar);
+  return found;
+}
+
+Isa find_isa(const std::string& name) {
+  for (const Isa isa : supported_isas()) {
+    if (name == isa_name(isa)) return isa;
+  }
+  throw std::invalid_argument("this processor cannot run the kernel set " + name);
+}
+
+}  // namespace elinvar

@@ -1,0 +1,180 @@
+// The arithmetic of integer weights. Inputs are rounded to int8 in runs that share a scale. Each run's
+// int32 sum is exact, and runs are joined in order by fused multiply-adds. See panel.h.
+//
+// A tile is its values, then 16-bit scales as [run][output] unless the format has channel scales:
+//   8 bits   [input / 4][output][4], plus 128
+//   4 bits   [input / 8][output][4], with inputs 4 to 7 in the high nibbles
+//
+// It reads these traits of the format:
+//   kBits           8 or 4
+//   kScaleRun       inputs that share a scale: 64 or 32
+//   kRotated        whether weights and inputs go through the Hadamard transform (groups.h)
+//   level(nibble)   with 4 bits, the integer that a nibble stands for
+//   load_scales     widens a vector of the tile's scales, if it has any
+#pragma once
+
+#include "formats/weight_format.h"
+#include "kernels/groups.h"
+#include "kernels/tiling.h"
+
+namespace elinvar::ELINVAR_ISA {
+
+constexpr int kInputBytes = kInputPlanes * kGroup;  // Of one row's group of rounded inputs.
+constexpr bool kSumsStartAtOffset = kDotKeepsOffset || kInputPlanes == 2;
+
+// Rounds a run of inputs to int8, in the planes that `dot_quads` takes.
+template <int Vectors> ELINVAR_INLINE InputScale round_inputs(const Floats* parts, int8_t* out) {
+  Int8Range range;
+  ELINVAR_UNROLL
+  for (int i = 0; i < Vectors; ++i) range.include(parts[i]);
+  const float scale = range.scale();
+  const float inverse = 1.0f / scale;
+  Floats total = {};
+  ELINVAR_UNROLL
+  for (int i = 0; i < Vectors; ++i) {
+    const Floats rounded = round_scaled(parts[i], inverse);
+    const Floats value = rounded - kRounder;
+    if constexpr (kInputPlanes == 1) {
+      store_low_bytes(out + i * kWidth, bits_of(rounded));
+      total += value;
+    } else {
+      // The mask takes out a weight's offset, and for a negative input also turns w into -w - 1.
+      // That product is short by the input's magnitude, which the run's offset gives back.
+      const auto negative = value < 0;
+      store_low_bytes(out + i * kWidth, bits_of(magnitude(value) + kRounder));
+      store_low_bytes(out + kGroup + i * kWidth, negative ? splat(0x7fu) : splat(0x80u));
+      total += negative ? value : Floats{};
+    }
+  }
+  if (!kSumsStartAtOffset || scale != scale) return {scale, 0};
+  return {scale, (kDotKeepsOffset ? -128 : -1) * static_cast<int32_t>(add_lanes(total))};
+}
+
+template <class Format> struct IntegerTile {
+  static constexpr int kRows = kIntTileRows;
+  static constexpr int kSteps = kGroup / 4;
+  static constexpr size_t kScalesAt = kPanel * kGroup * Format::kBits / 8;
+
+  static void pack_input(const float* x, const MatrixView& matrix, const PackedRows& packed, int row) {
+    const int width = matrix.inputs;
+    [[maybe_unused]] const float* factors = input_scales(matrix);
+    for (int g = 0; g < ceil_div(width, kGroup); ++g) {
+      const size_t slot = static_cast<size_t>(g) * packed.rows + row;
+      int8_t* bytes = static_cast<int8_t*>(packed.values) + slot * kInputBytes;
+      Group group;
+      load_group(x, g * kGroup, width, group);
+      if constexpr (Format::kLayout.input_scales) scale_group(group, factors + g * kGroup);
+      if constexpr (Format::kRotated) hadamard(group);
+      ELINVAR_UNROLL
+      for (int run = 0; run < kRuns; ++run) {
+        packed.scales[slot * kRuns + run] =
+            round_inputs<kRunVectors>(group + run * kRunVectors, bytes + run * kRun);
+      }
+    }
+  }
+
+  template <int Lines>
+  static ELINVAR_INLINE void multiply(const uint8_t* tile, const PackedRows& input, size_t slot,
+                                      const RowTiles<kRows>& row_tiles, PanelSums* sums, Prefetcher& ahead) {
+    alignas(64) uint8_t widened[kPanel * kGroup];
+    if constexpr (kNibbles) widen_nibbles(tile, widened);
+    const auto* weight_scales = reinterpret_cast<const uint16_t*>(tile + kScalesAt);
+    const int8_t* inputs = static_cast<const int8_t*>(input.values) + slot * kInputBytes;
+    const InputScale* scales = input.scales + slot * kRuns;
+    row_tiles.each([&]<int Rows>(int row) ELINVAR_LAMBDA {
+      ELINVAR_NO_UNROLL
+      for (int run = 0; run < kRuns; ++run) {
+        multiply_run<Rows, Lines>((kNibbles ? widened : tile) + run * kRun * kPanel,
+                                  weight_scales + run * kPanel, inputs + row * kInputBytes + run * kRun,
+                                  scales + row * kRuns + run, sums + row, ahead);
+      }
+    });
+  }
+
+  static void read_column(const uint8_t* tile, int output, float* out) {
+    for (int k = 0; k < kGroup; ++k) {
+      if constexpr (kNibbles) {
+        out[k] = Format::level(tile[(k / 8 * kPanel + output) * 4 + k % 4] >> (k & 4) & 15);
+      } else {
+        out[k] = tile[(k / 4 * kPanel + output) * 4 + k % 4] - 128;
+      }
+    }
+    Group group;
+    load_group(out, 0, kGroup, group);
+    if constexpr (Format::kRotated) hadamard(group);
+    if constexpr (kTileScales) {
+      const int lane = output % kWidth;
+      const auto* scales = reinterpret_cast<const uint16_t*>(tile + kScalesAt) + output - lane;
+      for (int i = 0; i < kGroupVectors; ++i)
+        group[i] *= lane_of(Format::load_scales(scales + i / kRunVectors * kPanel), lane);
+    }
+    store_group(out, group);
+  }
+
+ private:
+  static constexpr bool kNibbles = Format::kBits == 4;
+  static constexpr bool kTileScales = !Format::kLayout.channel_scales;
+  static constexpr int kRun = Format::kScaleRun;
+  static constexpr int kRuns = kGroup / kRun;
+  static constexpr int kRunVectors = kRun / kWidth;
+  static_assert(kRun >= kMinScaleRun && Format::kLayout.tile_inputs == kGroup);
+  static_assert(Format::kLayout.tile_bytes == kScalesAt + (kTileScales ? kRuns * kPanel * 2 : 0));
+
+  // Turns a tile of nibbles into a tile of bytes, once for all rows.
+  static ELINVAR_INLINE void widen_nibbles(const uint8_t* tile, uint8_t* widened) {
+    uint8_t levels[16];
+    for (int i = 0; i < 16; ++i) levels[i] = static_cast<uint8_t>(Format::level(i) + 128);
+    constexpr int kQuadRow = kPanel * 4;
+    for (int word = 0; word < kGroup / 8; ++word) {
+      ELINVAR_UNROLL
+      for (int at = 0; at < kQuadRow; at += sizeof(Words)) {
+        const Words nibbles = load<Words>(tile + word * kQuadRow + at);
+        store(widened + 2 * word * kQuadRow + at, look_up_bytes(levels, nibbles & 0x0f0f0f0f));
+        store(widened + (2 * word + 1) * kQuadRow + at, look_up_bytes(levels, nibbles >> 4 & 0x0f0f0f0f));
+      }
+    }
+  }
+
+  // bytes: [kRun / 4][output][4], inputs: [Rows][plane][64], scales: [Rows][kRuns]
+  template <int Rows, int Lines>
+  static ELINVAR_INLINE void multiply_run(const uint8_t* bytes, const uint16_t* weight_scales,
+                                          const int8_t* inputs, const InputScale* scales, PanelSums* sums,
+                                          Prefetcher& ahead) {
+    constexpr int kVectors = tile_vectors(Rows, kIntTileSums);
+    for (int first = 0; first < kPanel; first += kVectors * kWidth) {
+      Ints dots[Rows][kVectors];
+      each_vector<Rows, kVectors>([&](int r, int v) ELINVAR_LAMBDA {
+        dots[r][v] = splat(kSumsStartAtOffset ? scales[r * kRuns].offset : 0);
+      });
+      ELINVAR_NO_UNROLL
+      for (int k = 0; k < kRun; k += 4) {
+        ahead.advance<Lines>();
+        each_vector<Rows, kVectors>([&](int r, int v) ELINVAR_LAMBDA {
+          // Two planes leave no registers to hold the weights, so each row loads them again.
+          if (kInputPlanes == 2 && v == 0) asm("" : "+r"(bytes));
+          const Quads weights = to_quads(load<Words>(bytes + k * kPanel + (first + v * kWidth) * 4));
+          Words planes[kInputPlanes];
+          ELINVAR_UNROLL
+          for (int p = 0; p < kInputPlanes; ++p)
+            planes[p] = splat(load<uint32_t>(inputs + r * kInputBytes + p * kGroup + k));
+          dots[r][v] = dot_quads(dots[r][v], weights, planes);
+        });
+      }
+      Floats tile_scales[kVectors] = {};
+      if constexpr (kTileScales) {
+        ELINVAR_UNROLL
+        for (int v = 0; v < kVectors; ++v)
+          tile_scales[v] = Format::load_scales(weight_scales + first + v * kWidth);
+      }
+      Floats row_scales[Rows];
+      each_vector<Rows, kVectors>([&](int r, int v) ELINVAR_LAMBDA {
+        if (v == 0) row_scales[r] = splat(scales[r * kRuns].scale);
+        float* sum = &sums[r][first + v * kWidth];
+        const Floats scale = kTileScales ? row_scales[r] * tile_scales[v] : row_scales[r];
+        store(sum, fused(to_floats(dots[r][v]), scale, load(sum)));
+      });
+    }
+  }
+};
+
+}  // namespace elinvar::ELINVAR_ISA

@@ -1,0 +1,111 @@
+// A panel of a linear layer, in any weight format. A lane is one output, and its sum runs over the
+// inputs in order.
+//
+// A panel is read once, a tile at a time. While a tile is in the L1 cache every row passes over
+// it and a later tile is prefetched, so the same loop is bound by memory for few rows and by the
+// multipliers for many.
+//
+// The arithmetic is the format's `Tile`, which provides:
+//   kRows         the most rows that it keeps in registers
+//   kSteps        how often it advances the prefetcher in one pass over a tile
+//   pack_input    turns a row of activations into what it multiplies
+//   multiply      adds one tile's products to every row's sums
+//   read_column   gives one output's weights in a tile as floats, before channel and input scales
+#pragma once
+
+#include "formats/weight_format.h"
+#include "kernels/math.h"
+#include "kernels/tiling.h"
+
+namespace elinvar::ELINVAR_ISA {
+
+// Covers the latency of memory at one core's share of the bandwidth. On Zen 5, half of it costs 8%
+// at 16 rows, and twice as much, or prefetching only into L2, gains nothing.
+constexpr size_t kPrefetchDistance = 8192;
+
+// `Lines` are prefetched at each step of a tile, until the next tile of weights has been asked for.
+template <class Format, int Lines>
+static __attribute__((noinline)) void sum_panel(const PanelTask& task, const uint8_t* tile, PanelSums* sums) {
+  using Tile = typename Format::Tile;
+  constexpr size_t kTileBytes = Format::kLayout.tile_bytes;
+  const RowTiles<Tile::kRows> row_tiles(task.rows);
+  const int tiles = ceil_div(task.matrix.inputs, Format::kLayout.tile_inputs);
+  for (int index = 0; index < tiles; ++index, tile += kTileBytes) {
+    const size_t slot = static_cast<size_t>(index) * task.input.rows + task.first_row;
+    Prefetcher ahead(tile + greater(kPrefetchDistance, kTileBytes), kTileBytes);
+    Tile::template multiply<Lines>(tile, task.input, slot, row_tiles, sums, ahead);
+  }
+}
+
+// The more tiles of rows share a tile of weights, the more thinly its prefetches are spread.
+template <class Format>
+ELINVAR_INLINE void sum_panel(const PanelTask& task, const uint8_t* panel, PanelSums* sums) {
+  using Tile = typename Format::Tile;
+  constexpr int kLines = ceil_div<int>(Format::kLayout.tile_bytes / kCacheLine, Tile::kSteps);
+  if (task.rows <= Tile::kRows) return sum_panel<Format, kLines>(task, panel, sums);
+  if (task.rows <= 3 * Tile::kRows) return sum_panel<Format, ceil_div(kLines, 2)>(task, panel, sums);
+  sum_panel<Format, ceil_div(kLines, 4)>(task, panel, sums);
+}
+
+ELINVAR_INLINE Floats activated(Floats x, Activation activation) {
+  // (1 + tanh(u)) / 2 is sigmoid(2 u), and GELU's u is sqrt(2 / pi) (x + 0.044715 x^3).
+  constexpr float kSlope = 1.5957691f, kCubic = 0.071354816f;
+  return times_sigmoid(x, activation == Activation::gelu ? x * polynomial(x * x, kSlope, kCubic) : x);
+}
+
+// Applies the channel scales, the bias, the activation, the gate and the residual, in that order.
+inline void finish_panel(const PanelTask& task, const uint8_t* channel_scales, const PanelSums* sums) {
+  const int width = task.gated ? kPanel / 2 : kPanel;
+  const float* bias = task.bias ? task.bias + task.panel * kPanel : nullptr;
+  for (int row = 0; row < task.rows; ++row) {
+    const auto output = [&](int at) ELINVAR_LAMBDA {
+      Floats x = load(&sums[row][at]);
+      if (channel_scales) x *= load(channel_scales + 4 * at);
+      return bias ? x + load(bias + at) : x;
+    };
+    const int out_row = task.out_rows ? task.out_rows[task.first_row + row] : task.first_row + row;
+    const size_t start = out_row * task.stride + task.panel * width;
+    for (int at = 0; at < width; at += kWidth) {
+      Floats x = output(at);
+      if (task.activation != Activation::none) x = activated(x, task.activation);
+      if (task.gated) x *= output(width + at);
+      if (task.residual) x += load(task.residual + start + at);
+      store(task.out + start + at, x);
+    }
+  }
+}
+
+template <class Format> void multiply_panel(const PanelTask& task) {
+  const size_t size = panel_bytes(Format::kLayout, task.matrix.inputs);
+  const uint8_t* panel = task.matrix.data + task.panel * size;
+  alignas(64) PanelSums sums[kRowBlock];
+  __builtin_memset(sums, 0, task.rows * sizeof(PanelSums));
+  const uint8_t* channel_scales = nullptr;
+  if constexpr (Format::kLayout.channel_scales) {
+    channel_scales = panel + size - sizeof(PanelSums);
+    // No tile's prefetch covers the bytes that lie this far past the scales.
+    Prefetcher(channel_scales + kPrefetchDistance, sizeof(PanelSums)).advance<4>();
+  }
+  sum_panel<Format>(task, panel, sums);
+  finish_panel(task, channel_scales, sums);
+}
+
+template <class Format> void read_row(const MatrixView& matrix, int row, float* out) {
+  constexpr FormatLayout kLayout = Format::kLayout;
+  const int tiles = ceil_div(matrix.inputs, kLayout.tile_inputs);
+  const int output = row % kPanel;
+  const uint8_t* panel = matrix.data + row / kPanel * panel_bytes(kLayout, matrix.inputs);
+  for (int index = 0; index < tiles; ++index)
+    Format::Tile::read_column(panel + index * kLayout.tile_bytes, output, out + index * kLayout.tile_inputs);
+
+  if constexpr (kLayout.channel_scales) {
+    const float scale = load<float>(panel + tiles * kLayout.tile_bytes + 4 * output);
+    for (int at = 0; at < matrix.inputs; at += kWidth) store(out + at, load(out + at) * scale);
+  }
+  if constexpr (kLayout.input_scales) {
+    const float* scales = input_scales(matrix);
+    for (int at = 0; at < matrix.inputs; at += kWidth) store(out + at, load(out + at) * load(scales + at));
+  }
+}
+
+}  // namespace elinvar::ELINVAR_ISA

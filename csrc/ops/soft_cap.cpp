@@ -1,0 +1,45 @@
+// out = cap * tanh(x / cap)
+#include "isa/dispatch.h"
+
+namespace elinvar {
+ELINVAR_KERNEL(soft_cap, void(const float* x, float cap, int width, float* out));
+}
+
+#ifdef ELINVAR_ISA
+#include "kernels/math.h"
+
+void elinvar::ELINVAR_ISA::soft_cap(const float* x, float cap, int width, float* out) {
+  for (int at = 0; at < width; at += kWidth) store(out + at, capped(load(x + at), cap));
+}
+
+#else
+#include "runtime/op.h"
+
+namespace elinvar {
+namespace {
+
+class SoftCap : public Op {
+ public:
+  explicit SoftCap(Arguments& node)
+      : out_(node.output()), x_(node.input("x")), cap_(node.attribute<float>("cap")) {
+    require_same_shape(out_, x_);
+  }
+
+  void run(Context& context) const override {
+    Device& device = context.device;
+    device.pool.for_each(x_.count, [&](int row, int) {
+      kernels::soft_cap(device.isa, x_.row(row), cap_, x_.width, out_.row(row));
+    });
+  }
+
+ private:
+  Rows& out_;
+  const Rows& x_;
+  const float cap_;
+};
+
+const RegisterOp<SoftCap> registered("soft_cap");
+
+}  // namespace
+}  // namespace elinvar
+#endif

@@ -1,0 +1,225 @@
+// The Python module. It names no operation and no weight format. Arguments are copied or pinned before
+// the GIL is released.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "isa/detect.h"
+#include "runtime/matrix.h"
+#include "runtime/program.h"
+#include "runtime/self_check.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+using namespace elinvar;
+
+namespace {
+
+template <class T, int Dimensions = 1>
+using Array = nb::ndarray<T, nb::ndim<Dimensions>, nb::c_contig, nb::device::cpu>;
+using WithoutGil = nb::gil_scoped_release;
+
+template <class T> std::vector<T> copy_of(const Array<const T>& array) {
+  return {array.data(), array.data() + array.size()};
+}
+
+template <class T> std::vector<T> copy_if_given(nb::handle array) {
+  return array.is_none() ? std::vector<T>{} : copy_of(nb::cast<Array<const T>>(array));
+}
+
+// Each part is [rows, bytes of a checkpoint's row].
+using Parts = std::vector<Array<const uint8_t, 2>>;
+
+std::vector<SourcePart> view_parts(const Parts& parts, const SourceBlock& block, int inputs) {
+  const size_t alignment = block.float_type == FloatType::f32 ? 4 : 2;
+  std::vector<SourcePart> views;
+  for (const auto& part : parts) {
+    require(is_dimension(part.shape(0)) && part.shape(1) == source_bytes(block, inputs),
+            "a part does not have the matrix's inputs");
+    require(reinterpret_cast<uintptr_t>(part.data()) % alignment == 0, "a part is not aligned");
+    views.push_back({part.data(), static_cast<int>(part.shape(0))});
+  }
+  return views;
+}
+
+void pack(Device& device, const Parts& parts, const Parts& whole, const std::string& source_name, int inputs,
+          bool gated, const std::string& format_name, Array<uint8_t> out) {
+  const WeightFormat& source = find_format(device.isa, source_name);
+  const WeightFormat& format = find_format(device.isa, format_name);
+  require(!quantizes(source), "no checkpoint stores this format");
+  require(is_dimension(inputs), "a matrix must have from 1 to 2^24 inputs");
+  const std::vector<SourcePart> kept = view_parts(parts, source.source, inputs);
+  const std::vector<SourcePart> all = view_parts(whole, source.source, inputs);
+  const WithoutGil released;
+  pack_matrix(device, {kept, source, inputs, gated}, all, format, {out.data(), out.size()});
+}
+
+// A packed matrix, before it is tied to one instruction set's kernels.
+struct Matrix {
+  Array<const uint8_t> data;
+  std::string format;
+  int outputs, inputs;
+
+  MatrixView view(Isa isa) const {
+    return view_matrix({data.data(), data.size()}, find_format(isa, format), outputs, inputs);
+  }
+};
+
+// The named tuples of backend/spans.py and backend/sampling.py.
+using SpanFields = std::tuple<std::vector<int32_t>, int, int, std::vector<std::vector<int32_t>>>;
+using RequestFields = std::tuple<int, int, float, int, float, float, float, uint64_t, int, int, bool, float,
+                                 nb::object, nb::object, nb::object, nb::object>;
+using ResultFields = std::tuple<int, float, std::vector<std::pair<int, float>>>;
+
+// A program that keeps alive the arrays that it points into.
+class BoundProgram : public Program {
+ public:
+  using Program::Program;
+
+  void add_cache(Array<uint8_t> pool, KvFormat format, int layers, int kv_heads, int head_dim) {
+    pools_.push_back(pool);
+    Program::add_cache({{format, layers, kv_heads, head_dim}, {pool.data(), pool.size()}});
+  }
+
+  void add_node(std::string op, int out, std::map<std::string, int> inputs, nb::dict attributes) {
+    Node node{std::move(op), out, std::move(inputs)};
+    for (const auto [name, value] : attributes) node.attributes[nb::cast<std::string>(name)] = convert(value);
+    Program::add_node(std::move(node));
+  }
+
+  std::vector<int> run(std::vector<SpanFields> fields) {
+    std::vector<Span> spans;
+    for (auto& [tokens, position, outputs, tables] : fields)
+      spans.push_back({std::move(tokens), position, outputs, std::move(tables)});
+    const WithoutGil released;
+    return Program::run(std::move(spans));
+  }
+
+  std::vector<ResultFields> sample(int logits, const std::vector<RequestFields>& fields) {
+    std::vector<SampleRequest> requests;
+    for (const auto& [row, token, temperature, top_k, top_p, min_p, typical_p, seed, position, top_logprobs,
+                      processed, penalty, repeated, biased, biases, allowed] : fields) {
+      requests.push_back({row, token, temperature, top_k, top_p, min_p, typical_p, seed, position,
+                          top_logprobs, processed, penalty, copy_if_given<int32_t>(repeated),
+                          copy_if_given<int32_t>(biased), copy_if_given<float>(biases),
+                          copy_if_given<uint8_t>(allowed)});
+    }
+    const WithoutGil released;
+    std::vector<ResultFields> results;
+    for (SampleResult& result : Program::sample(logits, requests))
+      results.emplace_back(result.token, result.logprob, std::move(result.top_logprobs));
+    return results;
+  }
+
+  auto read(int slot) {
+    int width;
+    const std::vector<float> values = Program::read(slot, width);
+    const size_t columns = width;
+    return nb::ndarray<nb::numpy, const float>(values.data(), {values.size() / columns, columns}).cast();
+  }
+
+  void write(int slot, Array<const float, 2> rows) {
+    Program::write(slot, {rows.data(), rows.size()}, false);
+  }
+  void replace(int slot, Array<const float, 2> rows) {
+    Program::write(slot, {rows.data(), rows.size()}, true);
+  }
+
+ private:
+  Attribute convert(nb::handle value) {
+    if (PyLong_Check(value.ptr())) {
+      const long long integer = PyLong_AsLongLong(value.ptr());
+      if (PyErr_Occurred()) throw nb::python_error();
+      require(integer >= INT32_MIN && integer <= INT32_MAX, "an attribute does not fit 32 bits");
+      return static_cast<int>(integer);
+    }
+    if (PyFloat_Check(value.ptr())) return nb::cast<float>(value);
+    if (nb::isinstance<nb::str>(value)) return nb::cast<std::string>(value);
+    if (nb::isinstance<Matrix>(value)) return pin(value);
+    if (nb::isinstance<nb::list>(value)) {
+      std::vector<MatrixView> matrices;
+      for (nb::handle matrix : value) matrices.push_back(pin(matrix));
+      return matrices;
+    }
+    Array<const float> array;
+    require(nb::try_cast(value, array), "an attribute must be a number, a string, an array or matrices");
+    return copy_of(array);
+  }
+
+  MatrixView pin(nb::handle value) {
+    const Matrix& matrix = nb::cast<const Matrix&>(value);
+    weights_.push_back(matrix.data);
+    return matrix.view(isa());
+  }
+
+  std::vector<Array<uint8_t>> pools_;
+  std::vector<Array<const uint8_t>> weights_;
+};
+
+}  // namespace
+
+NB_MODULE(_kernels, module) {
+  // Daemon threads may still hold objects when the interpreter exits.
+  nb::set_leak_warnings(false);
+  module.attr("BLOCK_SIZE") = kBlock;
+  module.attr("PANEL") = kPanel;
+
+  nb::enum_<KvFormat>(module, "KvFormat").value("f16", KvFormat::f16).value("int8", KvFormat::int8);
+
+  module.def("supported_sets", [] {
+    std::vector<std::string> names;
+    for (const Isa isa : supported_isas()) names.push_back(isa_name(isa));
+    return names;
+  });
+  module.def(
+      "arithmetic_digest",
+      [](const std::string& isa, int rounds) { return arithmetic_digest(find_isa(isa), rounds); },
+      nb::call_guard<WithoutGil>());
+  module.def("noise_key", [](uint64_t seed, int position) {
+    const NoiseKey key = noise_key(seed, position);
+    return std::pair(key.first, key.second);
+  });
+  module.def("source_block_weights",
+             [](const std::string& format) { return find_format(Isa::scalar, format).source.weights; });
+  module.def("matrix_bytes", [](const std::string& format, int outputs, int inputs) {
+    require(is_dimension(outputs) && is_dimension(inputs), "a matrix's sizes must be from 1 to 2^24");
+    return matrix_bytes({nullptr, &find_format(Isa::scalar, format), outputs, inputs});
+  });
+  module.def("block_bytes", [](KvFormat format, int layers, int kv_heads, int head_dim) {
+    return CacheShape{format, layers, kv_heads, head_dim}.block_bytes();
+  });
+
+  nb::class_<Device>(module, "Device")
+      .def("__init__", [](Device* self, const std::string& isa,
+                          int threads) { new (self) Device(find_isa(isa), threads); })
+      .def("pack", pack, "parts"_a, "whole"_a, "source"_a, "inputs"_a, "gated"_a, "format"_a,
+           "out"_a.noconvert());
+
+  nb::class_<Matrix>(module, "Matrix")
+      .def(
+          "__init__",
+          [](Matrix* self, Array<const uint8_t> data, const std::string& format, int outputs, int inputs) {
+            Matrix matrix{data, format, outputs, inputs};
+            matrix.view(Isa::scalar);  // Checks the sizes.
+            new (self) Matrix(std::move(matrix));
+          },
+          "data"_a.noconvert(), "format"_a, "outputs"_a, "inputs"_a);
+
+  nb::class_<BoundProgram>(module, "Program")
+      .def(nb::init<Device&>(), nb::keep_alive<1, 2>())
+      .def("add_cache", &BoundProgram::add_cache, "pool"_a.noconvert(), "format"_a, "layers"_a, "kv_heads"_a,
+           "head_dim"_a)
+      .def("add_slot", &BoundProgram::add_slot)
+      .def("add_node", &BoundProgram::add_node)
+      .def("add_pause", &BoundProgram::add_pause)
+      .def("run", &BoundProgram::run)
+      .def("resume", &BoundProgram::resume, nb::call_guard<WithoutGil>())
+      .def("write", &BoundProgram::write)
+      .def("replace", &BoundProgram::replace)
+      .def("sample", &BoundProgram::sample)
+      .def("read", &BoundProgram::read);
+}

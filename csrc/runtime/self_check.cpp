@@ -1,0 +1,256 @@
+#include "runtime/self_check.h"
+
+#include <bit>
+
+#include "runtime/matrix.h"
+#include "runtime/program.h"
+
+namespace elinvar {
+namespace {
+
+constexpr int kVocabulary = 70;
+constexpr int kBlocks = 5;
+
+// Seeded values. Draw them in statements or inside braces, whose order is fixed; that of arguments is not.
+class Random {
+ public:
+  uint64_t state() const { return state_; }
+
+  uint32_t next() {
+    state_ = state_ * 6364136223846793005 + 1442695040888963407;
+    return state_ >> 32;
+  }
+
+  int below(int limit) { return next() % limit; }
+
+  std::vector<float> floats(size_t count) {
+    std::vector<float> values(count);
+    for (float& value : values) value = static_cast<int32_t>(next()) * 0x1p-32f;
+    return values;
+  }
+
+  // A checkpoint's bytes: random signs and mantissas, under exponents that keep the values below 1.
+  std::vector<uint8_t> weights(const SourceBlock& block, size_t bytes) {
+    if (block.float_type == FloatType::f32) return as_bytes(floats(bytes / 4));
+    std::vector<uint16_t> halves(bytes / 2);
+    for (size_t i = 0; i < halves.size(); ++i) {
+      const int offset = 2 * i % block.bytes;
+      halves[i] = next();
+      if (block.float_type == FloatType::bf16) halves[i] = (halves[i] & 0x81ff) | 0x3d00;
+      if (block.float_type == FloatType::f16) halves[i] &= 0xb7ff;
+      if (offset >= block.scales_begin && offset < block.scales_end) halves[i] &= 0x9fff;
+    }
+    return as_bytes(halves);
+  }
+
+ private:
+  template <class T> static std::vector<uint8_t> as_bytes(const std::vector<T>& items) {
+    const auto* first = reinterpret_cast<const uint8_t*>(items.data());
+    return {first, first + items.size() * sizeof(T)};
+  }
+
+  uint64_t state_ = 1;
+};
+
+struct Digest {
+  uint64_t value = 0;
+
+  void add(uint64_t word) { value = std::rotl((value ^ word) * 0x100000001b3, 23); }
+  void add_float(float number) { add(std::bit_cast<uint32_t>(number)); }
+};
+
+// A model of one layer with random sizes and weights, which is run and sampled. Round 0 is the smallest,
+// since every start runs it. `variant` varies the model's parts between the formats of one round.
+class Trial {
+ public:
+  Trial(Device& device, const WeightFormat& format, int round, int variant, Random& random, Digest& digest)
+      : device_(device),
+        format_(format),
+        round_(round),
+        plain_((round / 2 + variant) % 2 == 1),
+        kv_format_((round + variant) % 2 == 1 ? KvFormat::int8 : KvFormat::f16),
+        random_(random),
+        digest_(digest),
+        program_(device) {}
+
+  void run() {
+    const int logits = build();
+    int position = 0;
+    for (const int count : {round_ == 0 ? 11 : 1 + random_.below(130), 1 + random_.below(6), 1}) {
+      Span span{{}, position, 0, {{3, 0, 4, 1, 2}}};
+      for (int i = 0; i < count; ++i) span.tokens.push_back(random_.below(kVocabulary));
+      digest_.add(program_.run({span}).size());
+      position += count;
+      int width;
+      for (float logit : program_.read(logits, width)) digest_.add_float(logit);
+      sample(logits, position);
+    }
+  }
+
+ private:
+  // Returns the slot of the logits.
+  int build() {
+    const int head_dim = whole_blocks(round_ == 0 ? 18 : 2 + 2 * random_.below(48));
+    const int kv_heads = 1 + round_ % 2;
+    heads_ = kv_heads * (1 + random_.below(3));
+    hidden_ = whole_blocks(33 + random_.below(round_ == 0 ? 30 : 120));
+    const int inner = whole_blocks(20 + random_.below(round_ == 0 ? 12 : 120));
+
+    const MatrixView table = matrix(kVocabulary, hidden_);
+    const int x = program_.add_slot(hidden_);
+    program_.add_node({"embed", x, {}, {{"table", table}, {"scale", plain_ ? 1.0f : 1.7f}}});
+    const int mixed = add_attention(add_norm(x), {kv_format_, 1, kv_heads, head_dim});
+    if (plain_) {
+      add_mlp(mixed, heads_ * head_dim, inner, x);
+    } else {
+      add_experts(mixed, heads_ * head_dim, x);
+    }
+    const int logits = program_.add_slot(kVocabulary);
+    program_.add_node(linear(logits, x, {table}));
+    if (!plain_) program_.add_node({"soft_cap", logits, {{"x", logits}}, {{"cap", 3.0f}}});
+    return logits;
+  }
+
+  int add_norm(int x) {
+    const int normed = program_.add_slot(hidden_);
+    Node node{"norm", normed, {{"x", x}}, {{"weight", random_.floats(hidden_)}, {"epsilon", 1e-5f}}};
+    if (!plain_) node.attributes["bias"] = random_.floats(hidden_);
+    program_.add_node(node);
+    return normed;
+  }
+
+  int add_attention(int x, const CacheShape& shape) {
+    cache_.assign(kBlocks * shape.block_bytes(), 0xff);
+    program_.add_cache({shape, cache_});
+
+    const int qkv_width = (heads_ + 2 * shape.kv_heads) * shape.head_dim;
+    const int qkv = program_.add_slot(qkv_width);
+    Node projection = linear(qkv, x, {matrix(qkv_width, hidden_)});
+    projection.attributes["bias"] = random_.floats(qkv_width);
+    program_.add_node(projection);
+
+    const int frequencies = plain_ ? shape.head_dim / 2 : shape.head_dim / 4 + 1;
+    const int angles = program_.add_slot(2 * frequencies);
+    program_.add_node(
+        {"rotary_angles", angles, {}, {{"frequencies", random_.floats(frequencies)}, {"scale", 1.0f}}});
+
+    const int mixed = program_.add_slot(heads_ * shape.head_dim);
+    Node node{"attention", mixed, {{"qkv", qkv}, {"angles", angles}}};
+    node.attributes = {{"group", 0},  {"layer", 0},  {"heads", heads_}, {"scale", 0.25f},
+                       {"window", 0}, {"cap", 0.0f}, {"epsilon", 1e-6f}};
+    if (!plain_) {
+      node.attributes["window"] = 1 + random_.below(round_ == 0 ? 8 : 90);
+      node.attributes["cap"] = 0.5f;
+      node.attributes["query_weight"] = random_.floats(shape.head_dim);
+      node.attributes["key_weight"] = random_.floats(shape.head_dim);
+    }
+    program_.add_node(node);
+    return mixed;
+  }
+
+  void add_mlp(int x, int width, int inner, int residual) {
+    const int gated = program_.add_slot(inner);
+    program_.add_node(linear(gated, x, {matrix(inner, width, true)}, "silu", true));
+    Node down = linear(residual, gated, {matrix(hidden_, inner)});
+    down.inputs["residual"] = residual;
+    program_.add_node(down);
+  }
+
+  // Two experts of three.
+  void add_experts(int x, int width, int residual) {
+    const int scores = program_.add_slot(3);
+    program_.add_node(linear(scores, residual, {matrix(3, hidden_)}));
+    const int routes = program_.add_slot(4);
+    program_.add_node({"route", routes, {{"logits", scores}}, {{"top_k", 2}, {"normalized", round_ % 2}}});
+    const int results = program_.add_slot(hidden_, false, 2);
+    Node experts =
+        linear(results, x, {matrix(hidden_, width), matrix(hidden_, width), matrix(hidden_, width)}, "gelu");
+    experts.inputs["routes"] = routes;
+    program_.add_node(experts);
+    program_.add_node(
+        {"mix_experts", residual, {{"results", results}, {"routes", routes}, {"residual", residual}}});
+  }
+
+  void sample(int logits, int position) {
+    const uint64_t seed = random_.state();
+    const SampleRequest requests[] = {
+        {.top_logprobs = 2},
+        {.temperature = 9, .seed = seed, .position = position, .top_logprobs = 0, .processed_logprobs = true},
+        {.temperature = 4,
+         .top_k = 30,
+         .top_p = 0.9f,
+         .seed = seed,
+         .top_logprobs = 0,
+         .processed_logprobs = true},
+    };
+    for (const SampleResult& result : program_.sample(logits, requests)) {
+      digest_.add(result.token);
+      digest_.add_float(result.logprob);
+    }
+  }
+
+  static Node linear(int out, int x, std::vector<MatrixView> matrices, std::string activation = "none",
+                     bool gated = false) {
+    return {
+        "linear", out, {{"x", x}}, {{"matrices", matrices}, {"activation", activation}, {"gated", gated}}};
+  }
+
+  int whole_blocks(int size) const {
+    return quantizes(format_) ? size : round_up(size, format_.source.weights);
+  }
+
+  const WeightFormat& pick_source_format() {
+    if (!quantizes(format_)) return format_;
+    std::vector<const WeightFormat*> floats;
+    for (const WeightFormat& format : weight_formats(device_.isa)) {
+      if (is_float(format)) floats.push_back(&format);
+    }
+    return *floats[random_.below(floats.size())];
+  }
+
+  // Packs random weights, and adds the packed bytes to the digest.
+  MatrixView matrix(int outputs, int inputs, bool gated = false) {
+    const WeightFormat& source_format = pick_source_format();
+    const size_t part_count = gated ? 2 : 1;
+    const size_t part_bytes = outputs * source_bytes(source_format.source, inputs);
+    const std::vector<uint8_t> weights = random_.weights(source_format.source, part_count * part_bytes);
+    const SourcePart parts[] = {{weights.data(), outputs}, {weights.data() + part_bytes, outputs}};
+    const SourceMatrix source{{parts, part_count}, source_format, inputs, gated};
+
+    MatrixView view{nullptr, &format_, packed_outputs(source), inputs};
+    std::vector<uint8_t>& packed = packed_.emplace_back(matrix_bytes(view));
+    pack_matrix(device_, source, source.parts, format_, packed);
+    for (uint8_t byte : packed) digest_.add(byte);
+    view.data = packed.data();
+    return view;
+  }
+
+  Device& device_;
+  const WeightFormat& format_;
+  const int round_;
+  const bool plain_;  // Without the parts that only some families have.
+  const KvFormat kv_format_;
+  Random& random_;
+  Digest& digest_;
+  int heads_ = 0, hidden_ = 0;
+  std::vector<uint8_t> cache_;
+  std::deque<std::vector<uint8_t>> packed_;
+  Program program_;
+};
+
+}  // namespace
+
+uint64_t arithmetic_digest(Isa isa, int rounds) {
+  const StandardFloatMode mode;
+  Device device(isa, 1);
+  Random random;
+  Digest digest;
+  for (int round = 0; round < rounds; ++round) {
+    int variant = 0;
+    for (const WeightFormat& format : weight_formats(isa))
+      Trial(device, format, round, variant++, random, digest).run();
+  }
+  return digest.value;
+}
+
+}  // namespace elinvar

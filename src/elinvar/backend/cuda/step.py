@@ -1,0 +1,88 @@
+"""What an operation on the GPU works with: tensors, the batch, and the table of implementations."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from elinvar.backend.cuda.batch import BatchLists, BatchShape
+from elinvar.backend.cuda.cache import Cache
+from elinvar.backend.weights import whole_panels
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """Activations on the device."""
+
+    data: Any
+    """float32, `[count, stride]`. Nothing reads the columns from `width` on."""
+    width: int
+
+    @property
+    def count(self) -> int:
+        return len(self.data)
+
+    @property
+    def stride(self) -> int:
+        return whole_panels(self.width)
+
+
+def as_tensor(values: Any, device: Any) -> Tensor:
+    """Copies an array or a tensor of `[count, width]`."""
+    count, width = values.shape
+    data = torch.zeros((count, whole_panels(width)), dtype=torch.float32, device=device)
+    data[:, :width] = torch.as_tensor(values)
+    return Tensor(data, width)
+
+
+def data_of(tensor: Tensor | None) -> Any:
+    return tensor.data if tensor else None
+
+
+class Constants:
+    """Small arrays, each copied to the device once, and so not while a CUDA graph is captured."""
+
+    def __init__(self, device: Any) -> None:
+        self._device = device
+        self._known: dict[tuple[str, bytes], Any] = {}
+
+    def __call__(self, array: NDArray[Any] | None) -> Any:
+        if array is None:
+            return None
+        key = (array.dtype.char, array.tobytes())
+        if key not in self._known:
+            padded = np.pad(array, (0, whole_panels(len(array)) - len(array)))
+            self._known[key] = torch.from_numpy(padded).to(self._device)
+        return self._known[key]
+
+
+@dataclass(frozen=True)
+class Step:
+    """One run of the graph."""
+
+    device: Any
+    shape: BatchShape
+    lists: BatchLists
+    caches: Sequence[Cache]
+    constants: Constants
+    faults: Any
+    """int32, `[rows]`: set where a key or a value could not be stored."""
+
+    def empty(self, count: int, width: int) -> Tensor:
+        data = torch.empty((count, whole_panels(width)), dtype=torch.float32, device=self.device)
+        return Tensor(data, width)
+
+
+Implementation: TypeAlias = Callable[..., Tensor]
+"""Takes the step, then a node's inputs and attributes by name. It launches its kernels at once."""
+
+IMPLEMENTATIONS: dict[str, Implementation] = {}
+
+
+def operation(implementation: Implementation) -> Implementation:
+    """Registers a function as the operation of its name."""
+    IMPLEMENTATIONS[implementation.__name__] = implementation
+    return implementation

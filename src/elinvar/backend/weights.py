@@ -1,0 +1,46 @@
+"""Weights as the back ends take them."""
+
+from dataclasses import dataclass
+from typing import Any, Final, Literal, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Quantization: TypeAlias = Literal["none", "int8", "int4"]
+Floats: TypeAlias = NDArray[np.float32]
+
+PANEL: Final = 64
+"""Outputs that are stored together. In a gated matrix they are 32 gates, then the values that those gate."""
+
+
+@dataclass(frozen=True, eq=False)
+class PackedMatrix:
+    """A weight matrix, `[outputs, inputs]`, in the layout that the back end's kernels read."""
+
+    data: Any
+    """On the CPU, bytes, which are also what a converted model stores."""
+    format: str
+    """The name of a weight format in csrc/formats/."""
+    outputs: int
+    inputs: int
+    gated: bool = False
+    """Holds `outputs` gates and the `outputs` values that they gate."""
+
+
+def whole_panels(size: int) -> int:
+    """Rounds up to a multiple of 64."""
+    return size + -size % PANEL
+
+
+def stored_outputs(outputs: int, gated: bool) -> int:
+    """The number of rows that a packed matrix stores."""
+    return whole_panels(2 * outputs) if gated else outputs
+
+
+def stored_bias(bias: Floats, matrix: PackedMatrix) -> Floats:
+    """Puts a bias in the order of the matrix's stored rows. A gated one is the gates', then the values'."""
+    if not matrix.gated:
+        return bias
+    run = PANEL // 2
+    halves = np.pad(bias.reshape(2, -1), ((0, 0), (0, -matrix.outputs % run)))  # [2, whole runs]
+    return halves.reshape(2, -1, run).swapaxes(0, 1).ravel()
