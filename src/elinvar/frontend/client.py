@@ -75,7 +75,7 @@ class EngineClient:
         self._pending: dict[int, _InFlightRequest] = {}
         """The in-flight requests that wait for a worker, in the order in which they will go."""
         self._router = Router()
-        self._recovering_on: set[Replica] = set()
+        self._recovering_replicas: set[Replica] = set()
         """Replicas that have a recovering request."""
 
     @property
@@ -141,7 +141,7 @@ class EngineClient:
         for request_id, event in events:
             entry = self._in_flight[request_id]
             if entry.recovering and entry.replica:
-                self._recovering_on.discard(entry.replica)
+                self._recovering_replicas.discard(entry.replica)
             entry.recovering = False
             entry.progressed = True
             entry.blamed_crashes = 0
@@ -152,7 +152,7 @@ class EngineClient:
     def on_lost(self, replica: Replica) -> None:
         lost = [self._in_flight[request_id] for request_id in replica.requests]
         replica.requests.clear()
-        self._recovering_on.discard(replica)
+        self._recovering_replicas.discard(replica)
         suspects = [entry for entry in lost if not entry.progressed]
         if len(suspects) == 1:
             suspects[0].blamed_crashes += 1
@@ -194,7 +194,7 @@ class EngineClient:
             if entry.recovering:
                 free = [replica for replica in ready if self._all_progressed(replica)]
             else:
-                free = [replica for replica in ready if replica not in self._recovering_on]
+                free = [replica for replica in ready if replica not in self._recovering_replicas]
             if not free:
                 return
             entry.replica = self._router.choose(entry.request, free)
@@ -204,7 +204,7 @@ class EngineClient:
             )
             del self._pending[entry.id]
             if entry.recovering:
-                self._recovering_on.add(entry.replica)
+                self._recovering_replicas.add(entry.replica)
 
     def _all_progressed(self, replica: Replica) -> bool:
         return all(self._in_flight[request_id].progressed for request_id in replica.requests)

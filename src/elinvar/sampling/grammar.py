@@ -9,6 +9,7 @@ from llguidance.gbnf_to_lark import any_to_lark
 
 from elinvar.errors import RequestError
 from elinvar.sampling.params import FORMATS, SamplingParams
+from elinvar.text.chat.lark import literal
 
 Part: TypeAlias = dict[str, Any]
 """One of llguidance's grammars, which a Lark grammar can refer to by name."""
@@ -36,11 +37,6 @@ class Grammar(msgspec.Struct, frozen=True, array_like=True):
 
 def json_part(schema: dict[str, Any]) -> Part:
     return {"json_schema": schema | {"x-guidance": _JSON_OPTIONS}}
-
-
-def literal(text: str) -> str:
-    """A string literal in Lark's syntax."""
-    return json.dumps(text, ensure_ascii=False)
 
 
 def format_part(params: SamplingParams) -> Part | None:
