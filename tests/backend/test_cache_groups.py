@@ -38,6 +38,7 @@ def fill(block, pattern):
     block[1::2] = high
 
 
+@pytest.mark.parametrize("backend", ["cpu", pytest.param("cuda", marks=pytest.mark.slow)], indirect=True)
 @pytest.mark.parametrize("kv_dtype", ["f16", "int8"])
 def test_no_result_depends_on_a_freed_block(backend, kv_dtype):
     table = [2, 5, 1, 4, 3]

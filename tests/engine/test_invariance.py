@@ -96,7 +96,7 @@ def in_staged_front(model, options, workload):
     [
         ("none", "f16"),
         ("int8", "int8"),
-        ("int4", "f16"),
+        pytest.param("int4", "f16", marks=pytest.mark.slow),
         pytest.param("none", "int8", marks=pytest.mark.slow),
         pytest.param("int8", "f16", marks=pytest.mark.slow),
         pytest.param("int4", "int8", marks=pytest.mark.slow),

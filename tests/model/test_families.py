@@ -56,6 +56,7 @@ def test_neither_neighbours_nor_shards_nor_converting_change_a_bit(
     assert sharded_logits(model, TOKENS, 2, 2, **recipe) == sharded_logits(model, TOKENS, **recipe)
 
 
+@pytest.mark.slow
 def test_real_gpt2():
     model = "openai-community/gpt2"
     assert error(model, accuracy.sample_tokens(model)[:400]).logprob_error <= 0.005

@@ -18,6 +18,7 @@ EXAMPLES = [code for text in PAGES.values() for code in re.findall(r"```python\n
 EXAMPLES += [path.read_text() for path in sorted(ROOT.glob("examples/*.py"))]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("code", EXAMPLES, ids=range(len(EXAMPLES)))
 def test_the_python_examples_run(small_server, code):
     code = code.replace("http://127.0.0.1:8000", small_server.url).replace("360M", "135M")

@@ -45,6 +45,7 @@ def test_streams_go_on_unchanged(tiny_model, undisturbed, blow):
         assert server.http.get("/health").status_code == 200 and wait_until(server.is_idle)
 
 
+@pytest.mark.slow
 def test_whole_replies_and_beams_go_on_too(tiny_model, tiny_server):
     bodies = [
         LONG[0],
