@@ -71,11 +71,12 @@ def vllm(folder: str) -> Generate:
 def decode_rates(
     start: Callable[..., Generate], arguments: tuple, batches: tuple[int, ...], length: int
 ) -> list[float]:
-    """Tokens a second, with the time of reading the prompts taken off. The first round warms up."""
+    """Tokens a second, without the time of prefill. The first round warms up."""
     generate = start(*arguments)
 
     def seconds(batch: int, count: int) -> float:
-        prompts, started = random_prompts(batch, length, 64), time.perf_counter()
+        prompts = random_prompts(batch, length, 64)
+        started = time.perf_counter()
         generate(prompts, count)
         return time.perf_counter() - started
 
@@ -88,7 +89,8 @@ def decode_rates(
 
 def bandwidth() -> float:
     """Bytes a second that a plain reduction reads."""
-    data, times = torch.ones(1 << (30 if DEVICE == "cuda" else 24), device=DEVICE), []
+    data = torch.ones(1 << (30 if DEVICE == "cuda" else 24), device=DEVICE)
+    times = []
     for _ in range(10):
         started = time.perf_counter()
         data.sum().item()
@@ -97,7 +99,7 @@ def bandwidth() -> float:
 
 
 def alone(function: Callable, *arguments: object) -> object:
-    """In a process of its own, which gives all the GPU's memory back."""
+    """Calls a function in a process of its own, which gives all the GPU's memory back."""
     with ProcessPoolExecutor(1, get_context("spawn")) as process:
         return process.submit(function, *arguments).result()
 
@@ -110,11 +112,11 @@ def main() -> None:
     folder = str(
         write_random_model(work_path("tiny" if tiny else "llama-3-8b-shape"), TINY if tiny else LLAMA_3_8B)
     )
-    decoder, (batches, length) = (
-        read_decoder(ModelFolder(Path(folder))),
-        ((1, 2), 4) if tiny else ((1, 64), 128),
-    )
+    decoder = read_decoder(ModelFolder(Path(folder)))
+    batches = (1, 2) if tiny else (1, 64)
+    length = 4 if tiny else 128
     head = decoder.vocab_size * decoder.hidden_size
+    # Each with how to start it, and the bytes of weights that a decode step reads.
     contestants = {
         "Elinvar bf16": (elinvar, (folder,), 2 * (decoder.layer_parameters + head)),
         "Elinvar int8": (elinvar, (folder, "int8"), decoder.layer_parameters + head),

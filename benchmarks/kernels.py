@@ -25,7 +25,12 @@ from elinvar.backend.base import (
 from elinvar.backend.cpu import CpuBackend
 
 # SmolLM2-360M's sizes, with enough layers that no cache holds them.
-HIDDEN, INNER, LAYERS, HEADS, KV_HEADS, HEAD_DIM = 960, 2560, 32, 15, 5, 64
+HIDDEN = 960
+INNER = 2560
+LAYERS = 32
+HEADS = 15
+KV_HEADS = 5
+HEAD_DIM = 64
 
 
 def seconds(program: Program, spans: list[Span]) -> float:
@@ -43,7 +48,9 @@ def random(*shape: int) -> np.ndarray:
 
 def time_linear(quantization: Quantization) -> None:
     backend = CpuBackend(THREADS)
-    table, up, down = backend.pack([random(1, HIDDEN)], "none"), random(INNER, HIDDEN), random(HIDDEN, INNER)
+    table = backend.pack([random(1, HIDDEN)], "none")
+    up = random(INNER, HIDDEN)
+    down = random(HIDDEN, INNER)
     layers = [
         (backend.pack([up, up], quantization, gated=True), backend.pack([down], quantization))
         for _ in range(LAYERS)
@@ -65,11 +72,13 @@ def time_linear(quantization: Quantization) -> None:
 
 
 def time_attention(kv_dtype: KvDtype) -> None:
-    backend, shape = CpuBackend(THREADS), CacheShape(kv_dtype, LAYERS, KV_HEADS, HEAD_DIM)
+    backend = CpuBackend(THREADS)
+    shape = CacheShape(kv_dtype, LAYERS, KV_HEADS, HEAD_DIM)
     table = backend.pack([random(1, (HEADS + 2 * KV_HEADS) * HEAD_DIM)], "none")
 
     def forward(ops: Ops) -> Rows:
-        qkv, angles = ops.embed(table), ops.rotary_angles(np.ones(HEAD_DIM // 2, np.float32), 1)
+        qkv = ops.embed(table)
+        angles = ops.rotary_angles(np.ones(HEAD_DIM // 2, np.float32), 1)
         mixed = [ops.attention(qkv, angles, Attention(0, layer, HEADS, 0.125)) for layer in range(LAYERS)]
         return mixed[-1]
 
@@ -87,11 +96,10 @@ def time_attention(kv_dtype: KvDtype) -> None:
             Span([0] * tokens, context, 0, [list(range(i * blocks, (i + 1) * blocks))])
             for i in range(sequences)
         ]
-        taken, seen = seconds(program, spans), sequences * (context + tokens / 2)
-        size, products = (
-            seen / BLOCK_SIZE * backend.block_bytes(shape),
-            seen * tokens * LAYERS * HEADS * 2 * HEAD_DIM,
-        )
+        taken = seconds(program, spans)
+        seen = sequences * (context + tokens / 2)
+        size = seen / BLOCK_SIZE * backend.block_bytes(shape)
+        products = seen * tokens * LAYERS * HEADS * 2 * HEAD_DIM
         report(
             f"attention {kv_dtype}, {sequences} x {tokens} tokens after {context}",
             size / taken,

@@ -50,7 +50,8 @@ template <class Run> void pack_floats(const SourceRows& source, const MatrixView
   const size_t runs = panel_bytes(*matrix.format, source.inputs) / (kPanel * sizeof(Run));
   for (size_t first = 0; first < runs; first += kRunsPerLine) {
     const size_t at = lesser(first * sizeof(Run), row_bytes);
-    for (int output = 0; output < kPanel; ++output) {
+    Run* const packed = reinterpret_cast<Run*>(panel) + first * kPanel;  // [kRunsPerLine][output]
+    for (size_t output = 0; output < kPanel; ++output) {
       Run line[kRunsPerLine] = {};
       if (const auto* row = static_cast<const uint8_t*>(rows[output])) {
         if (at + sizeof line <= row_bytes) {
@@ -59,8 +60,7 @@ template <class Run> void pack_floats(const SourceRows& source, const MatrixView
           __builtin_memcpy(line, row + at, row_bytes - at);
         }
       }
-      for (size_t i = 0; i < kRunsPerLine; ++i)
-        store(panel + ((first + i) * kPanel + output) * sizeof(Run), line[i]);
+      for (size_t i = 0; i < kRunsPerLine; ++i) store(packed + i * kPanel + output, line[i]);
     }
   }
 }
@@ -72,14 +72,15 @@ template <class Format> void pack_blocks(const SourceRows& source, uint8_t* pane
   constexpr int kBlocksInTile = kGroup / kSource.weights;
   constexpr int kWords = kSource.weights * Format::kBits / 32;
   constexpr uint8_t kZeros[kSource.bytes] = {};
+  const void* const* rows = source.rows;
   const int stored_blocks = source.inputs / kSource.weights;
   for (int index = 0; index < round_up(stored_blocks, kBlocksInTile); ++index) {
     const int run = index % kBlocksInTile;
     uint8_t* tile = panel + index / kBlocksInTile * Format::kLayout.tile_bytes;
     uint8_t* words = tile + run * kWords * kPanel * 4;
     uint8_t* scales = tile + Format::Tile::kScalesAt + run * kPanel * 2;
-    for (int output = 0; output < kPanel; ++output) {
-      const auto* row = static_cast<const uint8_t*>(source.rows[output]);
+    for (size_t output = 0; output < kPanel; ++output) {
+      const auto* row = static_cast<const uint8_t*>(rows[output]);
       const uint8_t* block = row && index < stored_blocks ? row + index * kSource.bytes : kZeros;
       store(scales + output * 2, load<uint16_t>(block));
       for (int word = 0; word < kWords; ++word)

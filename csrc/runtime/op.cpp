@@ -1,5 +1,7 @@
 #include "runtime/op.h"
 
+#include <algorithm>
+
 namespace elinvar {
 namespace {
 

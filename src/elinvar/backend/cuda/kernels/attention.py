@@ -45,9 +45,8 @@ def _rotated_heads(
     """Loads queries or keys, normalized if they have a weight, and rotated."""
     dims = tl.arange(0, DIMS)
     rotates = dims < ROTATED
-    partners = tl.where(
-        rotates, tl.where(dims < ROTATED // 2, dims + ROTATED // 2, dims - ROTATED // 2), dims
-    )
+    opposite = tl.where(dims < ROTATED // 2, dims + ROTATED // 2, dims - ROTATED // 2)
+    partners = tl.where(rotates, opposite, dims)
     inside = exists[:, None] & (dims < HEAD_DIM)[None, :]
     own = tl.load(heads[:, None] + dims[None, :], inside, 0.0)
     other = tl.load(heads[:, None] + partners[None, :], inside, 0.0)
@@ -190,11 +189,12 @@ def attend_parts(
     dims = tl.arange(0, DIMS)
     slots = tl.arange(0, BLOCK)
     live = tokens < count
-    own = (start + tokens)[:, None]
+    own = (start + tokens)[:, None]  # Each row's position.
     rows = (first_row + tokens).to(tl.int64) * heads + kv_head * SHARING + tl.arange(0, ROWS) % SHARING
     tile = tl.load(queries + rows[:, None] * DIMS + dims[None, :], live[:, None], 0.0)
     table = tl.load(table_starts + first_row)
 
+    # An online softmax: `total` and `mixed` are relative to the highest score so far.
     peak = tl.full((ROWS,), -1e30, tl.float32)
     total = tl.zeros((ROWS,), tl.float32)
     mixed = tl.zeros((ROWS, DIMS), tl.float32)
@@ -213,9 +213,8 @@ def attend_parts(
             scores *= tl.load(scales + page // 4 + BLOCK * DIMS // 2 + slots, stored, 0.0)[None, :]
         if CAPPED:
             scores = capped(scores, cap)
-        scores = tl.where(
-            (key_positions[None, :] <= own) & (key_positions[None, :] > own - window), scores, -float("inf")
-        )
+        visible = (key_positions[None, :] <= own) & (key_positions[None, :] > own - window)
+        scores = tl.where(visible, scores, -float("inf"))  # [ROWS, BLOCK]
         higher = tl.maximum(peak, tl.max(scores, 1))
         weights = tl.exp(scores - higher[:, None])
         rescale = tl.where(higher == peak, 1.0, tl.exp(peak - higher))
