@@ -7,7 +7,7 @@ from typing import Any, Literal
 from elinvar.errors import RequestError
 from elinvar.sampling import checks
 
-MAX_ALTERNATIVES = 100
+MAX_TOP_LOGPROBS = 100
 MAX_BEAMS = 256
 FORMATS = ("json_schema", "regex", "choice", "grammar")
 
@@ -121,7 +121,7 @@ class SamplingParams:
         for name in ("include_stop_str_in_output", "ignore_eos", "skip_special_tokens"):
             normalize(name, checks.flag)
         for name in ("logprobs", "prompt_logprobs"):
-            normalize(name, checks.integer, 0, MAX_ALTERNATIVES, optional=True)
+            normalize(name, checks.integer, 0, MAX_TOP_LOGPROBS, optional=True)
         if self.logprobs_mode not in ("raw", "processed"):
             raise RequestError("logprobs_mode", "must be 'raw' or 'processed'")
 

@@ -59,7 +59,7 @@ class LogitRules:
         if self._counts is not None:
             self._counts[token] += 1
 
-    def draw(self, row: int, forbidden: Collection[int]) -> SampleRequest:
+    def sample_request(self, row: int, forbidden: Collection[int]) -> SampleRequest:
         """How to sample the next token from this row of the logits, leaving out `forbidden` tokens."""
         params = self._params
         position = self._prompt_length + len(self.answer)

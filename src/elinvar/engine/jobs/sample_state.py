@@ -78,7 +78,7 @@ class SampleState:
 
     def sample_request(self, row: int, masked: bool = True) -> SampleRequest:
         """How to sample its next token. Unless `masked`, the `forbidden` tokens stay possible."""
-        request = self._rules.draw(row, self.forbidden if masked else ())
+        request = self._rules.sample_request(row, self.forbidden if masked else ())
         return request._replace(allowed=self._matcher.allowed(self.end_ids)) if self._matcher else request
 
     def fork(self) -> Self:

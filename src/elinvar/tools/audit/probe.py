@@ -37,7 +37,8 @@ class Request:
 
     def as_curl(self, root: str, has_key: bool) -> str:
         key = ' -H "Authorization: Bearer $ELINVAR_API_KEY"' if has_key else ""
-        url, body = shlex.quote(root + self.path), shlex.quote(json.dumps(self.body))
+        url = shlex.quote(root + self.path)
+        body = shlex.quote(json.dumps(self.body))
         return f"curl {url}{key} -H 'Content-Type: application/json' -d {body}"
 
 

@@ -11,7 +11,7 @@ from elinvar.frontend.chat_request import ChatRequest
 from elinvar.request.events import Logprob
 from elinvar.request.outputs import CompletionOutput
 from elinvar.sampling import checks
-from elinvar.sampling.params import MAX_ALTERNATIVES, SamplingParams
+from elinvar.sampling.params import MAX_TOP_LOGPROBS, SamplingParams
 from elinvar.server.http import Json, read_body
 from elinvar.server.protocols.openai.bodies import ChatBody
 from elinvar.server.protocols.openai.replies import Reply, token_text
@@ -47,7 +47,7 @@ def _params(service: Service, body: ChatBody) -> SamplingParams:
     max_tokens = getattr(body, limit_field)
     if max_tokens is not None:
         checks.integer(limit_field, max_tokens, 1)
-    top_logprobs = checks.integer("top_logprobs", body.top_logprobs or 0, 0, MAX_ALTERNATIVES)
+    top_logprobs = checks.integer("top_logprobs", body.top_logprobs or 0, 0, MAX_TOP_LOGPROBS)
     if top_logprobs and not body.logprobs:
         raise RequestError("top_logprobs", "needs logprobs to be true")
     return body.sampling_params(
