@@ -26,6 +26,9 @@ HISTORY = [
     {"role": "assistant", "content": "\nI will look.", "tool_calls": [CALLED]},
     {"role": "tool", "content": "It rains."},
 ]
+# The template ignores `tool_calls`, so Transformers has to be given the call as the model wrote it.
+CALL_TEXT = '<tool_call>\n{"name": "weather", "arguments": {"city": "Zürich"}}\n</tool_call>'
+WRITTEN_HISTORY = [*HISTORY[:2], {"role": "assistant", "content": f"\nI will look.\n{CALL_TEXT}"}, HISTORY[3]]
 
 
 @pytest.fixture(scope="module")
@@ -48,10 +51,11 @@ def test_prompts_are_those_of_transformers(model, server, monkeypatch):
     clock = SimpleNamespace(now=lambda: datetime(2025, 7, 8))
     monkeypatch.setattr("transformers.utils.chat_template_utils.datetime", clock)
     for messages in (QUESTION, HISTORY, [{"role": "system", "content": "/no_think"}, *QUESTION]):
+        written = WRITTEN_HISTORY if messages is HISTORY else messages
         for tools in (None, TOOLS):
             for variables in ({}, {"enable_thinking": False}, {"xml_tools": [TOOLS[0]["function"]]}):
                 expected = reference.apply_chat_template(
-                    messages, tools=tools, add_generation_prompt=True, **variables
+                    written, tools=tools, add_generation_prompt=True, **variables
                 )
                 found = server.post(
                     "/tokenize", messages=messages, tools=tools, chat_template_kwargs=variables

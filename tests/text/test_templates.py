@@ -53,6 +53,14 @@ def test_messages_that_a_template_would_refuse_are_normalized():
     assert ChatTemplate(STRICT, {}).render(UNTIDY) == "[a\n\nb\n\nc][]"
 
 
+def test_earlier_calls_reach_a_template_that_ignores_them():
+    source = "{{ tools }} <tool_call>{% for message in messages %}[{{ message.content }}]{% endfor %}"
+    call = {"id": "1", "function": {"name": "weather", "arguments": '{"city": "Bern"}'}}
+    messages = [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "Rain"}]
+    written = '<tool_call>\n{"name": "weather", "arguments": {"city": "Bern"}}\n</tool_call>'
+    assert ChatTemplate(source, {}).render(messages).endswith(f"[{written}][Rain]")
+
+
 def test_a_templates_refusal_is_passed_on():
     with pytest.raises(RequestError, match="roles must alternate"):
         ChatTemplate(STRICT, {}).render([{"role": "assistant", "content": "first"}])

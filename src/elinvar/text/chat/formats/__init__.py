@@ -7,6 +7,7 @@ import re
 
 from elinvar.text.chat.formats.base import CallFormat, ThinkingFormat
 from elinvar.text.chat.formats.hermes import Hermes
+from elinvar.text.chat.formats.hermes_text import HermesText
 from elinvar.text.chat.formats.llama3 import Llama3
 from elinvar.text.chat.formats.mistral import Mistral
 from elinvar.text.chat.formats.mistral_args import MistralArgs
@@ -14,7 +15,7 @@ from elinvar.text.chat.formats.prompted import Prompted
 from elinvar.text.chat.formats.think_tags import ThinkTags
 
 # The first that matches is taken, so a format comes before any whose markers it shares.
-CALL_FORMATS: tuple[CallFormat, ...] = (Hermes(), MistralArgs(), Mistral(), Llama3())
+CALL_FORMATS: tuple[CallFormat, ...] = (HermesText(), Hermes(), MistralArgs(), Mistral(), Llama3())
 THINKING_FORMATS: tuple[ThinkingFormat, ...] = (ThinkTags(),)
 
 

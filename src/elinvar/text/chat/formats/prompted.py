@@ -4,8 +4,8 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from elinvar.errors import RequestError
 from elinvar.text.chat.formats.hermes import Hermes
+from elinvar.text.chat.formats.hermes_text import with_calls_as_text
 from elinvar.text.chat.tools import Tool
 
 _INSTRUCTIONS = """You can call these functions:
@@ -30,10 +30,8 @@ class Prompted(Hermes):
                 earlier = plain.pop()["content"] + "\n" if previous_role == "tool" else ""
                 result = f"<tool_response>\n{message['content']}\n</tool_response>"
                 plain.append({"role": "user", "content": earlier + result})
-            elif "tool_calls" in message:
-                plain.append({"role": message["role"], "content": _text_with_calls(message)})
             else:
-                plain.append(message)
+                plain.append(with_calls_as_text(message))
             previous_role = message["role"]
         if tools:
             system = plain.pop(0)["content"] + "\n\n" if plain[0]["role"] == "system" else ""
@@ -44,13 +42,3 @@ class Prompted(Hermes):
 def _instructions(tools: Sequence[Tool]) -> str:
     functions = [json.dumps(tool.for_template()["function"], ensure_ascii=False) for tool in tools]
     return _INSTRUCTIONS.format(functions="\n".join(functions))
-
-
-def _text_with_calls(message: dict[str, Any]) -> str:
-    lines = [message["content"]] if message["content"] else []
-    for call in message["tool_calls"]:
-        try:
-            lines += ["<tool_call>", json.dumps(call["function"], ensure_ascii=False), "</tool_call>"]
-        except (TypeError, ValueError, RecursionError) as error:
-            raise RequestError("messages", f"have a call whose arguments are not JSON: {error}") from None
-    return "\n".join(lines)
