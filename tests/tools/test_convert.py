@@ -58,6 +58,14 @@ def test_an_existing_folder_is_never_overwritten(tiny_model):
         convert_model(str(tiny_model), tiny_model, EngineOptions())
 
 
+def test_a_weight_format_of_a_later_release_is_refused_by_name(tiny_model, tmp_path):
+    convert_model(str(tiny_model), tmp_path, EngineOptions())
+    file = tmp_path / "elinvar.safetensors"
+    file.write_bytes(file.read_bytes().replace(b"bf16", b"q9_k", 1))
+    with pytest.raises(SetupError, match="q9_k"):
+        LLM(tmp_path)
+
+
 def test_what_does_not_fit_a_converted_folder_is_refused(tiny_model, tmp_path, monkeypatch):
     with pytest.raises(SetupError, match="converted with --quantization int4"):
         LLM(STORED, quantization="int8")

@@ -15,7 +15,6 @@ from elinvar.model.loading.packing import CheckpointWeights
 from elinvar.model.parallel import Split
 
 FORMAT_VERSION = 1
-_AS_STORED = ("f32", "f16", "bf16", "q8_0", "q4_0", "int8")
 
 
 def save(weights: CheckpointWeights, path: Path) -> None:
@@ -68,11 +67,11 @@ class ConvertedWeights(Weights):
                 "--tensor-parallel-size needs the original model; a converted one cannot be split that way"
             )
         outputs = parts[name].total if gated else sum(rows.total for rows in parts.values())
-        for format in _AS_STORED if quantization == "none" else (quantization,):
-            if self._matrices.get(name) == [format, outputs, inputs]:
-                return self._backend.place(
-                    PackedMatrix(self._file.tensor(name), format, outputs, inputs, gated)
-                )
+        match self._matrices.get(name):
+            # An unquantized matrix has whatever format its checkpoint gave it.
+            case [str(stored), *shape] if shape == [outputs, inputs] and quantization in ("none", stored):
+                matrix = PackedMatrix(self._file.tensor(name), stored, outputs, inputs, gated)
+                return self._backend.place(matrix)
         raise self._mismatch(name)
 
     def _mismatch(self, name: str) -> SetupError:
