@@ -59,7 +59,7 @@ class AsyncLLM:
 
     @property
     def fingerprint(self) -> str:
-        """Names the weights and the arithmetic. Equal fingerprints give equal answers."""
+        """Names the weights and the arithmetic. Equal fingerprints give equal logits."""
         if not hasattr(self._engine, "input_processor"):
             raise UnavailableError("the fingerprint is known once the engine has started")
         return self._engine.input_processor.info.fingerprint

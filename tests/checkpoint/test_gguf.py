@@ -17,7 +17,7 @@ from elinvar.request.options import EngineOptions
 from elinvar.text.tokenizer import Tokenizer
 from elinvar.tools.bench.prompts import sample_text
 from elinvar.tools.convert import convert_model
-from tests.engine.test_invariance import CONTEXT, alone, in_sync_front, random_options, random_workload
+from tests.engine.test_invariance import CONTEXT, alone, random_options, random_workload, with_llm
 from tests.model.test_families import TOKENS
 from tests.support import families, spm
 from tests.support.gguf_files import write_gguf
@@ -105,9 +105,7 @@ def test_quantized_files(folder, tmp_path, caplog, type_of, widened):
     workload = random_workload(rng, 8)
     convert_model(str(file), tmp_path / "converted", EngineOptions())
     for source in (file, tmp_path / "converted"):
-        assert in_sync_front(source, recipe | random_options(rng), workload)[0] == alone(
-            file, recipe, workload
-        )
+        assert with_llm(source, recipe | random_options(rng), workload)[0] == alone(file, recipe, workload)
     assert sharded_logits(file, TOKENS, 2, 2) == sharded_logits(file, TOKENS)
     assert sharded_logits(file, TOKENS, quantization="int4") == sharded_logits(
         folder, TOKENS, quantization="int4"

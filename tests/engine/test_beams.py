@@ -49,10 +49,10 @@ def test_beams_share_their_blocks_and_compute_one_token_each_a_round(tiny_model,
     llm = LLM(tiny_model, enable_prefix_caching=caching)
     run, computed, used = llm._engine.program.step, [], []
 
-    def counting(spans, draws):
+    def counting(spans, requests):
         computed.extend(len(span.tokens) for span in spans)
         used.append(llm._engine.stats.used_blocks)
-        return run(spans, draws)
+        return run(spans, requests)
 
     llm._engine.program.step = counting
     llm.generate([5] * 320, SamplingParams(beam_width=4, max_tokens=40, ignore_eos=True))

@@ -75,14 +75,14 @@ def alone(model, recipe, workload):
     return [llm.generate(prompt, params)[0] for prompt, params in workload]
 
 
-def in_sync_front(model, options, workload):
+def with_llm(model, options, workload):
     llm = LLM(model, **options)
     for pool in llm._engine.program.pools:
         pool[:] = 0xFF
     return llm.generate(*zip(*workload, strict=True)), llm._engine.stats
 
 
-def in_staged_front(model, options, workload):
+def with_async_llm(model, options, workload):
     async def run():
         async with AsyncLLM(model, **options) as llm:
             results = await asyncio.gather(*(llm.generate(prompt, params) for prompt, params in workload))
@@ -110,11 +110,11 @@ def test_every_answer_is_what_it_is_alone(tiny_model, monkeypatch, quantization,
     assert {sample.finish_reason for output in expected for sample in output.outputs} == {"stop", "length"}
 
     happened = Counter()
-    for front in [in_sync_front] * 10 + [in_staged_front]:
+    for run in [with_llm] * 10 + [with_async_llm]:
         options = random_options(rng)
         monkeypatch.setenv("ELINVAR_ISA", rng.choice(_kernels.supported_sets()))
         order = rng.sample(range(len(workload)), len(workload))
-        outputs, stats = front(tiny_model, recipe | options, [workload[i] for i in order])
+        outputs, stats = run(tiny_model, recipe | options, [workload[i] for i in order])
         assert outputs == [expected[i] for i in order], options
         assert (stats.running, stats.waiting, stats.used_blocks) == (0, 0, 0)
         happened.update(structs.asdict(stats))
@@ -123,15 +123,15 @@ def test_every_answer_is_what_it_is_alone(tiny_model, monkeypatch, quantization,
     assert happened["drafted_tokens"] > happened["accepted_drafts"]
 
 
-def test_both_fronts_give_the_same_events(tiny_model):
+def test_llm_and_async_llm_give_the_same_events(tiny_model):
     workload = random_workload(random.Random(5), 10)
 
-    async def staged():
+    async def in_a_worker():
         async with AsyncLLM(tiny_model) as llm:
             return [[event async for event in llm.stream(prompt, params)] for prompt, params in workload]
 
     llm = LLM(tiny_model)
-    assert asyncio.run(staged()) == [list(llm.stream(prompt, params)) for prompt, params in workload]
+    assert asyncio.run(in_a_worker()) == [list(llm.stream(prompt, params)) for prompt, params in workload]
 
 
 def test_scoring_an_answer_gives_the_bits_of_decoding_it(small_llm):

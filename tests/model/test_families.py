@@ -12,7 +12,7 @@ from elinvar import LLM, SamplingParams, SetupError
 from elinvar.model.families import FAMILIES
 from elinvar.request.options import EngineOptions
 from elinvar.tools.convert import convert_model
-from tests.engine.test_invariance import CONTEXT, alone, in_sync_front, random_options, random_workload
+from tests.engine.test_invariance import CONTEXT, alone, random_options, random_workload, with_llm
 from tests.support import families, tiny
 from tests.support.shards import sharded_logits
 
@@ -52,7 +52,7 @@ def test_neither_neighbours_nor_shards_nor_converting_change_a_bit(
     expected = alone(model, recipe, workload)
     convert_model(str(model), tmp_path, EngineOptions(quantization=quantization))
     for source in (model, model, tmp_path):
-        assert in_sync_front(source, recipe | random_options(rng), workload)[0] == expected
+        assert with_llm(source, recipe | random_options(rng), workload)[0] == expected
     assert sharded_logits(model, TOKENS, 2, 2, **recipe) == sharded_logits(model, TOKENS, **recipe)
 
 

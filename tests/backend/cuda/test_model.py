@@ -14,7 +14,7 @@ from elinvar import LLM, SamplingParams
 from elinvar.backend import devices
 from elinvar.request.options import EngineOptions
 from elinvar.tools.convert import convert_model
-from tests.engine.test_invariance import alone, in_sync_front, random_params
+from tests.engine.test_invariance import alone, random_params, with_llm
 from tests.model.test_families import TOKENS
 from tests.support import families, tiny
 from tests.support.server import run, serving
@@ -60,7 +60,7 @@ def test_every_answer_is_what_it_is_alone(tmp_path, quantization, kv_cache_dtype
         (model, {"max_num_batched_tokens": 41, "kv_cache_tokens": 128}),
         (tmp_path / "converted", {"speculate": "ngram", "prefill_policy": "fair", "kv_cache_tokens": 4096}),
     ):
-        outputs, stats = in_sync_front(source, recipe | options, workload)
+        outputs, stats = with_llm(source, recipe | options, workload)
         assert outputs == expected and stats.used_blocks == 0
         happened.update(structs.asdict(stats))
     assert {"preemptions", "cached_tokens", "mixed_steps"} <= set(+happened)
