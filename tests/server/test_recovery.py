@@ -3,6 +3,7 @@
 import json
 import shutil
 import signal
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -110,6 +111,22 @@ def test_sigterm_drains_until_its_deadline(tiny_model, deadline, finishes):
                 if finishes
                 else "shut down" in last["error"]["message"]
             )
+        assert server.process.wait(30) == 0
+
+
+@pytest.mark.parametrize("streamed", [True, False])
+def test_draining_waits_for_a_client_that_is_behind(tiny_model, streamed):
+    # Far more than the sockets hold, so the server is still writing when the engine is done.
+    body = {"prompt": "a", "n": 16, "max_tokens": 1000, "ignore_eos": True, "logprobs": 40}
+    with (
+        serving(tiny_model, "--drain-seconds", 100) as server,
+        server.http.stream("POST", "/v1/completions", json=body | {"stream": streamed}) as response,
+    ):
+        wait_until(lambda: server.metrics().get('elinvar_finished_samples_total{reason="length"}') == 16)
+        server.process.terminate()
+        with pytest.raises(subprocess.TimeoutExpired):
+            server.process.wait(3.5)
+        assert response.read().count(b'"finish_reason":"length"') == 16
         assert server.process.wait(30) == 0
 
 

@@ -79,6 +79,10 @@ class EngineClient:
         """Replicas that have a recovering request."""
 
     @property
+    def is_open(self) -> bool:
+        return self._open
+
+    @property
     def healthy(self) -> bool:
         return self._open and any(replica.ready for replica in self.replicas)
 

@@ -27,6 +27,8 @@ class Subscription:
         self.first_event_at = 0.0
         self.unfinished = sum(request.params.n for request in requests)
         """Samples whose last event has not arrived."""
+        self.is_being_read = False
+        """Whether someone is inside its `with` block."""
         self._cancel = cancel
         self._events: list[tuple[int, Event]] = []
         self._arrived = asyncio.Event()
@@ -53,9 +55,11 @@ class Subscription:
         return self.outputs
 
     def __enter__(self) -> Self:
+        self.is_being_read = True
         return self
 
     def __exit__(self, *error: object) -> None:
+        self.is_being_read = False
         self.cancel()
 
     def __aiter__(self) -> Self:

@@ -183,19 +183,20 @@ class EventStream(Response):
         watcher = asyncio.create_task(_cancel_on_disconnect(receive, self._subscription))
         pinger = asyncio.create_task(self._ping(send))
         try:
-            await send(
-                {"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers}
-            )
-            async with aclosing(self._chunks) as chunks:
-                async for chunk in chunks:
-                    await send({"type": "http.response.body", "body": chunk, "more_body": True})
-                    self._last_sent = time.monotonic()
+            with self._subscription:
+                await self._send_chunks(send)
             pinger.cancel()
             await send({"type": "http.response.body"})
         finally:
             watcher.cancel()
             pinger.cancel()
-            self._subscription.cancel()
+
+    async def _send_chunks(self, send: Send) -> None:
+        await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
+        async with aclosing(self._chunks) as chunks:
+            async for chunk in chunks:
+                await send({"type": "http.response.body", "body": chunk, "more_body": True})
+                self._last_sent = time.monotonic()
 
     async def _ping(self, send: Send) -> None:
         while True:

@@ -19,7 +19,7 @@ from elinvar.server.protocols.triton.inference import LiveRequests
 from elinvar.server.service import Service
 
 _BACKLOG = 4096
-# Once every answer has ended, how long clients get to read the rest.
+# Once draining is over, how long clients get to read their last events.
 _FLUSH_SECONDS = 2
 
 
@@ -43,7 +43,7 @@ async def listening(service: Service, ports: Ports) -> AsyncIterator[None]:
         yield
         service.draining = True
         deadline = asyncio.get_running_loop().call_later(options.drain_seconds, service.engine.close)
-        while service.engine.unfinished:
+        while service.engine.is_open and (service.is_answering or http.has_unsent_bytes):
             await asyncio.sleep(0.05)
         deadline.cancel()
     finally:
@@ -57,6 +57,10 @@ class _HttpServer(uvicorn.Server):
     def __init__(self, config: uvicorn.Config) -> None:
         super().__init__(config)
         self.stopping = asyncio.Event()
+
+    @property
+    def has_unsent_bytes(self) -> bool:
+        return any(each.transport.get_write_buffer_size() for each in self.server_state.connections)
 
     @contextmanager
     def capture_signals(self) -> Iterator[None]:

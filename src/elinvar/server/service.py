@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
+from weakref import WeakSet
 
 from elinvar.errors import RequestError, UnavailableError
 from elinvar.frontend.client import EngineClient
@@ -31,6 +32,7 @@ class Service:
         self.monitor = Monitor(engine, options)
         self.started = int(time.time())
         self.draining = False
+        self._subscriptions: WeakSet[Subscription] = WeakSet()
 
     @cached_property
     def input_processor(self) -> InputProcessor:
@@ -48,6 +50,11 @@ class Service:
     @property
     def healthy(self) -> bool:
         return self.engine.healthy and not self.draining
+
+    @property
+    def is_answering(self) -> bool:
+        """Whether any answer is still being computed, or being passed on to its client."""
+        return self.engine.unfinished > 0 or any(each.is_being_read for each in self._subscriptions)
 
     @property
     def max_input_tokens(self) -> int:
@@ -97,6 +104,7 @@ class Service:
         if self.engine.unfinished + samples > self.capacity:
             raise ApiError(429, "the queue is full (--max-queued-requests); try again shortly")
         subscription = self.engine.submit(requests, streamed)
+        self._subscriptions.add(subscription)
         self.monitor.watch(subscription, protocol, request_id, streamed)
         return subscription
 
