@@ -126,6 +126,8 @@ class _Stream:
             async with aclosing(inference.responses(await inference.start(may_stream=True))) as responses:
                 async for outputs, final in responses:
                     await self._replies.put({"infer_response": _response(message, outputs, final)})
+                    # Requests that have several tokens waiting take turns, one token each.
+                    await asyncio.sleep(0)
         except Exception as error:
             inference.finished = True
             await self._fail(message, as_api_error(error))
