@@ -38,7 +38,7 @@ class CacheManager:
         return max(-(-group.pool.used * total // group.pool.size) for group in self._groups)
 
     def match(self, sequence: Sequence) -> int:
-        """The tokens of the longest prefix that every group has."""
+        """The blocks of the longest prefix that every group has."""
         hits = sequence.first_output // BLOCK_SIZE
         groups = itertools.cycle(self._groups)
         agreeing = 0
@@ -47,12 +47,12 @@ class CacheManager:
             found = next(groups).match(sequence, hits)
             agreeing = agreeing + 1 if found == hits else 1
             hits = found
-        return hits * BLOCK_SIZE
+        return hits
 
     def estimate_match(self, sequence: Sequence) -> int:
-        """`match` for one look-up a step. It notices new blocks, and not evicted ones."""
+        """`match` in tokens, for one look-up a step. It notices new blocks, and not evicted ones."""
         if sequence.known_hits is None:
-            sequence.known_hits = self.match(sequence) // BLOCK_SIZE
+            sequence.known_hits = self.match(sequence)
         limit = sequence.first_output // BLOCK_SIZE
         while sequence.known_hits < limit and self._all_have(sequence.key(sequence.known_hits)):
             sequence.known_hits += 1
@@ -60,7 +60,7 @@ class CacheManager:
 
     def match_will_grow(self, sequence: Sequence, others: Iterable[Sequence]) -> bool:
         """Whether one of the others is about to compute the next block that this one needs."""
-        index = self.match(sequence) // BLOCK_SIZE
+        index = self.match(sequence)
         end = (index + 1) * BLOCK_SIZE
         return end < len(sequence.tokens) and any(
             other.computed < end <= len(other.tokens) and other.key(index) == sequence.key(index)
@@ -69,12 +69,13 @@ class CacheManager:
 
     def fits(self, sequence: Sequence, spare: int) -> bool:
         """Whether it could be admitted, and leave `spare` blocks free in every group."""
-        hits = self.match(sequence) // BLOCK_SIZE
-        return all(group.needed_to_admit(sequence, hits) + spare <= group.pool.free for group in self._groups)
+        return self._fits(sequence, self.match(sequence), spare)
 
-    def admit(self, sequence: Sequence) -> None:
-        """Starts a sequence that `fits` from its cached prefix, with room for its tokens."""
-        hits = self.match(sequence) // BLOCK_SIZE
+    def admit(self, sequence: Sequence, spare: int) -> bool:
+        """Starts a sequence from its cached prefix, with room for its tokens, if it `fits`."""
+        hits = self.match(sequence)
+        if not self._fits(sequence, hits, spare):
+            return False
         sequence.tables = [group.open_table(sequence, hits) for group in self._groups]
         sequence.computed = hits * BLOCK_SIZE
         tails = self._parent_tails(sequence)  # Before any allocation, which may evict them.
@@ -83,6 +84,7 @@ class CacheManager:
             self._copies.append(BlockCopy(index, tail, sequence.tables[index][hits]))
         if tails:
             sequence.computed = len(sequence.tokens) - 1
+        return True
 
     def reserve(self, sequence: Sequence, length: int) -> bool:
         """Makes room for the next step towards `length` tokens. It changes nothing if it cannot."""
@@ -124,6 +126,9 @@ class CacheManager:
         copies = self._copies
         self._copies = []
         return copies
+
+    def _fits(self, sequence: Sequence, hits: int, spare: int) -> bool:
+        return all(group.needed_to_admit(sequence, hits) + spare <= group.pool.free for group in self._groups)
 
     def _all_have(self, key: bytes) -> bool:
         return all(key in group.pool for group in self._groups)

@@ -46,13 +46,14 @@ class JobFactory:
 
     def _answering(self, arrival: Arrival) -> Job:
         request = arrival.request
-        samples = (self._sample(arrival, index) for index in arrival.sent)
+        salt = self._salt(arrival)
+        samples = (self._sample(arrival, index, salt) for index in arrival.sent)
         first_sequence, first_state = next(samples)
         if request.params.beam_width > 1 and first_state.limit:
             return BeamSearch(request, first_sequence, first_state, self.scheduler)
         return Sampling(request, {first_sequence: first_state, **dict(samples)}, self.scheduler)
 
-    def _sample(self, arrival: Arrival, index: int) -> tuple[Sequence, SampleState]:
+    def _sample(self, arrival: Arrival, index: int, salt: bytes) -> tuple[Sequence, SampleState]:
         """One sample's sequence and state, after the tokens that it has sent."""
         prompt = arrival.request.prompt
         state = SampleState(arrival.request, index, self.vocabulary)
@@ -63,7 +64,7 @@ class JobFactory:
             tokens=[*prompt, *arrival.sent[index]],
             prompt_length=len(prompt),
             max_length=len(prompt) + state.limit,
-            salt=self._salt(arrival),
+            salt=salt,
             submission=arrival.submission,
         )
         return sequence, state

@@ -151,10 +151,9 @@ class Scheduler:
             if sequence in self.waiting:
                 if not is_admitting or self._must_wait(sequence, prefilling):
                     continue
-                if not self._fits(sequence):
+                if not self._admit(sequence):
                     is_admitting = False
                     continue
-                self._admit(sequence)
                 prefilling.append(sequence)
 
             count = min(sequence.remaining, tokens_left, turn)
@@ -176,7 +175,7 @@ class Scheduler:
     def _in_order(self, prefilling: list[Sequence]) -> list[Sequence]:
         """The sequences that want prefill, the most deserving first."""
         candidates = list(prefilling)
-        if len(self.running) < self._max_running:
+        if self._has_free_slot:
             candidates += self.waiting
         slots = self._slots()
 
@@ -214,12 +213,22 @@ class Scheduler:
             return True
         return self._cache.match_will_grow(sequence, prefilling)
 
-    def _fits(self, sequence: Sequence) -> bool:
-        # A spare block for each running sequence keeps the newcomer from being preempted at once.
-        return len(self.running) < self._max_running and self._cache.fits(sequence, spare=len(self.running))
+    @property
+    def _has_free_slot(self) -> bool:
+        return len(self.running) < self._max_running
 
-    def _admit(self, sequence: Sequence) -> None:
-        self._cache.admit(sequence)
+    @property
+    def _spare_blocks(self) -> int:
+        """One for each running sequence, which keeps a newcomer from being preempted at once."""
+        return len(self.running)
+
+    def _fits(self, sequence: Sequence) -> bool:
+        return self._has_free_slot and self._cache.fits(sequence, self._spare_blocks)
+
+    def _admit(self, sequence: Sequence) -> bool:
+        """Starts a waiting sequence, if it fits."""
+        if not self._has_free_slot or not self._cache.admit(sequence, self._spare_blocks):
+            return False
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
             self._stats.cached_tokens += sequence.computed
@@ -227,6 +236,7 @@ class Scheduler:
         self.running[sequence] = None
         if self._next_to_admit is sequence:
             self._next_to_admit = None
+        return True
 
     def _add_drafts(self, decodes: list[ScheduledChunk]) -> None:
         budget = min(_DRAFT_ROWS, self._max_tokens) - len(decodes)
