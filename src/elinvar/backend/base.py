@@ -13,13 +13,14 @@ from elinvar.backend.graph import Rows
 from elinvar.backend.ops import Activation, Attention, Collective, DeviceRows, Ops
 from elinvar.backend.sampling import ALL_MASKED, NOT_FINITE, Ids, SampleRequest, SampleResult
 from elinvar.backend.spans import BLOCK_SIZE, NO_BLOCK, CacheShape, KvDtype, Span, first_visible_block
-from elinvar.backend.weights import Floats, PackedMatrix, Quantization
+from elinvar.backend.weights import PANEL, Floats, PackedMatrix, Quantization
 
 __all__ = [
     "ALL_MASKED",
     "BLOCK_SIZE",
     "NOT_FINITE",
     "NO_BLOCK",
+    "PANEL",
     "Activation",
     "Attention",
     "Backend",

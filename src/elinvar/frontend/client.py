@@ -69,7 +69,7 @@ class EngineClient:
         self.replicas: list[Replica] = []
         self.unfinished = 0
         """Samples that have been submitted and have not ended."""
-        self._open = False
+        self.is_open = False
         self._ids = itertools.count()
         self._in_flight: dict[int, _InFlightRequest] = {}
         self._pending: dict[int, _InFlightRequest] = {}
@@ -79,12 +79,8 @@ class EngineClient:
         """Replicas that have a recovering request."""
 
     @property
-    def is_open(self) -> bool:
-        return self._open
-
-    @property
     def healthy(self) -> bool:
-        return self._open and any(replica.ready for replica in self.replicas)
+        return self.is_open and any(replica.ready for replica in self.replicas)
 
     @property
     def pending(self) -> int:
@@ -115,11 +111,11 @@ class EngineClient:
         except BaseException:
             self.close()
             raise
-        self._open = True
+        self.is_open = True
 
     def close(self) -> None:
         """Kills the workers. Unfinished samples end with an error."""
-        self._open = False
+        self.is_open = False
         for replica in self.replicas:
             replica.close()
         for entry in list(self._in_flight.values()):
@@ -127,7 +123,7 @@ class EngineClient:
 
     def submit(self, requests: list[Request], streamed: bool = True) -> Subscription:
         """Sends the requests as one submission. They wait if a worker is being replaced."""
-        if not self._open or self.failed:
+        if not self.is_open or self.failed:
             raise UnavailableError("the engine is not running")
         ids = [next(self._ids) for _ in requests]
         subscription = Subscription(requests, cancel=lambda: self._cancel(ids))

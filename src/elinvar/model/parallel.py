@@ -4,8 +4,7 @@ import itertools
 import math
 from dataclasses import dataclass
 
-# Kernels compute outputs this many at a time, so other cuts would waste work.
-_PANEL = 64
+from elinvar.backend.base import PANEL
 
 
 @dataclass(frozen=True)
@@ -49,7 +48,8 @@ class Shard:
         return _cut(count, 1, self.stages, self.stage).own
 
     def split(self, size: int) -> Split:
-        unit = _PANEL if size >= _PANEL * self.ranks else 1
+        # Kernels compute outputs a panel at a time, so other cuts would waste work.
+        unit = PANEL if size >= PANEL * self.ranks else 1
         return _cut(size, unit, self.ranks, self.rank)
 
     def split_heads(self, kv_heads: int, size: int) -> Split:
