@@ -98,7 +98,7 @@ def test_no_worker_outlives_the_server(tiny_model, ending):
         tiny_model, env={"ELINVAR_PORT": "tcp://10.0.0.1:80", "ELINVAR_MAX_MODEL_LEN": "99"}
     ) as server:
         assert server.http.get("/v1/models").json()["data"][0]["max_model_len"] == 99
-        (worker,) = psutil.Process(server.process.pid).children()
+        worker = server.worker()
         server.process.send_signal(ending)
         assert server.process.wait(30) == (-signal.SIGKILL if ending == signal.SIGKILL else 0)
         wait_until(lambda: not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE)
@@ -106,7 +106,7 @@ def test_no_worker_outlives_the_server(tiny_model, ending):
 
 def test_an_idle_worker_sleeps(tiny_server):
     tiny_server.complete(prompt="a" * 100)
-    (worker,) = psutil.Process(tiny_server.process.pid).children()
+    worker = tiny_server.worker()
     threads = [psutil.Process(thread.id) for thread in worker.threads()]
     wait_until(lambda: all(thread.status() == psutil.STATUS_SLEEPING for thread in threads))
     switches = [thread.num_ctx_switches() for thread in threads]

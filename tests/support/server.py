@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import httpx
 import openai
@@ -63,8 +63,16 @@ class Server:
         )
 
     def worker(self):
-        (child,) = wait_until(psutil.Process(self.process.pid).children)
+        (child,) = wait_until(lambda: self.children("elinvar.worker"))
         return child
+
+    def children(self, module):
+        """The server's own children that run a module."""
+        found = []
+        for child in psutil.Process(self.process.pid).children():
+            with suppress(psutil.NoSuchProcess):
+                found += [child] if module in child.cmdline() else []
+        return found
 
     def post(self, path, **body):
         response = self.http.post(path, json=body)

@@ -8,7 +8,8 @@ from cyclopts import Parameter
 
 from elinvar.cli.flags import EngineFlags
 from elinvar.request.options import DEFAULT_MODEL, EngineOptions
-from elinvar.server.options import Limits, ServerOptions
+from elinvar.server.limits import Limits
+from elinvar.server.options import ServerOptions
 
 if TYPE_CHECKING:
     from elinvar.server.service import Service

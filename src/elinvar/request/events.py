@@ -8,6 +8,9 @@ from elinvar.backend.base import BLOCK_SIZE
 
 FinishReason: TypeAlias = Literal["stop", "length", "cancelled", "error"]
 
+GRAMMAR_FAILED = "the grammar failed: "
+"""How the `stop_reason` of an error begins, if the request's own grammar is at fault."""
+
 
 class Logprob(msgspec.Struct, frozen=True, array_like=True):
     """A token's log-probability, and the likeliest tokens in its place with theirs, best first."""

@@ -31,3 +31,8 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     grammar: Grammar | None = None
     shown_ids: TokenIds = ()
     """Special tokens that stay in the text, for a parser to find."""
+
+    @property
+    def sequences(self) -> int:
+        """How many sequences it runs at once: its samples, or its beams."""
+        return max(self.params.n, self.params.beam_width)

@@ -11,7 +11,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp
 
 from elinvar.server.errors import ApiError
-from elinvar.server.http import Body, read_body, routes
+from elinvar.server.http import Body, read_body
 from elinvar.server.playground.routes import playground_routes
 from elinvar.server.protocols.anthropic.routes import anthropic_routes
 from elinvar.server.protocols.openai import routes as openai
@@ -21,6 +21,7 @@ from elinvar.server.protocols.openai.replies import render_error
 from elinvar.server.protocols.tgi import routes as tgi
 from elinvar.server.protocols.triton.http import triton_routes
 from elinvar.server.protocols.triton.inference import LiveRequests
+from elinvar.server.routing import routes
 from elinvar.server.service import Service
 
 

@@ -2,34 +2,30 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Mapping
+from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
 from typing import Any, TypeAlias, TypeVar
 
 import msgspec
 import numpy as np
 import pydantic
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import Response
-from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from elinvar.errors import RequestError
 from elinvar.frontend.subscription import Subscription
 from elinvar.request.outputs import RequestOutput
-from elinvar.server.errors import CANCELLED, ApiError, as_api_error, raise_if_failed
+from elinvar.server.errors import ApiError, raise_if_failed
 from elinvar.server.service import Service
 
 Json: TypeAlias = dict[str, Any]
-Handler: TypeAlias = Callable[[Service, Request], Awaitable[Response]]
-RenderError: TypeAlias = Callable[[ApiError], Response]
 
 STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
 # A larger body is parsed in a thread.
 _MAX_INLINE_BYTES = 1 << 16
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
-_ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
 _encode = msgspec.json.Encoder().encode
 
 
@@ -40,45 +36,6 @@ class Body(pydantic.BaseModel):
 
 
 _Body = TypeVar("_Body", bound=Body)
-
-
-def routes(
-    service: Service,
-    table: Iterable[tuple[str, str, Handler]],
-    render_error: RenderError,
-    public: bool = False,
-) -> list[Route]:
-    """Routes for rows of a method, a path and a handler. All but `public` ones need the API key."""
-
-    def route(method: str, path: str, handler: Handler) -> Route:
-        async def endpoint(http: Request) -> Response:
-            try:
-                if not public:
-                    service.authorize(http.headers.items())
-                    _check_origin(service, http)
-                return await handler(service, http)
-            except ClientDisconnect:
-                return Response(status_code=CANCELLED)
-            except Exception as error:
-                failure = as_api_error(error)
-            service.monitor.refused.labels(failure.status).inc()
-            response = render_error(failure)
-            response.headers.update(_ERROR_HEADERS.get(failure.status, {}))
-            return response
-
-        return Route(path, endpoint, methods=[method])
-
-    return [route(*row) for row in table]
-
-
-def _check_origin(service: Service, http: Request) -> None:
-    """Refuses pages of other origins. CORS alone cannot, since browsers send some requests unasked."""
-    origin = http.headers.get("origin")
-    if not origin or origin.partition("://")[2] == http.headers.get("host"):
-        return
-    allowed = service.options.allowed_origins or ()
-    if origin not in allowed and "*" not in allowed:
-        raise ApiError(403, "pages of this origin may not call the server (--allowed-origins)")
 
 
 async def read_bytes(service: Service, http: Request) -> bytes:

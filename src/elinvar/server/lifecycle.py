@@ -12,8 +12,9 @@ import uvloop
 
 from elinvar.frontend.client import EngineClient
 from elinvar.request.options import EngineOptions
+from elinvar.server.limits import Limits
 from elinvar.server.logs import server_logging
-from elinvar.server.options import Limits, ServerOptions
+from elinvar.server.options import ServerOptions
 from elinvar.server.ports import Ports
 from elinvar.server.service import Service
 

@@ -1,6 +1,6 @@
-"""The server's settings, and its limits on requests."""
+"""The server's settings."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
@@ -70,37 +70,3 @@ class ServerOptions:
             top_p=self.jetstream_top_p,
             seed=self.jetstream_seed,
         )
-
-
-@dataclass(frozen=True, kw_only=True)
-class Limits:
-    max_body_bytes: int = 32 << 20
-    """The largest request body or gRPC message."""
-    max_json_depth: int = 64
-    """The deepest nesting in a JSON body."""
-    max_prompt_chars: int = 4 << 20
-    """The longest text that is tokenized."""
-    max_input_tokens: int | None = None
-    """The most tokens in a prompt. By default, all that the context holds."""
-    max_n: int = 256
-    """The most samples or beams of one prompt."""
-    max_prompts: int = 1024
-    """The most prompts in one request."""
-    max_stop_strings: int = 256
-    """The most stop strings, and the most bad words, in one request."""
-    max_stop_chars: int = 1024
-    """The longest stop string or bad word."""
-    max_queued_requests: int = 4096
-    """The most samples that may wait, beyond those that can run."""
-
-    def __post_init__(self) -> None:
-        for limit in fields(self):
-            value = getattr(self, limit.name)
-            least = 0 if limit.name == "max_queued_requests" else 1
-            if value is not None and value < least:
-                raise SetupError(f"{flag(limit.name)} must be at least {least}")
-
-    def check(self, limit: str, field: str, size: int) -> None:
-        """Refuses `field` if `size` is over the limit of that name."""
-        if (most := getattr(self, limit)) is not None and size > most:
-            raise RequestError(field, f"is too large: {size}, where {flag(limit)} allows {most}")

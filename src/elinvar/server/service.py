@@ -15,8 +15,9 @@ from elinvar.frontend.subscription import Subscription
 from elinvar.request.events import EngineInfo
 from elinvar.request.request import Request
 from elinvar.server.errors import ApiError
+from elinvar.server.limits import Limits
 from elinvar.server.monitor import Monitor
-from elinvar.server.options import Limits, ServerOptions
+from elinvar.server.options import ServerOptions
 from elinvar.text.tokenizer import Tokenizer
 
 # TGI's clients send placeholders, and agent frameworks a hosted model's name.

@@ -7,8 +7,8 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from elinvar.server.errors import ApiError
-from elinvar.server.http import routes
 from elinvar.server.protocols.openai.replies import render_error
+from elinvar.server.routing import routes
 from elinvar.server.service import Service
 
 _MEDIA_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}

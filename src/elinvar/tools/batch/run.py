@@ -20,7 +20,8 @@ from elinvar.request.options import EngineOptions
 from elinvar.sampling.seeds import derived_seed
 from elinvar.server.errors import ApiError, as_api_error
 from elinvar.server.http import Json, parse_now
-from elinvar.server.options import Limits, ServerOptions
+from elinvar.server.limits import Limits
+from elinvar.server.options import ServerOptions
 from elinvar.server.protocols.openai.bodies import ChatBody, CompletionBody
 from elinvar.server.protocols.openai.chat import prepare_chat
 from elinvar.server.protocols.openai.completions import prepare_completion

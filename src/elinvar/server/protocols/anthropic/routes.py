@@ -12,8 +12,9 @@ from elinvar.frontend.chat_request import ChatRequest
 from elinvar.request.outputs import RequestOutput
 from elinvar.server.content_blocks import Block, send_blocks
 from elinvar.server.errors import ApiError
-from elinvar.server.http import Json, json_response, named_sse, read_body, routes
+from elinvar.server.http import Json, json_response, named_sse, read_body
 from elinvar.server.protocols.anthropic.bodies import MessagesBody, PromptBody
+from elinvar.server.routing import routes
 from elinvar.server.service import Service
 
 _ERROR_TYPES = {

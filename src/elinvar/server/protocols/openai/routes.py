@@ -11,12 +11,13 @@ from elinvar.errors import RequestError
 from elinvar.sampling import checks
 from elinvar.server.bodies import ModelBody
 from elinvar.server.errors import ApiError
-from elinvar.server.http import Handler, Json, json_response, read_body, routes
+from elinvar.server.http import Json, json_response, read_body
 from elinvar.server.protocols.openai.bodies import DetokenizeBody, TokenizeBody
 from elinvar.server.protocols.openai.chat import chat
 from elinvar.server.protocols.openai.completions import complete
 from elinvar.server.protocols.openai.replies import render_error
 from elinvar.server.protocols.openai.responses import respond
+from elinvar.server.routing import Handler, routes
 from elinvar.server.service import Service
 from elinvar.text.detokenizer import decode
 

@@ -8,10 +8,11 @@ from starlette.routing import Route
 
 from elinvar.errors import ElinvarError
 from elinvar.server.errors import ApiError, as_api_error
-from elinvar.server.http import Handler, Json, json_response, read_body, routes
+from elinvar.server.http import Json, json_response, read_body
 from elinvar.server.protocols.openai.bodies import ChatBody
 from elinvar.server.protocols.tgi.bodies import GenerateBody
 from elinvar.server.protocols.tgi.generate import generate, generate_stream, render_error
+from elinvar.server.routing import Handler, routes
 from elinvar.server.service import Service
 from elinvar.version import VERSION
 

@@ -17,19 +17,18 @@ from elinvar.server.errors import ApiError
 from elinvar.server.http import (
     Body,
     EventStream,
-    Handler,
     Json,
     collect,
     json_response,
     parse,
     read_body,
     read_bytes,
-    routes,
     sse,
 )
 from elinvar.server.protocols.triton import codec, models
 from elinvar.server.protocols.triton.inference import Inference, LiveRequests, Outputs
 from elinvar.server.protocols.triton.models import Model
+from elinvar.server.routing import Handler, routes
 from elinvar.server.service import Service
 
 _HEADER_LENGTH = "Inference-Header-Content-Length"

@@ -1,0 +1,55 @@
+"""HTTP routes: who may call them, and how their errors become replies."""
+
+from collections.abc import Awaitable, Callable, Iterable
+from typing import TypeAlias
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from elinvar.server.errors import CANCELLED, ApiError, as_api_error
+from elinvar.server.service import Service
+
+Handler: TypeAlias = Callable[[Service, Request], Awaitable[Response]]
+RenderError: TypeAlias = Callable[[ApiError], Response]
+
+_ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
+
+
+def routes(
+    service: Service,
+    table: Iterable[tuple[str, str, Handler]],
+    render_error: RenderError,
+    public: bool = False,
+) -> list[Route]:
+    """Routes for rows of a method, a path and a handler. All but `public` ones need the API key."""
+
+    def route(method: str, path: str, handler: Handler) -> Route:
+        async def endpoint(http: Request) -> Response:
+            try:
+                if not public:
+                    service.authorize(http.headers.items())
+                    _check_origin(service, http)
+                return await handler(service, http)
+            except ClientDisconnect:
+                return Response(status_code=CANCELLED)
+            except Exception as error:
+                failure = as_api_error(error)
+            service.monitor.refused.labels(failure.status).inc()
+            response = render_error(failure)
+            response.headers.update(_ERROR_HEADERS.get(failure.status, {}))
+            return response
+
+        return Route(path, endpoint, methods=[method])
+
+    return [route(*row) for row in table]
+
+
+def _check_origin(service: Service, http: Request) -> None:
+    """Refuses pages of other origins. CORS alone cannot, since browsers send some requests unasked."""
+    origin = http.headers.get("origin")
+    if not origin or origin.partition("://")[2] == http.headers.get("host"):
+        return
+    allowed = service.options.allowed_origins or ()
+    if origin not in allowed and "*" not in allowed:
+        raise ApiError(403, "pages of this origin may not call the server (--allowed-origins)")
