@@ -1,0 +1,79 @@
+"""The fork server. Its argument is a socket to its owner, and it ends when that closes."""
+
+import gc
+import os
+import pickle
+import selectors
+import signal
+import socket
+import sys
+from contextlib import suppress
+from typing import Any
+
+from elinvar.sandbox.calls import outcome, serve_calls
+from elinvar.sandbox.channel import Channel
+
+
+class _ForkServer:
+    """Holds the state, and forks processes that share it. It never sees a user's input."""
+
+    def __init__(self, control: socket.socket) -> None:
+        self._control = Channel(control)
+        self._state: Any = None
+        self._selector = selectors.DefaultSelector()
+        """The control socket, and each child's lifeline with its process id."""
+        self._selector.register(control, selectors.EVENT_READ)
+
+    def run(self) -> None:
+        while True:
+            for key, _ in self._selector.select():
+                assert isinstance(key.fileobj, socket.socket)
+                if key.data:
+                    self._reap(key.data, key.fileobj)
+                else:
+                    self._obey(self._control.receive())
+
+    def _obey(self, command: tuple[str, Any]) -> None:
+        match command:
+            case "load", bytes(call):
+                self._control.send(outcome(self._load, call))
+            case "fork", int(memory_bytes):
+                self._fork(memory_bytes)
+
+    def _load(self, call: bytes) -> None:
+        function, arguments = pickle.loads(call)
+        self._state = function(*arguments)
+        # A child's collections would otherwise copy every page that holds an object.
+        gc.freeze()
+
+    def _fork(self, memory_bytes: int) -> None:
+        calls, their_calls = socket.socketpair()
+        lifeline, their_lifeline = socket.socketpair()
+        with calls, their_calls, their_lifeline:
+            pid = os.fork()
+            if not pid:
+                inherited = [key.fd for key in self._selector.get_map().values()]
+                inherited += [each.fileno() for each in (lifeline, their_calls, their_lifeline)]
+                for descriptor in inherited:
+                    os.close(descriptor)
+                serve_calls(Channel(calls), self._state, memory_bytes)
+            self._selector.register(lifeline, selectors.EVENT_READ, pid)
+            socket.send_fds(self._control.socket, [b"."], [their_calls.fileno(), their_lifeline.fileno()])
+
+    def _reap(self, pid: int, lifeline: socket.socket) -> None:
+        """Ends a child whose owner has let go of its lifeline, and says how it ended."""
+        os.kill(pid, signal.SIGKILL)
+        _, status = os.waitpid(pid, 0)
+        self._selector.unregister(lifeline)
+        with lifeline, suppress(ConnectionError):
+            Channel(lifeline).send(os.waitstatus_to_exitcode(status))
+
+
+if __name__ == "__main__":
+    try:
+        with suppress(EOFError, ConnectionError):
+            _ForkServer(socket.socket(fileno=int(sys.argv[1]))).run()
+    except BaseException as error:
+        sys.excepthook(type(error), error, error.__traceback__)
+    finally:
+        os.killpg(os.getpid(), signal.SIGKILL)

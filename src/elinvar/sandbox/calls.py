@@ -1,0 +1,67 @@
+"""Inside a sandbox process: runs calls, within limits that the kernel enforces."""
+
+import os
+import resource
+import signal
+import sys
+import traceback
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import psutil
+
+from elinvar.errors import ElinvarError
+from elinvar.sandbox.channel import Channel
+
+# Exit statuses.
+LET_GO = 0
+OUT_OF_MEMORY = 70
+OUT_OF_STACK = 71
+
+
+def outcome(function: Callable[..., Any], *arguments: Any) -> tuple[Any, Exception | None]:
+    """A call's result, or else its error, in a form that can be sent."""
+    try:
+        return function(*arguments), None
+    except (MemoryError, RecursionError):
+        raise
+    except ElinvarError as error:
+        return None, error
+    except Exception:
+        return None, RuntimeError(f"a sandbox process failed:\n{traceback.format_exc()}")
+
+
+def serve_calls(channel: Channel, state: Any, memory_bytes: int) -> NoReturn:
+    status = 1
+    try:
+        _confine(memory_bytes)
+        while True:
+            _serve_call(channel, state)
+    except (EOFError, ConnectionError):
+        status = LET_GO
+    except MemoryError:
+        status = OUT_OF_MEMORY
+    except RecursionError:
+        status = OUT_OF_STACK
+    finally:
+        os._exit(status)
+
+
+def _serve_call(channel: Channel, state: Any) -> None:
+    function, arguments, seconds = channel.receive()
+    # Its signal has no handler, so it also ends native code. CPU time does not depend on the load.
+    signal.setitimer(signal.ITIMER_PROF, seconds)
+    channel.send(outcome(function, state, *arguments))
+    signal.setitimer(signal.ITIMER_PROF, 0)
+
+
+def _confine(memory_bytes: int) -> None:
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    # A library's last words may quote a user's text, which must not reach the log raw.
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
+    if sys.platform == "linux":
+        limit = psutil.Process().memory_info().data + memory_bytes
+        _, ceiling = resource.getrlimit(resource.RLIMIT_DATA)
+        if ceiling == resource.RLIM_INFINITY or limit < ceiling:
+            resource.setrlimit(resource.RLIMIT_DATA, (limit, ceiling))
