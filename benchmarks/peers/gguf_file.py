@@ -7,10 +7,10 @@ import ml_dtypes
 import numpy as np
 
 from elinvar.checkpoint.folder import ModelFolder
+from elinvar.checkpoint.templates import read_template
 from elinvar.checkpoint.tensors import Checkpoint
 from elinvar.model.families.llama import LlamaConfig
 from elinvar.model.settings import Settings
-from elinvar.text.chat.template import read_template
 from elinvar.text.tokenizer import Tokenizer
 
 

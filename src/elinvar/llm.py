@@ -8,13 +8,13 @@ from collections.abc import Generator, Mapping, Sequence
 from contextlib import closing
 from typing import Any
 
-from elinvar.checkpoint.locate import locate
 from elinvar.errors import SetupError
 from elinvar.frontend.assistant_message import parse_outputs
 from elinvar.frontend.chat_request import Conversation
 from elinvar.frontend.inputs import InputProcessor, Params, Prompt
 from elinvar.frontend.placement import placement
 from elinvar.frontend.progress import progress_bar
+from elinvar.model.loading.loader import find_model
 from elinvar.request.events import Event
 from elinvar.request.options import DEFAULT_MODEL, EngineOptions
 from elinvar.request.outputs import RequestOutput, add_event, empty_output
@@ -33,7 +33,7 @@ class LLM:
         self._options = EngineOptions(**options)
         if self._options.replicas > 1:
             raise SetupError("--replicas is for `serve`, `batch` and AsyncLLM")
-        folder = locate(os.fspath(model), self._options.revision, self._options.tokenizer)
+        folder = find_model(os.fspath(model), self._options.revision, self._options.tokenizer)
         with progress_bar("Loading") as on_progress:
             self._engine = placement(os.fspath(model), folder, self._options).build_here(on_progress)
         self._input_processor = InputProcessor(

@@ -3,7 +3,8 @@ import transformers
 
 from elinvar import RequestError
 from elinvar.checkpoint.locate import locate
-from elinvar.text.chat.template import ChatTemplate, read_template
+from elinvar.checkpoint.templates import read_template
+from elinvar.text.chat.template import ChatTemplate
 from elinvar.text.tokenizer import Tokenizer
 
 TALK = [

@@ -1,7 +1,6 @@
-"""The small files of a model's folder."""
+"""A snapshot of the small files of a model's folder."""
 
 import json
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -22,7 +21,11 @@ TOKENIZER_FILES = (
     "additional_chat_templates/tool_use.jinja",
 )
 SIDE_FILES = ("config.json", "generation_config.json", *TOKENIZER_FILES)
-"""Everything but the weights that is ever read."""
+"""Everything but the weights and their index that is ever read."""
+
+SINGLE_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
+PACKED_FILE = "elinvar.safetensors"
 
 
 def refuse_lfs_pointer(path: Path, head: bytes) -> None:
@@ -30,56 +33,97 @@ def refuse_lfs_pointer(path: Path, head: bytes) -> None:
         raise SetupError(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull` there")
 
 
-@dataclass(frozen=True)
+def read_file(path: Path) -> bytes | None:
+    """A small file's content, or None if there is no such file."""
+    try:
+        data = path.read_bytes()
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        raise SetupError(f"{path} cannot be read: {error}") from error
+    refuse_lfs_pointer(path, data)
+    return data
+
+
+def decode_text(path: Path, data: bytes) -> str:
+    """A file's text. Byte-order marks and UTF-16 are understood."""
+    try:
+        return data.decode(json.detect_encoding(data))
+    except UnicodeError as error:
+        raise SetupError(f"{path} cannot be read: {error}") from error
+
+
+def decode_object(path: Path, text: str) -> dict[str, Any]:
+    """A file's JSON object."""
+    try:
+        content = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise SetupError(f"{path} is not valid JSON ({error}); download it again") from error
+    if not isinstance(content, dict):
+        raise SetupError(f"{path} must hold a JSON object")
+    return content
+
+
 class ModelFolder:
-    """A model's files on this machine, with readers for its configuration and tokenizer."""
+    """A model's configuration, tokenizer and templates, as they were when this was made.
 
-    path: Path
-    """A folder, or a GGUF file, which stands for one."""
-    tokenizer_path: Path | None = None
-    """Another folder, whose tokenizer files replace this one's."""
+    It never reads a file again, so later changes on disk cannot reach an answer. It can be pickled.
+    """
 
-    @property
-    def is_gguf(self) -> bool:
-        return self.path.is_file()
+    def __init__(self, path: Path, tokenizer_path: Path | None = None) -> None:
+        self.path = path
+        """A folder, or a GGUF file, which stands for one."""
+        self.tokenizer_path = tokenizer_path
+        """Another folder, whose tokenizer files replace this one's."""
+        self.is_gguf = path.is_file()
+        self.is_converted = (path / PACKED_FILE).exists()
+        self._contents: dict[str, bytes] = {}
+        self._problems: dict[str, str] = {}
+        """Why a file could not be read. That is an error only once the file is needed."""
+        for name in (*SIDE_FILES, INDEX_FILE):
+            try:
+                if (data := self._read_from_disk(name)) is not None:
+                    self._contents[name] = data
+            except SetupError as error:
+                self._problems[name] = str(error)
 
     def file(self, name: str) -> Path:
+        """Where a file was read from, for messages."""
         return self._owner(name) / name
 
-    def _owner(self, name: str) -> Path:
-        return (self.tokenizer_path or self.path) if name in TOKENIZER_FILES else self.path
+    def has(self, name: str) -> bool:
+        return name in self._contents or name in self._problems
+
+    def read_bytes(self, name: str) -> bytes | None:
+        """A file's content, or None if there is no such file."""
+        if name in self._problems:
+            raise SetupError(self._problems[name])
+        return self._contents.get(name)
 
     def read_text(self, name: str) -> str | None:
-        """A file's text, or None if there is no such file. Byte-order marks and UTF-16 are understood."""
-        if self._owner(name).is_file():
-            header = read_header(self._owner(name))
-            if name == "tokenizer.json" and header.tokenizer_problem:
-                raise SetupError(header.tokenizer_problem)
-            return header.files.get(name)
-        path = self.file(name)
-        try:
-            data = path.read_bytes()
-            refuse_lfs_pointer(path, data)
-            return data.decode(json.detect_encoding(data))
-        except FileNotFoundError:
-            return None
-        except (OSError, UnicodeError) as error:
-            raise SetupError(f"{path} cannot be read: {error}") from error
+        """A file's text, or None if there is no such file."""
+        data = self.read_bytes(name)
+        return None if data is None else decode_text(self.file(name), data)
 
     def read_json(self, name: str) -> dict[str, Any]:
         """A file's JSON object, which is empty if there is no such file."""
         text = self.read_text(name)
-        try:
-            content = {} if text is None else json.loads(text)
-        except (ValueError, RecursionError) as error:
-            raise SetupError(f"{self.file(name)} is not valid JSON ({error}); download it again") from error
-        if not isinstance(content, dict):
-            raise SetupError(f"{self.file(name)} must hold a JSON object")
-        return content
+        return {} if text is None else decode_object(self.file(name), text)
+
+    def _owner(self, name: str) -> Path:
+        return (self.tokenizer_path or self.path) if name in TOKENIZER_FILES else self.path
+
+    def _read_from_disk(self, name: str) -> bytes | None:
+        if not self._owner(name).is_file():
+            return read_file(self.file(name))
+        header = read_header(self._owner(name))
+        if name == "tokenizer.json" and header.tokenizer_problem:
+            raise SetupError(header.tokenizer_problem)
+        return header.files[name].encode() if name in header.files else None
 
     @cached_property
     def config(self) -> dict[str, Any]:
-        if self.read_text("config.json") is None:
+        if not self.has("config.json"):
             if (self.path / "adapter_config.json").exists():
                 raise SetupError(
                     f"{self.path} is a LoRA adapter; merge it into its model first, with PEFT's "

@@ -1,39 +1,53 @@
 """Models from Hugging Face.
 
 A complete copy in the hub's cache is used without asking the hub, so that starting needs no
-network, and the weights do not change unless the revision does.
+network. An incomplete one is filled in from its own commit, so the weights do not change unless the
+revision does.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import logging
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
-from elinvar.checkpoint.folder import SIDE_FILES, ModelFolder
-from elinvar.checkpoint.tensors import INDEX_FILE, PACKED_FILE, SINGLE_FILE, read_index
+from elinvar.checkpoint.disk_cache import cached_by_key
+from elinvar.checkpoint.download import ask_hub
+from elinvar.checkpoint.folder import INDEX_FILE, PACKED_FILE, SIDE_FILES, SINGLE_FILE, ModelFolder
+from elinvar.checkpoint.templates import read_template
+from elinvar.checkpoint.tensors import read_index
 from elinvar.errors import SetupError
 
+_log = logging.getLogger(__name__)
 
-def find_folder(model: str, revision: str | None, weights: bool) -> Path:
-    """A model's folder in the hub's cache, downloaded if need be, with or without its `weights`."""
-    if (config := _cached(model, "config.json", revision)) and _is_complete(config.parent, weights):
-        return config.parent
-    # The index comes first, so that other copies of the weights are left on the hub.
-    folder = _download(model, [*SIDE_FILES, INDEX_FILE], revision)
-    if not weights:
-        return folder
-    if not (folder / "config.json").exists():
-        raise SetupError(f"{model} has no config.json; if it holds GGUF files, name one as {model}/FILE.gguf")
-    return _download(model, [name for names in _weight_choices(folder) for name in names], revision)
+# The index is among them, so that other copies of the weights are left on the hub.
+_SMALL_FILES = (*SIDE_FILES, INDEX_FILE)
+_OLDER_TOKENIZER_FILES = ("tokenizer.model", "vocab.json", "merges.txt")
 
 
-def find_files(model: str, names: list[str], revision: str | None) -> Path:
-    """Downloads those of the files that are not cached, and returns the first one's path."""
-    cached = [_cached(model, name, revision) for name in names]
+def find_folder(model: str, revision: str | None, before_weights: Callable[[Path], object] | None) -> Path:
+    """A model's folder in the hub's cache, downloaded if need be.
+
+    `before_weights` is given the folder before any weights are downloaded. Without it, none are.
+    """
+    cached = (_cached(model, name, revision) for name in ("config.json", "tokenizer_config.json"))
+    folder = next((file.parent for file in cached if file), None)
+    if folder and (not before_weights or any(folder.glob("*.safetensors"))):
+        _add_files(model, folder, _missing_small_files(model, folder))
+    else:
+        folder = _download(model, list(_SMALL_FILES), revision)
+    if before_weights:
+        _add_weights(model, folder, before_weights)
+    return folder
+
+
+def find_gguf(model: str, parts: list[str], revision: str | None) -> Path:
+    """Downloads those parts of a GGUF file that are not cached, and returns the first one's path."""
+    cached = [_cached(model, name, revision) for name in parts]
     if cached[0] and all(cached):
         return cached[0]
-    path = _download(model, names, revision) / names[0]
+    path = _download(model, parts, revision) / parts[0]
     if not path.exists():
-        raise SetupError(f"{model} has no file {names[0]}")
+        raise SetupError(f"{model} has no file {parts[0]}")
     return path
 
 
@@ -42,19 +56,78 @@ def commit_of(path: Path) -> str:
     return next(part.name for part in (path, *path.parents) if part.parent.name == "snapshots")
 
 
-def _is_complete(folder: Path, weights: bool) -> bool:
-    has_tokenizer = any(
-        (folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "merges.txt")
-    )
-    has_weights = any(all((folder / name).exists() for name in names) for names in _weight_choices(folder))
-    return has_tokenizer and (has_weights or not weights)
-
-
-def _weight_choices(folder: Path) -> list[list[str]]:
-    """Sets of file names, any one of which holds all the weights."""
+def _add_weights(model: str, folder: Path, before_download: Callable[[Path], object]) -> None:
     if (folder / INDEX_FILE).exists():
-        return [sorted(set(read_index(ModelFolder(folder)).values()))]
-    return [[SINGLE_FILE], [PACKED_FILE]]
+        shards = sorted(set(read_index(ModelFolder(folder)).values()))
+        missing = [name for name in shards if not (folder / name).exists()]
+    elif (folder / SINGLE_FILE).exists() or (folder / PACKED_FILE).exists():
+        missing = []
+    else:
+        missing = [SINGLE_FILE, PACKED_FILE]  # The hub has at most one of them.
+    if not missing:
+        return
+    if not (folder / "config.json").exists():
+        raise SetupError(f"{model} has no config.json; if it holds GGUF files, name one as {model}/FILE.gguf")
+    before_download(folder)
+    _download(model, missing, commit_of(folder))
+
+
+def _missing_small_files(model: str, folder: Path) -> list[str]:
+    """The small files that the folder's commit has on the hub, and the cache lacks."""
+    commit = commit_of(folder)
+    listed = _cached_listing(model, commit)
+    if listed is None:
+        if not (doubts := _doubts(model, folder)):
+            return []
+        try:
+            listed = cached_by_key(["listing", model, commit], lambda: ask_hub("list_files", model, commit))
+        except SetupError:
+            _log.warning(
+                "The cached copy of %s has no %s, and the hub could not be asked whether it should",
+                model,
+                " and no ".join(doubts),
+            )
+            return []
+    unused = _OLDER_TOKENIZER_FILES if "tokenizer.json" in listed else ()
+    needed = [name for name in _SMALL_FILES if name in listed and name not in unused]
+    return [name for name in needed if not (folder / name).exists()]
+
+
+def _cached_listing(model: str, commit: str) -> list[str] | None:
+    """A commit's files, if the hub's library has kept their list, which only its newer versions do."""
+    import huggingface_hub
+
+    with suppress(Exception):  # Older versions have neither the function nor its error.
+        return [file.path for file in huggingface_hub.get_cached_repo_tree(model, revision=commit)]
+    return None
+
+
+def _doubts(model: str, path: Path) -> list[str]:
+    """What most models have, this folder lacks, and the cache does not record as absent from the hub."""
+    from huggingface_hub import try_to_load_from_cache
+
+    folder = ModelFolder(path)
+    usual = ["config.json", "generation_config.json", "tokenizer_config.json"]
+    if not folder.has("tokenizer.model") and not folder.has("merges.txt"):
+        usual.append("tokenizer.json")
+    if not read_template(folder):
+        usual.append("chat_template.jinja")
+    if any(path.glob("model-*-of-*.safetensors")):
+        usual.append(INDEX_FILE)
+    return [name for name in usual if try_to_load_from_cache(model, name, revision=commit_of(path)) is None]
+
+
+def _add_files(model: str, folder: Path, names: list[str]) -> None:
+    if not names:
+        return
+    problem = f"the cached copy of {model} lacks {', '.join(names)}"
+    try:
+        _download(model, names, commit_of(folder))
+    except SetupError as error:
+        raise SetupError(f"{problem}: {error}") from error
+    # Without a network, the library may return the folder as it is.
+    if not all((folder / name).exists() for name in names):
+        raise SetupError(f"{problem}, and the hub could not be reached")
 
 
 def _cached(model: str, name: str, revision: str | None) -> Path | None:
@@ -68,29 +141,4 @@ def _cached(model: str, name: str, revision: str | None) -> Path | None:
 
 
 def _download(model: str, names: list[str], revision: str | None) -> Path:
-    from huggingface_hub import snapshot_download
-
-    with _explained(model, revision):
-        return Path(str(snapshot_download(model, revision=revision, allow_patterns=names)))
-
-
-@contextmanager
-def _explained(model: str, revision: str | None) -> Iterator[None]:
-    """Turns the hub's errors into messages that name the cure."""
-    from huggingface_hub import errors
-
-    try:
-        yield
-    except errors.GatedRepoError as error:
-        raise SetupError(f"{model} is gated: accept its terms on Hugging Face, then set HF_TOKEN") from error
-    except errors.RevisionNotFoundError as error:
-        raise SetupError(f"{model} has no revision {revision!r}") from error
-    except errors.RepositoryNotFoundError as error:
-        raise SetupError(
-            f"{model} is not a folder, and Hugging Face has no such model (a private one needs HF_TOKEN)"
-        ) from error
-    except Exception as error:  # The hub's HTTP library, and so its errors, differ between versions.
-        cause = str(error.__cause__ or error).strip().partition("\n")[0]
-        raise SetupError(
-            f"{model} is not a folder or in the cache, and could not be downloaded: {cause}"
-        ) from error
+    return Path(ask_hub("download", model, revision, names))

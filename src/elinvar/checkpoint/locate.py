@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 from elinvar.checkpoint import hub
@@ -13,22 +14,35 @@ _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _HUB_FILE = re.compile(r"(\w[\w.-]*/\w[\w.-]*)/(\w.*\.gguf)")
 
 
-def locate(model: str, revision: str | None = None, tokenizer: str | None = None) -> ModelFolder:
-    """Finds a model's files, downloading them if need be. `tokenizer` names a replacement for its own."""
-    path = _find(model, revision, weights=True)
-    tokenizer_path = locate_tokenizer(tokenizer).path if tokenizer else None
+def locate(
+    model: str,
+    revision: str | None = None,
+    tokenizer: str | None = None,
+    check: Callable[[ModelFolder], object] = lambda folder: None,
+) -> ModelFolder:
+    """Finds a model's files, downloading them if need be. `tokenizer` names a replacement for its own.
+
+    `check` is given the small files before any weights are downloaded, and may raise.
+    """
+    tokenizer_path = _find_tokenizer(tokenizer) if tokenizer else None
+    path = _find(model, revision, lambda small_files: check(ModelFolder(small_files, tokenizer_path)))
     return ModelFolder(path, tokenizer_path)
 
 
 def locate_tokenizer(name: str) -> ModelFolder:
     """Finds a tokenizer, without downloading weights. A file stands for its folder, unless it is GGUF."""
+    return ModelFolder(_find_tokenizer(name))
+
+
+def _find_tokenizer(name: str) -> Path:
     path = Path(name).expanduser()
     if os.path.isfile(path) and path.suffix != ".gguf":
         name = str(path.absolute().parent)
-    return ModelFolder(_find(name, None, weights=False))
+    return _find(name, None, before_weights=None)
 
 
-def _find(model: str, revision: str | None, weights: bool) -> Path:
+def _find(model: str, revision: str | None, before_weights: Callable[[Path], object] | None) -> Path:
+    """Without `before_weights`, a hub folder's weights are not downloaded."""
     path = Path(model).expanduser()
     if model and os.path.isdir(path):
         files = sorted({part_names(file.name)[0] for file in path.glob("*.gguf")})
@@ -40,10 +54,10 @@ def _find(model: str, revision: str | None, weights: bool) -> Path:
     if os.path.isfile(path):
         return _gguf(path)
     if found := _HUB_FILE.fullmatch(model):
-        return _gguf(hub.find_files(found[1], part_names(found[2]), revision))
+        return _gguf(hub.find_gguf(found[1], part_names(found[2]), revision))
     if not _HUB_ID.fullmatch(model) or model.endswith(".gguf"):
         raise SetupError(f"{model!r} is neither a folder, a file nor a Hugging Face id such as owner/name")
-    return hub.find_folder(model, revision, weights)
+    return hub.find_folder(model, revision, before_weights)
 
 
 def _gguf(path: Path) -> Path:

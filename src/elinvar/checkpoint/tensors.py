@@ -17,12 +17,8 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from elinvar.checkpoint.dtypes import DTYPES
-from elinvar.checkpoint.folder import ModelFolder, refuse_lfs_pointer
+from elinvar.checkpoint.folder import INDEX_FILE, SINGLE_FILE, ModelFolder, refuse_lfs_pointer
 from elinvar.errors import SetupError
-
-SINGLE_FILE = "model.safetensors"
-INDEX_FILE = "model.safetensors.index.json"
-PACKED_FILE = "elinvar.safetensors"
 
 _LENGTH = struct.Struct("<Q")
 _ALIGNMENT = 64
@@ -99,7 +95,7 @@ class Checkpoint:
 
     def __init__(self, folder: ModelFolder) -> None:
         self.path = folder.path
-        if (folder.path / INDEX_FILE).exists():
+        if folder.has(INDEX_FILE):
             weight_map = read_index(folder)
             shards = {name: TensorFile(folder.path / name) for name in set(weight_map.values())}
             self._files = {tensor: shards[name] for tensor, name in weight_map.items()}

@@ -7,9 +7,20 @@ from typing import Any
 from tokenizers import AddedToken, Regex, Tokenizer, normalizers
 
 from elinvar.checkpoint import tokenizer_builders
-from elinvar.checkpoint.disk_cache import cached_on_disk
-from elinvar.checkpoint.folder import ModelFolder, refuse_lfs_pointer
+from elinvar.checkpoint.disk_cache import cached_by_key
+from elinvar.checkpoint.folder import ModelFolder
 from elinvar.errors import SetupError
+
+# All that a converted tokenizer depends on.
+_SOURCE_FILES = (
+    "tokenizer.model",
+    "vocab.json",
+    "merges.txt",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "config.json",
+)
 
 
 def tokenizer_json(folder: ModelFolder) -> str:
@@ -17,22 +28,17 @@ def tokenizer_json(folder: ModelFolder) -> str:
     if (text := folder.read_text("tokenizer.json")) is not None:
         return text
     for name, build in (("tokenizer.model", _from_sentencepiece), ("merges.txt", _from_merges)):
-        if not (path := folder.file(name)).exists():
+        if not folder.has(name):
             continue
         try:
-            settings = [
-                folder.tokenizer_config,
-                _added_tokens(folder),
-                named_tokens(folder),
-                folder.read_text("vocab.json"),
-            ]
-            return str(cached_on_disk(path, settings, partial(_convert, build, folder)))
+            sources = {each: folder.read_bytes(each) for each in _SOURCE_FILES}
+            return str(cached_by_key(["tokenizer", sources], partial(_convert, build, folder)))
         except SetupError:
             raise
         except Exception as error:  # The libraries raise nothing more specific.
             raise SetupError(
-                f"{path} is not a valid tokenizer ({error}); download it again, or name another with "
-                "--tokenizer"
+                f"{folder.file(name)} is not a valid tokenizer ({error}); download it again, or name "
+                "another with --tokenizer"
             ) from error
     raise SetupError(
         f"{folder.file('tokenizer.json').parent} has no tokenizer.json, tokenizer.model or merges.txt; name "
@@ -46,9 +52,9 @@ def named_tokens(folder: ModelFolder) -> dict[str, str]:
     Transformers does not save the defaults of its tokenizer classes, so those are filled in.
     """
     named = {}
-    if folder.file("tokenizer.model").exists():
+    if folder.has("tokenizer.model"):
         named = {"bos_token": "<s>", "eos_token": "</s>"}
-    elif folder.file("merges.txt").exists() and not folder.file("tokenizer.json").exists():
+    elif folder.has("merges.txt") and not folder.has("tokenizer.json"):
         named = {"eos_token": "<|endoftext|>"}
     for source in (folder.read_json("special_tokens_map.json"), folder.tokenizer_config):
         for role, value in source.items():
@@ -61,11 +67,8 @@ def named_tokens(folder: ModelFolder) -> dict[str, str]:
 def _from_sentencepiece(folder: ModelFolder) -> Tokenizer:
     from elinvar.checkpoint.sentencepiece_file import BPE, UNIGRAM, parse_model
 
-    path = folder.file("tokenizer.model")
-    data = path.read_bytes()
-    refuse_lfs_pointer(path, data)
     settings = folder.tokenizer_config
-    model = parse_model(data)
+    model = parse_model(folder.read_bytes("tokenizer.model") or b"")
     trainer = model.trainer
     normalizer = model.normalizer
     if not model.pieces or trainer.model_type not in (UNIGRAM, BPE) or trainer.treat_whitespace_as_suffix:

@@ -9,7 +9,7 @@ import itertools
 import logging
 from dataclasses import dataclass
 
-from elinvar.checkpoint.locate import locate
+from elinvar.checkpoint.download import in_download_thread
 from elinvar.engine.engine import Events
 from elinvar.errors import SetupError, UnavailableError
 from elinvar.frontend.inputs import InputProcessor
@@ -18,6 +18,7 @@ from elinvar.frontend.progress import progress_bar
 from elinvar.frontend.router import Router
 from elinvar.frontend.subscription import Subscription
 from elinvar.frontend.supervisor import Replica
+from elinvar.model.loading.loader import find_model
 from elinvar.request.events import Event, FinishReason
 from elinvar.request.options import EngineOptions
 from elinvar.request.outputs import ending
@@ -90,8 +91,8 @@ class EngineClient:
     async def start(self) -> None:
         """Finds the model, and has every replica load it."""
         try:
-            folder = await asyncio.to_thread(
-                locate, self.model, self.options.revision, self.options.tokenizer
+            folder = await in_download_thread(
+                find_model, self.model, self.options.revision, self.options.tokenizer
             )
             place = await asyncio.to_thread(placement, self.model, folder, self.options)
             self.replicas = [Replica(place.launch, self) for _ in range(self.options.replicas)]

@@ -10,9 +10,11 @@ from functools import cached_property
 from typing import Any, Protocol, Self, TypeAlias
 
 from elinvar.checkpoint.folder import ModelFolder
+from elinvar.checkpoint.templates import read_template
 from elinvar.errors import RequestError, SetupError
 from elinvar.frontend.chat_request import Chat, ChatRequest, Conversation
 from elinvar.frontend.reply_grammar import reply_grammar
+from elinvar.request.defaults import sampling_defaults
 from elinvar.request.events import EngineInfo
 from elinvar.request.options import EngineOptions
 from elinvar.request.request import Request
@@ -23,14 +25,12 @@ from elinvar.sampling.rules import Counting
 from elinvar.sampling.seeds import random_seed
 from elinvar.text.chat.messages import normalize
 from elinvar.text.chat.reply import ReplySpec
-from elinvar.text.chat.template import ChatTemplate, read_given_template, read_template
+from elinvar.text.chat.template import ChatTemplate
 from elinvar.text.chat.tools import ToolUse
 from elinvar.text.tokenizer import Tokenizer
 
 Prompt: TypeAlias = str | Sequence[int]
 Params: TypeAlias = SamplingParams | Sequence[SamplingParams] | None
-
-_MODEL_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "typical_p", "repetition_penalty")
 
 
 class InputLimits(Protocol):
@@ -55,10 +55,10 @@ class InputProcessor:
         self._folder = folder
         self._options = options
         self._limits: InputLimits | None = None
-        self._defaults = _sampling_defaults(folder) if options.generation_config else {}
+        self._defaults = sampling_defaults(folder, options)
         self._given_template: ChatTemplate | None = None
         if options.chat_template:
-            self._given_template = self._compile(read_given_template(options.chat_template))
+            self._given_template = self._compile(options.chat_template)
 
     def with_limits(self, limits: InputLimits) -> Self:
         limited = copy.copy(self)
@@ -287,18 +287,3 @@ class InputProcessor:
 
 def _truncated(ids: list[int], keep_last: int | None) -> list[int]:
     return ids if keep_last is None else ids[-keep_last:]
-
-
-def _sampling_defaults(folder: ModelFolder) -> dict[str, Any]:
-    """The settings that the model's generation_config.json asks for."""
-    stored = folder.generation_config
-    defaults = {name: stored[name] for name in _MODEL_DEFAULTS if stored.get(name) is not None}
-    if stored.get("max_new_tokens") is not None:
-        defaults["max_tokens"] = stored["max_new_tokens"]
-    if stored.get("do_sample") is False:
-        defaults["temperature"] = 0.0
-    try:
-        SamplingParams(**defaults)
-    except RequestError as error:
-        raise SetupError(f"in {folder.path / 'generation_config.json'}, {error}") from error
-    return defaults

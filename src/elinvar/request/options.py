@@ -6,6 +6,7 @@ from typing import Literal, get_args, get_origin
 
 from elinvar.backend.base import BLOCK_SIZE, KvDtype, Quantization
 from elinvar.backend.devices import Device
+from elinvar.checkpoint.templates import read_given_template
 from elinvar.errors import SetupError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -78,6 +79,9 @@ class EngineOptions:
         return None if self.template_date is None else datetime.fromisoformat(self.template_date)
 
     def __post_init__(self) -> None:
+        if self.chat_template:
+            # A file is read here, once, so that every process has the same source.
+            object.__setattr__(self, "chat_template", read_given_template(str(self.chat_template)))
         if not isinstance(self.worker_timeout, int | float) or not 0 < self.worker_timeout < 1e6:
             raise SetupError(
                 f"--worker-timeout must be a number of seconds above 0, not {self.worker_timeout!r}"

@@ -6,13 +6,11 @@ import tempfile
 from pathlib import Path
 
 from elinvar.backend.cpu import CpuBackend
-from elinvar.checkpoint.folder import SIDE_FILES, ModelFolder
-from elinvar.checkpoint.locate import locate
-from elinvar.checkpoint.tensors import PACKED_FILE
+from elinvar.checkpoint.folder import PACKED_FILE, SIDE_FILES, ModelFolder
 from elinvar.errors import SetupError
 from elinvar.frontend.progress import progress_bar
 from elinvar.model.loading import converted
-from elinvar.model.loading.loader import load_model
+from elinvar.model.loading.loader import find_model, load_model
 from elinvar.model.loading.packing import CheckpointWeights
 from elinvar.request.options import EngineOptions
 from elinvar.text.tokenizer import Tokenizer
@@ -22,8 +20,8 @@ def convert_model(model: str, output: Path, options: EngineOptions) -> int:
     """Writes the folder, which appears whole or not at all, and returns its weights' size in bytes."""
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise SetupError(f"{output} already exists and is not an empty folder; remove it or choose another")
-    source = locate(model, options.revision, options.tokenizer)
-    if (source.path / PACKED_FILE).exists():
+    source = find_model(model, options.revision, options.tokenizer)
+    if source.is_converted:
         raise SetupError(f"{model} is already converted; convert the original model instead")
     with progress_bar("Converting") as on_progress:
         weights = load_model(source, CpuBackend(options.threads), options.quantization, on_progress).weights

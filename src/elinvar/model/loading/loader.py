@@ -8,9 +8,10 @@ from typing import TypeAlias
 import numpy as np
 
 from elinvar.backend.base import Backend, Collective, Quantization
-from elinvar.checkpoint.folder import ModelFolder
+from elinvar.checkpoint.folder import PACKED_FILE, ModelFolder
 from elinvar.checkpoint.gguf.tensors import GgufTensors
-from elinvar.checkpoint.tensors import PACKED_FILE, Checkpoint, Tensors
+from elinvar.checkpoint.locate import locate
+from elinvar.checkpoint.tensors import Checkpoint, Tensors
 from elinvar.errors import SetupError
 from elinvar.model.decoder import Decoder, ModelForward
 from elinvar.model.families import FAMILIES, Family
@@ -36,6 +37,11 @@ class LoadedModel:
     decoder: Decoder
     weights: Weights
     forward: ModelForward
+
+
+def find_model(model: str, revision: str | None, tokenizer: str | None) -> ModelFolder:
+    """Locates a model. One that is not supported is refused before its weights are downloaded."""
+    return locate(model, revision, tokenizer, check=read_decoder)
 
 
 def family_of(folder: ModelFolder) -> Family:
@@ -70,7 +76,7 @@ def load_model(
 ) -> LoadedModel:
     """Loads one shard. With no `quantization`, the weights stay as they are stored."""
     decoder = read_decoder(folder, context)
-    if (folder.path / PACKED_FILE).exists():
+    if folder.is_converted:
         converted = _open_converted(folder, backend, quantization)
         return LoadedModel(decoder, converted, decoder.load(converted, shard, collective))
 

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Mapping, Sequence
 from datetime import datetime
-from pathlib import Path
 from typing import Any, NoReturn
 
 import jinja2
@@ -12,45 +11,10 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from elinvar.checkpoint.folder import ModelFolder
 from elinvar.errors import RequestError, SetupError
 from elinvar.text.chat.formats import detect_call_format, detect_thinking_format
 from elinvar.text.chat.messages import Message, alternating, normalize, with_one_system, with_parsed_calls
 from elinvar.text.chat.tools import Tool
-
-
-def read_template(folder: ModelFolder, name: str = "default") -> str | None:
-    """The source of a model's template. It may have a second one, named tool_use."""
-    file = "chat_template.jinja" if name == "default" else f"additional_chat_templates/{name}.jinja"
-    if (source := folder.read_text(file)) is not None:
-        return source.replace("\r\n", "\n")
-    stored = folder.tokenizer_config.get("chat_template")
-    if not stored:
-        stored = folder.read_json("chat_template.json").get("chat_template")
-    if isinstance(stored, list):
-        by_name = {str(each.get("name")): each.get("template") for each in stored if isinstance(each, dict)}
-    elif isinstance(stored, dict):
-        by_name = stored
-    else:
-        by_name = {"default": stored}
-    source = by_name.get(name)
-    return source if isinstance(source, str) else None
-
-
-def read_given_template(given: str) -> str:
-    """The source for --chat-template, which is a template or the path of a file that holds one."""
-    if "{{" in given or "{%" in given:
-        return given
-    path = Path(given).expanduser().absolute()
-    folder = ModelFolder(path.parent)
-    source = (
-        folder.read_json(path.name).get("chat_template")
-        if path.suffix == ".json"
-        else folder.read_text(path.name)
-    )
-    if not isinstance(source, str) or not source.strip():
-        raise SetupError(f"--chat-template {given!r} is neither a Jinja template nor a file with one")
-    return source.replace("\r\n", "\n")
 
 
 class ChatTemplate:

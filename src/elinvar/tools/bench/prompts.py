@@ -3,6 +3,7 @@
 import random
 from pydoc_data.topics import topics
 
+from elinvar.checkpoint.download import in_download_thread
 from elinvar.checkpoint.locate import locate_tokenizer
 from elinvar.text.tokenizer import Tokenizer
 from elinvar.tools.openai_client import Client, ServerError
@@ -41,7 +42,8 @@ async def tokenize_corpus(client: Client, tokenizer: str | None) -> list[int]:
     """The sample text's ids, from `tokenizer`, or else from a /tokenize like vLLM's or llama.cpp's."""
     text = sample_text()
     if tokenizer:
-        return Tokenizer(locate_tokenizer(tokenizer)).encode(text, add_special_tokens=False)
+        folder = await in_download_thread(locate_tokenizer, tokenizer)
+        return Tokenizer(folder).encode(text, add_special_tokens=False)
     try:
         reply = await client.call("/tokenize", {"model": client.model, "prompt": text, "content": text})
         ids = [int(token) for token in reply["tokens"]]
