@@ -17,6 +17,7 @@ from elinvar.backend.devices import Device, open_backend
 from elinvar.checkpoint.locate import locate
 from elinvar.model.loading.loader import load_model
 from elinvar.text.tokenizer import Tokenizer
+from elinvar.worker.runner import host_for
 
 TOKENS = 1500
 Rounding = Callable[[torch.Tensor], torch.Tensor]
@@ -54,7 +55,14 @@ def elinvar_logits(
 ) -> tuple[torch.Tensor, int]:
     """Also returns the bytes of the packed matrices."""
     backend = open_backend(device, None)
-    loaded = load_model(locate(model), backend, quantization, lambda fraction: None, context=len(tokens))
+    loaded = load_model(
+        locate(model),
+        backend,
+        quantization,
+        lambda fraction: None,
+        context=len(tokens),
+        host=host_for(backend, None),
+    )
     shapes = loaded.decoder.cache_shapes(kv_dtype)
     blocks = len(tokens) // BLOCK_SIZE + 1
     program = backend.compile(loaded.forward, shapes, [blocks] * len(shapes))

@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 
 from elinvar import LLM, SamplingParams
+from tests.support.fingerprints import base_of
 from tests.support.gguf_files import write_gguf
 from tests.support.seeded import SETTINGS, write_checkpoint
 
@@ -63,7 +64,7 @@ def answers(folder, gguf=None, max_model_len=None, **checkpoint):
         llm = LLM(model, quantization=weights, kv_cache_dtype=kv, max_model_len=max_model_len, threads=1)
         outputs = llm.generate([PROMPT] * len(PARAMS), PARAMS)
         bits = [(output.prompt_logprobs, [s.logprobs for s in output.outputs]) for output in outputs]
-        found[llm.fingerprint] = hashlib.sha256(msgspec.msgpack.encode(bits)).hexdigest()[:24]
+        found[base_of(llm.fingerprint)] = hashlib.sha256(msgspec.msgpack.encode(bits)).hexdigest()[:24]
     return found
 
 

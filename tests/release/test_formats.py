@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 from elinvar import LLM, SamplingParams
+from tests.support.fingerprints import base_of
 from tests.support.seeded import write_checkpoint
 from tests.support.server import run, serving
 
@@ -43,7 +44,7 @@ def source(folder, family):
 def behaviour(llm):
     params = SamplingParams(seed=0, max_tokens=12, ignore_eos=True, logprobs=0)
     (output,) = llm.generate(ROWS[0], params)
-    return [llm.fingerprint, [[each.token_id, each.logprob] for each in output.outputs[0].logprobs]]
+    return [base_of(llm.fingerprint), [[each.token_id, each.logprob] for each in output.outputs[0].logprobs]]
 
 
 def batch(stored, output):
@@ -63,8 +64,10 @@ def audit(stored, *flags):
 @pytest.mark.parametrize("family", CONVERTED)
 def test_a_converted_model_gives_the_bits_that_it_gave_and_those_of_its_source(stored, family, tmp_path):
     expected = json.loads((stored / "answers.json").read_text())[family]
-    assert behaviour(LLM(stored / family)) == expected
-    assert behaviour(LLM(source(tmp_path, family), quantization=CONVERTED[family])) == expected
+    converted = LLM(stored / family)
+    original = LLM(source(tmp_path, family), quantization=CONVERTED[family])
+    assert behaviour(converted) == behaviour(original) == expected
+    assert converted.fingerprint == original.fingerprint
 
 
 def test_a_half_finished_batch_resumes_to_the_bytes_of_the_whole_run(stored, tmp_path):

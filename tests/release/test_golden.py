@@ -11,6 +11,7 @@ import msgspec
 import pytest
 
 from elinvar import LLM, SamplingParams
+from tests.support.fingerprints import base_of
 
 GOLDEN = json.loads(Path(__file__).with_name("golden.json").read_text())
 SETTINGS = [
@@ -42,7 +43,7 @@ def digest(model, recipe):
         ["The balance spring keeps its rate, whatever the temperature, because"] * len(params), params
     )
     answers = [(output.prompt_logprobs, [(s.text, s.logprobs) for s in output.outputs]) for output in outputs]
-    return [llm.fingerprint, hashlib.sha256(msgspec.msgpack.encode(answers)).hexdigest()[:24]]
+    return [base_of(llm.fingerprint), hashlib.sha256(msgspec.msgpack.encode(answers)).hexdigest()[:24]]
 
 
 @pytest.mark.parametrize("recipe", GOLDEN["tiny"])

@@ -7,8 +7,11 @@ so tensors are mapped here, and their pages are given back once they have been p
 import json
 import math
 import mmap
+import os
 import struct
-from collections.abc import Iterator, Mapping
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -22,6 +25,9 @@ from elinvar.errors import SetupError
 
 _LENGTH = struct.Struct("<Q")
 _ALIGNMENT = 64
+# A large tensor is read in pieces by several threads, since one cannot fill memory's bandwidth.
+_PIECE_BYTES = 4 << 20
+_READERS = 4
 
 
 class Tensors(Protocol):
@@ -50,6 +56,7 @@ class TensorFile:
                 refuse_lfs_pointer(path, file.read(64))
                 with safe_open(path, "numpy"):
                     self._memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+                self._descriptor = os.dup(file.fileno())
         except FileNotFoundError as error:
             raise SetupError(f"{path} is missing; download the model again") from error
         except OSError as error:
@@ -58,6 +65,9 @@ class TensorFile:
             raise SetupError(
                 f"{path} is cut off or damaged ({error}); download or convert it again"
             ) from error
+        weakref.finalize(self, os.close, self._descriptor)
+        self._version = self._version_on_disk()
+        self.size = len(self._memory)
         (header_bytes,) = _LENGTH.unpack_from(self._memory)
         self._start = _LENGTH.size + header_bytes
         self.entries: dict[str, Any] = json.loads(self._memory[_LENGTH.size : self._start])
@@ -65,17 +75,50 @@ class TensorFile:
 
     def tensor(self, name: str) -> NDArray[Any]:
         """A read-only view of the file."""
-        entry = self.entries.get(name)
-        if entry is None:
-            raise SetupError(f"{self.path} lacks the tensor {name}; download or convert it again")
+        entry = self._entry(name)
         if entry["dtype"] not in DTYPES:
             raise SetupError(f"{name} in {self.path} is {entry['dtype']}; use the bf16, fp16 or fp32 model")
         begin, end = entry["data_offsets"]
         data = memoryview(self._memory)[self._start + begin : self._start + end]
         return np.ndarray(entry["shape"], DTYPES[entry["dtype"]], data)
 
+    def read(self, name: str, allocate: Callable[[int], NDArray[np.uint8]]) -> NDArray[np.uint8]:
+        """A copy of a tensor's bytes, in memory from `allocate`."""
+        begin, end = self._entry(name)["data_offsets"]
+        data = allocate(end - begin)
+
+        def read_piece(start: int) -> int:
+            piece = data[start : start + _PIECE_BYTES]
+            return os.preadv(self._descriptor, [piece.data], self._start + begin + start)
+
+        starts = range(0, len(data), _PIECE_BYTES)
+        try:
+            with ThreadPoolExecutor(_READERS) as pool:
+                count = sum(pool.map(read_piece, starts) if len(starts) > 1 else map(read_piece, starts))
+        except OSError as error:
+            raise SetupError(f"{self.path} cannot be read: {error}") from error
+        self._check_unchanged()
+        if count != len(data):
+            raise SetupError(f"{self.path} is cut off; download or convert it again")
+        return data
+
     def release(self) -> None:
+        self._check_unchanged()
         self._memory.madvise(mmap.MADV_DONTNEED)
+
+    def _entry(self, name: str) -> Any:
+        if name not in self.entries:
+            raise SetupError(f"{self.path} lacks the tensor {name}; download or convert it again")
+        return self.entries[name]
+
+    def _check_unchanged(self) -> None:
+        """Half of one model and half of another would load, and answer nonsense."""
+        if self._version_on_disk() != self._version:
+            raise SetupError(f"{self.path} changed while it was being loaded; start again")
+
+    def _version_on_disk(self) -> tuple[int, int]:
+        status = os.fstat(self._descriptor)
+        return status.st_size, status.st_mtime_ns
 
 
 def read_index(folder: ModelFolder) -> dict[str, str]:
@@ -98,9 +141,11 @@ class Checkpoint:
         if folder.has(INDEX_FILE):
             weight_map = read_index(folder)
             shards = {name: TensorFile(folder.path / name) for name in set(weight_map.values())}
+            self._shards = list(shards.values())
             self._files = {tensor: shards[name] for tensor, name in weight_map.items()}
         elif (folder.path / SINGLE_FILE).exists():
             single = TensorFile(folder.path / SINGLE_FILE)
+            self._shards = [single]
             self._files = dict.fromkeys(single.entries, single)
         elif shards_alone := sorted(folder.path.glob("model-*-of-*.safetensors")):
             raise SetupError(f"{shards_alone[0]} is a shard, and {INDEX_FILE} is missing; download it too")
@@ -122,21 +167,21 @@ class Checkpoint:
         return self._files[name].tensor(name)
 
     def bytes_per_weight(self) -> float:
-        entries = [entry for file in set(self._files.values()) for entry in file.entries.values()]
+        entries = [entry for file in self._shards for entry in file.entries.values()]
         size: int = sum(entry["data_offsets"][1] - entry["data_offsets"][0] for entry in entries)
         count: int = sum(math.prod(entry["shape"]) for entry in entries)
         return size / max(1, count)
 
     def release(self) -> None:
-        for file in set(self._files.values()):
+        for file in self._shards:
             file.release()
 
 
 def write_aligned(path: Path, tensors: Mapping[str, NDArray[np.uint8]], metadata: Mapping[str, str]) -> None:
     """Writes byte tensors in the given order, starting on a cache line.
 
-    The library's writer would sort them and align them to 8 bytes, and every vector load from the
-    mapped file would then straddle two lines.
+    The library's writer would sort them and align them to 8 bytes, and every vector load from a
+    mapping of the file would then straddle two lines.
     """
     header: dict[str, object] = {"__metadata__": dict(metadata)}
     end = 0

@@ -1,6 +1,8 @@
 """elinvar batch"""
 
 import sys
+from dataclasses import replace
+from datetime import date
 from pathlib import Path
 from typing import Annotated
 
@@ -30,10 +32,15 @@ def batch(
         input: JSON Lines or a JSON array of prompts, of messages, or in OpenAI's batch format.
         output: The results, one line for each row, in the input's order.
     """
+    from elinvar.tools.batch.results import template_date_of
     from elinvar.tools.batch.run import run_batch
 
     defaults = (sampling or Sampling()).given()
     SamplingParams(**defaults)  # A bad flag should not have to wait for the model.
     seed = defaults.pop("seed", 0)
-    results = uvloop.run(run_batch(model, input, output, engine or EngineOptions(), seed, defaults))
+    engine = engine or EngineOptions()
+    # All rows must see one date, however many days the run and its later tries take.
+    template_date = engine.template_date or template_date_of(output) or date.today().isoformat()
+    engine = replace(engine, template_date=template_date)
+    results = uvloop.run(run_batch(model, input, output, engine, seed, defaults))
     print(f"{output} has {results.rows} results, of which {results.errors} are errors", file=sys.stderr)

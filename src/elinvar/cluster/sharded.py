@@ -2,7 +2,6 @@
 
 import uuid
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import ray
@@ -40,19 +39,7 @@ class ShardedRunner:
 
     def info(self) -> RunnerInfo:
         shards: list[RunnerInfo] = self._call_all("info")
-        first = shards[0]
-        digests = {name: digest for shard in shards for name, digest in shard.tensor_digests.items()}
-        for shard in shards:
-            if shard.arithmetic != first.arithmetic or not shard.tensor_digests.items() <= digests.items():
-                raise SetupError(
-                    "the shards have different weights or releases; give every machine the same files"
-                )
-        return replace(
-            first,
-            tensor_digests=digests,
-            hardware=f"{len(shards)} shards with {first.hardware} each",
-            memories=[memory for shard in shards for memory in shard.memories],
-        )
+        return RunnerInfo.of_shards(shards)
 
     def compile(self, blocks: Sequence[int]) -> "ShardedRunner":
         self._call_all("compile", blocks)

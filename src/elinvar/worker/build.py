@@ -18,6 +18,7 @@ from elinvar.model.decoder import Decoder
 from elinvar.model.fingerprint import model_digest
 from elinvar.model.loading.loader import family_of, read_decoder
 from elinvar.request.events import EngineInfo
+from elinvar.request.fingerprint import Fingerprint
 from elinvar.request.options import EngineOptions
 from elinvar.text.tokenizer import Tokenizer
 from elinvar.worker.runner import Runner, RunnerInfo
@@ -41,6 +42,8 @@ def build_engine(folder: ModelFolder, options: EngineOptions, load: Callable[[],
 
     runner = load()
     loaded = runner.info()
+    if loaded.description != decoder.describe():
+        raise SetupError("the shards have another config.json; give every machine the same files")
     cache = plan_cache(decoder.caches, decoder.max_positions, options, loaded.memories)
     program = runner.compile(cache.blocks)
 
@@ -50,7 +53,7 @@ def build_engine(folder: ModelFolder, options: EngineOptions, load: Callable[[],
     vocabulary = Vocabulary.of(tokenizer, decoder.vocab_size, cache.context)
     weights = _kind_of_weights(folder, loaded)
     info = EngineInfo(
-        fingerprint=_fingerprint(folder, decoder, options, loaded),
+        fingerprint=str(_fingerprint(folder, decoder, tokenizer, options, loaded)),
         vocab_size=decoder.vocab_size,
         max_model_len=cache.context,
         kv_cache_tokens=cache.blocks[0] * BLOCK_SIZE,
@@ -59,10 +62,13 @@ def build_engine(folder: ModelFolder, options: EngineOptions, load: Callable[[],
     return Engine(program, scheduler, JobFactory(vocabulary, scheduler, options.enable_prefix_caching), info)
 
 
-def _fingerprint(folder: ModelFolder, decoder: Decoder, options: EngineOptions, loaded: RunnerInfo) -> str:
+def _fingerprint(
+    folder: ModelFolder, decoder: Decoder, tokenizer: Tokenizer, options: EngineOptions, loaded: RunnerInfo
+) -> Fingerprint:
     recipe = f"w.{loaded.quantization}-kv.{options.kv_cache_dtype}"
     digest = model_digest(family_of(folder).describe(decoder), loaded.tensor_digests)
-    return f"elinvar-{loaded.arithmetic}-{recipe}-{digest}"
+    base = f"elinvar-{loaded.arithmetic}-{recipe}-{digest}"
+    return Fingerprint.of(base, loaded.served_digests, folder, tokenizer, options)
 
 
 def _attention_break_even(decoder: Decoder, quantization: Quantization) -> float:

@@ -1,14 +1,18 @@
 """A model whose weights are loaded, and whose KV cache has yet to be sized."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from elinvar.backend.base import Backend, Collective, LocalProgram, Program, Quantization
+from elinvar.backend.cpu import CpuBackend
+from elinvar.backend.cpu.memory import Arena
 from elinvar.backend.devices import open_backend
 from elinvar.checkpoint.folder import ModelFolder
 from elinvar.engine.cache.sizing import Memory
 from elinvar.errors import SetupError
+from elinvar.model.layers.context import Description
+from elinvar.model.loading.host import Host
 from elinvar.model.loading.loader import OnProgress, load_model
 from elinvar.model.parallel import WHOLE, Shard
 from elinvar.request.options import EngineOptions
@@ -20,11 +24,39 @@ class RunnerInfo:
 
     arithmetic: str
     quantization: Quantization
+    description: Description
+    """Of the architecture, as this runner's own copy of config.json gives it."""
     tensor_digests: dict[str, str]
+    served_digests: dict[str, str]
     hardware: str
     """For people."""
     memories: list[Memory]
     """One for each process that holds a shard."""
+
+    @staticmethod
+    def of_shards(shards: Sequence["RunnerInfo"]) -> "RunnerInfo":
+        """Describes the whole model, and raises unless the shards are parts of the same one."""
+        whole = replace(
+            shards[0],
+            tensor_digests={name: each for shard in shards for name, each in shard.tensor_digests.items()},
+            served_digests={name: each for shard in shards for name, each in shard.served_digests.items()},
+            hardware=f"{len(shards)} shards with {shards[0].hardware} each",
+            memories=[memory for shard in shards for memory in shard.memories],
+        )
+        if not all(shard._is_part_of(whole) for shard in shards):
+            raise SetupError(
+                "the shards have different weights, configs or releases; give every machine the same files"
+            )
+        return whole
+
+    def _is_part_of(self, whole: "RunnerInfo") -> bool:
+        return (
+            self.arithmetic == whole.arithmetic
+            and self.quantization == whole.quantization
+            and self.description == whole.description
+            and self.tensor_digests.items() <= whole.tensor_digests.items()
+            and self.served_digests.items() <= whole.served_digests.items()
+        )
 
 
 class Runner(Protocol):
@@ -51,7 +83,14 @@ class LocalRunner:
         self._folder = folder
         self._neighbours = neighbours
         self._model = load_model(
-            folder, self.backend, options.quantization, on_progress, shard, collective, options.max_model_len
+            folder,
+            self.backend,
+            options.quantization,
+            on_progress,
+            shard,
+            collective,
+            options.max_model_len,
+            host_for(self.backend, options.threads, shard),
         )
         self.cache_shapes = self._model.decoder.cache_shapes(options.kv_cache_dtype, shard)
 
@@ -63,7 +102,13 @@ class LocalRunner:
             block_bytes=tuple(backend.block_bytes(shape) for shape in self.cache_shapes),
         )
         return RunnerInfo(
-            backend.arithmetic, weights.quantization, weights.digests, backend.description, [memory]
+            arithmetic=backend.arithmetic,
+            quantization=weights.quantization,
+            description=self._model.decoder.describe(),
+            tensor_digests=weights.digests,
+            served_digests=weights.served,
+            hardware=backend.description,
+            memories=[memory],
         )
 
     def compile(self, blocks: Sequence[int]) -> LocalProgram:
@@ -71,3 +116,8 @@ class LocalRunner:
             return self.backend.compile(self._model.forward, self.cache_shapes, blocks)
         except ValueError as error:
             raise SetupError(f"the model in {self._folder.path} cannot be run: {error}") from error
+
+
+def host_for(backend: Backend, threads: int | None, shard: Shard = WHOLE) -> Host:
+    can_pack = isinstance(backend, CpuBackend) and shard.ranks == 1
+    return Host(backend if can_pack else CpuBackend(threads), Arena().take)

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 
 import numpy as np
+import xxhash
 
 from elinvar.backend.base import Floats, PackedMatrix, Quantization
 from elinvar.model.layers.linear import Linear
@@ -13,9 +14,16 @@ from elinvar.model.parallel import WHOLE, Split
 class Weights(ABC):
     """A source of weights. Tensors go by Llama's names, and every shape is checked."""
 
-    quantization: Quantization
-    digests: dict[str, str]
-    """Of the original values of whole tensors: at least those that were asked for."""
+    def __init__(self, quantization: Quantization) -> None:
+        self.quantization = quantization
+        self.digests: dict[str, str] = {}
+        """Of the original values of whole tensors: at least those that were asked for."""
+        self.served: dict[str, str] = {}
+        """The format and digest of vectors and whole packed matrices, from the bytes in memory."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Lets go of the model's files. What was loaded does not depend on them."""
 
     @abstractmethod
     def vector(self, name: str, size: int) -> Floats: ...
@@ -49,6 +57,10 @@ class Weights(ABC):
     def unquantized(self, name: str, outputs: int, inputs: int) -> PackedMatrix:
         """A small matrix that much depends on, such as a router. Every rank has all of it."""
         return self.matrix({name: WHOLE.split(outputs)}, inputs, "none", gated=False)
+
+    def _record_served(self, name: str, served: Floats | PackedMatrix) -> None:
+        format = served.format if isinstance(served, PackedMatrix) else "f32"
+        self.served[name] = f"{format}:{xxhash.xxh3_128_hexdigest(served.data)}"
 
     def _with_at_least(self, bits: int) -> Quantization:
         return "int8" if self.quantization == "int4" and bits > 4 else self.quantization

@@ -11,6 +11,7 @@ from elinvar.backend.base import Backend, Floats, PackedMatrix, Quantization
 from elinvar.checkpoint.tensors import TensorFile, write_aligned
 from elinvar.errors import SetupError
 from elinvar.model.layers.weights import Weights
+from elinvar.model.loading.host import Host
 from elinvar.model.loading.packing import CheckpointWeights
 from elinvar.model.parallel import Split
 
@@ -32,10 +33,14 @@ def save(weights: CheckpointWeights, path: Path) -> None:
 
 
 class ConvertedWeights(Weights):
-    """Serves views of the mapped file, so processes share one copy and nothing is loaded."""
+    """Copies what it is asked for out of the file, in the formats that the file records.
 
-    def __init__(self, path: Path, backend: Backend) -> None:
+    A mapping would be quicker, but would follow the file's later changes, even a private one.
+    """
+
+    def __init__(self, path: Path, backend: Backend, host: Host) -> None:
         self._backend = backend
+        self._allocate = host.allocate
         self._file = TensorFile(path)
         metadata = self._file.metadata
         if (version := metadata.get("elinvar_format")) != str(FORMAT_VERSION):
@@ -45,18 +50,25 @@ class ConvertedWeights(Weights):
             )
         try:
             self._matrices = dict(json.loads(metadata["matrices"]))
-            self.digests = dict(json.loads(metadata["source_digests"]))
+            digests = dict(json.loads(metadata["source_digests"]))
         except (KeyError, TypeError, ValueError) as error:
             raise SetupError(f"{path} has a damaged header; convert the model again") from error
         if metadata.get("quantization") not in get_args(Quantization):
             raise SetupError(f"{path} has an unknown quantization; convert the model again")
-        self.quantization = cast(Quantization, metadata["quantization"])
+        super().__init__(cast(Quantization, metadata["quantization"]))
+        self.digests = digests
+        self.size = self._file.size
+
+    def close(self) -> None:
+        del self._file, self._allocate
 
     def vector(self, name: str, size: int) -> Floats:
-        data = self._file.tensor(name)
+        data = self._file.read(name, self._allocate)
         if data.shape != (4 * size,):
             raise self._mismatch(name)
-        return data.view(np.float32)
+        vector = data.view(np.float32)
+        self._record_served(name, vector)
+        return vector
 
     def matrix(
         self, parts: Mapping[str, Split], inputs: int, quantization: Quantization, gated: bool
@@ -68,9 +80,9 @@ class ConvertedWeights(Weights):
             )
         outputs = parts[name].total if gated else sum(rows.total for rows in parts.values())
         match self._matrices.get(name):
-            # An unquantized matrix has whatever format its checkpoint gave it.
-            case [str(stored), *shape] if shape == [outputs, inputs] and quantization in ("none", stored):
-                matrix = PackedMatrix(self._file.tensor(name), stored, outputs, inputs, gated)
+            case [str(stored), *shape] if shape == [outputs, inputs]:
+                matrix = PackedMatrix(self._file.read(name, self._allocate), stored, outputs, inputs, gated)
+                self._record_served(name, matrix)
                 return self._backend.place(matrix)
         raise self._mismatch(name)
 

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -17,6 +18,7 @@ from elinvar.model.decoder import Decoder, ModelForward
 from elinvar.model.families import FAMILIES, Family
 from elinvar.model.layers.weights import Weights
 from elinvar.model.loading.converted import ConvertedWeights
+from elinvar.model.loading.host import Host
 from elinvar.model.loading.named_tensors import NamedTensors
 from elinvar.model.loading.packing import CheckpointWeights
 from elinvar.model.names import EMBEDDING, HEAD
@@ -73,14 +75,38 @@ def load_model(
     shard: Shard = WHOLE,
     collective: Collective | None = None,
     context: int | None = None,
+    host: Host | None = None,
 ) -> LoadedModel:
-    """Loads one shard. With no `quantization`, the weights stay as they are stored."""
-    decoder = read_decoder(folder, context)
-    if folder.is_converted:
-        converted = _open_converted(folder, backend, quantization)
-        return LoadedModel(decoder, converted, decoder.load(converted, shard, collective))
+    """Loads one shard. With no `quantization`, the weights stay as they are stored.
 
-    quantization = quantization or "none"
+    Without a `host`, `backend` must be the CPU's.
+    """
+    decoder = read_decoder(folder, context)
+    host = host or Host.plain(backend)
+    weights: Weights
+    if folder.is_converted:
+        weights = _open_converted(folder, backend, host, quantization, shard)
+    else:
+        weights = _open_checkpoint(folder, decoder, backend, host, quantization or "none", shard, on_progress)
+    with closing(weights):
+        forward = decoder.load(weights, shard, collective)
+    if isinstance(weights, CheckpointWeights) and weights.widened:
+        _log.warning(
+            "The %s tensors were widened to 8 bits, so they take more memory than in the file",
+            ", ".join(sorted(weights.widened)),
+        )
+    return LoadedModel(decoder, weights, forward)
+
+
+def _open_checkpoint(
+    folder: ModelFolder,
+    decoder: Decoder,
+    backend: Backend,
+    host: Host,
+    quantization: Quantization,
+    shard: Shard,
+    on_progress: OnProgress,
+) -> CheckpointWeights:
     stored = GgufTensors(folder.path) if folder.is_gguf else Checkpoint(folder)
     _check_memory(stored, decoder, quantization, backend.free_bytes(), shard)
     tensors = NamedTensors(stored, decoder)
@@ -93,25 +119,20 @@ def load_model(
         packed += count
         on_progress(min(1, packed / total))
 
-    weights = CheckpointWeights(tensors, backend, quantization, on_packed)
-    forward = decoder.load(weights, shard, collective)
-    if weights.widened:
-        _log.warning(
-            "The %s tensors were widened to 8 bits, so they take more memory than in the file",
-            ", ".join(sorted(weights.widened)),
-        )
-    return LoadedModel(decoder, weights, forward)
+    return CheckpointWeights(tensors, backend, host.packer, quantization, shard, on_packed)
 
 
 def _open_converted(
-    folder: ModelFolder, backend: Backend, quantization: Quantization | None
+    folder: ModelFolder, backend: Backend, host: Host, quantization: Quantization | None, shard: Shard
 ) -> ConvertedWeights:
-    converted = ConvertedWeights(folder.path / PACKED_FILE, backend)
+    converted = ConvertedWeights(folder.path / PACKED_FILE, backend, host)
     if quantization not in (None, converted.quantization):
         raise SetupError(
             f"{folder.path} was converted with --quantization {converted.quantization}; "
             f"use the original model for {quantization}"
         )
+    if (needed := converted.size // shard.stages) > (free := backend.free_bytes()):
+        raise _too_large(needed, free)
     return converted
 
 
@@ -145,10 +166,13 @@ def _check_memory(
     sizes = {recipe: size // (shard.ranks * shard.stages) for recipe, size in whole.items()}
     if sizes[quantization] <= free:
         return
-    cure = "choose a smaller model"
     if fitting := next((recipe for recipe, size in sizes.items() if size <= free), None):
         cure = f"--quantization {fitting} needs {sizes[fitting] / 1e9:.1f} GB"
-    raise SetupError(
-        f"the weights need {sizes[quantization] / 1e9:.1f} GB of memory and {free / 1e9:.1f} GB is free; "
-        f"{cure}"
+        raise _too_large(sizes[quantization], free, cure)
+    raise _too_large(sizes[quantization], free)
+
+
+def _too_large(needed: int, free: int, cure: str = "choose a smaller model") -> SetupError:
+    return SetupError(
+        f"the weights need {needed / 1e9:.1f} GB of memory and {free / 1e9:.1f} GB is free; {cure}"
     )

@@ -1,5 +1,6 @@
 """Weights that are packed from a checkpoint while they load."""
 
+import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -12,7 +13,7 @@ from elinvar.checkpoint import quantized
 from elinvar.errors import SetupError
 from elinvar.model.layers.weights import Weights
 from elinvar.model.loading.named_tensors import NamedTensors
-from elinvar.model.parallel import Split
+from elinvar.model.parallel import Shard, Split
 
 
 class CheckpointWeights(Weights):
@@ -22,11 +23,13 @@ class CheckpointWeights(Weights):
         self,
         checkpoint: NamedTensors,
         backend: Backend,
+        packer: Backend,
         quantization: Quantization,
+        shard: Shard,
         on_packed: Callable[[int], None],
     ) -> None:
-        """`on_packed` is told the number of weights in each matrix."""
-        self.quantization = quantization
+        """`packer` is the `Host`'s, and `on_packed` is told the number of weights in each matrix."""
+        super().__init__(quantization)
         self.vectors: dict[str, Floats] = {}
         self.matrices: dict[str, PackedMatrix] = {}
         self.widened: set[str] = set()
@@ -34,10 +37,16 @@ class CheckpointWeights(Weights):
         self._checkpoint = checkpoint
         self._backend = backend
         self._on_packed = on_packed
-        self.digests = {}
+        self._packer = packer
+        self._shard = shard
+        self._turns = itertools.cycle(range(shard.ranks))
+
+    def close(self) -> None:
+        del self._checkpoint, self._packer
 
     def vector(self, name: str, size: int) -> Floats:
         self.vectors[name] = quantized.to_floats(self._read(name, (size,)))
+        self._record_served(name, self.vectors[name])
         return self.vectors[name]
 
     def matrix(
@@ -46,7 +55,7 @@ class CheckpointWeights(Weights):
         tensors = [self._read(name, (rows.total, inputs)) for name, rows in parts.items()]
         types = {quantized.block_type(tensor) for tensor in tensors}
         if quantization == "none" and None not in types:
-            self.widened.update(name for name in types if name and name not in quantized.KEPT)
+            self.widened.update(kind for kind in types if kind and kind not in quantized.KEPT)
             if types.isdisjoint(quantized.KEPT):
                 quantization = "int8"
             elif len(types) > 1:
@@ -55,8 +64,17 @@ class CheckpointWeights(Weights):
         is_requantized = quantization != "none" and any(types)
         if is_mixed or is_requantized:
             tensors = [quantized.to_floats(tensor) for tensor in tensors]
-        matrix = self._backend.pack(tensors, quantization, gated, [rows.own for rows in parts.values()])
-        self.matrices[next(iter(parts))] = matrix
+        name = next(iter(parts))
+        if self._shard.ranks == 1:
+            whole = self._packer.pack(tensors, quantization, gated)
+            self._record_served(name, whole)
+            matrix = self._backend.place(whole)
+        else:
+            # A digest must not depend on the split, so the ranks take turns to pack a whole matrix.
+            if next(self._turns) == self._shard.rank:
+                self._record_served(name, self._packer.pack(tensors, quantization, gated))
+            matrix = self._backend.pack(tensors, quantization, gated, [rows.own for rows in parts.values()])
+        self.matrices[name] = matrix
         self._checkpoint.stored.release()
         self._on_packed(inputs * sum(rows.total for rows in parts.values()))
         return matrix

@@ -1,18 +1,36 @@
 """The results file: one line for each row, in order, and safe to resume at any byte."""
 
 import fcntl
+import logging
 import os
+import stat
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from elinvar.errors import SetupError
+from elinvar.request.fingerprint import TODAY, Fingerprint, differences
+
+_log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 _OPENING = b'{"elinvar_batch":'
 _SYNC_SECONDS = 2
+
+
+def template_date_of(path: Path) -> str | None:
+    """The date that the chat template was told in an earlier try, if it asked for one."""
+    if not path.is_file():
+        return None
+    # Opening the results says what is wrong with them.
+    with suppress(OSError, ValueError, LookupError, TypeError), path.open("rb") as file:
+        date = Fingerprint.parse(msgspec.json.decode(file.readline())["run"]["fingerprint"]).date
+        return None if date == TODAY else date
+    return None
 
 
 class Results:
@@ -28,44 +46,74 @@ class Results:
         self._run = run
         self._synced = time.monotonic()
         try:
-            self._file = path.open("a+b")
-            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError as error:
-            raise SetupError(f"another run is writing {path}") from error
+            # Without a buffer, nothing is left to write after a write has failed.
+            self._file = path.open("ab", buffering=0)
         except OSError as error:
             raise SetupError(f"{path} cannot be written: {error}") from error
+        # A pipe or a device has nothing to resume.
+        self._is_stored = stat.S_ISREG(os.fstat(self._file.fileno()).st_mode)
         try:
-            self._resume()
+            if self._is_stored:
+                self._lock()
+                self._resume()
         except BaseException:
             self._file.close()
             raise
 
     def append(self, result: dict[str, Any]) -> None:
+        if result["response"]:
+            # It is the engine's, except in a file that began with only its base.
+            result["response"]["body"]["system_fingerprint"] = self._run["fingerprint"]
         line = {"elinvar_batch": FORMAT_VERSION, "id": f"batch_req_{self.rows}"} | result | {"run": self._run}
-        try:
-            self._file.write(msgspec.json.encode(line) + b"\n")
-            self._file.flush()
+        unwritten = memoryview(msgspec.json.encode(line) + b"\n")
+        with self._explained():
+            while unwritten:
+                unwritten = unwritten[self._file.write(unwritten) :]
             if time.monotonic() - self._synced > _SYNC_SECONDS:
-                os.fsync(self._file.fileno())
-                self._synced = time.monotonic()
-        except OSError as error:
-            raise SetupError(f"{self._path} cannot be written: {error}; run again to resume") from error
+                self._sync()
         self._count(line)
 
     def close(self) -> None:
-        with self._file:
+        with self._explained(), self._file:
+            self._sync()
+
+    def _lock(self) -> None:
+        try:
+            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError as error:
+            raise SetupError(f"another run is writing {self._path}") from error
+
+    def _sync(self) -> None:
+        if self._is_stored:
             os.fsync(self._file.fileno())
+        self._synced = time.monotonic()
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise SetupError(
+                f"{self._path} cannot be written: {error.strerror}; run again to resume after row {self.rows}"
+            ) from error
 
     def _resume(self) -> None:
-        self._file.seek(0)
+        given = self._run
         whole_bytes = 0
-        for line in self._file:
-            # A killed run may have left part of a line, and a power cut may leave zeros after it.
-            if not line.endswith(b"\n") and _OPENING.startswith(line.rstrip(b"\0")[: len(_OPENING)]):
-                self._file.truncate(whole_bytes)
-                return
-            self._count(self._checked(line))
-            whole_bytes += len(line)
+        with self._path.open("rb") as file:
+            for line in file:
+                # A killed run may have left part of a line, and a power cut may leave zeros after it.
+                if not line.endswith(b"\n") and _OPENING.startswith(line.rstrip(b"\0")[: len(_OPENING)]):
+                    self._file.truncate(whole_bytes)
+                    break
+                self._count(self._checked(line))
+                whole_bytes += len(line)
+        if self._run != given:
+            _log.warning(
+                "%s was begun by a release that did not record its tokenizer, end tokens or chat template. "
+                "They are taken to be this run's, and its further lines do not record them either.",
+                self._path,
+            )
 
     def _checked(self, line: bytes) -> dict[str, Any]:
         """Decodes a line, and raises unless it is this run's next result."""
@@ -80,8 +128,10 @@ class Results:
             raise self._refusal(f"it has format version {version}, which needs a newer Elinvar")
         if row_id != f"batch_req_{self.rows}":
             raise self._refusal(f"its lines have been reordered or removed at line {self.rows + 1}")
-        if different := [name for name, value in self._run.items() if run.get(name) != value]:
+        if different := _differences(self._run, run):
             raise self._refusal(f"this run differs from it in its {' and '.join(different)}")
+        # A fingerprint with only its base stays so: no line may claim what earlier ones cannot.
+        self._run = {name: run[name] for name in self._run}
         return row
 
     def _count(self, row: dict[str, Any]) -> None:
@@ -91,3 +141,15 @@ class Results:
 
     def _refusal(self, cause: str) -> SetupError:
         return SetupError(f"cannot resume {self._path}: {cause}; choose another --output, or remove it")
+
+
+def _differences(run: dict[str, str], stored: dict[str, Any]) -> list[str]:
+    """Names what differs between two runs."""
+    different = []
+    for name, value in run.items():
+        if name == "fingerprint":
+            if parts := differences(value, str(stored.get(name))):
+                different.append(f"fingerprint ({', '.join(parts)})")
+        elif stored.get(name) != value:
+            different.append(name)
+    return different
