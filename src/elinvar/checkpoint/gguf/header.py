@@ -1,25 +1,21 @@
-"""Reads a GGUF file's header. That takes seconds for a large vocabulary, so the result is cached."""
+"""Reads a GGUF file's header. Its tokenizer takes seconds to build, so the result is cached."""
 
 import json
 import re
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, NamedTuple
+
+import numpy as np
 
 from elinvar.checkpoint.disk_cache import cached_on_disk
+from elinvar.checkpoint.dtypes import DTYPES
+from elinvar.checkpoint.gguf.layout import Entry, LayoutReader, damaged
 from elinvar.errors import SetupError
 
 _PART = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
-
-
-class Entry(NamedTuple):
-    """Where a tensor lies in its file, and how it is stored."""
-
-    type: str
-    block_weights: int
-    block_bytes: int
-    shape: list[int]
-    offset: int
+_ROPE_FACTORS = "rope_freqs.weight"
+_MAX_ROPE_FACTORS = 1 << 12
 
 
 class Header(NamedTuple):
@@ -42,9 +38,9 @@ def part_names(name: str) -> list[str]:
 def read_header(path: Path) -> Header:
     try:
         status = path.stat()
+        return _read_once(path, status.st_size, status.st_ctime_ns)
     except OSError as error:
         raise SetupError(f"{path} cannot be read ({error.strerror}); download it again") from error
-    return _read_once(path, status.st_size, status.st_ctime_ns)
 
 
 @lru_cache(maxsize=16)
@@ -55,43 +51,31 @@ def _read_once(path: Path, *version: int) -> Header:
 
 
 def _parse(path: Path) -> Header:
-    import gguf
-
     from elinvar.checkpoint.gguf import metadata
 
-    try:
-        reader = gguf.GGUFReader(path)
-        if reader.byte_order != "I":
-            raise SetupError(f"{path} is big-endian; use the little-endian file")
-        tensors = {
-            tensor.name: Entry(
-                tensor.tensor_type.name,
-                *gguf.GGML_QUANT_SIZES[tensor.tensor_type],
-                tensor.shape.tolist()[::-1],
-                int(tensor.data_offset),
-            )
-            for tensor in reader.tensors
-        }
-        values: dict[str, Any] = {name: field.contents() for name, field in reader.fields.items()}
-        if values.get("split.no"):
-            return Header({}, None, tensors)
-        others = [
-            read_header(path.with_name(name)).tensors for name in part_names(path.name) if name != path.name
-        ]
-        rope_factors = next(
-            (tensor.data.tolist() for tensor in reader.tensors if tensor.name == "rope_freqs.weight"), None
-        )
-        config = metadata.model_config(path, values, {*tensors}.union(*others), rope_factors)
-        files = {"config.json": json.dumps(config)}
-    except SetupError:
-        raise
-    except Exception as error:  # The library raises whatever NumPy does.
-        raise SetupError(f"{path} is cut off or damaged ({error!r}); download it again") from error
+    with path.open("rb") as file:
+        values, tensors = LayoutReader(path, file).read()
+        rope_factors = _rope_factors(path, file, tensors.get(_ROPE_FACTORS))
+    first, *others = part_names(path.name)
+    if path.name != first:
+        return Header({}, None, tensors)
+    if values.get("split.no"):
+        raise SetupError(f"{path} is a later part of a split file; give all parts their original names")
+    names = {*tensors}.union(*(read_header(path.with_name(name)).tensors for name in others))
+    files = {"config.json": json.dumps(metadata.model_config(path, values, names, rope_factors))}
     try:
         return Header(files | metadata.tokenizer_files(values), None, tensors)
-    except Exception as error:
-        return Header(
-            files,
-            f"the tokenizer in {path} cannot be used ({error}); name the original model with --tokenizer",
-            tensors,
-        )
+    except Exception as error:  # The tokenizers library raises nothing more specific.
+        cause = " ".join(str(error)[:200].split())
+        cure = "name the original model with --tokenizer"
+        return Header(files, f"the tokenizer in {path} cannot be used ({cause}); {cure}", tensors)
+
+
+def _rope_factors(path: Path, file: IO[bytes], entry: Entry | None) -> list[float] | None:
+    if entry is None:
+        return None
+    if entry.type not in DTYPES or len(entry.shape) > 1 or entry.shape[0] > _MAX_ROPE_FACTORS:
+        raise damaged(path, f"{_ROPE_FACTORS} is not a short vector of floats")
+    file.seek(entry.offset)
+    factors: list[float] = np.frombuffer(file.read(entry.size), DTYPES[entry.type]).astype(float).tolist()
+    return factors

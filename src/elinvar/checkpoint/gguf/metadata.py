@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from elinvar.checkpoint import tokenizer_builders
+from elinvar.checkpoint.gguf.layout import damaged
 from elinvar.errors import SetupError
 
 # Mistral and Mixtral are stored as "llama".
@@ -34,6 +35,15 @@ _PRE_TOKENIZERS = {
 }
 # Converters record only one end token, though chat models have several.
 _END_PIECES = ("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|end|>")
+# The work of building a decoder grows with these, before any tensor can show them to be wrong.
+_MAX_SIZES = {"block_count": 1 << 12, "attention.key_length": 1 << 13, "expert_count": 1 << 14}
+_REQUIRED_SIZES = ("embedding_length", "block_count", "attention.head_count")
+# Deriving a piece's merges takes time that is quadratic in its length.
+_MAX_PIECE_CHARS = 1 << 12
+_ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
+"""GGUF's names for special tokens, by Transformers' names."""
+_TOKENIZER_TYPES = {"tokens": str, "merges": str, "token_type": int, "scores": float}
+"""The type of each array's items."""
 
 
 def model_config(
@@ -43,15 +53,18 @@ def model_config(
 
     `rope_factors` divide the rotary frequencies, which is how GGUF stores Llama 3's scaling.
     """
-    architecture = values.get("general.architecture")
-    if architecture not in _MODEL_TYPES or values.get("general.type", "model") != "model":
+    architecture = str(values.get("general.architecture"))
+    kind = str(values.get("general.type", "model"))
+    if architecture not in _MODEL_TYPES or kind != "model":
         raise SetupError(
-            f"{path} holds a {architecture!r} {values.get('general.type', 'model')}, and GGUF is read only "
+            f"{path} holds a {architecture[:40]!r} {' '.join(kind[:40].split())}, and GGUF is read only "
             "for Llama, Mistral and Qwen models; use the model's safetensors"
         )
     own = _within(values, architecture)
+    _check_sizes(path, architecture, own)
+    _check_arrays(path, _within(values, "tokenizer.ggml"))
     config: dict[str, Any] = {name: own.get(key) for key, name in _SETTINGS.items()}
-    config["head_dim"] = config["head_dim"] or config["hidden_size"] // config["num_attention_heads"]
+    config["head_dim"] = _head_dim(own)
     model_type = _MODEL_TYPES[architecture]
     if model_type == "llama" and config["num_experts"]:
         model_type = "mixtral"
@@ -68,6 +81,33 @@ def model_config(
         "rope_scaling": _rotary_scaling(own, rope_factors),
         "eos_token_id": _eos_token_ids(values),
     }
+
+
+def _head_dim(own: Mapping[str, Any]) -> int:
+    return int(own.get("attention.key_length") or own["embedding_length"] // own["attention.head_count"])
+
+
+def _check_sizes(path: Path, architecture: str, own: Mapping[str, Any]) -> None:
+    """Checks the sizes that are computed with here. The family checks all of config.json later."""
+    for key in _REQUIRED_SIZES:
+        if not own.get(key):
+            raise damaged(path, f"{architecture}.{key} is missing")
+    for key in (*_REQUIRED_SIZES, *_MAX_SIZES, "rope.dimension_count"):
+        if key in own and (type(own[key]) is not int or own[key] < 0):
+            raise damaged(path, f"{architecture}.{key} is not a size")
+    sizes = {**own, "attention.key_length": _head_dim(own)}
+    for key, most in _MAX_SIZES.items():
+        if sizes.get(key, 0) > most:
+            raise damaged(path, f"{architecture}.{key} is {sizes[key]:,}, which is over {most:,}")
+    if not _head_dim(own):
+        raise damaged(path, f"{architecture}.attention.head_count is over its embedding_length")
+
+
+def _check_arrays(path: Path, own: Mapping[str, Any]) -> None:
+    for key, item_type in _TOKENIZER_TYPES.items():
+        items = own.get(key, [])
+        if not isinstance(items, list) or not all(type(item) is item_type for item in items):
+            raise damaged(path, f"tokenizer.ggml.{key} is not an array of {item_type.__name__}")
 
 
 def _eos_token_ids(values: Mapping[str, Any]) -> list[int]:
@@ -89,7 +129,7 @@ def _rotary_scaling(own: Mapping[str, Any], rope_factors: list[float] | None) ->
     factor = scaling.get("factor", own.get("rope.scale_linear"))
     if not factor or scaling.get("type") == "none":
         return None
-    trained = scaling.get("original_context_length", own["context_length"])
+    trained = scaling.get("original_context_length", own.get("context_length"))
     return {
         "rope_type": scaling.get("type", "linear"),
         "factor": factor,
@@ -101,12 +141,14 @@ def tokenizer_files(values: Mapping[str, Any]) -> dict[str, str]:
     """The texts of the tokenizer.json and tokenizer_config.json that a file's metadata stands for."""
     own = _within(values, "tokenizer.ggml")
     model = own.get("model")
-    pre_tokenizer = _PRE_TOKENIZERS.get(own.get("pre", "default"))
+    pre_tokenizer = _PRE_TOKENIZERS.get(str(own.get("pre", "default")))
     if model == "llama":
+        _check_vocabulary(own, "scores")
         tokenizer = tokenizer_builders.sentencepiece(
             own["tokens"], own["scores"], own["token_type"], leading_space=own.get("add_space_prefix", True)
         )
     elif model == "gpt2" and pre_tokenizer:
+        _check_vocabulary(own, "merges")
         # Unused pieces only pad the vocabulary, and must not be sampled.
         pieces = enumerate(zip(own["tokens"], own["token_type"], strict=True))
         ids = {piece: token for token, (piece, kind) in pieces if kind != tokenizer_builders.PieceType.UNUSED}
@@ -118,10 +160,9 @@ def tokenizer_files(values: Mapping[str, Any]) -> dict[str, str]:
     if "bos_token_id" in own and own.get("add_bos_token", adds_bos_by_default):
         tokenizer_builders.add_bos_token(tokenizer, own["bos_token_id"])
 
-    roles = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
     settings = {
         f"{role}_token": own["tokens"][own[key]]
-        for role, name in roles.items()
+        for role, name in _ROLES.items()
         if (key := f"{name}_token_id") in own
     }
     templates = {
@@ -130,6 +171,21 @@ def tokenizer_files(values: Mapping[str, Any]) -> dict[str, str]:
     }
     settings["chat_template"] = [{"name": name, "template": text} for name, text in templates.items() if text]
     return {"tokenizer.json": tokenizer.to_str(), "tokenizer_config.json": json.dumps(settings)}
+
+
+def _check_vocabulary(own: Mapping[str, Any], needed: str) -> None:
+    for key in ("tokens", "token_type", needed):
+        if key not in own:
+            raise ValueError(f"tokenizer.ggml.{key} is missing")
+    count = len(own["tokens"])
+    for key in {"token_type", needed} - {"merges"}:
+        if len(own[key]) != count:
+            raise ValueError(f"tokenizer.ggml.{key} has {len(own[key])} items, for {count} tokens")
+    for key in (f"{name}_token_id" for name in _ROLES.values()):
+        if key in own and (type(own[key]) is not int or not 0 <= own[key] < count):
+            raise ValueError(f"tokenizer.ggml.{key} is not one of its {count} tokens")
+    if max(map(len, own["tokens"]), default=0) > _MAX_PIECE_CHARS:
+        raise ValueError(f"it has a token of over {_MAX_PIECE_CHARS} characters")
 
 
 def _within(values: Mapping[str, Any], section: str) -> dict[str, Any]:

@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 
 from elinvar.checkpoint import quantized
 from elinvar.checkpoint.dtypes import DTYPES
-from elinvar.checkpoint.gguf.header import Entry, part_names, read_header
+from elinvar.checkpoint.gguf.header import part_names, read_header
+from elinvar.checkpoint.gguf.layout import Entry
 from elinvar.errors import SetupError
 
 _NAMES = {
