@@ -5,13 +5,19 @@ import gzip
 import io
 import json
 import re
+import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import IO, TextIO
 
 from elinvar.errors import SetupError
 
 _CHUNK = 1 << 16
+_HEAD = 1 << 16
+"""The characters that tell an array from JSON Lines."""
+_MAX_ROW = 1 << 26
+"""Twice the characters that a request may have. A small gzip file can hold a line that fills the memory."""
 _STRUCTURE = re.compile(r'\\.|["\[\]{},\n]', re.DOTALL)
 
 
@@ -45,7 +51,7 @@ def read_rows(file: IO[bytes]) -> Iterator[Row]:
             yield from _split_array(text) if _is_array(text) else _split_lines(text)
         finally:
             text.detach()
-    except (OSError, EOFError) as error:
+    except (OSError, EOFError, zlib.error) as error:
         raise SetupError(f"the input cannot be read: {error}") from error
 
 
@@ -60,13 +66,25 @@ codecs.register_error("elinvar.mark", _mark)
 
 def _is_array(text: TextIO) -> bool:
     """Whether the file is one array. A first line that is a whole array, with more after it, is a bad row."""
-    first, _, rest = text.read(_CHUNK).lstrip().partition("\n")
+    first, _, rest = text.read(_HEAD).lstrip().partition("\n")
     text.seek(0)
-    return first.startswith("[") and not (first.rstrip().endswith("]") and rest.strip())
+    is_whole = first.rstrip().endswith("]") and _closes_its_brackets(first)
+    return first.startswith("[") and not (is_whole and rest.strip())
+
+
+def _closes_its_brackets(line: str) -> bool:
+    outside_strings = "".join(re.sub(r"\\.", "", line).split('"')[::2])
+    return outside_strings.count("[") <= outside_strings.count("]")
+
+
+def _check_length(length: int, line: int) -> None:
+    if length > _MAX_ROW:
+        raise SetupError(f"the input has a row of over {_MAX_ROW:,} characters, on line {line}; remove it")
 
 
 def _split_lines(text: TextIO) -> Iterator[Row]:
-    for number, line in enumerate(text, 1):
+    for number, line in enumerate(iter(partial(text.readline, _MAX_ROW + 1), ""), 1):
+        _check_length(len(line), number)
         # Files that were joined have a byte-order mark in the middle.
         if stripped := line.lstrip("\ufeff").strip():
             yield Row(number, stripped)
@@ -74,20 +92,22 @@ def _split_lines(text: TextIO) -> Iterator[Row]:
 
 def _split_array(text: TextIO) -> Iterator[Row]:
     """Yields an array's elements. It cuts at commas without parsing, so a bad element spoils no other."""
-    pieces: list[str] = []
+    held = io.StringIO()
     depth = 0
     in_string = False
     line = 1
 
     def finished() -> Iterator[Row]:
-        element = "".join(pieces).lstrip()
-        pieces.clear()
+        element = held.getvalue().lstrip()
+        held.seek(0)
+        held.truncate()
         if element:
             yield Row(line - element.count("\n"), element.rstrip())
 
     while chunk := text.read(_CHUNK):
-        while chunk.endswith("\\") and (more := text.read(1)):
-            chunk += more
+        backslashes = len(chunk) - len(chunk.rstrip("\\"))
+        if backslashes % 2:
+            chunk += text.read(1)  # An escape stays in one chunk.
         start = 0
         for match in _STRUCTURE.finditer(chunk):
             mark = match[0]
@@ -103,8 +123,9 @@ def _split_array(text: TextIO) -> Iterator[Row]:
                 elif mark in "]}":
                     depth -= 1
                 if is_boundary:
-                    pieces.append(chunk[start : match.start()])
+                    held.write(chunk[start : match.start()])
                     start = match.end()
                     yield from finished()
-        pieces.append(chunk[start:])
+        held.write(chunk[start:])
+        _check_length(held.tell(), line)
     yield from finished()
