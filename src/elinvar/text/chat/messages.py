@@ -56,14 +56,16 @@ def with_one_system(messages: Sequence[Message]) -> list[Message]:
 def alternating(messages: Sequence[Message]) -> list[Message]:
     """Merges neighbours of one role, for templates that have no system role or insist on turns."""
     turns: list[dict[str, Any]] = []
+    contents: list[list[str]] = []
     for message in with_one_system(messages):
         role = "user" if message["role"] == "system" else message["role"]
         repeats_role = turns and turns[-1]["role"] == role and role != "tool"
         if repeats_role and "tool_calls" not in message and "tool_calls" not in turns[-1]:
-            turns[-1]["content"] += "\n\n" + message["content"]
+            contents[-1].append(message["content"])
         else:
             turns.append({**message, "role": role})
-    return list(turns)
+            contents.append([message["content"]])
+    return [turn | {"content": "\n\n".join(texts)} for turn, texts in zip(turns, contents, strict=True)]
 
 
 def text_of(content: object, field: str) -> str:

@@ -8,6 +8,10 @@ from elinvar.text.chat.formats.base import CallFormat, PieceKind, ThinkingFormat
 from elinvar.text.chat.reader import Reader, Waiting
 from elinvar.text.chat.tools import Tool
 
+# What only looked like a call is read again, since a real one may begin inside it. Past this many
+# characters in a reply it is plain text, or markers nested in each other would take quadratic time.
+_MAX_REREAD = 1 << 16
+
 
 @dataclass
 class Piece:
@@ -42,22 +46,22 @@ class ReplyParser:
     def __init__(self, spec: ReplySpec) -> None:
         self._spec = spec
         self._reader = Reader()
-        self._pieces: list[Piece] = []
+        self._found: list[tuple[PieceKind, list[str]]] = []
         self._parsing = self._parse()
 
     def push(self, text: str, is_last: bool) -> list[Piece]:
         """Takes more of the reply, and returns the pieces that have become certain."""
-        self._reader.text += text
-        self._reader.ended = is_last
+        self._reader.push(text, is_last)
         next(self._parsing, None)
-        pieces, self._pieces = self._pieces, []
+        pieces = [Piece(kind, "".join(texts)) for kind, texts in self._found]
+        self._found.clear()
         return pieces
 
     def _emit(self, kind: PieceKind, text: str) -> None:
-        if kind != "call" and self._pieces and self._pieces[-1].kind == kind:
-            self._pieces[-1].text += text
+        if kind != "call" and self._found and self._found[-1][0] == kind:
+            self._found[-1][1].append(text)
         elif text:
-            self._pieces.append(Piece(kind, text))
+            self._found.append((kind, [text]))
 
     def _parse(self) -> Waiting[None]:
         spec = self._spec
@@ -67,22 +71,26 @@ class ReplyParser:
             yield from self._opening_calls(spec.calls)
         elif spec.calls:
             yield from self._text_and_calls(spec.calls)
-        yield from self._reader.until(None, partial(self._emit, "text"))
+        yield from self._reader.rest(partial(self._emit, "text"))
 
     def _opening_calls(self, calls: CallFormat) -> Waiting[None]:
         """Parses calls only if the reply begins with one."""
         reader = self._reader
-        start = reader.at
+        start = reader.mark()
         may_call = (yield from reader.take(calls.marker)) or calls.marker_is_optional
         if not (may_call and (yield from calls.parse_calls(reader, self._spec.tools, self._emit))):
-            reader.at = start
+            reader.rewind(start)
 
     def _text_and_calls(self, calls: CallFormat) -> Waiting[None]:
         reader = self._reader
+        rereadable = _MAX_REREAD
         while (yield from reader.until(calls.marker, partial(self._emit, "text"))):
-            after_marker = reader.at
-            if not (yield from calls.parse_calls(reader, self._spec.tools, self._emit)):
-                # The marker was text after all, and so was the whitespace before it.
-                before_marker = reader.text[: after_marker - len(calls.marker)]
-                self._emit("text", reader.text[len(before_marker.rstrip()) : after_marker])
-                reader.at = after_marker
+            after_marker = reader.mark()
+            if (yield from calls.parse_calls(reader, self._spec.tools, self._emit)):
+                continue
+            # The marker was text after all, and so was the whitespace before it.
+            false_call = reader.since(after_marker)
+            if len(false_call) <= rereadable:
+                rereadable -= len(false_call)
+                reader.rewind(after_marker)
+            self._emit("text", reader.release())

@@ -35,7 +35,10 @@ class CallFormat(ABC):
 
     @abstractmethod
     def parse_call(self, reader: Reader, tools: Mapping[str, Tool], emit: Emit) -> Waiting[bool]:
-        """Parses one call to one of `tools`. If it finds none, it emits nothing and returns False."""
+        """Parses one call to one of `tools`.
+
+        If it finds none, it emits and releases nothing, and returns False.
+        """
 
     @abstractmethod
     def call_grammar(self, lark: LarkWriter, name: str, schema: Schema) -> str:
@@ -60,10 +63,10 @@ class CallFormat(ABC):
         yield from reader.take(*self.first)
         if not (yield from self.parse_call(reader, tools, emit)):
             return False
-        end_of_call = reader.at
+        end_of_call = reader.mark()
         while (yield from reader.take(*self.between)) and (yield from self.parse_call(reader, tools, emit)):
-            end_of_call = reader.at
-        reader.at = end_of_call
+            end_of_call = reader.mark()
+        reader.rewind(end_of_call)
         yield from reader.take(*self.last)
         yield from reader.skip_space()
         yield from self._skip_cut_off_markers(reader)
@@ -87,12 +90,12 @@ class CallFormat(ABC):
     def _skip_cut_off_markers(self, reader: Reader) -> Waiting[None]:
         """A reply that was cut off among the markers after a call has no text there."""
         endings = ["".join(markers).lstrip() for markers in (self.last, self.between)]
-        rest = ""
-        while letter := (yield from reader.peek(len(rest))):
-            rest += letter
-            if not any(ending.startswith(rest) for ending in endings):
+        start = reader.mark()
+        while (yield from reader.peek()):
+            reader.advance()
+            if not any(ending.startswith(reader.since(start)) for ending in endings):
+                reader.rewind(start)
                 return
-        reader.at += len(rest)
 
 
 class ThinkingFormat:
@@ -113,7 +116,7 @@ class ThinkingFormat:
         # Up to two newlines part the thinking from the answer. Other whitespace is the answer's.
         for _ in range(2):
             if (yield from reader.peek()) == "\n":
-                reader.at += 1
+                reader.advance()
 
     def grammar(self, lark: LarkWriter, has_begun: bool) -> str:
         """A Lark expression for all that `parse` passes over."""

@@ -18,21 +18,19 @@ class JsonCallFormat(CallFormat):
         """An object is a call, and streams, once it has a tool's name and its arguments begin."""
         name = None
         early_arguments = "{}"  # Those that came before the name.
-        is_call = False
         separator = "{"
         while (yield from reader.take(separator)):
             separator = ","
             key = _as_string((yield from reader.json_value()))
             if key is None or not (yield from reader.take(":")):
-                return is_call
+                return False
             is_arguments = key in ("arguments", "parameters")
-            if is_call:
-                yield from reader.json_value()
-            elif is_arguments and name:
-                is_call = True
+            if is_arguments and name:
                 emit("call", name)
-                yield from reader.json_value(partial(emit, "arguments"))
-            elif key == "name":
+                yield from reader.stream_json_value(partial(emit, "arguments"))
+                yield from _skip_other_members(reader)
+                return True
+            if key == "name":
                 name = _as_string((yield from reader.json_value()))
                 if name not in tools:
                     return False
@@ -42,16 +40,32 @@ class JsonCallFormat(CallFormat):
                 early_arguments = yield from reader.json_value()
             else:
                 yield from reader.json_value()
-        is_closed = yield from reader.take("}")
-        if is_closed and name and not is_call and not self.marker_is_optional:
-            emit("call", name)
-            emit("arguments", early_arguments)
-            return True
-        return is_call
+        if not (yield from reader.take("}")) or not name or self.marker_is_optional:
+            return False
+        reader.release()
+        emit("call", name)
+        emit("arguments", early_arguments)
+        return True
 
     def call_grammar(self, lark: LarkWriter, name: str, schema: Schema) -> str:
         head = f'{{"name": {json.dumps(name, ensure_ascii=False)}, "{self.arguments_key}": '
         return f"{lark.spell(head)} {lark.json_value(name, schema)} {lark.spell('}')}"
+
+
+def _skip_other_members(reader: Reader) -> Waiting[None]:
+    """Passes over the rest of a call's object. If its brace is missing, the words after it stay text."""
+    while (yield from reader.take(",")):
+        yield from reader.skip_space()
+        if (yield from reader.peek()) != '"':
+            break
+        start = reader.mark()
+        yield from reader.json_value()
+        if (yield from reader.take(":")):
+            yield from reader.stream_json_value(lambda text: None)
+        elif (yield from reader.peek()):
+            reader.rewind(start)
+            return
+    yield from reader.take("}")
 
 
 def _as_string(json_text: str) -> str | None:

@@ -3,6 +3,7 @@
 [TOOL_CALLS]weather[ARGS]{"city": "Bern"}[TOOL_CALLS]time[CALL_ID]a1b2c3d4e[ARGS]{}
 """
 
+import re
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -14,6 +15,8 @@ from elinvar.text.chat.reader import Reader, Waiting
 from elinvar.text.chat.tools import Schema, Tool
 
 _ARGS = "[ARGS]"
+_CALL_ID = "[CALL_ID]"
+_WORD = re.compile(r"[^\s\[]*")
 
 
 class MistralArgs(CallFormat):
@@ -25,20 +28,23 @@ class MistralArgs(CallFormat):
 
     @property
     def markers(self) -> list[str]:
-        return [self.marker, _ARGS, "[CALL_ID]"]
+        return [self.marker, _ARGS, _CALL_ID]
 
     def fit_messages(self, messages: list[dict[str, Any]], tools: Sequence[Tool]) -> list[dict[str, Any]]:
         return [with_short_ids(message) for message in messages]
 
     def parse_call(self, reader: Reader, tools: Mapping[str, Tool], emit: Emit) -> Waiting[bool]:
-        head: list[str] = []
-        if not (yield from reader.until(_ARGS, head.append)):
-            return False
-        name = "".join(head).partition("[")[0].strip()  # Without the model's own call id.
+        yield from reader.skip_space()
+        name = yield from reader.run_of(_WORD)
         if name not in tools:
             return False
+        if (yield from reader.take(_CALL_ID)):  # The model's own id is not kept.
+            yield from reader.skip_space()
+            yield from reader.run_of(_WORD)
+        if not (yield from reader.take(_ARGS)):
+            return False
         emit("call", name)
-        yield from reader.json_value(partial(emit, "arguments"))
+        yield from reader.stream_json_value(partial(emit, "arguments"))
         return True
 
     def call_grammar(self, lark: LarkWriter, name: str, schema: Schema) -> str:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from itertools import groupby
 from typing import Any
 
 from elinvar.text.chat.formats.hermes import Hermes
@@ -24,15 +25,12 @@ class Prompted(Hermes):
     def fit_messages(self, messages: list[dict[str, Any]], tools: Sequence[Tool]) -> list[dict[str, Any]]:
         """Calls, results and tools all become plain text. Results in a row share one user message."""
         plain: list[dict[str, Any]] = []
-        previous_role = None
-        for message in messages:
-            if message["role"] == "tool":
-                earlier = plain.pop()["content"] + "\n" if previous_role == "tool" else ""
-                result = f"<tool_response>\n{message['content']}\n</tool_response>"
-                plain.append({"role": "user", "content": earlier + result})
+        for are_results, run in groupby(messages, lambda message: message["role"] == "tool"):
+            if are_results:
+                results = (f"<tool_response>\n{message['content']}\n</tool_response>" for message in run)
+                plain.append({"role": "user", "content": "\n".join(results)})
             else:
-                plain.append(with_calls_as_text(message))
-            previous_role = message["role"]
+                plain += map(with_calls_as_text, run)
         if tools:
             system = plain.pop(0)["content"] + "\n\n" if plain[0]["role"] == "system" else ""
             plain.insert(0, {"role": "system", "content": system + _instructions(tools)})
