@@ -1,13 +1,15 @@
 """The reply's parser, for whole texts and for every way of cutting them."""
 
-import itertools
 import random
+import tracemalloc
 
 import pytest
 
 from elinvar.text.chat.formats import Hermes, Llama3, Mistral, MistralArgs, ThinkTags
 from elinvar.text.chat.reply import ReplyParser, ReplySpec
 from elinvar.text.chat.tools import Tool
+from tests.fuzz.replies import parse
+from tests.support.work import assert_linear
 
 HERMES, LLAMA3, MISTRAL, MISTRAL_ARGS = Hermes(), Llama3(), Mistral(), MistralArgs()
 MAY_THINK = {"thinking": ThinkTags()}
@@ -59,16 +61,21 @@ CASES = [
         [("thinking", "Use <tool_call>."), *TWO_CALLS[2:]],
     ),
     (spec(**IS_THINKING), "Cut </thi", [("thinking", "Cut </thi")]),
+    (spec(**IS_THINKING), "a</think>\n\n<tool_call> b", [("thinking", "a"), ("text", "<tool_call> b")]),
+    (
+        spec(),
+        f'<tool_call>{{"name": "f\n<tool_call>{G}',
+        [("text", '<tool_call>{"name": "f'), *TWO_CALLS[2:]],
+    ),
+    (spec(), f"<tool_call>{G[:-1]}, and more", [*TWO_CALLS[2:], ("text", "and more")]),
+    (spec(), f'<tool_call>{G[:-1]}, "and" more', [*TWO_CALLS[2:], ("text", '"and" more')]),
+    (spec(), f'<tool_call>{G[:-1]}, "i', TWO_CALLS[2:]),
+    (
+        spec(MISTRAL_ARGS),
+        "[TOOL_CALLS]f [or rather] [TOOL_CALLS]g[ARGS]{}",
+        [("text", "[TOOL_CALLS]f [or rather]"), *TWO_CALLS[2:]],
+    ),
 ]
-
-
-def parse(spec, text, cuts=()):
-    parser, edges, joined = ReplyParser(spec), [0, *cuts, len(text)], []
-    for index, (start, stop) in enumerate(itertools.pairwise(edges)):
-        for piece in parser.push(text[start:stop], index == len(cuts)):
-            extends = joined and joined[-1][0] == piece.kind != "call"
-            joined.append((piece.kind, (joined.pop()[1] if extends else "") + piece.text))
-    return joined
 
 
 @pytest.mark.parametrize(("spec", "text", "expected"), CASES)
@@ -92,3 +99,59 @@ def test_damaged_replies_parse_alike_however_they_are_cut_and_lose_no_text():
 def test_arguments_are_given_up_as_they_arrive():
     pieces = ReplyParser(spec()).push('<tool_call>{"name": "f", "arguments": {"a', False)
     assert [piece.text for piece in pieces] == ["f", '{"a']
+
+
+LONG = {
+    "whitespace": (spec(), lambda count: "a" + " \n" * count + "b"),
+    "thinking": (spec(**IS_THINKING), lambda count: "a " * count + " " * count),
+    "whitespace in a call": (spec(), lambda count: "<tool_call>{" + " " * count + G[1:] + " " * count),
+    "false markers": (spec(), lambda count: "a <tool_call> " * (count // 5)),
+    "nested markers": (spec(), lambda count: '<tool_call>{"a": [' * (count // 5)),
+    "names without arguments": (spec(MISTRAL_ARGS), lambda count: "[TOOL_CALLS]f " * (count // 5)),
+    "deep arguments": (spec(), lambda count: "<tool_call>" + F.replace("1", "[" * count + "]" * count)),
+    "early arguments": (spec(), lambda count: f'<tool_call>{{"arguments": {[0] * count}, "name": "f"}}'),
+    "many calls": (spec(MISTRAL), lambda count: f"[TOOL_CALLS][{', '.join([G] * (count // 20))}]"),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("step", [3, 1 << 20], ids=["streamed", "whole"])
+@pytest.mark.parametrize("name", LONG)
+def test_work_is_linear(name, step, monkeypatch):
+    monkeypatch.setattr("elinvar.text.chat.reply._MAX_REREAD", 200)
+    monkeypatch.setattr("elinvar.text.chat.reader._CHUNK", 64)
+    spec, write = LONG[name]
+
+    def prepare(count):
+        text = write(count)
+
+        def push_all():
+            parser = ReplyParser(spec)
+            for start in range(0, len(text), step):
+                parser.push(text[start : start + step], start + step >= len(text))
+
+        return push_all
+
+    assert_linear(prepare, 150)
+
+
+@pytest.mark.parametrize(
+    ("spec", "start", "repeated"),
+    [
+        (spec(None), "", "word " * 20),
+        (spec(), "", "a word, <tool_call> " * 5),
+        (spec(**IS_THINKING), "", "word " * 20),
+        (spec(), '<tool_call>{"name": "f", "arguments": ["', "word " * 20),
+        (spec(), "", f"<tool_call>{F}</tool_call>"),
+        (spec(), "", '<tool_call>{"arguments": {"a": "some words"}, "name": "f"}</tool_call>'),
+    ],
+)
+def test_a_stream_forgets_what_it_has_passed_on(spec, start, repeated):
+    parser = ReplyParser(spec)
+    parser.push(start, False)
+    tracemalloc.start()
+    for number in range(300):
+        assert parser.push(repeated.replace("word", f"{number:4}"), False)
+    held, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert held < 8000
