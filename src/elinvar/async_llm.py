@@ -45,6 +45,7 @@ class AsyncLLM:
             self._started.cancel()
             await asyncio.wait([self._started])
         self._engine.close()
+        await self._engine.wait_closed()
 
     async def __aenter__(self) -> Self:
         try:

@@ -1,7 +1,6 @@
 """Limits, keys, TLS, logs and metrics."""
 
 import json
-import socket
 import ssl
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -14,6 +13,7 @@ import trustme
 from tritonclient.utils import InferenceServerException
 
 from tests.support import tiny
+from tests.support.connections import open_request
 from tests.support.server import serving, wait_until
 from tests.support.triton import decode, infer, tensors
 
@@ -45,15 +45,6 @@ def paused(server):
         yield
     finally:
         worker.resume()
-
-
-def open_request(server, **body):
-    client, text = (
-        socket.create_connection(("127.0.0.1", int(server.url.rpartition(":")[2]))),
-        json.dumps(body),
-    )
-    client.sendall(f"POST /v1/completions HTTP/1.1\r\nContent-Length: {len(text)}\r\n\r\n{text}".encode())
-    return client
 
 
 def accepted(server):

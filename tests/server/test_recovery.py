@@ -10,18 +10,24 @@ import pytest
 
 from benchmarks import soak
 from tests.support import tiny
+from tests.support.connections import open_request
 from tests.support.crashes import BODIES, streams
 from tests.support.server import serving, wait_until
 
 LONG = [body | {"max_tokens": 2500} for body in BODIES]
-# Python runs this in the server and in each worker. Token 77 in a prompt then crashes the step.
+BEAMS = {"prompt": "a", "use_beam_search": True, "n": 3, "seed": 0, "max_tokens": 600, "ignore_eos": True}
+# Python runs this in the server and in each worker. A forward pass then crashes if it has the
+# position FROM or a later one of a sequence whose prompt is three times token 77.
 POISON = """
-import os, sys
+import ctypes, os, signal, sys
 if "elinvar.worker" in sys.orig_argv:
-    from elinvar.backend.cpu.backend import CpuProgram
-    step = CpuProgram.step
-    poisoned = lambda spans: any(span.tokens[-3:] == [77] * 3 for span in spans)
-    CpuProgram.step = lambda self, *work: os._exit(9) if poisoned(work[0]) else step(self, *work)
+    from elinvar.engine.engine import Engine
+    run = Engine._run
+    def poisoned(self, batch, *rest):
+        if any(list(each.sequence.tokens[:3]) == [77] * 3 and each.end > FROM for each in batch.chunks):
+            CRASH
+        return run(self, batch, *rest)
+    Engine._run = poisoned
 """
 
 
@@ -48,10 +54,7 @@ def test_streams_go_on_unchanged(tiny_model, undisturbed, blow):
 
 @pytest.mark.slow
 def test_whole_replies_and_beams_go_on_too(tiny_model, tiny_server):
-    bodies = [
-        LONG[0],
-        {"prompt": "a", "use_beam_search": True, "n": 3, "seed": 0, "max_tokens": 600, "ignore_eos": True},
-    ]
+    bodies = [LONG[0], BEAMS]
     with serving(tiny_model) as server, ThreadPoolExecutor(2) as pool:
         replies = [pool.submit(server.complete, **body) for body in bodies]
         wait_until(lambda: server.metrics().get('elinvar_requests_total{protocol="openai"}') == 2)
@@ -62,20 +65,61 @@ def test_whole_replies_and_beams_go_on_too(tiny_model, tiny_server):
         assert server.metrics()["elinvar_worker_restarts_total"] == 1
 
 
+def restarts(server):
+    return server.metrics()["elinvar_worker_restarts_total"]
+
+
 @pytest.mark.slow
-def test_a_request_that_keeps_killing_workers_fails_alone(tiny_model, undisturbed, tmp_path):
-    (tmp_path / "sitecustomize.py").write_text(POISON)
-    with serving(tiny_model, env={"PYTHONPATH": str(tmp_path)}) as server, ThreadPoolExecutor(1) as pool:
-        poisoned = []
+@pytest.mark.parametrize(
+    ("crash", "position", "change", "cause", "most_restarts"),
+    [
+        ("os._exit(9)", 0, {}, "keeps ending the worker process, which exited with status 9", 3),
+        ("ctypes.string_at(0)", 200, {"n": 2}, "was killed by signal 11", 4),
+        ("ctypes.PyDLL(None).sleep(1000)", 0, {}, "fell silent", 3),
+        ("os.kill(os.getpid(), signal.SIGKILL)", 50, BEAMS, "signal 9 4 times in a row at the same", 6),
+    ],
+    ids=["exit", "late fault", "hang", "kill in a beam search"],
+)
+def test_a_request_that_keeps_killing_workers_fails_alone(
+    tiny_model, tiny_server, undisturbed, tmp_path, crash, position, change, cause, most_restarts
+):
+    (tmp_path / "sitecustomize.py").write_text(POISON.replace("CRASH", crash).replace("FROM", str(position)))
+    poison = {"max_tokens": 300, "ignore_eos": True} | change | {"prompt": [77] * 3}
+    with (
+        serving(tiny_model, "--worker-timeout", 2, env={"PYTHONPATH": str(tmp_path)}) as server,
+        ThreadPoolExecutor(2) as pool,
+    ):
+        replies = []
 
         def send():
-            poisoned.append(pool.submit(server.http.post, "/v1/completions", json={"prompt": [77] * 3}))
+            replies.append(pool.submit(server.complete, **BEAMS))
+            replies.append(pool.submit(server.http.post, "/v1/completions", json=poison))
 
         assert streams(server, send, LONG) == undisturbed
-        assert (
-            poisoned[0].result().status_code == 500 and "keeps ending the worker" in poisoned[0].result().text
-        )
+        beams, poisoned = (reply.result() for reply in replies)
+        assert beams["choices"] == tiny_server.complete(**BEAMS)["choices"]
+        assert poisoned.status_code == 500 and cause in poisoned.text
+        assert restarts(server) <= most_restarts
         assert server.complete(prompt="a")["choices"]
+
+
+@pytest.mark.slow
+def test_kills_from_outside_blame_nobody_and_hold_nobody_back(tmp_path):
+    folder = tiny.write_model(tmp_path, max_position_embeddings=2**17, num_hidden_layers=1)
+    endless = BEAMS | {"max_tokens": 10**5}
+    blows = [signal.SIGKILL, signal.SIGTERM, signal.SIGSTOP, signal.SIGKILL, signal.SIGKILL, signal.SIGKILL]
+    with (
+        serving(folder, "--worker-timeout", 2) as server,
+        open_request(server, **endless),
+        open_request(server, **endless | {"prompt": "b"}),
+    ):
+        expected = server.complete(prompt="c", seed=0)["choices"]
+        for count, blow in enumerate(blows, 1):
+            server.worker().send_signal(blow)
+            assert server.complete(prompt="c", seed=0)["choices"] == expected
+            wait_until(lambda count=count: restarts(server) == count)
+            wait_until(lambda: server.metrics()["elinvar_running_samples"] >= 4)
+        assert 'elinvar_finished_samples_total{reason="error"}' not in server.metrics()
 
 
 def test_a_worker_with_other_weights_is_not_accepted_and_the_server_comes_back(tiny_model, tmp_path):

@@ -17,7 +17,7 @@ from elinvar.model.loading.loader import OnProgress, read_decoder
 from elinvar.request.options import EngineOptions
 from elinvar.worker import messages
 from elinvar.worker.build import build_engine
-from elinvar.worker.launcher import Worker
+from elinvar.worker.launcher import Exit, Worker
 
 
 class OnRay:
@@ -49,7 +49,7 @@ class OnRay:
         nodes = len([count for count in cpus if count])
         self._neighbours = 1 if on_gpus else math.ceil(processes / nodes)
 
-    def launch(self, on_report: Callable[[messages.Report], None], on_exit: Callable[[str], None]) -> Worker:
+    def launch(self, on_report: Callable[[messages.Report], None], on_exit: Callable[[Exit], None]) -> Worker:
         """Reserves room for one replica, and returns the handle that starts it."""
         from elinvar.cluster.replica import RayWorker
 

@@ -16,28 +16,39 @@ from elinvar.cluster.sharded import ShardedRunner
 from elinvar.model.loading.loader import OnProgress
 from elinvar.request.options import EngineOptions
 from elinvar.worker import messages
+from elinvar.worker.launcher import MAX_UNREAD_BYTES, Exit
 from elinvar.worker.loop import run_worker
 from elinvar.worker.messages import Command, Report
 from elinvar.worker.runner import LocalRunner, Runner
 
 _T = TypeVar("_T")
 
+# Ray does not tell a fault from a kill, or from the loss of a node.
+_LOST = Exit("or one of its shards was lost", is_fault=False)
+
 
 class RayWorker:
     """A `Worker` on Ray. One call is in flight each way, so messages keep their order."""
+
+    may_be_stopped = True
 
     def __init__(
         self,
         load: messages.Load,
         neighbours: int,
         on_report: Callable[[Report], None],
-        on_exit: Callable[[str], None],
+        on_exit: Callable[[Exit], None],
     ) -> None:
         self._group = Group(load, neighbours)
         self._on_report = on_report
         self._on_exit = on_exit
         self._outbox: asyncio.Queue[bytes] = asyncio.Queue()
+        self._undelivered_bytes = 0
         self._pumps: list[asyncio.Task[None]] = []
+
+    @property
+    def is_congested(self) -> bool:
+        return self._undelivered_bytes >= MAX_UNREAD_BYTES
 
     async def connect(self) -> None:
         await asyncio.to_thread(self._group.wait)
@@ -45,12 +56,17 @@ class RayWorker:
         self._pumps = [asyncio.create_task(pump(actor)) for pump in (self._deliver, self._collect)]
 
     def send(self, command: Command) -> None:
-        self._outbox.put_nowait(messages.frame(command))
+        frame = messages.frame(command)
+        self._undelivered_bytes += len(frame)
+        self._outbox.put_nowait(frame)
 
     def kill(self) -> None:
         for pump in self._pumps:
             pump.cancel()
         self._group.remove()
+
+    async def wait(self) -> None:
+        """Returns at once: Ray itself makes a new placement group wait for its resources."""
 
     async def _deliver(self, actor: Any) -> None:
         try:
@@ -58,8 +74,9 @@ class RayWorker:
                 frames = [await self._outbox.get()]
                 frames += [self._outbox.get_nowait() for _ in range(self._outbox.qsize())]
                 await actor.deliver.remote(b"".join(frames))
+                self._undelivered_bytes -= sum(map(len, frames))
         except RayError:
-            self._on_exit("or one of its shards was lost")
+            self._on_exit(_LOST)
 
     async def _collect(self, actor: Any) -> None:
         unframer = messages.Unframer[Report](Report)
@@ -68,7 +85,7 @@ class RayWorker:
                 for report in unframer.feed(await actor.collect.remote()):
                     self._on_report(report)
         except RayError:
-            self._on_exit("or one of its shards was lost")
+            self._on_exit(_LOST)
 
 
 class Replica:
@@ -78,7 +95,8 @@ class Replica:
         self._group = group
         self._unframer = messages.Unframer[Command](Command)
         self._commands: queue.SimpleQueue[Command] = queue.SimpleQueue()
-        self._reports: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        self._reports: queue.Queue[bytes] = queue.Queue()
+        self._collected: list[bytes] = []
         threading.Thread(target=self._work, daemon=True).start()
 
     def deliver(self, frames: bytes) -> None:
@@ -86,10 +104,17 @@ class Replica:
             self._commands.put(command)
 
     def collect(self) -> bytes:
-        return b"".join(_drain(self._reports, wait=True))
+        """The next reports. Each call also confirms that those of the call before have arrived."""
+        for _ in self._collected:
+            self._reports.task_done()
+        self._collected = _drain(self._reports, wait=True)
+        return b"".join(self._collected)
 
     def send(self, report: Report) -> None:
         self._reports.put(messages.frame(report))
+        if isinstance(report, messages.Working):
+            # It is the evidence for a crash that may follow, so it must arrive first.
+            self._reports.join()
 
     def receive(self, wait: bool) -> list[Command]:
         return _drain(self._commands, wait)
@@ -115,7 +140,7 @@ def _exit_with(runner: ShardedRunner) -> None:
     os._exit(1)
 
 
-def _drain(source: "queue.SimpleQueue[_T]", wait: bool) -> list[_T]:
+def _drain(source: "queue.SimpleQueue[_T] | queue.Queue[_T]", wait: bool) -> list[_T]:
     """Takes all that is in a queue. With `wait`, that is at least one item."""
     items = [source.get()] if wait else []
     while not source.empty():

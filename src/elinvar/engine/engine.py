@@ -1,7 +1,7 @@
 """The step: schedule, run, update. `LLM` calls it in its own process, and a worker in a loop."""
 
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TypeAlias
 
 from elinvar.backend.base import NOT_FINITE, Program, SampleRequest, SampleResult
@@ -61,15 +61,15 @@ class Engine:
             self._emit(request_id, self._jobs[request_id].abort("cancelled"))
         return self._take_events()
 
-    def step(self) -> Events:
-        """Runs the model once. The engine must be busy."""
+    def step(self, split: Callable[[Batch], Iterable[Batch]] = lambda batch: [batch]) -> Events:
+        """Runs the model once, or once for each part that `split` makes. The engine must be busy."""
         self._start(self._arrivals.ready(wait=not self._jobs))
         if self._jobs:
-            batch = self._scheduler.schedule()
-            readouts = self._readouts(batch.chunks)
-            faults, results, seconds = self._run(batch, readouts)
-            self._update(batch, faults, readouts, results)
-            self._scheduler.observe(batch, seconds)
+            for batch in split(self._scheduler.schedule()):
+                readouts = self._readouts(batch.chunks)
+                faults, results, seconds = self._run(batch, readouts)
+                self._update(batch, faults, readouts, results)
+                self._scheduler.observe(batch, seconds)
         return self._take_events()
 
     def _run(self, batch: Batch, readouts: _Readouts) -> tuple[list[int], list[SampleResult], float]:

@@ -7,11 +7,16 @@ worker is lost its requests are submitted again, and their streams go on as if n
 import asyncio
 import itertools
 import logging
+import time
+from array import array
+from collections import OrderedDict
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from elinvar.checkpoint.download import in_download_thread
 from elinvar.engine.engine import Events
 from elinvar.errors import SetupError, UnavailableError
+from elinvar.frontend.blame import CrashRecord
 from elinvar.frontend.inputs import InputProcessor
 from elinvar.frontend.placement import placement
 from elinvar.frontend.progress import progress_bar
@@ -25,11 +30,12 @@ from elinvar.request.outputs import ending
 from elinvar.request.request import Request
 from elinvar.text.tokenizer import Tokenizer
 from elinvar.worker import messages
+from elinvar.worker.launcher import Exit
 
 _log = logging.getLogger(__name__)
 
-# A request fails once this many workers in a row died while it alone had yet to make progress.
-_MAX_BLAMED_CRASHES = 3
+# Sending requests to workers gives way to the event loop's other work after this long.
+_SLICE_SECONDS = 0.005
 # Waiting requests fail once every replica has failed to restart this often.
 _MAX_FAILED_RESTARTS = 4
 
@@ -45,17 +51,42 @@ class _InFlightRequest:
     position: int
     """Its place among the subscription's requests."""
     streamed: bool
-    sent: dict[int, list[int]]
+    sent: "dict[int, array[int]]"
     """The tokens of each unfinished sample."""
     replica: Replica | None = None
     """None while it waits for a worker."""
-    recovering: bool = False
-    """It was on a worker that was lost, and has had no event since."""
-    progressed: bool = False
-    """It has had an event from its current worker."""
-    blamed_crashes: int = 0
-    """Workers in a row that died with it as the only suspect."""
+    crashes: CrashRecord | None = None
+    """None unless it may have caused a crash."""
     cancelled: bool = False
+
+
+class _PendingRequests:
+    """The requests that wait for a worker. Submissions take turns, so a small one passes a large one."""
+
+    def __init__(self) -> None:
+        self._by_submission: OrderedDict[int, OrderedDict[int, _InFlightRequest]] = OrderedDict()
+
+    def __bool__(self) -> bool:
+        return bool(self._by_submission)
+
+    def __iter__(self) -> Iterator[_InFlightRequest]:
+        return (entry for entries in self._by_submission.values() for entry in entries.values())
+
+    def add(self, entry: _InFlightRequest) -> None:
+        self._by_submission.setdefault(entry.submission, OrderedDict())[entry.id] = entry
+
+    def remove(self, entry: _InFlightRequest) -> None:
+        entries = self._by_submission[entry.submission]
+        del entries[entry.id]
+        if not entries:
+            del self._by_submission[entry.submission]
+
+    def pop(self) -> _InFlightRequest:
+        submission, entries = next(iter(self._by_submission.items()))
+        self._by_submission.move_to_end(submission)
+        entry = next(iter(entries.values()))
+        self.remove(entry)
+        return entry
 
 
 class EngineClient:
@@ -69,15 +100,13 @@ class EngineClient:
         self.options = options
         self.replicas: list[Replica] = []
         self.unfinished = 0
-        """Samples that have been submitted and have not ended."""
+        """Sequences, of samples or of beams, that have been submitted and have not ended."""
         self.is_open = False
         self._ids = itertools.count()
         self._in_flight: dict[int, _InFlightRequest] = {}
-        self._pending: dict[int, _InFlightRequest] = {}
-        """The in-flight requests that wait for a worker, in the order in which they will go."""
+        self._pending = _PendingRequests()
         self._router = Router()
-        self._recovering_replicas: set[Replica] = set()
-        """Replicas that have a recovering request."""
+        self._next_slice: asyncio.TimerHandle | None = None
 
     @property
     def healthy(self) -> bool:
@@ -86,7 +115,7 @@ class EngineClient:
     @property
     def pending(self) -> int:
         """Samples that are waiting for a worker."""
-        return sum(len(entry.sent) for entry in self._pending.values())
+        return sum(len(entry.sent) for entry in self._pending)
 
     async def start(self) -> None:
         """Finds the model, and has every replica load it."""
@@ -122,59 +151,49 @@ class EngineClient:
         for entry in list(self._in_flight.values()):
             self._end(entry, "error", "the engine was shut down")
 
+    async def wait_closed(self) -> None:
+        """Waits until the workers that `close` killed are gone."""
+        for replica in self.replicas:
+            await replica.wait_until_reaped()
+
     def submit(self, requests: list[Request], streamed: bool = True) -> Subscription:
         """Sends the requests as one submission. They wait if a worker is being replaced."""
-        if not self.is_open or self.failed:
+        if not self.is_open:
             raise UnavailableError("the engine is not running")
+        if self.failed:
+            raise UnavailableError(f"the engine is not running: {self.failure}")
         ids = [next(self._ids) for _ in requests]
         subscription = Subscription(requests, cancel=lambda: self._cancel(ids))
         for position, (request_id, request) in enumerate(zip(ids, requests, strict=True)):
             submission = ids[0]
-            sent: dict[int, list[int]] = {index: [] for index in range(request.params.n)}
+            sent = {index: array("I") for index in range(request.params.n)}
             entry = _InFlightRequest(request_id, request, submission, subscription, position, streamed, sent)
             self._in_flight[request_id] = entry
-            self._pending[request_id] = entry
-            self.unfinished += len(sent)
+            self._pending.add(entry)
+            self.unfinished += request.sequences
         self._dispatch()
         return subscription
 
     def on_events(self, events: Events) -> None:
         for request_id, event in events:
-            entry = self._in_flight[request_id]
-            if entry.recovering and entry.replica:
-                self._recovering_replicas.discard(entry.replica)
-            entry.recovering = False
-            entry.progressed = True
-            entry.blamed_crashes = 0
-            self._deliver(entry, event)
-        if self._pending:
-            self._dispatch()
+            self._deliver(self._in_flight[request_id], event)
 
-    def on_lost(self, replica: Replica) -> None:
-        lost = [self._in_flight[request_id] for request_id in replica.requests]
+    def on_lost(self, replica: Replica, worker_exit: Exit, turn: messages.Turn | None) -> None:
+        """Makes all of a lost worker's requests wait for another, but for one that is to blame."""
+        lost = [self._in_flight[request_id] for request_id in sorted(replica.requests)]
         replica.requests.clear()
-        self._recovering_replicas.discard(replica)
-        suspects = [entry for entry in lost if not entry.progressed]
-        if len(suspects) == 1:
-            suspects[0].blamed_crashes += 1
         for entry in lost:
             entry.replica = None
-            entry.recovering = True
-            entry.progressed = False
-            self._pending[entry.id] = entry
+            self._pending.add(entry)
             if entry.cancelled:
                 self._end(entry, "cancelled")
-            elif entry.blamed_crashes == _MAX_BLAMED_CRASHES:
-                _log.error("A request ended %d workers in a row, and has been failed", _MAX_BLAMED_CRASHES)
-                self._end(entry, "error", "this request keeps ending the worker process")
-        in_order = sorted(self._pending.values(), key=lambda entry: (entry.blamed_crashes, entry.id))
-        self._pending = {entry.id: entry for entry in in_order}
+        self._blame([entry for entry in lost if not entry.cancelled], worker_exit, turn)
         self._dispatch()
 
     def on_restart_attempt(self) -> None:
         if self.failed:
-            for entry in list(self._pending.values()):
-                self._end(entry, "error", "the worker was lost, and a new one cannot start")
+            for entry in list(self._pending):
+                self._end(entry, "error", self.failure)
         self._dispatch()
 
     @property
@@ -182,33 +201,53 @@ class EngineClient:
         """No worker is left, and new ones keep failing to start."""
         return all(replica.failed_restarts >= _MAX_FAILED_RESTARTS for replica in self.replicas)
 
+    @property
+    def failure(self) -> str:
+        """Why the engine has `failed`."""
+        return f"the worker was lost, and a new one cannot start: {self.replicas[0].failure}"
+
+    def _blame(self, lost: list[_InFlightRequest], worker_exit: Exit, turn: messages.Turn | None) -> None:
+        """Counts a crash against the request whose turn it was, or else against all that were lost."""
+        for suspect in [entry for entry in lost if not turn or entry.id == turn.request_id]:
+            suspect.crashes = suspect.crashes or CrashRecord()
+            cause = suspect.crashes.on_crash(worker_exit, turn, len(suspect.sent))
+            if not cause:
+                continue
+            _log.error("A request has been failed: %s", cause)
+            self._end(suspect, "error", cause)
+            if turn:
+                # The crashes are explained, so the others are suspects no more.
+                for entry in lost:
+                    entry.crashes = None
+
     def _dispatch(self) -> None:
-        """Sends pending requests to replicas, in order.
-
-        Requests from a lost worker go back one at a time, each once those before it have made
-        progress. Their prefill takes no longer that way, and if one of them is what kills workers,
-        it is the only suspect. Other requests keep their place behind them.
-        """
+        """Sends pending requests to replicas for one slice of time, and comes back for the rest."""
         ready = [replica for replica in self.replicas if replica.ready]
+        if self._next_slice or not ready:
+            return
+        deadline = time.monotonic() + _SLICE_SECONDS
         while self._pending:
-            entry = next(iter(self._pending.values()))
-            if entry.recovering:
-                free = [replica for replica in ready if self._all_progressed(replica)]
-            else:
-                free = [replica for replica in ready if replica not in self._recovering_replicas]
-            if not free:
+            free = [replica for replica in ready if not replica.is_congested]
+            if not free or time.monotonic() > deadline:
+                self._next_slice = asyncio.get_running_loop().call_later(_SLICE_SECONDS, self._resume)
                 return
-            entry.replica = self._router.choose(entry.request, free)
-            entry.replica.requests.add(entry.id)
-            entry.replica.send(
-                messages.Submit(entry.id, entry.request, entry.submission, entry.sent, entry.streamed)
-            )
-            del self._pending[entry.id]
-            if entry.recovering:
-                self._recovering_replicas.add(entry.replica)
+            entry = self._pending.pop()
+            self._send(entry, self._router.choose(entry.request, free))
 
-    def _all_progressed(self, replica: Replica) -> bool:
-        return all(self._in_flight[request_id].progressed for request_id in replica.requests)
+    def _resume(self) -> None:
+        self._next_slice = None
+        self._dispatch()
+
+    def _send(self, entry: _InFlightRequest, replica: Replica) -> None:
+        entry.replica = replica
+        replica.requests.add(entry.id)
+        sent = {index: tokens.tobytes() for index, tokens in entry.sent.items()}
+        submit = messages.Submit(entry.id, entry.request, entry.submission, sent, entry.streamed)
+        if entry.crashes:
+            # No event is held back, so that after another crash it resumes just where that came.
+            submit.streamed = True
+            submit.isolated_tokens = entry.crashes.isolated_tokens(len(sent))
+        replica.send(submit)
 
     def _cancel(self, ids: list[int]) -> None:
         for entry in [self._in_flight[request_id] for request_id in ids if request_id in self._in_flight]:
@@ -217,20 +256,27 @@ class EngineClient:
             elif not entry.cancelled:
                 entry.cancelled = True
                 entry.replica.send(messages.Cancel(entry.id))
-        self._dispatch()
 
     def _deliver(self, entry: _InFlightRequest, event: Event) -> None:
         if event.finish_reason:
             self.unfinished -= 1
             del entry.sent[event.index]
+            if not entry.sent:
+                self._forget(entry)
         elif event.token_id is not None:
             entry.sent[event.index].append(event.token_id)
-        if not entry.sent:
-            del self._in_flight[entry.id]
-            self._pending.pop(entry.id, None)
-            if entry.replica:
-                entry.replica.requests.discard(entry.id)
+            if entry.crashes:
+                entry.crashes.on_token()
         entry.subscription.deliver(entry.position, event)
+
+    def _forget(self, entry: _InFlightRequest) -> None:
+        del self._in_flight[entry.id]
+        # The beams that are not among its samples.
+        self.unfinished -= entry.request.sequences - entry.request.params.n
+        if entry.replica:
+            entry.replica.requests.discard(entry.id)
+        else:
+            self._pending.remove(entry)
 
     def _end(self, entry: _InFlightRequest, reason: FinishReason, cause: str | None = None) -> None:
         """Ends a request's unfinished samples here, without a worker."""

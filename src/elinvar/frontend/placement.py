@@ -11,7 +11,7 @@ from elinvar.model.loading.loader import OnProgress
 from elinvar.request.options import EngineOptions
 from elinvar.worker import messages
 from elinvar.worker.build import build_engine
-from elinvar.worker.launcher import Worker, WorkerProcess
+from elinvar.worker.launcher import Exit, Worker, WorkerProcess
 from elinvar.worker.runner import LocalRunner
 
 
@@ -19,7 +19,7 @@ class Placement(Protocol):
     load: messages.Load
     """What its workers are told to load."""
 
-    def launch(self, on_report: Callable[[messages.Report], None], on_exit: Callable[[str], None]) -> Worker:
+    def launch(self, on_report: Callable[[messages.Report], None], on_exit: Callable[[Exit], None]) -> Worker:
         """Starts a worker, for `EngineClient`."""
 
     def build_here(self, on_progress: OnProgress) -> Engine:
@@ -31,7 +31,7 @@ class _ThisMachine:
         self.load = messages.Load(str(folder.path), options)
         self._folder = folder
 
-    def launch(self, on_report: Callable[[messages.Report], None], on_exit: Callable[[str], None]) -> Worker:
+    def launch(self, on_report: Callable[[messages.Report], None], on_exit: Callable[[Exit], None]) -> Worker:
         return WorkerProcess(on_report, on_exit)
 
     def build_here(self, on_progress: OnProgress) -> Engine:

@@ -8,6 +8,8 @@ from elinvar.frontend.supervisor import Replica
 from elinvar.request.request import Request
 
 _REMEMBERED_PREFIXES = 1 << 16
+# Only the start of a prompt is hashed, so that routing takes little time however long the prompt is.
+_LONGEST_PREFIX = 1 << 15
 # A request ahead in the queue costs about as much as the prefill of this many tokens.
 _TOKENS_PER_REQUEST = 128
 
@@ -39,7 +41,7 @@ def _prefixes(request: Request) -> dict[int, int]:
     """A hash of each whole-block prefix, by its length."""
     prefixes = {}
     digest = hash(request.params.cache_salt)
-    for end in range(BLOCK_SIZE, len(request.prompt) + 1, BLOCK_SIZE):
+    for end in range(BLOCK_SIZE, min(len(request.prompt), _LONGEST_PREFIX) + 1, BLOCK_SIZE):
         digest = hash((digest, *request.prompt[end - BLOCK_SIZE : end]))
         prefixes[end] = digest
     return prefixes

@@ -1,6 +1,7 @@
 """Keeps one worker running: it starts it, watches it, and replaces it when it dies or hangs."""
 
 import asyncio
+import contextlib
 import logging
 import time
 from collections.abc import Callable
@@ -12,17 +13,19 @@ from elinvar.errors import SetupError
 from elinvar.model.loading.loader import OnProgress
 from elinvar.request.events import EngineInfo, Stats
 from elinvar.worker import messages
-from elinvar.worker.launcher import Worker
-from elinvar.worker.messages import Command, Report
+from elinvar.worker.launcher import Exit, Worker
+from elinvar.worker.messages import Command, Report, Turn
 
 _log = logging.getLogger(__name__)
 
 _LONGEST_RETRY_DELAY = 30
 # A new worker says nothing until it has been placed and has imported its modules.
 _LAUNCH_SECONDS = 120
+# A killed worker that is stuck in the kernel holds up its replacement for this long at most.
+_REAPING_SECONDS = 10
 
 
-Launch: TypeAlias = Callable[[Callable[[Report], None], Callable[[str], None]], Worker]
+Launch: TypeAlias = Callable[[Callable[[Report], None], Callable[[Exit], None]], Worker]
 """Starts a worker, which calls the first function with each report, and the second if it ends."""
 
 
@@ -31,8 +34,8 @@ class Owner(Protocol):
 
     def on_events(self, events: Events) -> None: ...
 
-    def on_lost(self, replica: "Replica") -> None:
-        """All that was sent to the replica is gone."""
+    def on_lost(self, replica: "Replica", worker_exit: Exit, turn: Turn | None) -> None:
+        """All that was sent to the replica is gone. `turn` is the one that its worker was in."""
 
     def on_restart_attempt(self) -> None:
         """A replacement has become ready, or has failed to."""
@@ -48,15 +51,24 @@ class Replica:
         """The last that was heard from each lost worker."""
         self.failed_restarts = 0
         """Attempts in a row that have failed."""
+        self.failure = ""
+        """Why the last of them failed."""
         self.requests: set[int] = set()
         """The ids of the requests on its worker. The owner keeps this up to date."""
         self._launch = launch
         self._owner = owner
         self._worker: Worker | None = None
+        self._killed: Worker | None = None
+        self._turn: Turn | None = None
         self._loaded: asyncio.Future[EngineInfo] | None = None
         self._restarting: asyncio.Task[None] | None = None
         self._watchdog: asyncio.TimerHandle | None = None
         self._deadline = 0.0
+
+    @property
+    def is_congested(self) -> bool:
+        """Whether its worker has much left to read."""
+        return self._worker is not None and self._worker.is_congested
 
     async def start(self, load: messages.Load, on_progress: OnProgress) -> EngineInfo:
         """Starts the first worker, and waits until it is ready."""
@@ -75,12 +87,21 @@ class Replica:
                 waiting.cancel()
         self._kill()
 
+    async def wait_until_reaped(self) -> None:
+        """Waits until the last worker that was killed is gone."""
+        if self._killed:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._killed.wait(), _REAPING_SECONDS)
+
     def send(self, command: Command) -> None:
         if self._worker and self.ready:
             self._worker.send(command)
             self._expect_report(self._load.options.worker_timeout)
 
     async def _boot(self) -> EngineInfo:
+        # A new worker sizes its cache by the memory that is free.
+        await self.wait_until_reaped()
+        self._turn = None
         self._loaded = asyncio.get_running_loop().create_future()
         try:
             self._worker = self._launch(self._on_report, self._on_exit)
@@ -99,11 +120,16 @@ class Replica:
                 info = await self._boot()
                 if info.fingerprint != self._info.fingerprint:
                     self._kill()
-                    raise SetupError("the model's files have changed, so its answers would differ")
+                    raise SetupError(
+                        "the model's files have changed, so its answers would differ (its fingerprint is "
+                        f"{info.fingerprint}, not {self._info.fingerprint}); restore them, or restart"
+                    )
                 self.ready = True
                 self.failed_restarts = 0
-            except (SetupError, OSError) as error:
-                _log.error("A new worker could not start: %s", error)
+            except Exception as error:
+                is_expected = isinstance(error, SetupError | OSError)
+                _log.error("A new worker could not start: %s", error, exc_info=not is_expected)
+                self.failure = str(error)
                 self.failed_restarts += 1
             self._owner.on_restart_attempt()
             if self.failed_restarts:
@@ -115,6 +141,8 @@ class Replica:
             case messages.Stepped(events, stats):
                 self.stats = stats
                 self._owner.on_events(events)
+            case messages.Working(turn):
+                self._turn = turn
             case messages.Loading(fraction):
                 self._on_progress(fraction)
             case messages.Warned(text):
@@ -125,18 +153,18 @@ class Replica:
             case messages.Refused(cause) if self._loaded and not self._loaded.done():
                 self._loaded.set_exception(SetupError(cause))
 
-    def _on_exit(self, how: str) -> None:
+    def _on_exit(self, worker_exit: Exit) -> None:
         was_ready = self.ready
         self._kill()
         if self._loaded and not self._loaded.done():
             cause = "unless it said why above, memory may be short"
-            self._loaded.set_exception(SetupError(f"the worker {how} while loading; {cause}"))
+            self._loaded.set_exception(SetupError(f"the worker {worker_exit.how} while loading; {cause}"))
         elif was_ready:
-            _log.warning("The worker %s; starting another", how)
+            _log.warning("The worker %s; starting another", worker_exit.how)
             self.past_stats.append(self.stats)
             self.stats = Stats()
             self._restarting = asyncio.create_task(self._restart())
-            self._owner.on_lost(self)
+            self._owner.on_lost(self, worker_exit, self._turn)
 
     def _expect_report(self, seconds: float) -> None:
         """Arms the watchdog. It runs only while the worker owes a report, so an idle server never wakes."""
@@ -152,8 +180,8 @@ class Replica:
             return
         if (left := self._deadline - time.monotonic()) > 0:
             self._expect_report(left)
-        else:
-            self._on_exit("fell silent (--worker-timeout)")
+        elif self._worker:
+            self._on_exit(Exit("fell silent (--worker-timeout)", is_fault=not self._worker.may_be_stopped))
 
     def _stop_watching(self) -> None:
         if self._watchdog:
@@ -166,3 +194,4 @@ class Replica:
         self._stop_watching()
         if worker:
             worker.kill()
+            self._killed = worker

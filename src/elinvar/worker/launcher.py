@@ -1,36 +1,70 @@
 """The frontend's end of a worker process."""
 
 import asyncio
+import contextlib
 import os
+import re
+import signal
 import socket
 import subprocess
 import sys
+import threading
 from collections.abc import Callable
-from typing import Protocol, cast
+from concurrent.futures import Future
+from pathlib import Path
+from typing import NamedTuple, Protocol, cast
 
 from elinvar.worker import messages
 from elinvar.worker.messages import Command, Report
 
+MAX_UNREAD_BYTES = 1 << 20
+"""A worker is congested while it has this much to read. A new request waits behind no more."""
+
+# A worker that has closed its socket is on its way out, and gets this long to show its exit status.
+_EXIT_SECONDS = 2
+_FAULT_SIGNALS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT, signal.SIGTRAP}
+
+
+class Exit(NamedTuple):
+    """How a worker ended."""
+
+    how: str
+    """The rest of a sentence that begins with "the worker"."""
+    is_fault: bool
+    """Whether its own work ended it. If not, it may have been ended from outside."""
+
 
 class Worker(Protocol):
     """The frontend's handle on a worker."""
+
+    @property
+    def is_congested(self) -> bool: ...
+
+    @property
+    def may_be_stopped(self) -> bool:
+        """Whether something outside it may be what keeps it silent."""
 
     async def connect(self) -> None: ...
 
     def send(self, command: Command) -> None: ...
 
     def kill(self) -> None:
-        """Ends the worker at once. No callback follows."""
+        """Ends the worker at once, without waiting for it. No callback follows."""
+
+    async def wait(self) -> None:
+        """Waits until a worker that was killed has given back its memory."""
 
 
 class WorkerProcess(asyncio.Protocol):
     """A `Worker` on this machine."""
 
-    def __init__(self, on_report: Callable[[Report], None], on_exit: Callable[[str], None]) -> None:
+    def __init__(self, on_report: Callable[[Report], None], on_exit: Callable[[Exit], None]) -> None:
         self._on_report = on_report
         self._on_exit = on_exit
         self._unframer = messages.Unframer[Report](Report)
         self._transport: asyncio.Transport | None = None
+        self._explaining: asyncio.Task[None] | None = None
+        self._oom_kills = _oom_kills()
         self._socket, theirs = socket.socketpair()
         with theirs:
             # Its own session keeps a terminal's Ctrl-C for the frontend, which decides when it ends.
@@ -43,9 +77,24 @@ class WorkerProcess(asyncio.Protocol):
                 env=os.environ
                 | {"OPENBLAS_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
             )
+        # Reaping takes as long as freeing the worker's memory does, so a thread does it.
+        self._status: Future[int] = Future()
+        self._status.set_running_or_notify_cancel()
+        threading.Thread(target=lambda: self._status.set_result(self._process.wait()), daemon=True).start()
+
+    @property
+    def is_congested(self) -> bool:
+        return self._transport is not None and self._transport.get_write_buffer_size() >= MAX_UNREAD_BYTES
+
+    @property
+    def may_be_stopped(self) -> bool:
+        try:
+            return bool(os.waitid(os.P_PID, self._process.pid, os.WSTOPPED | os.WNOHANG | os.WNOWAIT))
+        except ChildProcessError:
+            return True
 
     async def connect(self) -> None:
-        await asyncio.get_running_loop().create_unix_connection(lambda: self, sock=self._socket)
+        await asyncio.get_running_loop().create_unix_connection(lambda: self, sock=self._socket.dup())
 
     def send(self, command: Command) -> None:
         if self._transport and not self._transport.is_closing():
@@ -55,11 +104,14 @@ class WorkerProcess(asyncio.Protocol):
         """Sends SIGKILL: the worker holds nothing that needs saving."""
         transport, self._transport = self._transport, None
         self._process.kill()
-        self._process.wait()
+        self._socket.close()
         if transport:
             transport.abort()
-        else:
-            self._socket.close()
+        if self._explaining:
+            self._explaining.cancel()
+
+    async def wait(self) -> None:
+        await asyncio.wrap_future(self._status)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -70,7 +122,31 @@ class WorkerProcess(asyncio.Protocol):
                 self._on_report(report)
 
     def connection_lost(self, exc: Exception | None) -> None:
+        # A failed write closes the transport before it has read the worker's last reports.
+        with contextlib.suppress(OSError):
+            while self._transport and (data := self._socket.recv(1 << 16, socket.MSG_DONTWAIT)):
+                self.data_received(data)
         if self._transport:
-            self.kill()
-            code = self._process.returncode
-            self._on_exit(f"was killed by signal {-code}" if code < 0 else f"exited with status {code}")
+            self._transport = None
+            self._explaining = asyncio.create_task(self._explain_exit())
+
+    async def _explain_exit(self) -> None:
+        try:
+            status = await asyncio.wait_for(asyncio.wrap_future(self._status), _EXIT_SECONDS)
+        except TimeoutError:
+            self._on_exit(Exit("closed its connection", is_fault=False))
+            return
+        if status >= 0:
+            self._on_exit(Exit(f"exited with status {status}", is_fault=True))
+        elif -status == signal.SIGKILL and _oom_kills() > self._oom_kills:
+            self._on_exit(Exit("was killed when the machine ran out of memory", is_fault=True))
+        else:
+            self._on_exit(Exit(f"was killed by signal {-status}", is_fault=-status in _FAULT_SIGNALS))
+
+
+def _oom_kills() -> int:
+    """How many processes the kernel has killed for lack of memory, or 0 where it does not say."""
+    with contextlib.suppress(OSError):
+        if found := re.search(r"^oom_kill (\d+)", Path("/proc/vmstat").read_text(), re.MULTILINE):
+            return int(found[1])
+    return 0

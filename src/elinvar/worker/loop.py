@@ -17,6 +17,7 @@ from elinvar.worker import messages
 from elinvar.worker.build import build_engine
 from elinvar.worker.messages import Command, Report
 from elinvar.worker.runner import Runner
+from elinvar.worker.suspects import Suspects
 
 _LONGEST_HOLD_SECONDS = 0.25
 _BEATS_PER_TIMEOUT = 5
@@ -62,6 +63,7 @@ def run_worker(
 
 def _serve(channel: Channel, engine: Engine, heartbeat: "_Heartbeat") -> None:
     outbox = _Outbox(channel, engine)
+    suspects = Suspects(engine, channel.send)
     while True:
         if not engine.busy:
             heartbeat.rest()
@@ -70,13 +72,15 @@ def _serve(channel: Channel, engine: Engine, heartbeat: "_Heartbeat") -> None:
         events: Events = []
         for command in commands:
             if isinstance(command, messages.Submit):
-                engine.add(command.request_id, command.request, command.submission, command.sent)
+                with suspects.adding(command.request_id, command.isolated_tokens):
+                    engine.add(command.request_id, command.request, command.submission, command.sent)
                 if not command.streamed:
                     outbox.unstreamed.add(command.request_id)
             elif isinstance(command, messages.Cancel):
                 events += engine.cancel(command.request_id)
         if engine.busy:
-            events += engine.step()
+            events += engine.step(suspects.split)
+        suspects.observe(events)
         outbox.put(events, urgent=bool(commands))
 
 

@@ -1,7 +1,8 @@
 """What the frontend and its worker say to each other."""
 
 import struct
-from typing import Generic, TypeAlias, TypeVar
+from array import array
+from typing import Generic, NamedTuple, TypeAlias, TypeVar
 
 import msgspec
 
@@ -24,10 +25,17 @@ class Submit(_Message):
     request: Request
     submission: int
     """Shared by requests that were submitted together, which share the engine as one."""
-    sent: dict[int, list[int]]
-    """The samples to run, each with the tokens that it has sent already."""
+    packed_sent: dict[int, bytes]
+    """`sent`, as the bytes of arrays of type "I"."""
     streamed: bool
     """If not, its events may be held and sent together, so that the frontend wakes less often."""
+    isolated_tokens: int = 0
+    """It is suspected of a crash, and runs in turns of its own until it has generated so many tokens."""
+
+    @property
+    def sent(self) -> dict[int, list[int]]:
+        """The samples to run, each with the tokens that it has sent already."""
+        return {index: array("I", packed).tolist() for index, packed in self.packed_sent.items()}
 
 
 class Cancel(_Message):
@@ -56,6 +64,20 @@ class Alive(_Message):
     """The worker is busy, and has nothing to report yet."""
 
 
+class Turn(NamedTuple):
+    """Work for one request alone, on its tokens from position `first` to position `last`."""
+
+    request_id: int
+    first: int
+    last: int
+
+
+class Working(_Message):
+    """What the worker does next: a suspect's turn, or with None, work that is shared."""
+
+    turn: Turn | None
+
+
 class Stepped(_Message):
     """The events of one step or more, each with its request's id."""
 
@@ -64,7 +86,7 @@ class Stepped(_Message):
 
 
 Command: TypeAlias = Load | Submit | Cancel
-Report: TypeAlias = Loading | Warned | Ready | Refused | Alive | Stepped
+Report: TypeAlias = Loading | Warned | Ready | Refused | Alive | Working | Stepped
 
 _LENGTH = struct.Struct("<I")
 _encoder = msgspec.msgpack.Encoder()

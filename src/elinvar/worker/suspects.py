@@ -1,0 +1,69 @@
+"""Runs requests that may have crashed a worker by themselves, so that the next crash shows which did."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from elinvar.engine.engine import Engine, Events
+from elinvar.engine.scheduling.batch import Batch, ScheduledChunk
+from elinvar.worker.messages import Report, Turn, Working
+
+
+class Suspects:
+    """Gives each suspect a forward pass of its own within every step, and tells the frontend first.
+
+    Nobody waits for a suspect to finish, and no bit changes, since bits do not depend on the batch.
+    """
+
+    def __init__(self, engine: Engine, send: Callable[[Report], None]) -> None:
+        self._engine = engine
+        self._send = send
+        self._tokens_left: dict[int, int] = {}
+        """By request id, the tokens that a suspect must generate before it joins the others."""
+
+    @contextmanager
+    def adding(self, request_id: int, isolated_tokens: int) -> Iterator[None]:
+        """Surrounds a request's arrival in the engine, which may crash it too."""
+        if not isolated_tokens:
+            yield
+            return
+        self._tokens_left[request_id] = isolated_tokens
+        self._send(Working(Turn(request_id, 0, 0)))
+        yield
+        self._send(Working(None))
+
+    def split(self, batch: Batch) -> Iterator[Batch]:
+        """A batch of all that is not suspected, and then one for each suspect."""
+        if not self._tokens_left:
+            yield batch
+            return
+        shared: list[ScheduledChunk] = []
+        isolated: dict[int, list[ScheduledChunk]] = {}
+        for chunk in batch.chunks:
+            if chunk.sequence.request_id in self._tokens_left:
+                isolated.setdefault(chunk.sequence.request_id, []).append(chunk)
+            else:
+                shared.append(chunk)
+        copies = batch.copies
+        if shared:
+            yield Batch(shared, copies)
+            copies = []
+        for request_id, chunks in isolated.items():
+            first = min(chunk.start for chunk in chunks)
+            last = max(chunk.end for chunk in chunks) - 1
+            self._send(Working(Turn(request_id, first, last)))
+            yield Batch(chunks, copies)
+            copies = []
+        if isolated:
+            self._send(Working(None))
+
+    def observe(self, events: Events) -> None:
+        """Releases the suspects that have generated their tokens, or have ended."""
+        if not self._tokens_left:
+            return
+        for request_id, event in events:
+            if request_id not in self._tokens_left:
+                continue
+            if event.token_id is not None:
+                self._tokens_left[request_id] -= 1
+            if not self._tokens_left[request_id] or request_id not in self._engine:
+                del self._tokens_left[request_id]
