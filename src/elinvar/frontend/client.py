@@ -25,6 +25,7 @@ from elinvar.frontend.subscription import Subscription
 from elinvar.frontend.supervisor import Replica
 from elinvar.model.loading.loader import find_model
 from elinvar.request.events import Event, FinishReason
+from elinvar.request.fingerprint import check_same_files, differences
 from elinvar.request.options import EngineOptions
 from elinvar.request.outputs import ending
 from elinvar.request.request import Request
@@ -131,12 +132,15 @@ class EngineClient:
                 # If a replica fails first, asyncio must not log this task's error as unretrieved.
                 tokenizer.add_done_callback(lambda task: task.cancelled() or task.exception())
                 info, *others = await asyncio.gather(*starts)
-            if any(other.fingerprint != info.fingerprint for other in others):
-                raise SetupError("the replicas have different weights; give every machine the same files")
+            for other in others:
+                if other.fingerprint != info.fingerprint:
+                    differing = ", ".join(differences(info.fingerprint, other.fingerprint))
+                    raise SetupError(f"the replicas differ ({differing}); give every machine the same files")
             if any(other.max_model_len != info.max_model_len for other in others):
                 raise SetupError(
                     "the replicas have memory for different contexts; choose one with --max-model-len"
                 )
+            check_same_files(info.fingerprint, folder, await tokenizer, self.options)
             self.input_processor = InputProcessor(folder, await tokenizer, self.options, info)
         except BaseException:
             self.close()

@@ -12,6 +12,7 @@ from elinvar.engine.engine import Events
 from elinvar.errors import SetupError
 from elinvar.model.loading.loader import OnProgress
 from elinvar.request.events import EngineInfo, Stats
+from elinvar.request.fingerprint import differences
 from elinvar.worker import messages
 from elinvar.worker.launcher import Exit, Worker
 from elinvar.worker.messages import Command, Report, Turn
@@ -120,9 +121,10 @@ class Replica:
                 info = await self._boot()
                 if info.fingerprint != self._info.fingerprint:
                     self._kill()
+                    changed = ", ".join(differences(self._info.fingerprint, info.fingerprint))
                     raise SetupError(
-                        "the model's files have changed, so its answers would differ (its fingerprint is "
-                        f"{info.fingerprint}, not {self._info.fingerprint}); restore them, or restart"
+                        f"the model's files have changed ({changed}), so its answers would differ; "
+                        "restore them, or restart the server"
                     )
                 self.ready = True
                 self.failed_restarts = 0

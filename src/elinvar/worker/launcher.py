@@ -6,14 +6,13 @@ import os
 import re
 import signal
 import socket
-import subprocess
-import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import Path
 from typing import NamedTuple, Protocol, cast
 
+from elinvar.sandbox.spawn import spawn
 from elinvar.worker import messages
 from elinvar.worker.messages import Command, Report
 
@@ -65,18 +64,7 @@ class WorkerProcess(asyncio.Protocol):
         self._transport: asyncio.Transport | None = None
         self._explaining: asyncio.Task[None] | None = None
         self._oom_kills = _oom_kills()
-        self._socket, theirs = socket.socketpair()
-        with theirs:
-            # Its own session keeps a terminal's Ctrl-C for the frontend, which decides when it ends.
-            # -P keeps files in the working directory from standing in for modules.
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "elinvar.worker", str(theirs.fileno())],
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                start_new_session=True,
-                env=os.environ
-                | {"OPENBLAS_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
-            )
+        self._process, self._socket = spawn("elinvar.worker")
         # Reaping takes as long as freeing the worker's memory does, so a thread does it.
         self._status: Future[int] = Future()
         self._status.set_running_or_notify_cancel()
