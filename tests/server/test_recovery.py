@@ -118,7 +118,8 @@ def test_kills_from_outside_blame_nobody_and_hold_nobody_back(tmp_path):
             server.worker().send_signal(blow)
             assert server.complete(prompt="c", seed=0)["choices"] == expected
             wait_until(lambda count=count: restarts(server) == count)
-            wait_until(lambda: server.metrics()["elinvar_running_samples"] >= 4)
+            steps = server.metrics()["elinvar_steps_total"]
+            wait_until(lambda steps=steps: server.metrics()["elinvar_steps_total"] > steps)
         assert 'elinvar_finished_samples_total{reason="error"}' not in server.metrics()
 
 
@@ -136,7 +137,7 @@ def test_a_worker_with_other_weights_is_not_accepted_and_the_server_comes_back(t
 
 @pytest.mark.parametrize(("deadline", "finishes"), [(100, True), (0, False)])
 def test_sigterm_drains_until_its_deadline(tiny_model, deadline, finishes):
-    body = {"prompt": "a", "max_tokens": 1500, "ignore_eos": True}
+    body = {"prompt": "a", "seed": 0, "max_tokens": 1500, "ignore_eos": True}
     with serving(tiny_model, "--drain-seconds", deadline) as server:
         opened = [server.stream("/v1/completions", **body) for _ in range(8)]
         worker = server.worker()

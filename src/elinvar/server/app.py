@@ -64,6 +64,8 @@ async def _health(service: Service, http: Request) -> Response:
 
 
 async def _live(service: Service, http: Request) -> Response:
+    if service.engine.failed:
+        raise ApiError(503, service.engine.failure)
     return Response()
 
 

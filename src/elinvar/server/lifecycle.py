@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import gc
 import os
-import signal
 from collections.abc import Callable
 from typing import TypeAlias
 
@@ -17,8 +16,7 @@ from elinvar.server.logs import server_logging
 from elinvar.server.options import ServerOptions
 from elinvar.server.ports import Ports
 from elinvar.server.service import Service
-
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+from elinvar.server.signals import handle_signals
 
 OnReady: TypeAlias = Callable[[Service, str, str | None], None]
 """A callback that takes the service, its URL and its gRPC address."""
@@ -34,9 +32,6 @@ def serve(
     service = Service(EngineClient(model, engine), options, limits)
     with server_logging(options.log_format == "json"), contextlib.closing(Ports(options)) as ports:
         uvloop.run(_run(service, ports, on_ready))
-    # Only cleaning up is left, such as stopping a private Ray, and it should not be cut short.
-    for number in _SIGNALS:
-        signal.signal(number, signal.SIG_IGN)
 
 
 def _import_listening() -> Callable[[Service, Ports], contextlib.AbstractAsyncContextManager[None]]:
@@ -57,8 +52,7 @@ async def _run(service: Service, ports: Ports, on_ready: OnReady) -> None:
         starting.cancel()
         stop.set()
 
-    for number in _SIGNALS:
-        asyncio.get_running_loop().add_signal_handler(number, on_signal)
+    handle_signals(on_signal)
     try:
         _, listening = await starting
         async with listening(service, ports):

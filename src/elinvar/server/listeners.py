@@ -16,6 +16,7 @@ from elinvar.server.ports import Ports, address
 from elinvar.server.protocols.jetstream.grpc import jetstream_handler
 from elinvar.server.protocols.triton.grpc import triton_handler
 from elinvar.server.protocols.triton.inference import LiveRequests
+from elinvar.server.refusals import with_calls
 from elinvar.server.service import Service
 
 _BACKLOG = 4096
@@ -28,7 +29,7 @@ async def listening(service: Service, ports: Ports) -> AsyncIterator[None]:
     """Serves HTTP and gRPC. Leaving drains: new requests are refused, and open ones get a deadline."""
     options = service.options
     triton_requests = LiveRequests()
-    http = _HttpServer(_http_config(create_app(service, triton_requests), options))
+    http = _HttpServer(_http_config(with_calls(service, create_app(service, triton_requests)), options))
     rpc = grpc.aio.server(
         handlers=[triton_handler(service, triton_requests), jetstream_handler(service)],
         options=[

@@ -11,6 +11,7 @@ from prometheus_client.registry import Collector
 from elinvar.frontend.client import EngineClient
 from elinvar.frontend.subscription import Subscription
 from elinvar.request.events import Event
+from elinvar.server.calls import request_id_field
 from elinvar.server.options import ServerOptions
 from elinvar.text.detokenizer import decode
 
@@ -75,7 +76,7 @@ class _Watcher:
     ) -> None:
         self._monitor = monitor
         self._subscription = subscription
-        self._identity = {"id": request_id[:128], "protocol": protocol}
+        self._identity = {"id": request_id[:128], "protocol": protocol, **request_id_field()}
         self._streamed = streamed
         self._last_seen: dict[tuple[int, int], float] = {}
         self._endings: dict[tuple[int, int], Event] = {}

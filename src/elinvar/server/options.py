@@ -29,6 +29,8 @@ class ServerOptions:
     """The certificate's private key."""
     allowed_origins: list[str] | None = None
     """A web origin whose pages may call the server, or *; may be repeated."""
+    allowed_hosts: list[str] | None = None
+    """A further name by which browsers may call the server without a key, or *; may be repeated."""
     drain_seconds: float = 25.0
     """How long open requests may go on after SIGTERM."""
     keep_alive_seconds: float = 15.0

@@ -7,7 +7,9 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from elinvar.server.browsers import check_host, check_origin
 from elinvar.server.errors import CANCELLED, ApiError, as_api_error
+from elinvar.server.refusals import record_refusal
 from elinvar.server.service import Service
 
 Handler: TypeAlias = Callable[[Service, Request], Awaitable[Response]]
@@ -29,13 +31,15 @@ def routes(
             try:
                 if not public:
                     service.authorize(http.headers.items())
-                    _check_origin(service, http)
+                    if service.options.api_key is None:
+                        check_host(service.options, http.headers)
+                    check_origin(service.options, http.headers)
                 return await handler(service, http)
             except ClientDisconnect:
                 return Response(status_code=CANCELLED)
             except Exception as error:
                 failure = as_api_error(error)
-            service.monitor.refused.labels(failure.status).inc()
+            record_refusal(service, failure)
             response = render_error(failure)
             response.headers.update(_ERROR_HEADERS.get(failure.status, {}))
             return response
@@ -43,13 +47,3 @@ def routes(
         return Route(path, endpoint, methods=[method])
 
     return [route(*row) for row in table]
-
-
-def _check_origin(service: Service, http: Request) -> None:
-    """Refuses pages of other origins. CORS alone cannot, since browsers send some requests unasked."""
-    origin = http.headers.get("origin")
-    if not origin or origin.partition("://")[2] == http.headers.get("host"):
-        return
-    allowed = service.options.allowed_origins or ()
-    if origin not in allowed and "*" not in allowed:
-        raise ApiError(403, "pages of this origin may not call the server (--allowed-origins)")

@@ -9,6 +9,7 @@ from google.protobuf.message import DecodeError
 
 from elinvar.server.errors import CANCELLED, ApiError, as_api_error
 from elinvar.server.protos import POOL, message_class
+from elinvar.server.refusals import record_refusal
 from elinvar.server.service import Service
 
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
@@ -58,7 +59,7 @@ def _method_handler(
             yield
         except Exception as error:
             failure = as_api_error(error)
-            service.monitor.refused.labels(failure.status).inc()
+            record_refusal(service, failure)
             await context.abort(_STATUSES.get(failure.status, grpc.StatusCode.INTERNAL), failure.message)
 
     async def unary(data: bytes, context: Context) -> bytes:

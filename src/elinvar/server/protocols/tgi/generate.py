@@ -16,6 +16,7 @@ from elinvar.request.outputs import CompletionOutput, RequestOutput
 from elinvar.server.errors import ApiError, as_api_error, raise_if_failed
 from elinvar.server.http import STREAM_HEADERS, EventStream, Json, collect, json_response, sse
 from elinvar.server.protocols.tgi.bodies import GenerateBody
+from elinvar.server.refusals import record_refusal
 from elinvar.server.service import Service
 from elinvar.text.detokenizer import Detokenizer
 
@@ -77,7 +78,7 @@ async def generate_stream(service: Service, body: GenerateBody, full_text: bool)
     except (ElinvarError, ApiError) as error:
         # TGI's streams answer 200, and carry even a refusal as an event.
         refusal = as_api_error(error)
-        service.monitor.refused.labels(refusal.status).inc()
+        record_refusal(service, refusal)
         return Response(
             sse(_describe(refusal)[0]),
             headers=STREAM_HEADERS | _headers(body),

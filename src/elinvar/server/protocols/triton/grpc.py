@@ -12,6 +12,7 @@ from elinvar.server.errors import CANCELLED, ApiError, as_api_error, raise_if_fa
 from elinvar.server.http import Json
 from elinvar.server.protocols.triton import codec, models
 from elinvar.server.protocols.triton.inference import Inference, LiveRequests, Outputs
+from elinvar.server.refusals import record_refusal
 from elinvar.server.rpc import Context, service_handler
 from elinvar.server.service import Service
 
@@ -49,7 +50,7 @@ def triton_handler(service: Service, live: LiveRequests) -> grpc.GenericRpcHandl
         return _response(message, inference.gathered(subscription))
 
     methods = {
-        "ServerLive": answering(lambda _: {"live": True}),
+        "ServerLive": answering(lambda _: {"live": not service.engine.failed}),
         "ServerReady": answering(lambda _: {"ready": service.healthy}),
         "ModelReady": answering(
             lambda m: {"ready": service.healthy and m.name in models.MODELS and m.version in ("", "1")}
@@ -139,7 +140,7 @@ class _Stream:
         elif self._errors_end_stream:
             await self._replies.put(error)
         else:
-            self._service.monitor.refused.labels(error.status).inc()
+            record_refusal(self._service, error)
             await self._replies.put(reply | {"error_message": error.message})
 
 

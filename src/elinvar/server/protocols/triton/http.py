@@ -109,6 +109,8 @@ def _model(http: Request) -> Model:
 
 
 async def _live(service: Service, http: Request) -> Response:
+    if service.engine.failed:
+        raise ApiError(503, service.engine.failure)
     return Response()
 
 
