@@ -1,81 +1,158 @@
 """Downloads, from a stand-in for the hub on loopback."""
 
-import hashlib
-import json
-import re
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+import asyncio
+import shutil
+import signal
+import subprocess
 
-from tests.support import families
+import pytest
+from huggingface_hub import constants
+
+from elinvar import SetupError
+from elinvar.checkpoint.templates import read_template
+from elinvar.model.loading.loader import find_model
+from tests.support import families, tiny
 from tests.support.gguf_files import write_gguf
-from tests.support.server import run
+from tests.support.hub import serving_hub
+from tests.support.server import COMMAND, run
+from tests.support.stand_in import standing_in
 
-COMMIT = "a" * 40
-
-
-class Hub(BaseHTTPRequestHandler):
-    def do_GET(self):
-        name, revision, file = re.match(
-            r"(?:/api/models)?/owner/(\w+)(?:/\w+/(\w+))?/?([^?]*)", self.path
-        ).groups()
-        files = {path.name: path.read_bytes() for path in self.server.folder.iterdir()}
-        if name == "absent":
-            return self.reply(404, {"X-Error-Code": "RepoNotFound"})
-        if revision not in (None, "main", COMMIT):
-            return self.reply(404, {"X-Error-Code": "RevisionNotFound"})
-        if "/tree/" in self.path:
-            listing = [
-                {"type": "file", "path": key, "size": len(data), "oid": hashlib.sha1(data).hexdigest()}
-                for key, data in files.items()
-            ]
-            return self.reply(200, {}, json.dumps(listing).encode())
-        if not file:
-            info = {"id": f"owner/{name}", "sha": COMMIT, "siblings": [{"rfilename": key} for key in files]}
-            return self.reply(200, {}, json.dumps(info).encode())
-        if name == "gated" and self.headers["Authorization"] != "Bearer hf_key":
-            return self.reply(401, {"X-Error-Code": "GatedRepo"})
-        return self.reply(
-            200, {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(files[file]).hexdigest()}, files[file]
-        )
-
-    do_HEAD = do_GET
-
-    def reply(self, status, headers, body=b""):
-        self.send_response(status)
-        for name, value in (headers | {"Content-Length": len(body)}).items():
-            self.send_header(name, value)
-        self.end_headers()
-        self.wfile.write(body * (self.command == "GET"))
-
-    def log_message(self, *arguments):
-        pass
+OPTIONAL_FILES = ["chat_template.jinja", "generation_config.json", "additional_chat_templates/tool_use.jinja"]
 
 
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    folder = tiny.write_model(tmp_path / "hub")
+    tiny.edit_json(folder / "tokenizer_config.json", chat_template=None)
+    tiny.edit_json(folder / "generation_config.json", eos_token_id=5)
+    (folder / "chat_template.jinja").write_text(tiny.TEMPLATE)
+    (folder / "additional_chat_templates").mkdir()
+    (folder / "additional_chat_templates/tool_use.jinja").write_text("{{ tools }}")
+    with serving_hub(folder, tmp_path / "cache") as hub:
+        for name, value in (hub.env | {"XDG_CACHE_HOME": str(tmp_path / "own-cache")}).items():
+            monkeypatch.setenv(name, value)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(hub.cache))
+        yield hub
+
+
+def find(model="owner/open"):
+    return find_model(model, None, None)
+
+
+def forget_listing(hub):
+    """Older versions of the hub's library do not keep it."""
+    shutil.rmtree(hub.cache / "models--owner--open" / "trees", ignore_errors=True)
+
+
+@pytest.mark.slow
 def test_gates_wrong_names_the_cache_and_no_network(tmp_path):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
-        hub.folder = families.write_family(tmp_path / "hub", "qwen3")
+    with serving_hub(families.write_family(tmp_path / "hub", "qwen3"), tmp_path / "cache") as hub:
         write_gguf(hub.folder, hub.folder / "f32.gguf")
-        threading.Thread(target=hub.serve_forever, daemon=True).start()
-        env = {
-            "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
-            "HF_HUB_CACHE": str(tmp_path / "cache"),
-            "HF_TOKEN": "",
-            "HF_HUB_OFFLINE": "0",
-        }
 
         def generate(model, *flags, **more):
-            return run(
-                "generate", model, "--prompt", "one", "--max-tokens", 5, "--seed", 0, *flags, env=env | more
-            )
+            arguments = ["--prompt", "one", "--max-tokens", 5, "--seed", 0, *flags]
+            return run("generate", model, *arguments, env=hub.env | more)
 
-        try:
-            assert "is gated: accept its terms" in generate("owner/gated").stderr
-            assert "no such model" in generate("owner/absent").stderr
-            assert "no revision 'v2'" in generate("owner/open", "--revision", "v2").stderr
-            answer = generate("owner/gated", HF_TOKEN="hf_key")
-            assert answer.returncode == 0 and not list(tmp_path.glob("cache/**/*.gguf"))
-            assert generate("owner/open/f32.gguf").stdout == answer.stdout
-        finally:
-            hub.shutdown()
+        assert "is gated: accept its terms" in generate("owner/gated").stderr
+        assert "no such model" in generate("owner/absent").stderr
+        assert "no revision 'v2'" in generate("owner/open", "--revision", "v2").stderr
+        answer = generate("owner/gated", HF_TOKEN="hf_key")
+        assert answer.returncode == 0 and not list(tmp_path.glob("cache/**/*.gguf"))
+        assert generate("owner/open/f32.gguf").stdout == answer.stdout
     assert generate("owner/gated").stdout == generate("owner/open/f32.gguf").stdout == answer.stdout
     assert "could not be downloaded" in generate("owner/other").stderr
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [({"model_type": "mamba"}, "'mamba'"), ({"quantization_config": {"quant_method": "awq"}}, "awq")],
+)
+def test_an_unsupported_model_is_refused_before_its_weights_are_downloaded(hub, changes, message):
+    tiny.edit_json(hub.folder / "config.json", **changes)
+    with pytest.raises(SetupError, match=message):
+        find()
+    assert "config.json" in hub.downloads and "model.safetensors" not in hub.downloads
+
+
+@pytest.mark.slow
+def test_a_cached_copy_that_lacks_a_small_file_is_filled_in(hub):
+    find()
+    for name in OPTIONAL_FILES:
+        (hub.snapshot("open") / name).unlink()
+        assert find().read_bytes(name) == (hub.folder / name).read_bytes()
+    forget_listing(hub)
+    (hub.snapshot("open") / "chat_template.jinja").unlink()
+    assert read_template(find()) == tiny.TEMPLATE
+    assert hub.downloads.count("model.safetensors") == 1
+
+
+@pytest.mark.slow
+def test_only_a_complete_copy_starts_without_the_hub(hub, monkeypatch):
+    (hub.folder / "generation_config.json").unlink()
+    find()
+    find()
+    requests = hub.requests
+    assert read_template(find()) == tiny.TEMPLATE
+    assert hub.requests == requests
+
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    (hub.snapshot("open") / "chat_template.jinja").unlink()
+    with pytest.raises(SetupError, match=r"lacks chat_template\.jinja"):
+        find()
+
+
+@pytest.mark.slow
+def test_a_copy_that_cannot_be_checked_starts_and_says_what_it_lacks(hub, monkeypatch, caplog):
+    find()
+    forget_listing(hub)
+    (hub.snapshot("open") / "generation_config.json").unlink()
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    assert find().generation_config == {}
+    assert "has no generation_config.json" in caplog.text
+
+
+def stop_during_download(hub, arguments, number):
+    """Returns the exit status of a command that gets a signal while it waits for the slow file."""
+    with subprocess.Popen([*COMMAND, *arguments], stderr=subprocess.PIPE, cwd=hub.cache.parent) as process:
+        try:
+            assert hub.stalled.wait(30)
+            process.send_signal(number)
+            # The download would last for ever.
+            assert b"Traceback" not in process.communicate(timeout=30)[1]
+        finally:
+            process.kill()
+    assert hub.abandoned.wait(30)
+    return process.returncode
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("command", "number", "status"),
+    [
+        ("serve --port 0", signal.SIGINT, 0),
+        ("serve --port 0", signal.SIGTERM, 0),
+        ("batch rows.jsonl -o out", signal.SIGINT, 130),
+        ("batch rows.jsonl -o out", signal.SIGTERM, -signal.SIGTERM),
+        ("convert -o out", signal.SIGTERM, 143),
+        ("generate --prompt one", signal.SIGINT, 130),
+        ("chat", signal.SIGKILL, -signal.SIGKILL),
+    ],
+)
+def test_a_signal_stops_a_download(hub, tmp_path, command, number, status):
+    hub.slow_file = "model.safetensors"
+    (tmp_path / "rows.jsonl").write_text('"one"\n')
+    name, *flags = command.split()
+    assert stop_during_download(hub, [name, "owner/open", *flags], number) == status
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.slow
+def test_ctrl_c_stops_the_download_of_a_benchmarks_tokenizer(hub):
+    hub.slow_file = "tokenizer.json"
+
+    async def main():
+        async with standing_in() as server:
+            arguments = ["bench", server.url, "--tokenizer", "owner/open"]
+            return await asyncio.to_thread(stop_during_download, hub, arguments, signal.SIGINT)
+
+    assert asyncio.run(main()) == 130

@@ -2,6 +2,7 @@ import gzip
 import io
 import json
 import random
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import pytest
 from elinvar import SamplingParams, SetupError
 from elinvar.tools.batch import rows as reader
 from elinvar.tools.batch.results import Results
+from tests.support import tiny
 from tests.support.server import COMMAND, run, wait_until
 
 HELLO = [{"role": "user", "content": 'Héllo, [a\\"] \u2028'}]
@@ -111,9 +113,33 @@ def test_another_run_is_not_resumed(tiny_model, tmp_path, content, flags, words)
     assert (tmp_path / "out").read_bytes() == STORED.read_bytes()
 
 
+@pytest.mark.slow
+def test_a_run_with_other_files_is_not_resumed(tiny_model, tmp_path):
+    model = shutil.copytree(tiny_model, tmp_path / "model")
+    assert batch(model, tmp_path, CLEAN).returncode == 0
+    whole = (tmp_path / "out").read_bytes()
+    result = batch(model, tmp_path, CLEAN, "--chat-template", "{{ messages }}")
+    assert result.returncode == 1 and "its fingerprint (chat template);" in result.stderr
+    tiny.edit_json(model / "config.json", eos_token_id=9)
+    tiny.edit_json(model / "tokenizer.json", normalizer={"type": "Lowercase"})
+    assert "its fingerprint (tokenizer, end tokens);" in batch(model, tmp_path, CLEAN).stderr
+    assert (tmp_path / "out").read_bytes() == whole
+
+
+@pytest.mark.slow
+def test_a_run_that_resumes_on_another_day_keeps_its_date(tiny_model, tmp_path):
+    flags = ["--chat-template", "{{ strftime_now('%d %b %Y') }}{{ messages[0].content }}"]
+    assert batch(tiny_model, tmp_path, CLEAN, *flags, "--template-date", "2025-01-31").returncode == 0
+    whole = (tmp_path / "out").read_bytes()
+    (tmp_path / "out").write_bytes(whole[: whole.index(b"\n") + 1])
+    assert batch(tiny_model, tmp_path, CLEAN, *flags).returncode == 0
+    assert (tmp_path / "out").read_bytes() == whole
+
+
 def test_results_in_format_1_still_resume(tiny_model, tmp_path):
     (tmp_path / "out").write_bytes(STORED.read_bytes()[:-30])
-    assert batch(tiny_model, tmp_path, CLEAN).returncode == 0
+    result = batch(tiny_model, tmp_path, CLEAN)
+    assert result.returncode == 0 and "did not record its tokenizer" in result.stderr
     stored = [json.loads(line) for line in STORED.read_bytes().split(b"\n")[:-1]]
     assert [row["response"]["body"]["choices"] for row in results(tmp_path)] == [
         row["response"]["body"]["choices"] for row in stored

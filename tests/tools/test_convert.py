@@ -1,4 +1,7 @@
 import shutil
+import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -9,6 +12,7 @@ from elinvar.backend.cpu import _kernels
 from elinvar.model.loading import converted
 from elinvar.request.options import EngineOptions
 from elinvar.tools.convert import convert_model
+from elinvar.tools.drafts import draft_of, remove_abandoned_drafts
 from tests.support import tiny
 from tests.support.server import run
 
@@ -44,13 +48,46 @@ def test_a_folder_in_format_1_still_opens(tmp_path):
 
 
 def test_a_failed_conversion_leaves_nothing(tiny_model, tmp_path, monkeypatch):
-    def disk_full(source, target):
+    def disk_full(path, data):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(shutil, "copyfile", disk_full)
+    monkeypatch.setattr(Path, "write_bytes", disk_full)
     with pytest.raises(SetupError, match="No space left"):
         convert_model(str(tiny_model), tmp_path / "out", EngineOptions())
     assert list(tmp_path.iterdir()) == []
+
+
+def convert_until_signal(model, output, number):
+    """Runs the command, which gets a signal once the weights are written. Returns its exit status."""
+    script = f"""
+import signal
+from elinvar.cli.main import main
+from elinvar.model.loading import converted
+save = converted.save
+converted.save = lambda *arguments: (save(*arguments), signal.raise_signal({number}))
+main()
+"""
+    return subprocess.run([sys.executable, "-c", script, "convert", model, "-o", output]).returncode
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_stopped_conversion_leaves_nothing(tiny_model, tmp_path, number):
+    assert convert_until_signal(tiny_model, tmp_path / "new" / "out", number) == 128 + number
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_what_a_killed_conversion_left_is_removed_by_the_next(tiny_model, tmp_path):
+    assert convert_until_signal(tiny_model, tmp_path / "out", signal.SIGKILL) == -signal.SIGKILL
+    assert len(list(tmp_path.glob(".out.*/model/elinvar.safetensors"))) == 1
+    (tmp_path / ".out.my_notes" / "notes").mkdir(parents=True)
+    convert_model(str(tiny_model), tmp_path / "out", EngineOptions())
+    assert sorted(path.name for path in tmp_path.iterdir()) == [".out.my_notes", "out"]
+
+
+def test_the_draft_of_a_running_conversion_is_left_alone(tmp_path):
+    with draft_of(tmp_path / "out") as draft:
+        remove_abandoned_drafts(tmp_path / "out")
+        assert draft.is_dir()
 
 
 def test_an_existing_folder_is_never_overwritten(tiny_model):

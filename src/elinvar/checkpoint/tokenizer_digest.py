@@ -18,11 +18,14 @@ _SWITCHES = ("fuse_unk", "byte_fallback", "ignore_merges")
 def tokenizer_digest(folder: ModelFolder) -> str:
     """The digest of a valid tokenizer. A large one is slow to parse, so it is cached, by its text."""
     text = tokenizer_json(folder)
-    return str(cached_by_key(["tokenizer digest", text], lambda: _digest(msgspec.json.decode(text))))
+    return str(cached_by_key(["digest", text], lambda: _digest(msgspec.json.decode(text))))
 
 
 def _digest(content: dict[str, Any]) -> str:
-    stages = _without_nulls({stage: content.get(stage) for stage in _STAGES})
+    stages = {stage: content.get(stage) for stage in _STAGES}
+    match stages["pre_tokenizer"]:
+        case {"type": "Sequence", "pretokenizers": [only]}:
+            stages["pre_tokenizer"] = only
     model = {
         key: value
         for key, value in content["model"].items()
@@ -30,7 +33,7 @@ def _digest(content: dict[str, Any]) -> str:
     }
     # Older files have "a b" for the pair ["a", "b"].
     model["merges"] = [each.split(" ") if isinstance(each, str) else each for each in model.get("merges", ())]
-    return xxhash.xxh3_128_hexdigest(msgspec.msgpack.encode([stages, model], order="sorted"))
+    return xxhash.xxh3_128_hexdigest(msgspec.msgpack.encode([_without_nulls(stages), model], order="sorted"))
 
 
 def _without_nulls(value: object) -> object:

@@ -1,12 +1,16 @@
 """elinvar convert"""
 
+import signal
+import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 from cyclopts import Parameter
 
 from elinvar.backend.base import Quantization
 from elinvar.request.options import EngineOptions
+
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 def convert(
@@ -30,9 +34,19 @@ def convert(
     """
     from elinvar.tools.convert import convert_model
 
+    for number in _STOP_SIGNALS:
+        if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
+            signal.signal(number, _stop)
     size = convert_model(
         model,
         output,
         EngineOptions(quantization=quantization, revision=revision, tokenizer=tokenizer, threads=threads),
     )
     print(f"Wrote {output} ({size / 1e6:,.0f} MB, --quantization {quantization})")
+
+
+def _stop(number: int, frame: object) -> NoReturn:
+    """Exits through the code that removes the unfinished folder, which no further signal interrupts."""
+    for each in _STOP_SIGNALS:
+        signal.signal(each, signal.SIG_IGN)
+    sys.exit(128 + number)

@@ -48,11 +48,27 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     logging.basicConfig(format="%(message)s")
     try:
-        app()
+        try:
+            app()
+        finally:
+            _flush_output()
     except ElinvarError as error:
         sys.exit(f"elinvar: {error}")
     except KeyboardInterrupt:
         sys.exit(130)
     except BrokenPipeError:
-        # The reader has had enough, as `head` does. Python would complain again when it flushes.
+        pass  # The reader has had enough, as `head` does.
+    except OSError as error:
+        # Such as a full disk, under standard output or a temporary file.
+        sys.exit(f"elinvar: {error}")
+
+
+def _flush_output() -> None:
+    try:
+        if sys.stdout:
+            sys.stdout.flush()
+    except OSError as error:
+        # Python would try again when it exits, and complain at length.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        error.filename = "standard output"
+        raise

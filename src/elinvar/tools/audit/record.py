@@ -1,5 +1,6 @@
 """Answers kept in a file, to hold another machine or release to them. docs/formats.md gives the format."""
 
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -55,8 +56,11 @@ async def save_record(probe: Probe, path: Path) -> None:
         )
     data = msgspec.json.format(msgspec.json.encode(Record(FORMAT_VERSION, probe.client.model, entries)))
     try:
-        with path.open("xb") as file:
-            file.write(data + b"\n")
+        with ExitStack() as on_failure:
+            with path.open("xb") as file:
+                on_failure.callback(path.unlink)  # Part of a record would stand in the way of the next try.
+                file.write(data + b"\n")
+            on_failure.pop_all()
     except OSError as error:
         raise SetupError(f"{path} cannot be written: {error.strerror}") from error
 
