@@ -1,94 +1,122 @@
 """The HTTP, gRPC and metrics servers, and how they drain."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from functools import partial
 
 import grpc
 import prometheus_client
 import uvicorn
-from starlette.types import ASGIApp
+from starlette.datastructures import Headers
+from starlette.responses import PlainTextResponse
+from starlette.types import ASGIApp, Receive, Scope, Send
+from uvicorn.server import ServerState
 
 from elinvar.errors import SetupError
+from elinvar.server import rpc_connection
 from elinvar.server.app import create_app
-from elinvar.server.options import ServerOptions
-from elinvar.server.ports import Ports, address
+from elinvar.server.browsers import check_host
+from elinvar.server.connections import KEEP_ALIVE_SECONDS, Connections, Listener, Phase
+from elinvar.server.errors import ApiError
+from elinvar.server.http_connection import HttpConnection
+from elinvar.server.ports import Ports
 from elinvar.server.protocols.jetstream.grpc import jetstream_handler
 from elinvar.server.protocols.triton.grpc import triton_handler
 from elinvar.server.protocols.triton.inference import LiveRequests
-from elinvar.server.refusals import with_calls
+from elinvar.server.refusals import record_refusal, with_calls
+from elinvar.server.rpc import UnknownMethods
+from elinvar.server.rpc_connection import Relay, RpcConnection
 from elinvar.server.service import Service
 
-_BACKLOG = 4096
 # Once draining is over, how long clients get to read their last events.
 _FLUSH_SECONDS = 2
+# Beyond a full queue there is room for as many connections or calls, which are idle or being refused.
+_SPARE_REQUESTS = 1024
+# gRPC's connections leave the rest of the room to HTTP's, and so to the probes.
+_GRPC_SHARE = 0.75
+# A channel that has had no call for this long is asked to leave, and connects again when it needs to.
+_IDLE_CHANNEL_SECONDS = 600
 
 
 @asynccontextmanager
 async def listening(service: Service, ports: Ports) -> AsyncIterator[None]:
     """Serves HTTP and gRPC. Leaving drains: new requests are refused, and open ones get a deadline."""
     options = service.options
-    triton_requests = LiveRequests()
-    http = _HttpServer(_http_config(with_calls(service, create_app(service, triton_requests)), options))
-    rpc = grpc.aio.server(
-        handlers=[triton_handler(service, triton_requests), jetstream_handler(service)],
-        options=[
-            ("grpc.so_reuseport", 0),
-            ("grpc.max_receive_message_length", min(service.limits.max_body_bytes, 2**31 - 1)),
-        ],
+    max_requests = service.capacity + _SPARE_REQUESTS
+    connections = Connections(
+        int(max_requests * rpc_connection.DESCRIPTORS / _GRPC_SHARE), options.client_timeout
     )
-    _open_ports(service, ports, rpc)
+    http = ServerState()
+    relay = Relay(service)
+    triton_requests = LiveRequests()
+
+    config = _http_config(service, create_app(service, triton_requests), with_tls=True)
+    listeners = [("--port", Listener(ports.http, partial(HttpConnection, service, config, http), config.ssl))]
+    if ports.metrics:
+        config = _http_config(service, _metrics_app(service), with_tls=False)
+        listener = Listener(ports.metrics, partial(HttpConnection, service, config, http))
+        listeners.append(("--metrics-port", listener))
+    if ports.grpc:
+        make_protocol = partial(RpcConnection, relay)
+        listener = Listener(ports.grpc, make_protocol, None, rpc_connection.DESCRIPTORS, _GRPC_SHARE)
+        listeners.append(("--grpc-port", listener))
+
+    rpc = _rpc_server(service, triton_requests, relay, max_requests)
     await rpc.start()
-    serving = asyncio.create_task(http.serve([ports.http]))
     try:
+        for flag, listener in listeners:
+            try:
+                connections.listen(listener)
+            except OSError as error:
+                raise ports.refusal(listener.socket.getsockname()[1], flag, error) from error
         yield
         service.draining = True
         deadline = asyncio.get_running_loop().call_later(options.drain_seconds, service.engine.close)
-        while service.engine.is_open and (service.is_answering or http.has_unsent_bytes):
+        while service.engine.is_open and (service.is_answering or _has_unsent_bytes(connections)):
             await asyncio.sleep(0.05)
         deadline.cancel()
     finally:
-        http.stopping.set()
-        await asyncio.gather(serving, rpc.stop(_FLUSH_SECONDS))
+        await _stop(connections, http, rpc)
 
 
-class _HttpServer(uvicorn.Server):
-    """A uvicorn server that leaves signals to its caller, and sleeps where uvicorn would poll."""
-
-    def __init__(self, config: uvicorn.Config) -> None:
-        super().__init__(config)
-        self.stopping = asyncio.Event()
-
-    @property
-    def has_unsent_bytes(self) -> bool:
-        return any(each.transport.get_write_buffer_size() for each in self.server_state.connections)
-
-    @contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        yield
-
-    async def main_loop(self) -> None:
-        await self.stopping.wait()
+def _has_unsent_bytes(connections: Connections) -> bool:
+    return any(each.transport and each.transport.get_write_buffer_size() for each in connections)
 
 
-def _http_config(app: ASGIApp, options: ServerOptions) -> uvicorn.Config:
+async def _stop(connections: Connections, http: ServerState, rpc: grpc.aio.Server) -> None:
+    """Closes every connection. Those with a reply under way get a moment to finish it."""
+    deadline = time.monotonic() + _FLUSH_SECONDS
+    connections.stop_listening()
+    for protocol in list(http.connections):
+        protocol.shutdown()
+    for connection in list(connections.by_phase[Phase.HEAD]):
+        connection.abort()
+    await rpc.stop(_FLUSH_SECONDS)
+    while connections.descriptors and time.monotonic() < deadline:
+        await asyncio.sleep(0.02)
+    for connection in connections:
+        connection.abort()
+    # Their handlers see that the clients have gone, and end by themselves.
+    if http.tasks:
+        await asyncio.wait(http.tasks, timeout=_FLUSH_SECONDS)
+
+
+def _http_config(service: Service, app: ASGIApp, with_tls: bool) -> uvicorn.Config:
+    options = service.options
     config = uvicorn.Config(
-        app,
+        with_calls(service, app),
         http="httptools",
         ws="none",
         lifespan="off",
         log_config=None,
-        log_level="warning",
+        log_level="error",
         access_log=False,
         proxy_headers=False,
-        server_header=False,
-        date_header=False,
-        backlog=_BACKLOG,
-        # Longer than clients keep idle connections, so none is closed as a request is sent on it.
-        timeout_keep_alive=120,
-        timeout_graceful_shutdown=_FLUSH_SECONDS,
-        ssl_certfile=options.ssl_certfile,
-        ssl_keyfile=options.ssl_keyfile,
+        timeout_keep_alive=KEEP_ALIVE_SECONDS,
+        ssl_certfile=options.ssl_certfile if with_tls else None,
+        ssl_keyfile=options.ssl_keyfile if with_tls else None,
     )
     try:
         config.load()
@@ -99,28 +127,43 @@ def _http_config(app: ASGIApp, options: ServerOptions) -> uvicorn.Config:
     return config
 
 
-def _open_ports(service: Service, ports: Ports, rpc: grpc.aio.Server) -> None:
+def _metrics_app(service: Service) -> ASGIApp:
+    """Gives the metrics at any path, without a key."""
+    metrics = prometheus_client.make_asgi_app(service.monitor.registry)
+
+    async def serve(scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            check_host(service.options, Headers(scope=scope))
+        except ApiError as error:
+            record_refusal(service, error)
+            await PlainTextResponse(error.message, error.status)(scope, receive, send)
+        else:
+            await metrics(scope, receive, send)
+
+    return serve
+
+
+def _rpc_server(
+    service: Service, triton_requests: LiveRequests, relay: Relay, max_calls: int
+) -> grpc.aio.Server:
+    """The gRPC server, which listens on the relay's private socket."""
     options = service.options
-    with _naming_port(ports, options.port, "--port"):
-        ports.http.listen(_BACKLOG)
-    if options.metrics_port is not None:
-        with _naming_port(ports, options.metrics_port, "--metrics-port"):
-            prometheus_client.start_http_server(options.metrics_port, options.host, service.monitor.registry)
-    if ports.grpc:
-        with _naming_port(ports, ports.grpc_port, "--grpc-port"):
-            ports.grpc.close()  # gRPC binds for itself.
-            grpc_address = address(options.host, ports.grpc_port)
-            if options.ssl_certfile and options.ssl_keyfile:
-                pair = (options.ssl_keyfile.read_bytes(), options.ssl_certfile.read_bytes())
-                rpc.add_secure_port(grpc_address, grpc.ssl_server_credentials([pair]))
-            else:
-                rpc.add_insecure_port(grpc_address)
-
-
-@contextmanager
-def _naming_port(ports: Ports, port: int, flag: str) -> Iterator[None]:
-    """Turns a failure to listen into an error that names the port and its flag."""
-    try:
-        yield
-    except (OSError, RuntimeError) as error:
-        raise ports.refusal(port, flag, error) from error
+    rpc = grpc.aio.server(
+        handlers=[
+            triton_handler(service, triton_requests),
+            jetstream_handler(service),
+            UnknownMethods(service),
+        ],
+        options=[
+            ("grpc.max_receive_message_length", min(service.limits.max_body_bytes, 2**31 - 1)),
+            ("grpc.max_concurrent_streams", min(max_calls, 2**31 - 1)),
+            ("grpc.max_connection_idle_ms", 1000 * _IDLE_CHANNEL_SECONDS),
+        ],
+    )
+    private = f"unix-abstract:{relay.name}"
+    if options.ssl_certfile and options.ssl_keyfile:
+        pair = (options.ssl_keyfile.read_bytes(), options.ssl_certfile.read_bytes())
+        rpc.add_secure_port(private, grpc.ssl_server_credentials([pair]))
+    else:
+        rpc.add_insecure_port(private)
+    return rpc

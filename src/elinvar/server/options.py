@@ -35,6 +35,8 @@ class ServerOptions:
     """How long open requests may go on after SIGTERM."""
     keep_alive_seconds: float = 15.0
     """A stream that is silent this long gets a comment, so that proxies keep it open."""
+    client_timeout: float = 30.0
+    """Seconds that a client may take to send a request's headers, or may pause within its body."""
     log_format: Literal["text", "json"] = "text"
     """The form of log lines."""
     log_prompts: bool = False
@@ -60,6 +62,8 @@ class ServerOptions:
             raise SetupError("--ssl-certfile and --ssl-keyfile must be given together")
         if not (0 <= self.drain_seconds < 1e6 and 0 < self.keep_alive_seconds < 1e6):
             raise SetupError("--drain-seconds must be at least 0, and --keep-alive-seconds above 0")
+        if not 0 < self.client_timeout < 1e6:
+            raise SetupError("--client-timeout must be above 0")
         try:
             self.jetstream_params()
         except RequestError as error:

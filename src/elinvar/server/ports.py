@@ -19,6 +19,7 @@ class Ports:
         self._options = options
         self.http = self._bind(options.port, "--port")
         self.grpc: socket.socket | None = None
+        self.metrics: socket.socket | None = None
         self.grpc_port = 0
         next_port = (options.port + 1) % 65536 if options.port else 0
         try:
@@ -32,6 +33,12 @@ class Ports:
                 raise
             _log.warning("Serving without gRPC: %s", error)
         self._port = self.http.getsockname()[1]
+        if options.metrics_port is not None:
+            try:
+                self.metrics = self._bind(options.metrics_port, "--metrics-port")
+            except SetupError:
+                self.close()
+                raise
 
     @property
     def url(self) -> str:
@@ -43,12 +50,12 @@ class Ports:
         return self._reachable_at(self.grpc_port) if self.grpc else None
 
     def close(self) -> None:
-        self.http.close()
-        if self.grpc:
-            self.grpc.close()
+        for bound in (self.http, self.grpc, self.metrics):
+            if bound:
+                bound.close()
 
-    def refusal(self, port: int, flag: str, error: Exception) -> SetupError:
-        number = getattr(error, "errno", None) or 0
+    def refusal(self, port: int, flag: str, error: OSError) -> SetupError:
+        number = error.errno or 0
         cause = os.strerror(number) if number > 0 else str(error)
         return SetupError(
             f"cannot listen on {self._options.host}:{port}: {cause}; choose another {flag} or --host"

@@ -1,25 +1,33 @@
 """gRPC mechanics that the services share: decoding, the API key, and errors as statuses."""
 
-from collections.abc import AsyncIterator, Callable, Collection, Mapping
-from contextlib import aclosing, asynccontextmanager
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Collection, Mapping
+from contextlib import ExitStack, aclosing
 from typing import Any, TypeAlias
 
 import grpc
 from google.protobuf.message import DecodeError
 
+from elinvar.server.calls import REQUEST_ID, begin_call
+from elinvar.server.connections import UNREAD_TIMEOUTS
 from elinvar.server.errors import CANCELLED, ApiError, as_api_error
 from elinvar.server.protos import POOL, message_class
 from elinvar.server.refusals import record_refusal
+from elinvar.server.rpc_connection import RpcConnection
 from elinvar.server.service import Service
 
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 
+# A large reply gets time for a link as slow as this.
+_SLOW_BYTES_PER_SECOND = 100_000
 _STATUSES = {
     400: grpc.StatusCode.INVALID_ARGUMENT,
     401: grpc.StatusCode.UNAUTHENTICATED,
     404: grpc.StatusCode.NOT_FOUND,
+    408: grpc.StatusCode.DEADLINE_EXCEEDED,
     429: grpc.StatusCode.RESOURCE_EXHAUSTED,
     CANCELLED: grpc.StatusCode.CANCELLED,
+    501: grpc.StatusCode.UNIMPLEMENTED,
     503: grpc.StatusCode.UNAVAILABLE,
 }
 
@@ -51,37 +59,90 @@ def _method_handler(
         except DecodeError as error:
             raise ApiError(400, f"the request is not a valid message: {error}") from None
 
-    @asynccontextmanager
-    async def guarded(context: Context) -> AsyncIterator[None]:
+    async def answer(connection: RpcConnection, context: Context) -> None:
+        if described.client_streaming:
+            with ExitStack() as serving:
+                requests = (decode(each) async for each in _stream(connection, context, serving))
+                await _write_all(service, context, method(requests, context), reply_class)
+            return
+        data = await connection.read(context, is_only=True)
+        if data is None:
+            raise ApiError(400, "the call has no message, or one that is too large (--max-body-bytes)")
+        with connection.serving():
+            if described.server_streaming:
+                await _write_all(service, context, method(decode(data), context), reply_class)
+            else:
+                await _write(service, context, reply_class(**await method(decode(data), context)))
+
+    return _guarded(service, f"/{described.containing_service.full_name}/{described.name}", answer, public)
+
+
+class UnknownMethods(grpc.GenericRpcHandler):
+    """The last of a server's handlers. It refuses as gRPC would, and logs it."""
+
+    def __init__(self, service: Service) -> None:
+        self._service = service
+
+    def service(self, handler_call_details: grpc.HandlerCallDetails) -> Any:
+        async def refuse(connection: RpcConnection, context: Context) -> None:
+            raise ApiError(501, "the server has no such method")
+
+        return _guarded(self._service, handler_call_details.method, refuse, public=True)
+
+
+def _guarded(
+    service: Service, route: str, answer: Callable[[RpcConnection, Context], Awaitable[None]], public: bool
+) -> Any:
+    """The handler of one method.
+
+    To gRPC each is a stream both ways, which is the same on the wire. Otherwise it would read a whole
+    message before the key is checked, and wait for ever for one that never comes.
+    """
+
+    async def handle(messages: object, context: Context) -> None:
+        metadata = context.invocation_metadata() or ()
+        call = begin_call(route, None, metadata)
         try:
+            connection = RpcConnection.of(context.peer())
+            call.client = connection.client
+            if call.request_id:
+                await context.send_initial_metadata([(REQUEST_ID, call.request_id)])
             if not public:
-                service.authorize(context.invocation_metadata() or ())
-            yield
+                service.authorize(metadata)
+            await answer(connection, context)
         except Exception as error:
             failure = as_api_error(error)
             record_refusal(service, failure)
             await context.abort(_STATUSES.get(failure.status, grpc.StatusCode.INTERNAL), failure.message)
 
-    async def unary(data: bytes, context: Context) -> bytes:
-        async with guarded(context):
-            return bytes(reply_class(**await method(decode(data), context)).SerializeToString())
-
-    async def streaming(data: Any, context: Context) -> None:
-        async with guarded(context):
-            request = (decode(each) async for each in data) if described.client_streaming else decode(data)
-            async with aclosing(method(request, context)) as replies:
-                async for reply in replies:
-                    await _write(context, reply_class(**reply).SerializeToString())
-
-    if described.client_streaming:
-        return grpc.stream_stream_rpc_method_handler(streaming)
-    if described.server_streaming:
-        return grpc.unary_stream_rpc_method_handler(streaming)
-    return grpc.unary_unary_rpc_method_handler(unary)
+    return grpc.stream_stream_rpc_method_handler(handle)
 
 
-async def _write(context: Context, data: bytes) -> None:
+async def _stream(connection: RpcConnection, context: Context, serving: ExitStack) -> AsyncIterator[bytes]:
+    """A stream's messages. From the first on, it counts as being served."""
+    data = await connection.read(context, is_only=False)
+    if data is not None:
+        serving.enter_context(connection.serving())
+    while data is not None:
+        yield data
+        data = await connection.read(context, is_only=False)
+
+
+async def _write_all(
+    service: Service, context: Context, replies: AsyncGenerator[Any, None], reply_class: Any
+) -> None:
+    async with aclosing(replies):
+        async for reply in replies:
+            await _write(service, context, reply_class(**reply))
+
+
+async def _write(service: Service, context: Context, reply: Any) -> None:
+    data = reply.SerializeToString()
+    seconds = UNREAD_TIMEOUTS * service.options.client_timeout + len(data) / _SLOW_BYTES_PER_SECOND
     try:
-        await context.write(data)
+        async with asyncio.timeout(seconds):
+            await context.write(data)
+    except TimeoutError:
+        raise ApiError(408, "the client has stopped reading (--client-timeout)") from None
     except Exception as error:  # gRPC has no public type for a client that has gone.
         raise ApiError(CANCELLED, "the client has gone") from error
