@@ -46,6 +46,15 @@ _TOKENIZER_TYPES = {"tokens": str, "merges": str, "token_type": int, "scores": f
 """The type of each array's items."""
 
 
+def check_architecture(path: Path | str, architecture: object, kind: object = "model") -> None:
+    """Refuses a file by its general.architecture and general.type."""
+    if str(architecture) not in _MODEL_TYPES or kind != "model":
+        raise SetupError(
+            f"{path} holds a {str(architecture)[:40]!r} {' '.join(str(kind)[:40].split())}, and GGUF is read "
+            "only for Llama, Mistral and Qwen models; use the model's safetensors"
+        )
+
+
 def model_config(
     path: Path, values: Mapping[str, Any], tensors: Collection[str], rope_factors: list[float] | None
 ) -> dict[str, Any]:
@@ -54,12 +63,7 @@ def model_config(
     `rope_factors` divide the rotary frequencies, which is how GGUF stores Llama 3's scaling.
     """
     architecture = str(values.get("general.architecture"))
-    kind = str(values.get("general.type", "model"))
-    if architecture not in _MODEL_TYPES or kind != "model":
-        raise SetupError(
-            f"{path} holds a {architecture[:40]!r} {' '.join(kind[:40].split())}, and GGUF is read only "
-            "for Llama, Mistral and Qwen models; use the model's safetensors"
-        )
+    check_architecture(path, architecture, values.get("general.type", "model"))
     own = _within(values, architecture)
     _check_sizes(path, architecture, own)
     _check_arrays(path, _within(values, "tokenizer.ggml"))
