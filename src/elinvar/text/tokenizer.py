@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -12,6 +12,7 @@ import tokenizers
 from elinvar.checkpoint.folder import ModelFolder
 from elinvar.checkpoint.tokenizer_files import named_tokens, tokenizer_json
 from elinvar.errors import SetupError
+from elinvar.text.slices import SLICE_CHARS, Slicer, Span
 
 _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
@@ -80,25 +81,37 @@ class Tokenizer:
         self._read_decoder(json.loads(decoder.__getstate__()) if decoder else {"type": None})
         self._bytes: dict[int, bytes] = {}
 
-    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        """A text's ids. One that already starts with the BOS token does not get a second."""
-        # Unlike `encode`, the batch call releases the GIL.
-        ids: list[int] = self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+    def encode(self, text: str, add_special_tokens: bool = True, stop_after: int | None = None) -> list[int]:
+        """A text's ids. One that already starts with the BOS token does not get a second.
+
+        A result with more than `stop_after` ids may be incomplete, and only shows that the text is too long.
+        """
+        ids: list[int] = []
+        if len(text) <= SLICE_CHARS:
+            # Unlike `encode`, the batch call releases the GIL.
+            ids = self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        else:
+            for part in self._slicer.slices(text, add_special_tokens, stop_after):
+                ids += part.ids()
+                if stop_after is not None and len(ids) > stop_after + 1:  # One may be a second BOS.
+                    break
         if add_special_tokens and ids[:2] == [self.added_bos_id] * 2:
             del ids[0]
         return ids
+
+    @cached_property
+    def _slicer(self) -> Slicer:
+        return Slicer(self._inner)
 
     @cached_property
     def added_bos_id(self) -> int | None:
         """The BOS token, if the tokenizer puts it before every text."""
         return self.bos_id if self._inner.encode("").ids[:1] == [self.bos_id] else None
 
-    def encode_with_spans(self, text: str, add_special_tokens: bool) -> list[tuple[int, int, int]]:
+    def encode_with_spans(self, text: str, add_special_tokens: bool) -> Iterator[Span]:
         """Each token, with where its characters start and stop."""
-        (encoding,) = self._inner.encode_batch([text], add_special_tokens=add_special_tokens)
-        return [
-            (token, start, stop) for token, (start, stop) in zip(encoding.ids, encoding.offsets, strict=True)
-        ]
+        for part in self._slicer.slices(text, add_special_tokens):
+            yield from part.spans()
 
     def piece(self, token: int) -> str | None:
         """The vocabulary's own spelling, or None for an id that has no text."""
