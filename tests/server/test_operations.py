@@ -3,13 +3,14 @@
 import json
 import ssl
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import grpc
 import httpx
 import pytest
 import tritonclient.grpc
 import trustme
+from jetstream.core.proto import jetstream_pb2
 from tritonclient.utils import InferenceServerException
 
 from tests.support import tiny
@@ -128,6 +129,49 @@ def test_a_request_is_one_log_line_whatever_its_text(strict, tiny_server):
     ]
     assert (record["id"], record["prompt"], record["protocol"]) == (forged, ["a secret" + forged], "triton")
     assert (record["output_tokens"], record["finish_reason"]) == (2, [reply["finish_reason"]])
+
+
+def test_refusals_and_request_ids_are_logged_on_every_protocol(strict):
+    def logged(request_id):
+        def find():
+            lines = map(json.loads, strict.log().splitlines())
+            return [line for line in lines if line.get("request_id") == request_id]
+
+        (line,) = wait_until(find)
+        return line.get("status", line["message"])
+
+    requests = [
+        ("/v1/completions", {"prompt": "a"}, "request"),
+        ("/v1/completions", {"prompt": "a", "n": 4}, 400),
+        ("/v1/messages", {}, 400),
+        ("/generate_stream", {"inputs": "a" * 301}, 400),
+        ("/v2/models/none/infer", {}, 404),
+        ("/none", {}, 404),
+        ("/livez", {}, 405),
+    ]
+    for number, (path, body, outcome) in enumerate(requests):
+        response = strict.http.post(path, json=body, headers={"X-Request-Id": f'http "{number}"'})
+        assert logged(response.headers["x-request-id"]) == logged(f'http "{number}"') == outcome
+    odd = strict.http.get("/none", headers={"X-Request-Id": b"a\tb\xff" + b"c" * 9000})
+    assert odd.headers["x-request-id"] == "a%09b%FF" + "c" * 252
+    assert "x-request-id" not in strict.http.get("/livez").headers
+
+    good = jetstream_pb2.DecodeRequest(text_content={"text": "a"}, max_tokens=1).SerializeToString()
+    calls = [
+        ("Decode", good, "request"),
+        ("Decode", b"", 400),
+        ("Decode", bytes(6000), 400),
+        ("No", b"", 501),
+    ]
+    with grpc.insecure_channel(strict.grpc_address) as channel:
+        for number, (method, message, outcome) in enumerate(calls):
+            stub = channel.unary_stream(f"/jetstream_proto.Orchestrator/{method}")
+            call = stub(message, metadata=[("x-request-id", f"grpc {number}")])
+            with suppress(grpc.RpcError):
+                list(call)
+            assert logged(f"grpc {number}") == outcome
+            assert dict(call.initial_metadata())["x-request-id"] == f"grpc {number}"
+    assert call.code() == grpc.StatusCode.UNIMPLEMENTED
 
 
 def test_metrics_count_what_happened(tiny_server):

@@ -1,38 +1,26 @@
 import json
 import os
 import re
-import shutil
 import subprocess
 from contextlib import contextmanager
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from tests.support import tiny
+from tests.support.browser import chromium
 from tests.support.server import serving, wait_until
 
 pytestmark = pytest.mark.slow
 
-QUIET = [
-    "--disable-gpu",
-    "--disable-quic",
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
-]
 MARKUP = "<img src=x onerror=alert(1)><b>it's $(bold)</b>"
 expect.set_options(timeout=60_000)
 
 
 @pytest.fixture(scope="module")
 def browser():
-    program = shutil.which("chromium") or shutil.which("google-chrome")
-    if not program:
-        assert not os.environ.get("CI"), "Chromium is missing"
-        pytest.skip("needs Chromium")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=QUIET)
+    with chromium() as launched:
+        yield launched
 
 
 @contextmanager

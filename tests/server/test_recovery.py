@@ -4,13 +4,16 @@ import json
 import shutil
 import signal
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
+import tritonclient.grpc
 
 from benchmarks import soak
 from tests.support import tiny
-from tests.support.connections import open_request
+from tests.support.connections import connect, open_request
 from tests.support.crashes import BODIES, streams
 from tests.support.server import serving, wait_until
 
@@ -28,6 +31,17 @@ if "elinvar.worker" in sys.orig_argv:
             CRASH
         return run(self, batch, *rest)
     Engine._run = poisoned
+"""
+# A server whose /livez never returns.
+STUCK = """
+import asyncio, logging, time
+from elinvar.cli.main import main
+from elinvar.server import app
+async def stuck(*arguments):
+    logging.warning("stuck")
+    STUCK
+app._live = stuck
+main()
 """
 
 
@@ -133,6 +147,36 @@ def test_a_worker_with_other_weights_is_not_accepted_and_the_server_comes_back(t
         assert server.http.get("/health").status_code == 503
         shutil.copy(tiny_model / "config.json", folder)
         assert server.complete(prompt="a", seed=0)["choices"] == expected
+
+
+@pytest.mark.slow
+def test_liveness_fails_while_no_worker_can_start(tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model, tmp_path / "model")
+    with serving(folder) as server, tritonclient.grpc.InferenceServerClient(server.grpc_address) as triton:
+        tiny.edit_json(folder / "config.json", rope_theta=5)
+        server.worker().kill()
+        waited, refused = (server.http.post("/v1/completions", json={"prompt": "a"}) for _ in range(2))
+        replies = [waited, refused, server.http.get("/livez"), server.http.get("/v2/health/live")]
+        assert [reply.status_code for reply in replies] == [500, 503, 503, 503]
+        assert all("files have changed (model or recipe)" in reply.text for reply in replies)
+        assert not triton.is_server_live()
+        shutil.copy(tiny_model / "config.json", folder)
+        wait_until(triton.is_server_live)
+        assert server.complete(prompt="a")["choices"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stuck", ["time.sleep(1000)", "await asyncio.to_thread(time.sleep, 1000)"])
+def test_a_second_signal_ends_a_server_that_is_stuck(tiny_model, stuck):
+    command = [sys.executable, "-c", STUCK.replace("STUCK", stuck)]
+    with serving(tiny_model, command=command) as server, connect(server.url) as client:
+        worker = server.worker()
+        client.sendall(b"GET /livez HTTP/1.1\r\n\r\n")
+        wait_until(lambda: "stuck" in server.log())
+        # Signals that are sent together may arrive as one.
+        wait_until(lambda: server.process.terminate() or server.process.poll() is not None)
+        assert server.process.returncode == 0
+        wait_until(lambda: not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE)
 
 
 @pytest.mark.parametrize(("deadline", "finishes"), [(100, True), (0, False)])

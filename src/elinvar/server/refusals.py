@@ -1,13 +1,13 @@
 """Counts and logs the requests that are answered with an error."""
 
 import logging
-from http import HTTPStatus
+from http.client import responses
 
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from elinvar.server.calls import REQUEST_ID, begin_call, current_call, request_id_field
-from elinvar.server.errors import ApiError
+from elinvar.server.errors import CANCELLED, ApiError
 from elinvar.server.service import Service
 
 _log = logging.getLogger("elinvar.requests")
@@ -37,8 +37,8 @@ def with_calls(service: Service, app: ASGIApp) -> ASGIApp:
         async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":
                 status = message["status"]
-                if status >= 400 and not call.is_refused:
-                    record_refusal(service, ApiError(status, HTTPStatus(status).phrase))
+                if status >= 400 and status != CANCELLED and not call.is_refused:
+                    record_refusal(service, ApiError(status, responses.get(status, "")))
                 if call.request_id:
                     MutableHeaders(scope=message)[REQUEST_ID] = call.request_id
             await send(message)

@@ -113,9 +113,17 @@ def _guarded(
         except Exception as error:
             failure = as_api_error(error)
             record_refusal(service, failure)
-            await context.abort(_STATUSES.get(failure.status, grpc.StatusCode.INTERNAL), failure.message)
+            await _abort(context, failure)
 
     return grpc.stream_stream_rpc_method_handler(handle)
+
+
+async def _abort(context: Context, error: ApiError) -> None:
+    try:
+        await context.abort(_STATUSES.get(error.status, grpc.StatusCode.INTERNAL), error.message)
+    except grpc.aio.InternalError:
+        # The client has gone. gRPC would log anything else as a failure of the server.
+        raise asyncio.CancelledError from None
 
 
 async def _stream(connection: RpcConnection, context: Context, serving: ExitStack) -> AsyncIterator[bytes]:
