@@ -3,6 +3,7 @@
 import asyncio
 import os
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from contextlib import aclosing
 from dataclasses import replace
 from typing import Any, Self, TypeVar
 
@@ -15,7 +16,7 @@ from elinvar.frontend.client import EngineClient
 from elinvar.frontend.inputs import InputProcessor, Params, Prompt
 from elinvar.request.events import Event
 from elinvar.request.options import DEFAULT_MODEL, EngineOptions
-from elinvar.request.outputs import RequestOutput
+from elinvar.request.outputs import RequestOutput, ScoreGatherer, add_event, empty_output
 from elinvar.request.request import Request
 from elinvar.sampling.params import SamplingParams
 from elinvar.text.chat.tools import read_tools
@@ -46,6 +47,8 @@ class AsyncLLM:
             await asyncio.wait([self._started])
         self._engine.close()
         await self._engine.wait_closed()
+        if hasattr(self._engine, "input_processor"):
+            self._engine.input_processor.close()
 
     async def __aenter__(self) -> Self:
         try:
@@ -71,7 +74,7 @@ class AsyncLLM:
         """Continues one prompt or many, as `LLM.generate` does."""
         inputs = _snapshot((prompts, sampling_params))
         requests = await self._process(lambda processor: processor.completions(*inputs))
-        return await self._engine.submit(requests, streamed=False).collect()
+        return await self._collect(requests)
 
     async def chat(
         self,
@@ -89,7 +92,7 @@ class AsyncLLM:
             (messages, sampling_params, chat_template_kwargs, None if tools is None else tool_use)
         )
         chats = await self._process(lambda processor: processor.chats(*inputs))
-        outputs = await self._engine.submit([chat.request for chat in chats], streamed=False).collect()
+        outputs = await self._collect([chat.request for chat in chats])
         return outputs if tools is None else await asyncio.to_thread(parse_outputs, chats, outputs)
 
     def stream(
@@ -114,10 +117,25 @@ class AsyncLLM:
         self, make_requests: Callable[[InputProcessor], list[Request]]
     ) -> AsyncGenerator[Event, None]:
         requests = await self._process(make_requests)
-        with self._engine.submit(requests, streamed=True) as subscription:
-            async for events in subscription:
-                for _, event in events:
-                    yield event
+        async with aclosing(self._run(requests, streamed=True)) as events:
+            async for _, event in events:
+                yield event
+
+    async def _collect(self, requests: list[Request]) -> list[RequestOutput]:
+        outputs = [empty_output(request) for request in requests]
+        async with aclosing(self._run(requests, streamed=False)) as events:
+            async for position, event in events:
+                add_event(outputs[position], event)
+        return outputs
+
+    async def _run(self, requests: list[Request], streamed: bool) -> AsyncGenerator[tuple[int, Event], None]:
+        """Yields each event with its request's position."""
+        gatherers = [ScoreGatherer(request) for request in requests]
+        with self._engine.submit(requests, streamed) as subscription:
+            async for arrived in subscription:
+                for position, event in arrived:
+                    if shown := gatherers[position].take(event):
+                        yield position, shown
 
     async def _process(self, call: Callable[[InputProcessor], _T]) -> _T:
         """Calls the input processor in a thread, once the engine has started."""

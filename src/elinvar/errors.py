@@ -1,5 +1,7 @@
 """The errors that a user can act on. Each message is one line that names the cause."""
 
+_MAX_PROBLEM_CHARS = 1000
+
 
 class ElinvarError(Exception):
     """Base class of every error that Elinvar raises on purpose."""
@@ -13,6 +15,8 @@ class RequestError(ElinvarError, ValueError):
     """A request is invalid. `field` names the part that is wrong."""
 
     def __init__(self, field: str, problem: str) -> None:
+        if len(problem) > _MAX_PROBLEM_CHARS:  # It may quote a template, which may quote a request.
+            problem = problem[:_MAX_PROBLEM_CHARS] + "..."
         super().__init__(field, problem)
         self.field = field
         self.problem = problem

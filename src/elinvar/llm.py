@@ -17,7 +17,7 @@ from elinvar.frontend.progress import progress_bar
 from elinvar.model.loading.loader import find_model
 from elinvar.request.events import Event
 from elinvar.request.options import DEFAULT_MODEL, EngineOptions
-from elinvar.request.outputs import RequestOutput, add_event, empty_output
+from elinvar.request.outputs import RequestOutput, ScoreGatherer, add_event, empty_output
 from elinvar.request.request import Request
 from elinvar.sampling.params import SamplingParams
 from elinvar.text.chat.tools import read_tools
@@ -127,6 +127,7 @@ class LLM:
         inbox: deque[tuple[int, Event]] = deque()
         submission = id(inbox)
         positions: dict[int, int] = {}
+        gatherers: dict[int, ScoreGatherer] = {}
         unfinished = 0
         try:
             while pending or unfinished:
@@ -136,6 +137,7 @@ class LLM:
                         position, request = pending.popleft()
                         request_id = next(self._ids)
                         positions[request_id] = position
+                        gatherers[request_id] = ScoreGatherer(request)
                         self._inboxes[request_id] = inbox
                         self._engine.add(request_id, request, submission)
                         unfinished += request.params.n
@@ -145,7 +147,8 @@ class LLM:
                     request_id, event = inbox.popleft()
                     if event.finish_reason:
                         unfinished -= 1
-                    yield positions[request_id], event
+                    if shown := gatherers[request_id].take(event):
+                        yield positions[request_id], shown
         finally:
             # The garbage collector may run this in the middle of a step, so it cannot take the lock.
             self._abandoned.extend(positions)

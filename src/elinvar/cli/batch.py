@@ -12,6 +12,7 @@ from cyclopts import Parameter
 from elinvar.cli.flags import EngineFlags, Sampling, SamplingFlags
 from elinvar.request.options import EngineOptions
 from elinvar.sampling.params import SamplingParams
+from elinvar.server.limits import Limits
 
 
 def batch(
@@ -21,6 +22,8 @@ def batch(
     output: Annotated[Path, Parameter(name=["--output", "-o"])],
     sampling: SamplingFlags = None,
     engine: EngineFlags = None,
+    max_request_mb: Annotated[int, Parameter(group="Limits")] = Limits.max_request_mb,
+    max_prepare_seconds: Annotated[int, Parameter(group="Limits")] = Limits.max_prepare_seconds,
 ) -> None:
     """Answer a file of requests. If it is interrupted, the same command resumes it.
 
@@ -31,6 +34,8 @@ def batch(
         model: A Hugging Face id, a folder or a GGUF file.
         input: JSON Lines or a JSON array of prompts, of messages, or in OpenAI's batch format.
         output: The results, one line for each row, in the input's order.
+        max_request_mb: The most memory that one row may take.
+        max_prepare_seconds: The most CPU time for preparing one row; as much again for each 2 MiB.
     """
     from elinvar.tools.batch.results import template_date_of
     from elinvar.tools.batch.run import run_batch
@@ -42,5 +47,6 @@ def batch(
     # All rows must see one date, however many days the run and its later tries take.
     template_date = engine.template_date or template_date_of(output) or date.today().isoformat()
     engine = replace(engine, template_date=template_date)
-    results = uvloop.run(run_batch(model, input, output, engine, seed, defaults))
+    limits = Limits(max_request_mb=max_request_mb, max_prepare_seconds=max_prepare_seconds)
+    results = uvloop.run(run_batch(model, input, output, engine, limits, seed, defaults))
     print(f"{output} has {results.rows} results, of which {results.errors} are errors", file=sys.stderr)

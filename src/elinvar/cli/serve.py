@@ -36,7 +36,7 @@ def serve(
 
 def _announce(service: "Service", url: str, grpc_address: str | None) -> None:
     """Prints where the server listens, and a first request to try."""
-    if service.input_processor.has_chat_template:
+    if service.model.input_processor.templates:
         path = "chat/completions"
         body = json.dumps({"messages": [{"role": "user", "content": "Hello!"}]})
     else:
@@ -44,6 +44,6 @@ def _announce(service: "Service", url: str, grpc_address: str | None) -> None:
         body = json.dumps({"prompt": "Once upon a time"})
     also = f", and gRPC at {grpc_address}" if grpc_address else ""
     key = ' -H "Authorization: Bearer $ELINVAR_API_KEY"' if service.options.api_key else ""
-    print(f"Serving {service.name} at {url}{also} ({service.input_processor.info.description})")
+    print(f"Serving {service.model.name} at {url}{also} ({service.model.info.description})")
     print(f"Try: curl {url}/v1/{path}{key} -H 'Content-Type: application/json' -d {shlex.quote(body)}")
     print(f"Or open {url}/ui", flush=True)

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+from elinvar.frontend.answers import Part
 from elinvar.frontend.chat_request import ChatRequest
 from elinvar.request.outputs import CompletionOutput, ParsedOutput, RequestOutput
 from elinvar.text.chat.reply import Piece, ReplyParser
@@ -18,7 +19,7 @@ class MessageBuilder:
         self._parser = ReplyParser(chat.reply_spec)
         self._has_begun = False
 
-    def push(self, part: CompletionOutput) -> dict[str, Any]:
+    def push(self, part: Part) -> dict[str, Any]:
         message: dict[str, Any] = {} if self._has_begun else {"role": "assistant"}
         self._has_begun = True
         message["content"] = ""

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, TypeAlias
 
 from elinvar.request.request import Request
@@ -37,5 +38,10 @@ class ChatRequest:
 
     def call_id(self, seed: int, index: int) -> str:
         """The id of a sample's call. It is a function of the request, and differs from turn to turn."""
-        identity = repr((list(self.request.prompt), seed, index))
-        return "call_" + hashlib.sha256(identity.encode()).hexdigest()[:24]
+        digest = self._prompt_digest.copy()
+        digest.update(f"{seed}, {index})".encode())
+        return "call_" + digest.hexdigest()[:24]
+
+    @cached_property
+    def _prompt_digest(self) -> "hashlib._Hash":
+        return hashlib.sha256(f"({list(self.request.prompt)}, ".encode())

@@ -4,22 +4,23 @@ chat -> render -> text -> encode -> token ids -> truncate -> check, constrain an
 """
 
 import copy
-from collections.abc import Iterable, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, partial
 from typing import Any, Protocol, Self, TypeAlias
 
 from elinvar.checkpoint.folder import ModelFolder
-from elinvar.checkpoint.templates import read_template
-from elinvar.errors import RequestError, SetupError
+from elinvar.errors import RequestError
 from elinvar.frontend.chat_request import Chat, ChatRequest, Conversation
+from elinvar.frontend.chat_templates import ChatTemplates
+from elinvar.frontend.guard import Guard, blaming
 from elinvar.frontend.reply_grammar import reply_grammar
 from elinvar.request.defaults import sampling_defaults
 from elinvar.request.events import EngineInfo
 from elinvar.request.options import EngineOptions
-from elinvar.request.request import Request
+from elinvar.request.request import Request, TokenIds
 from elinvar.sampling import checks
-from elinvar.sampling.grammar import Grammar, format_part, joined
+from elinvar.sampling.grammar import Format, Grammar, Part, format_of, format_part, joined
 from elinvar.sampling.params import SamplingParams
 from elinvar.sampling.rules import Counting
 from elinvar.sampling.seeds import random_seed
@@ -34,17 +35,20 @@ Params: TypeAlias = SamplingParams | Sequence[SamplingParams] | None
 
 
 class InputLimits(Protocol):
-    """A server's limits on what it takes. The Python API has none."""
+    """A server's limits on one call. The Python API has none."""
 
     def check(self, limit: str, field: str, size: int) -> None:
         """Raises `RequestError` for `field`, if `size` is over the limit of that name."""
+
+    def admit(self, request: Request) -> None:
+        """Counts one of the call's requests, and raises `RequestError` once they cost too much."""
 
 
 class InputProcessor:
     """Makes every `Request`. Bad input raises `RequestError`, which names its field.
 
-    Tokenizing and checking a grammar are slow, so a server calls it in a thread. It keeps no state
-    between requests, so any thread may.
+    It is slow, so a server calls it in a sandbox process. It keeps no state between calls, so any
+    thread may.
     """
 
     def __init__(
@@ -52,22 +56,24 @@ class InputProcessor:
     ) -> None:
         self.tokenizer = tokenizer
         self.info = info
-        self._folder = folder
+        self.templates = ChatTemplates(folder, tokenizer, options)
         self._options = options
-        self._limits: InputLimits | None = None
         self._defaults = sampling_defaults(folder, options)
-        self._given_template: ChatTemplate | None = None
-        if options.chat_template:
-            self._given_template = self._compile(options.chat_template)
+        self._guard = Guard()
+        self._limits: InputLimits | None = None
+        self._format_part: Callable[[Format], Part] = partial(_checked_format, self._guard)
+        self._bad_word_ids: Callable[[tuple[str, ...]], list[TokenIds]] = self._encode_bad_words
 
-    def with_limits(self, limits: InputLimits) -> Self:
-        limited = copy.copy(self)
-        limited._limits = limits
-        return limited
+    def for_call(self, limits: InputLimits | None = None) -> Self:
+        """A copy for one call, which does the work for settings that its prompts share only once."""
+        own = copy.copy(self)
+        own._limits = limits
+        own._format_part = cache(self._format_part)
+        own._bad_word_ids = cache(self._bad_word_ids)
+        return own
 
-    @property
-    def has_chat_template(self) -> bool:
-        return bool(self._given_template or read_template(self._folder))
+    def close(self) -> None:
+        self._guard.close()
 
     def params(self, **given: Any) -> SamplingParams:
         """Checked settings. Those that are None or left out take the model's defaults."""
@@ -86,14 +92,8 @@ class InputProcessor:
 
     def render(self, chat: Chat) -> str:
         """The text of a chat's prompt."""
-        template = self._template_for(chat)
-        tools = chat.tool_use.shown
-        if not chat.continue_final_message:
-            return template.render(chat.messages, chat.add_generation_prompt, chat.template_kwargs, tools)
-        *earlier, last = normalize(chat.messages)
-        if last["role"] != "assistant" or last.get("tool_calls"):
-            raise RequestError("messages", "can be continued only if the last is an assistant's text")
-        return template.render(earlier, True, chat.template_kwargs, tools) + str(last["content"])
+        with blaming("messages"):
+            return self._render(chat)
 
     def encode(self, prompt: Prompt, field: str = "prompt", add_special_tokens: bool = True) -> list[int]:
         """The checked token ids of a text, or a checked copy of token ids."""
@@ -140,9 +140,9 @@ class InputProcessor:
         ids = _truncated(self.encode(text, "messages", chat.add_special_tokens), keep_last)
         if chat.plain_reply:
             return ChatRequest(self._request(ids, params, "messages"), ReplySpec())
-        answer_format = format_part(params)
+        answer_format = self._answer_format(params)
         spec = self._reply_spec(chat, text, is_structured=answer_format is not None)
-        grammar = reply_grammar(self.tokenizer, spec, chat.tool_use, answer_format)
+        grammar = reply_grammar(self.tokenizer, self._guard, spec, chat.tool_use, answer_format)
         request = self._request(ids, params, "messages", grammar=grammar, markers=spec.markers)
         return ChatRequest(request, spec)
 
@@ -151,8 +151,9 @@ class InputProcessor:
         batch: Sequence[Any] = [prompts] if isinstance(prompts, str) else checks.items("prompts", prompts)
         if batch and not hasattr(batch[0], "__len__"):  # It is one prompt's token ids.
             batch = [batch]
+        processor = self.for_call()
         return [
-            self.completion(prompt, each, allow_empty=True)
+            processor.completion(prompt, each, allow_empty=True)
             for prompt, each in zip(batch, self._params_for_each(params, len(batch)), strict=True)
         ]
 
@@ -168,10 +169,21 @@ class InputProcessor:
         if not batch or not isinstance(batch[0], list | tuple):  # It is one conversation's messages.
             batch = [batch]
         settings = Chat((), tool_use or ToolUse(), template_kwargs, plain_reply=tool_use is None)
+        processor = self.for_call()
         return [
-            self.chat(replace(settings, messages=conversation), each)
+            processor.chat(replace(settings, messages=conversation), each)
             for conversation, each in zip(batch, self._params_for_each(params, len(batch)), strict=True)
         ]
+
+    def _render(self, chat: Chat) -> str:
+        template = self._template_for(chat)
+        tools = chat.tool_use.shown
+        if not chat.continue_final_message:
+            return template.render(chat.messages, chat.add_generation_prompt, chat.template_kwargs, tools)
+        *earlier, last = normalize(chat.messages)
+        if last["role"] != "assistant" or last.get("tool_calls"):
+            raise RequestError("messages", "can be continued only if the last is an assistant's text")
+        return template.render(earlier, True, chat.template_kwargs, tools) + str(last["content"])
 
     def _request(
         self,
@@ -188,24 +200,31 @@ class InputProcessor:
     ) -> Request:
         """The last stage. A `grammar` must include any format that `params` ask for."""
         self._check_limit("max_input_tokens", field, len(prompt))
-        if not grammar and (answer_format := format_part(params)):
+        if not grammar and (answer_format := self._answer_format(params)):
             grammar = joined(answer_format)
         self._check_length(field, len(prompt))
         checks.token_ids("logit_bias", params.logit_bias.keys(), self.info.vocab_size)
         checks.token_ids("stop_token_ids", params.stop_token_ids, self.info.vocab_size)
         empty_by_default = allow_empty or self._options.allow_empty
         marker_ids = map(self.tokenizer.control_id, markers)
-        return Request(
+        request = Request(
             prompt=tuple(prompt),
             params=params,
             seed=random_seed() if params.seed is None else params.seed,
             allow_empty=empty_by_default if params.allow_empty is None else params.allow_empty,
-            bad_sequences=tuple(map(tuple, [*self._bad_word_ids(params), *bad_sequences])),
+            bad_sequences=(*self._bad_word_ids(tuple(params.bad_words)), *map(tuple, bad_sequences)),
             stop_sequences=tuple(map(tuple, stop_sequences)),
             counting=counting,
             grammar=grammar,
             shown_ids=tuple(token for token in marker_ids if token is not None),
         )
+        if self._limits:
+            self._limits.admit(request)
+        return request
+
+    def _answer_format(self, params: SamplingParams) -> Part | None:
+        asked = format_of(params)
+        return None if asked is None else self._format_part(asked)
 
     def _reply_spec(self, chat: Chat, prompt: str, is_structured: bool) -> ReplySpec:
         template = self._template_for(chat)
@@ -226,11 +245,11 @@ class InputProcessor:
             prompt = self.tokenizer.encode(checks.text(field, prompt), add_special_tokens)
         return checks.token_ids(field, prompt, self.info.vocab_size)
 
-    def _bad_word_ids(self, params: SamplingParams) -> list[list[int]]:
+    def _encode_bad_words(self, words: tuple[str, ...]) -> list[TokenIds]:
         """The tokens of each bad word, as it is and after a space."""
-        spellings = (spelling for word in params.bad_words for spelling in (word, " " + word.lstrip()))
+        spellings = (spelling for word in words for spelling in (word, " " + word.lstrip()))
         encoded = (self._token_ids(text, "bad_words", add_special_tokens=False) for text in spellings)
-        return [ids for ids in encoded if ids]
+        return [tuple(ids) for ids in encoded if ids]
 
     def _check_length(self, field: str, length: int) -> None:
         limit = self.info.max_model_len
@@ -257,32 +276,11 @@ class InputProcessor:
         return [replace(each) for each in params]
 
     def _template_for(self, chat: Chat) -> ChatTemplate:
-        if chat.tool_use.shown and self._tool_template:
-            return self._tool_template
-        return self._template
+        return self.templates.choose(has_tools=bool(chat.tool_use.shown))
 
-    @cached_property
-    def _template(self) -> ChatTemplate:
-        if template := self._given_template or self._stored_template("default"):
-            return template
-        raise RequestError(
-            "messages",
-            "need a chat template, and this model has none; send a plain prompt, or give --chat-template",
-        )
 
-    @cached_property
-    def _tool_template(self) -> ChatTemplate | None:
-        return None if self._given_template else self._stored_template("tool_use")
-
-    def _stored_template(self, name: str) -> ChatTemplate | None:
-        try:
-            source = read_template(self._folder, name)
-            return None if source is None else self._compile(source)
-        except SetupError as error:
-            raise RequestError("messages", f"cannot be rendered: {error}") from error
-
-    def _compile(self, source: str) -> ChatTemplate:
-        return ChatTemplate(source, self.tokenizer.special_tokens, self._options.pinned_date())
+def _checked_format(guard: Guard, asked: Format) -> Part:
+    return guard.run(asked.field, format_part, asked)
 
 
 def _truncated(ids: list[int], keep_last: int | None) -> list[int]:

@@ -1,5 +1,6 @@
 """The grammar of a chat reply: perhaps thinking, then tool calls or the answer."""
 
+from elinvar.frontend.guard import Guard
 from elinvar.sampling.grammar import Grammar, Part, checked, joined, json_part
 from elinvar.text.chat.lark import TERMINALS, LarkWriter, literal
 from elinvar.text.chat.reply import ReplySpec
@@ -7,7 +8,9 @@ from elinvar.text.chat.tools import Schema, Tool, ToolUse
 from elinvar.text.tokenizer import Tokenizer
 
 
-def reply_grammar(tokenizer: Tokenizer, spec: ReplySpec, use: ToolUse, answer: Part | None) -> Grammar | None:
+def reply_grammar(
+    tokenizer: Tokenizer, guard: Guard, spec: ReplySpec, use: ToolUse, answer: Part | None
+) -> Grammar | None:
     """None if nothing is enforced. `answer` is the format that a reply without calls must have."""
     if not answer and not use.is_enforced:
         return None
@@ -22,10 +25,10 @@ def reply_grammar(tokenizer: Tokenizer, spec: ReplySpec, use: ToolUse, answer: P
     thinking = spec.thinking.grammar(lark, spec.thinking_has_begun) if spec.thinking else ""
     rules = [f"start: {thinking} ({' | '.join(bodies)})", *lark.rules, _prose_rule(spec), *TERMINALS]
 
-    parts = {
-        name: checked(f"tools ({tool_name})", json_part(schema))
-        for name, (tool_name, schema) in lark.schemas.items()
-    }
+    parts = {}
+    for name, (tool_name, schema) in lark.schemas.items():
+        field = f"tools ({tool_name})"
+        parts[name] = guard.run(field, checked, field, json_part(schema))
     if answer:
         parts["answer"] = answer
     return joined({"lark_grammar": "\n".join(rules)}, has_prose, **parts)

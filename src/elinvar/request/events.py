@@ -10,6 +10,7 @@ FinishReason: TypeAlias = Literal["stop", "length", "cancelled", "error"]
 
 GRAMMAR_FAILED = "the grammar failed: "
 """How the `stop_reason` of an error begins, if the request's own grammar is at fault."""
+NOTHING_ALLOWED = "the sampling settings forbid every token"
 
 
 class Logprob(msgspec.Struct, frozen=True, array_like=True):

@@ -7,6 +7,9 @@ from elinvar.request.events import Event, FinishReason, Logprob
 from elinvar.request.request import Request
 from elinvar.sampling.seeds import derived_seed
 
+# With 100 alternatives each, so many scores take about a millisecond to decode.
+_SCORES_PER_EVENT = 32
+
 
 @dataclass(kw_only=True)
 class CompletionOutput:
@@ -77,6 +80,42 @@ def ending(request: Request, index: int, reason: FinishReason, detail: str | Non
     return Event(
         index=index, seed=derived_seed(request.seed, index), finish_reason=reason, stop_reason=detail
     )
+
+
+def scores_events(scores: list[Logprob], are_first: bool) -> list[Event]:
+    """A run of a prompt's scores, as events that belong to no sample.
+
+    An empty one comes before the first, since a new worker scores the prompt from its start.
+    """
+    runs = [scores[start : start + _SCORES_PER_EVENT] for start in range(0, len(scores), _SCORES_PER_EVENT)]
+    if are_first:
+        runs.insert(0, [])
+    return [Event(index=0, seed=0, prompt_logprobs=run) for run in runs]
+
+
+def is_scores(event: Event) -> bool:
+    """Whether it is one of the `scores_events`, which no user sees."""
+    return event.token_id is None and event.finish_reason is None
+
+
+class ScoreGatherer:
+    """Moves a request's `scores_events` onto the first event of each sample, for the Python API."""
+
+    def __init__(self, request: Request) -> None:
+        self._scores: list[Logprob] = []
+        self._unbegun = set() if request.params.prompt_logprobs is None else set(range(request.params.n))
+
+    def take(self, event: Event) -> Event | None:
+        """The event as users see it, if they do."""
+        if is_scores(event):
+            if not event.prompt_logprobs:
+                self._scores = []
+            self._scores += event.prompt_logprobs or ()
+            return None
+        if event.index in self._unbegun and event.finish_reason not in ("error", "cancelled"):
+            event.prompt_logprobs = self._scores
+        self._unbegun.discard(event.index)
+        return event
 
 
 def as_part(event: Event) -> CompletionOutput:

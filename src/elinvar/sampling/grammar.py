@@ -1,7 +1,7 @@
 """Turns the formats that a request may ask for into one checked grammar for llguidance."""
 
 import json
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import msgspec
 from llguidance import LLMatcher, LLParserLimits
@@ -39,27 +39,37 @@ def json_part(schema: dict[str, Any]) -> Part:
     return {"json_schema": schema | {"x-guidance": _JSON_OPTIONS}}
 
 
-def format_part(params: SamplingParams) -> Part | None:
-    """The checked grammar of the format that `params` ask for, if they ask for one."""
-    field = next((name for name in FORMATS if getattr(params, name) is not None), None)
-    if field is None:
-        return None
-    if params.json_schema is not None:
-        part = json_part(json.loads(params.json_schema))
-    elif params.regex is not None:
-        part = json.loads(LLMatcher.grammar_from_regex(params.regex))["grammars"][0]
-    elif params.choice is not None:
-        part = {"lark_grammar": "start: CHOICE\nCHOICE: " + " | ".join(map(literal, params.choice))}
+class Format(NamedTuple):
+    """The one of `FORMATS` that a request sets, and its value."""
+
+    field: str
+    value: Any
+
+
+def format_of(params: SamplingParams) -> Format | None:
+    asked = (Format(name, getattr(params, name)) for name in FORMATS)
+    return next((each for each in asked if each.value is not None), None)
+
+
+def format_part(asked: Format) -> Part:
+    """A format's checked grammar. Like `checked`, it belongs in a sandbox process."""
+    field, value = asked
+    if field == "json_schema":
+        part = json_part(json.loads(value))
+    elif field == "regex":
+        part = json.loads(LLMatcher.grammar_from_regex(value))["grammars"][0]
+    elif field == "choice":
+        part = {"lark_grammar": "start: CHOICE\nCHOICE: " + " | ".join(map(literal, value))}
     else:
         try:
-            part = {"lark_grammar": any_to_lark(params.grammar or "")}
+            part = {"lark_grammar": any_to_lark(value)}
         except Exception as error:  # The converter raises nothing more specific.
-            raise RequestError(field, f"is invalid: {str(error)[:300]}") from None
+            raise RequestError(field, f"is invalid: {str(error)[:300] or type(error).__name__}") from None
     return checked(field, part)
 
 
 def checked(field: str, part: Part) -> Part:
-    """Returns `part`, or raises for `field` if it is invalid. This takes up to a second, without the GIL."""
+    """Returns `part`, or raises for `field` if it is invalid. Some grammars crash llguidance here."""
     if problem := LLMatcher.validate_grammar(joined(part).source, limits=LIMITS):
         raise RequestError(field, f"is invalid or not supported: {' '.join(problem.split())[:300]}")
     return part

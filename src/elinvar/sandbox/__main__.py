@@ -12,6 +12,7 @@ from typing import Any
 
 from elinvar.sandbox.calls import outcome, serve_calls
 from elinvar.sandbox.channel import Channel
+from elinvar.sandbox.subject import Subject
 
 
 class _ForkServer:
@@ -21,7 +22,7 @@ class _ForkServer:
         self._control = Channel(control)
         self._state: Any = None
         self._selector = selectors.DefaultSelector()
-        """The control socket, and each child's lifeline with its process id."""
+        """The control socket, and each child's lifeline with its process id and its subject."""
         self._selector.register(control, selectors.EVENT_READ)
 
     def run(self) -> None:
@@ -29,7 +30,7 @@ class _ForkServer:
             for key, _ in self._selector.select():
                 assert isinstance(key.fileobj, socket.socket)
                 if key.data:
-                    self._reap(key.data, key.fileobj)
+                    self._reap(key.fileobj, *key.data)
                 else:
                     self._obey(self._control.receive())
 
@@ -49,6 +50,7 @@ class _ForkServer:
     def _fork(self, memory_bytes: int) -> None:
         calls, their_calls = socket.socketpair()
         lifeline, their_lifeline = socket.socketpair()
+        subject = Subject()
         with calls, their_calls, their_lifeline:
             pid = os.fork()
             if not pid:
@@ -56,17 +58,18 @@ class _ForkServer:
                 inherited += [each.fileno() for each in (lifeline, their_calls, their_lifeline)]
                 for descriptor in inherited:
                     os.close(descriptor)
+                Subject.of_this_process = subject
                 serve_calls(Channel(calls), self._state, memory_bytes)
-            self._selector.register(lifeline, selectors.EVENT_READ, pid)
+            self._selector.register(lifeline, selectors.EVENT_READ, (pid, subject))
             socket.send_fds(self._control.socket, [b"."], [their_calls.fileno(), their_lifeline.fileno()])
 
-    def _reap(self, pid: int, lifeline: socket.socket) -> None:
+    def _reap(self, lifeline: socket.socket, pid: int, subject: Subject) -> None:
         """Ends a child whose owner has let go of its lifeline, and says how it ended."""
         os.kill(pid, signal.SIGKILL)
         _, status = os.waitpid(pid, 0)
         self._selector.unregister(lifeline)
         with lifeline, suppress(ConnectionError):
-            Channel(lifeline).send(os.waitstatus_to_exitcode(status))
+            Channel(lifeline).send((os.waitstatus_to_exitcode(status), subject.read()))
 
 
 if __name__ == "__main__":

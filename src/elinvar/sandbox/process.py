@@ -36,9 +36,11 @@ _REAP_SECONDS = 10
 class SandboxError(ElinvarError):
     """A call ended its process. The message is a predicate, such as "took too long"."""
 
-    def __init__(self, cause: Cause) -> None:
-        super().__init__(cause)
+    def __init__(self, cause: Cause, subject: str = "") -> None:
+        super().__init__(cause, subject)
         self.cause = cause
+        self.subject = subject
+        """What the process had said that it was working on."""
 
     def __str__(self) -> str:
         return _PROBLEMS[self.cause]
@@ -56,7 +58,7 @@ class SandboxProcess:
         """False once it has been killed, or has been found dead."""
         self._channel = Channel(calls)
         self._lifeline = lifeline
-        """The fork server kills the process when this closes, and answers with its exit code."""
+        """The fork server kills the process when this closes, and answers with its exit code and subject."""
 
     def call(self, function: Callable[..., Any], *arguments: Any, seconds: float) -> Any:
         self.send(function, *arguments, seconds=seconds)
@@ -101,7 +103,8 @@ class SandboxProcess:
         self.kill()
         try:
             self._lifeline.settimeout(_REAP_SECONDS)
-            cause = _CAUSES.get(Channel(self._lifeline).receive(), "crash")
+            exit_code, subject = Channel(self._lifeline).receive()
         except (EOFError, OSError):
-            cause = "lost"
-        return SandboxLostError(cause) if cause == "lost" else SandboxError(cause)
+            return SandboxLostError("lost")
+        cause = _CAUSES.get(exit_code, "crash")
+        return SandboxLostError(cause) if cause == "lost" else SandboxError(cause, subject)

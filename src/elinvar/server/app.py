@@ -1,7 +1,5 @@
 """All HTTP routes, as one ASGI application."""
 
-from typing import Any
-
 import prometheus_client
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -11,7 +9,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp
 
 from elinvar.server.errors import ApiError
-from elinvar.server.http import Body, read_body
+from elinvar.server.http import peek
 from elinvar.server.playground.routes import playground_routes
 from elinvar.server.protocols.anthropic.routes import anthropic_routes
 from elinvar.server.protocols.openai import routes as openai
@@ -23,13 +21,7 @@ from elinvar.server.protocols.triton.http import triton_routes
 from elinvar.server.protocols.triton.inference import LiveRequests
 from elinvar.server.routing import routes
 from elinvar.server.service import Service
-
-
-class _ProtocolProbe(Body):
-    """The fields that tell protocols apart where they share a path."""
-
-    inputs: Any = None
-    messages: Any = None
+from elinvar.server.shared_paths import read_kind
 
 
 def create_app(service: Service, triton_requests: LiveRequests) -> ASGIApp:
@@ -76,17 +68,17 @@ async def _metrics(service: Service, http: Request) -> Response:
 
 async def _tokenize(service: Service, http: Request) -> Response:
     """vLLM's route or TGI's, by the body."""
-    if (await read_body(service, http, _ProtocolProbe)).inputs is None:
+    if await peek(service, http, read_kind) != "tgi":
         return await openai.tokenize(service, http)
     return await tgi.with_tgi_errors(tgi.tokenize, service, http)
 
 
 async def _invoke(service: Service, http: Request) -> Response:
     """SageMaker's one route, for any of the three kinds of body."""
-    body = await read_body(service, http, _ProtocolProbe)
-    if body.inputs is not None:
+    kind = await peek(service, http, read_kind)
+    if kind == "tgi":
         return await tgi.with_tgi_errors(tgi.generate_either, service, http)
-    if body.messages is not None:
+    if kind == "chat":
         return await chat(service, http)
     return await complete(service, http)
 

@@ -5,9 +5,7 @@ from typing import ClassVar, TypeAlias
 import pydantic
 
 from elinvar.errors import RequestError
-from elinvar.server.errors import ApiError
-from elinvar.server.http import Body
-from elinvar.server.service import Service
+from elinvar.server.parsing import Body
 
 Harmless: TypeAlias = dict[str, tuple[object, ...]]
 """By field: the values that change nothing."""
@@ -22,12 +20,6 @@ class ModelBody(Body):
     """Fields that would change the answer, each with its harmless values besides null."""
 
     model: str | None = None
-
-    def check_model(self, service: Service) -> None:
-        if not service.serves(self.model):
-            raise ApiError(
-                404, f"model {str(self.model)[:200]!r} is not served here; {service.name!r} is", "model"
-            )
 
     def refuse_unsupported(self) -> None:
         for name, value in (self.model_extra or {}).items():

@@ -1,11 +1,9 @@
 """Failures in a form that each protocol can put in its own words."""
 
 import logging
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 
-from elinvar.errors import RequestError, UnavailableError
-from elinvar.request.events import Event
+from elinvar.errors import ElinvarError, RequestError, UnavailableError
+from elinvar.request.events import GRAMMAR_FAILED, NOTHING_ALLOWED, Event
 
 _log = logging.getLogger(__name__)
 
@@ -13,13 +11,16 @@ CANCELLED = 499
 """The status of a request whose client has gone, as nginx logs it."""
 
 
-class ApiError(Exception):
+class ApiError(ElinvarError):
     def __init__(self, status: int, message: str, field: str | None = None) -> None:
-        super().__init__(message)
+        super().__init__(status, message, field)
         self.status = status
         """The HTTP status that fits best."""
         self.message = message
         self.field = field
+
+    def __str__(self) -> str:
+        return self.message
 
 
 def as_api_error(error: Exception) -> ApiError:
@@ -34,17 +35,12 @@ def as_api_error(error: Exception) -> ApiError:
     return ApiError(500, "the server failed unexpectedly; its log has the cause")
 
 
-def raise_if_failed(event: Event) -> None:
-    if event.finish_reason == "error":
-        raise ApiError(500, f"generation failed: {event.stop_reason}")
+def failure_in(event: Event) -> ApiError | None:
     if event.finish_reason == "cancelled":
-        raise ApiError(CANCELLED, "the request was cancelled")
-
-
-@contextmanager
-def renamed_fields(names: Mapping[str, str]) -> Iterator[None]:
-    """Makes errors name fields as the client's protocol does."""
-    try:
-        yield
-    except RequestError as error:
-        raise RequestError(names.get(error.field, error.field), error.problem) from None
+        return ApiError(CANCELLED, "the request was cancelled")
+    if event.finish_reason != "error":
+        return None
+    cause = str(event.stop_reason)
+    if cause.startswith((GRAMMAR_FAILED, NOTHING_ALLOWED)):
+        return ApiError(400, cause)
+    return ApiError(500, f"generation failed: {cause}")

@@ -1,169 +1,234 @@
-"""HTTP mechanics that the protocols share: bodies, routes, and clients that go away."""
+"""HTTP mechanics that the protocols share: bodies, replies, and clients that go away."""
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Coroutine, Iterable, Mapping
 from contextlib import aclosing
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
-import msgspec
-import numpy as np
-import pydantic
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from elinvar.errors import RequestError
-from elinvar.frontend.subscription import Subscription
-from elinvar.request.outputs import RequestOutput
-from elinvar.server.errors import ApiError, raise_if_failed
+from elinvar.frontend.answers import Answer
+from elinvar.server.errors import ApiError
+from elinvar.server.generation import Generation
+from elinvar.server.preparer import Reader
+from elinvar.server.serializing import CHUNK_BYTES, Pieces, chunks, encode, sliced
 from elinvar.server.service import Service
 
-Json: TypeAlias = dict[str, Any]
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
 
 STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+JSON = "application/json"
 
-# A larger body is parsed in a thread.
-_MAX_INLINE_BYTES = 1 << 16
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
-_encode = msgspec.json.Encoder().encode
-
-
-class Body(pydantic.BaseModel):
-    """A request's JSON. Unknown fields are ignored, and no type is converted to another."""
-
-    model_config = pydantic.ConfigDict(strict=True, defer_build=True)
+# A reply of up to about this size is sent at once, with its length.
+_WHOLE_BYTES = 1 << 20
+_HELD_BODY = "elinvar.body"
 
 
-_Body = TypeVar("_Body", bound=Body)
+async def prepare(
+    service: Service, http: Request, reader: Reader[_P, _T], /, *arguments: _P.args, **named: _P.kwargs
+) -> _T:
+    """What the reader makes of the body, in the sandbox. A client that goes away stops that."""
+    data = http.scope.pop(_HELD_BODY, None)
+    if data is None:
+        data = await _read_bytes(service, http)
+    return await _while_connected(http.receive, service.prepare(reader, data, *arguments, **named))
 
 
-async def read_bytes(service: Service, http: Request) -> bytes:
-    """The body, within the size limit. It is kept, so that a second handler can read it too."""
-    if (known := http.scope.get("elinvar.body")) is not None:
-        return bytes(known)
+async def peek(service: Service, http: Request, reader: Reader[[], _T]) -> _T:
+    """Like `prepare`, and keeps the body for a call of that."""
+    data = await _read_bytes(service, http)
+    result = await _while_connected(http.receive, service.prepare(reader, data))
+    http.scope[_HELD_BODY] = data
+    return result
+
+
+async def _read_bytes(service: Service, http: Request) -> bytearray:
     limit = service.limits.max_body_bytes
     too_large = ApiError(413, f"the body is larger than {limit} bytes (--max-body-bytes)")
     if int(http.headers.get("content-length", 0)) > limit:
         raise too_large
     body = bytearray()
-    async for part in http.stream():
-        body += part
-        if len(body) > limit:
-            raise too_large
-    data = bytes(body)
-    http.scope["elinvar.body"] = data
-    return data
+    with service.admission.holding() as hold:
+        async for part in http.stream():
+            if len(body) + len(part) > limit:
+                raise too_large
+            hold(len(body) + len(part))
+            body += part
+    return body
 
 
-async def parse(service: Service, kind: type[_Body], data: bytes) -> _Body:
-    if len(data) > _MAX_INLINE_BYTES:
-        return await asyncio.to_thread(parse_now, service, kind, data)
-    return parse_now(service, kind, data)
-
-
-def parse_now(service: Service, kind: type[_Body], data: bytes) -> _Body:
-    """Parses JSON in this thread. Its first fault becomes a `RequestError` that names the field."""
-    if data.count(b"[") + data.count(b"{") > service.limits.max_json_depth:
-        service.limits.check("max_json_depth", "body", _depth(data))
-    try:
-        return kind.model_validate_json(data.removeprefix(b"\xef\xbb\xbf"))
-    except pydantic.ValidationError as invalid:
-        error = invalid.errors(include_input=False)[0]
-        field = "".join(
-            f"[{part}]" if isinstance(part, int) else f".{part[:40]}" for part in error["loc"]
-        ).lstrip(".")
-        problem = "is required" if error["type"] == "missing" else f"is invalid: {error['msg']}"
-        raise RequestError(field or "body", problem) from None
-
-
-def _depth(data: bytes) -> int:
-    """How deeply brackets nest outside strings."""
-    unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
-    marks = np.frombuffer(unescaped.translate(None, _NOT_STRUCTURE), np.uint8)
-    outside = marks[~np.logical_xor.accumulate(marks == ord('"'))]
-    steps = np.isin(outside, list(b"[{")).astype(np.int8) - np.isin(outside, list(b"]}"))
-    return int(steps.cumsum(dtype=np.int32).max(initial=0))
-
-
-async def read_body(service: Service, http: Request, kind: type[_Body]) -> _Body:
-    return await parse(service, kind, await read_bytes(service, http))
+async def collect(http: Request, generation: Generation) -> list[Answer]:
+    """Waits for every sample to succeed. A client that goes away cancels them."""
+    with generation:
+        return await _while_connected(http.receive, generation.collect())
 
 
 def json_response(content: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
-    return Response(_encode(content), status, headers, media_type="application/json")
+    """A small reply."""
+    return Response(encode(content), status, headers, JSON)
 
 
-def sse(content: object) -> bytes:
-    """One server-sent event."""
-    return b"data: " + _encode(content) + b"\n\n"
+async def encoded_response(service: Service, content: bytes | bytearray) -> Response:
+    """A reply of any size, whose JSON a reader has written."""
+    return await _response(service, _paced(sliced(content)), None, JSON)
 
 
-def named_sse(kind: str, **content: object) -> bytes:
-    """A server-sent event whose kind is both its name and its "type"."""
-    return f"event: {kind}\n".encode() + sse({"type": kind, **content})
+async def whole_response(
+    service: Service,
+    generation: Generation,
+    pieces: Pieces,
+    headers: Mapping[str, str] | None = None,
+    media_type: str = JSON,
+) -> Response:
+    """A reply of any size, from finished answers. It is written as the client reads it."""
+
+    async def written() -> AsyncGenerator[bytes, None]:
+        joined = chunks(pieces)
+        while chunk := await generation.aside(next, joined, b""):
+            yield chunk
+            await _give_way(chunk)
+
+    return await _response(service, written(), headers, media_type)
 
 
-async def collect(http: Request, subscription: Subscription) -> list[RequestOutput]:
-    """Waits for every sample to succeed. A client that goes away cancels them."""
-    watcher = asyncio.create_task(_cancel_on_disconnect(http.receive, subscription))
-    try:
-        with subscription:
-            async for events in subscription:
-                for _, event in events:
-                    raise_if_failed(event)
-    finally:
-        watcher.cancel()
-    return subscription.outputs
+async def _response(
+    service: Service, body: AsyncGenerator[bytes, None], headers: Mapping[str, str] | None, media_type: str
+) -> Response:
+    start = bytearray()
+    with service.admission.answering():
+        async for chunk in body:
+            start += chunk
+            if len(start) > _WHOLE_BYTES:
+                return _ChunkedResponse(service, _after(bytes(start), body), headers, media_type)
+    return Response(bytes(start), 200, headers, media_type)
 
 
-class EventStream(Response):
-    """Server-sent events. However it ends, the subscription does not outlive it."""
+async def _after(start: bytes, rest: AsyncGenerator[bytes, None]) -> AsyncGenerator[bytes, None]:
+    async with aclosing(rest):
+        yield start
+        async for chunk in rest:
+            yield chunk
 
-    media_type = "text/event-stream"
+
+async def _paced(pieces: Iterable[bytes]) -> AsyncGenerator[bytes, None]:
+    """The pieces in chunks, with a turn for other tasks after each large one."""
+    for chunk in chunks(pieces):
+        yield chunk
+        await _give_way(chunk)
+
+
+async def _give_way(chunk: bytes) -> None:
+    if len(chunk) >= CHUNK_BYTES:
+        await asyncio.sleep(0)
+
+
+class _ChunkedResponse(Response):
+    """A body that is made as it is sent, and only while the client is there."""
 
     def __init__(
         self,
         service: Service,
-        subscription: Subscription,
-        chunks: AsyncGenerator[bytes, None],
-        headers: Mapping[str, str] | None = None,
+        body: AsyncGenerator[bytes, None],
+        headers: Mapping[str, str] | None,
+        media_type: str,
     ) -> None:
         self.status_code = 200
-        self.init_headers({**STREAM_HEADERS, **(headers or {})})
-        self._subscription = subscription
-        self._chunks = chunks
-        self._keep_alive = service.options.keep_alive_seconds
-        self._last_sent = time.monotonic()
+        self.media_type = media_type
+        self.init_headers(headers)
+        self._service = service
+        self._body = body
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        watcher = asyncio.create_task(_cancel_on_disconnect(receive, self._subscription))
+        try:
+            with self._service.admission.answering():
+                await _while_connected(receive, self._send_all(send))
+        except ClientDisconnect:
+            return
+
+    async def _send_all(self, send: Send) -> None:
+        await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
+        await self._send_body(send)
+        await send({"type": "http.response.body"})
+
+    async def _send_body(self, send: Send) -> None:
+        async with aclosing(self._body) as body:
+            async for chunk in body:
+                await self._send_chunk(send, chunk)
+
+    async def _send_chunk(self, send: Send, chunk: bytes) -> None:
+        await send({"type": "http.response.body", "body": chunk, "more_body": True})
+
+
+class EventStream(_ChunkedResponse):
+    """Server-sent events. However it ends, the generation does not outlive it."""
+
+    def __init__(
+        self,
+        service: Service,
+        generation: Generation,
+        events: AsyncGenerator[Iterable[bytes], None],
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        """`events` gives runs of whole events, each in pieces."""
+        all_headers = {**STREAM_HEADERS, **(headers or {})}
+        super().__init__(service, _paced_runs(events), all_headers, "text/event-stream")
+        self._generation = generation
+        self._last_sent = time.monotonic()
+        self._is_between_events = True
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with self._generation:
+            await super().__call__(scope, receive, send)
+
+    async def _send_body(self, send: Send) -> None:
         pinger = asyncio.create_task(self._ping(send))
         try:
-            with self._subscription:
-                await self._send_chunks(send)
-            pinger.cancel()
-            await send({"type": "http.response.body"})
+            await super()._send_body(send)
         finally:
-            watcher.cancel()
             pinger.cancel()
 
-    async def _send_chunks(self, send: Send) -> None:
-        await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
-        async with aclosing(self._chunks) as chunks:
-            async for chunk in chunks:
-                await send({"type": "http.response.body", "body": chunk, "more_body": True})
-                self._last_sent = time.monotonic()
+    async def _send_chunk(self, send: Send, chunk: bytes) -> None:
+        self._is_between_events = False
+        await super()._send_chunk(send, chunk)
+        self._is_between_events = chunk.endswith(b"\n\n")
+        self._last_sent = time.monotonic()
 
     async def _ping(self, send: Send) -> None:
+        interval = self._service.options.keep_alive_seconds
         while True:
-            await asyncio.sleep(self._last_sent + self._keep_alive - time.monotonic())
-            if time.monotonic() >= self._last_sent + self._keep_alive:
-                await send({"type": "http.response.body", "body": b": keep-alive\n\n", "more_body": True})
+            await asyncio.sleep(self._last_sent + interval - time.monotonic())
+            if time.monotonic() >= self._last_sent + interval:
+                if self._is_between_events:
+                    await super()._send_chunk(send, b": keep-alive\n\n")
                 self._last_sent = time.monotonic()
 
 
-async def _cancel_on_disconnect(receive: Receive, subscription: Subscription) -> None:
+async def _paced_runs(runs: AsyncGenerator[Iterable[bytes], None]) -> AsyncGenerator[bytes, None]:
+    async with aclosing(runs):
+        async for run in runs:
+            for chunk in chunks(run):
+                yield chunk
+                await _give_way(chunk)
+
+
+async def _while_connected(receive: Receive, work: Coroutine[Any, Any, _T]) -> _T:
+    """The work's result. If the client goes away first, it cancels the work and raises."""
+    working = asyncio.create_task(work)
+    watching = asyncio.create_task(_disconnect(receive))
+    try:
+        await asyncio.wait([working, watching], return_when=asyncio.FIRST_COMPLETED)
+        if not working.done():
+            raise ClientDisconnect
+        return working.result()
+    finally:
+        working.cancel()
+        watching.cancel()
+
+
+async def _disconnect(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
-    subscription.cancel()

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import gc
 import os
+import sys
 from collections.abc import Callable
 from typing import TypeAlias
 
@@ -17,6 +18,10 @@ from elinvar.server.options import ServerOptions
 from elinvar.server.ports import Ports
 from elinvar.server.service import Service
 from elinvar.server.signals import handle_signals
+from elinvar.server.warm_up import warm_up
+
+# How long the event loop waits for the GIL while a thread writes a large reply.
+_SWITCH_SECONDS = 0.001
 
 OnReady: TypeAlias = Callable[[Service, str, str | None], None]
 """A callback that takes the service, its URL and its gRPC address."""
@@ -29,7 +34,8 @@ def serve(
     # gRPC would otherwise hook the fork that starts a new worker, and log beside our own lines.
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
-    service = Service(EngineClient(model, engine), options, limits)
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    service = Service(EngineClient(model, engine), options, limits, warm_up)
     with server_logging(options.log_format == "json"), contextlib.closing(Ports(options)) as ports:
         uvloop.run(_run(service, ports, on_ready))
 
@@ -42,13 +48,13 @@ def _import_listening() -> Callable[[Service, Ports], contextlib.AbstractAsyncCo
 
 
 async def _run(service: Service, ports: Ports, on_ready: OnReady) -> None:
-    starting = asyncio.gather(service.engine.start(), asyncio.to_thread(_import_listening))
+    starting = asyncio.gather(service.start(), asyncio.to_thread(_import_listening))
     stop = asyncio.Event()
 
     def on_signal() -> None:
         """The first signal drains, and a second one ends the open requests at once."""
         if stop.is_set():
-            service.engine.close()
+            service.close()
         starting.cancel()
         stop.set()
 
@@ -63,4 +69,4 @@ async def _run(service: Service, ports: Ports, on_ready: OnReady) -> None:
         if not stop.is_set():
             raise
     finally:
-        service.engine.close()
+        service.close()

@@ -25,7 +25,11 @@ class Limits:
     max_stop_chars: int = 1024
     """The longest stop string or bad word."""
     max_queued_requests: int = 4096
-    """The most samples that may wait, beyond those that can run."""
+    """The most samples or beams that may wait, beyond those that can run."""
+    max_request_mb: int = 200
+    """The most memory that one request may take: while it is prepared, and by its cost after that."""
+    max_prepare_seconds: int = 5
+    """The most CPU time for parsing, rendering and tokenizing a request; as much again for each 2 MiB."""
 
     def __post_init__(self) -> None:
         for limit in fields(self):
@@ -33,6 +37,10 @@ class Limits:
             least = 0 if limit.name == "max_queued_requests" else 1
             if value is not None and value < least:
                 raise SetupError(f"{flag(limit.name)} must be at least {least}")
+
+    @property
+    def max_request_bytes(self) -> int:
+        return self.max_request_mb * 10**6
 
     def check(self, limit: str, field: str, size: int) -> None:
         """Refuses `field` if `size` is over the limit of that name."""

@@ -44,7 +44,7 @@ _IDLE_CHANNEL_SECONDS = 600
 async def listening(service: Service, ports: Ports) -> AsyncIterator[None]:
     """Serves HTTP and gRPC. Leaving drains: new requests are refused, and open ones get a deadline."""
     options = service.options
-    max_requests = service.capacity + _SPARE_REQUESTS
+    max_requests = service.model.capacity + _SPARE_REQUESTS
     connections = Connections(
         int(max_requests * rpc_connection.DESCRIPTORS / _GRPC_SHARE), options.client_timeout
     )
@@ -73,7 +73,7 @@ async def listening(service: Service, ports: Ports) -> AsyncIterator[None]:
                 raise ports.refusal(listener.socket.getsockname()[1], flag, error) from error
         yield
         service.draining = True
-        deadline = asyncio.get_running_loop().call_later(options.drain_seconds, service.engine.close)
+        deadline = asyncio.get_running_loop().call_later(options.drain_seconds, service.close)
         while service.engine.is_open and (service.is_answering or _has_unsent_bytes(connections)):
             await asyncio.sleep(0.05)
         deadline.cancel()

@@ -2,7 +2,8 @@
 
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 import prometheus_client as prometheus
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -10,12 +11,14 @@ from prometheus_client.registry import Collector
 
 from elinvar.frontend.client import EngineClient
 from elinvar.frontend.subscription import Subscription
-from elinvar.request.events import Event
+from elinvar.request.events import Event, FinishReason
 from elinvar.server.calls import request_id_field
 from elinvar.server.options import ServerOptions
 from elinvar.text.detokenizer import decode
 
 _log = logging.getLogger("elinvar.requests")
+# Decoding prompts for the log takes as long as they are, so the event loop leaves it to a thread.
+_decoding = ThreadPoolExecutor(1, "log")
 
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 _TOKENS = tuple(4**power for power in range(1, 10))
@@ -62,10 +65,13 @@ class Monitor:
         self.tgi_input = histogram("tgi_request_input_length", "Prompt tokens.", _TOKENS)
         self.tgi_generated = histogram("tgi_request_generated_tokens", "Generated tokens.", _TOKENS)
 
-    def watch(self, subscription: Subscription, protocol: str, request_id: str, streamed: bool) -> None:
+    def watch(
+        self, subscription: Subscription, protocol: str, request_id: str, streamed: bool
+    ) -> Callable[[int, Event], None]:
+        """Counts a request, and returns the listener for its events."""
         self.requests.labels(protocol).inc()
         self.tgi_count.inc()
-        subscription.listener = _Watcher(self, subscription, protocol, request_id, streamed)
+        return _Watcher(self, subscription, protocol, request_id, streamed)
 
 
 class _Watcher:
@@ -79,7 +85,8 @@ class _Watcher:
         self._identity = {"id": request_id[:128], "protocol": protocol, **request_id_field()}
         self._streamed = streamed
         self._last_seen: dict[tuple[int, int], float] = {}
-        self._endings: dict[tuple[int, int], Event] = {}
+        self._endings: dict[tuple[int, int], FinishReason] = {}
+        self._errors: set[str] = set()
         self._generated = 0
         self._cached = 0
 
@@ -97,23 +104,24 @@ class _Watcher:
             self._last_seen[sample] = now
         if event.finish_reason:
             self._monitor.finished.labels(event.finish_reason).inc()
-            self._endings[sample] = event
+            self._endings[sample] = event.finish_reason
+            if event.finish_reason == "error":
+                self._errors.add(str(event.stop_reason))
             if not self._subscription.unfinished:
                 self._finish(now)
 
     def _finish(self, now: float) -> None:
         monitor = self._monitor
         subscription = self._subscription
-        subscription.listener = None
         seconds = now - subscription.submitted_at
         waited = subscription.first_event_at - subscription.submitted_at
         prompt_tokens = sum(len(request.prompt) for request in subscription.requests)
-        endings = [event for _, event in sorted(self._endings.items())]
+        endings = [reason for _, reason in sorted(self._endings.items())]
         counts = {"prompt": prompt_tokens, "cached": self._cached, "output": self._generated}
         monitor.duration.observe(seconds)
         for kind, count in counts.items():
             monitor.tokens.labels(kind).inc(count)
-        if all(event.finish_reason in ("stop", "length") for event in endings):
+        if all(reason in ("stop", "length") for reason in endings):
             monitor.tgi_success.inc()
             monitor.tgi_duration.observe(seconds)
             monitor.tgi_queue.observe(waited)
@@ -128,13 +136,18 @@ class _Watcher:
             **{f"{kind}_tokens": count for kind, count in counts.items()},
             "first_token_seconds": round(waited, 3),
             "seconds": round(seconds, 3),
-            "finish_reason": [event.finish_reason for event in endings],
+            "finish_reason": endings,
         }
-        if errors := {str(event.stop_reason) for event in endings if event.finish_reason == "error"}:
-            fields["error"] = sorted(errors)
+        if self._errors:
+            fields["error"] = sorted(self._errors)
         if monitor.log_prompts:
-            tokenizer = monitor.engine.input_processor.tokenizer
-            fields["prompt"] = [decode(tokenizer, request.prompt) for request in subscription.requests]
+            _decoding.submit(self._log_with_prompts, fields)
+        else:
+            _log.info("request", extra={"fields": fields})
+
+    def _log_with_prompts(self, fields: dict[str, object]) -> None:
+        tokenizer = self._monitor.engine.input_processor.tokenizer
+        fields["prompt"] = [decode(tokenizer, request.prompt) for request in self._subscription.requests]
         _log.info("request", extra={"fields": fields})
 
 

@@ -6,12 +6,12 @@ from contextlib import ExitStack, aclosing
 from typing import Any, TypeAlias
 
 import grpc
-from google.protobuf.message import DecodeError
 
 from elinvar.server.calls import REQUEST_ID, begin_call
 from elinvar.server.connections import UNREAD_TIMEOUTS
 from elinvar.server.errors import CANCELLED, ApiError, as_api_error
-from elinvar.server.protos import POOL, message_class
+from elinvar.server.preparer import LARGE_BODY_BYTES
+from elinvar.server.protos import POOL, decode, message_class
 from elinvar.server.refusals import record_refusal
 from elinvar.server.rpc_connection import RpcConnection
 from elinvar.server.service import Service
@@ -33,36 +33,42 @@ _STATUSES = {
 
 
 def service_handler(
-    service: Service, name: str, methods: Mapping[str, Callable[[Any, Context], Any]], public: Collection[str]
+    service: Service,
+    name: str,
+    methods: Mapping[str, Callable[[Any, Context], Any]],
+    public: Collection[str],
+    raw: Collection[str],
 ) -> grpc.GenericRpcHandler:
     """The handler of the gRPC service `name`. All but the `public` methods need the API key.
 
     Methods take messages and give dictionaries of fields; streaming ones are async generators.
+    The `raw` ones take their messages as bytes, for the sandbox to decode.
     """
     described = POOL.FindServiceByName(name).methods_by_name
     handlers = {
-        key: _method_handler(service, described[key], method, key in public)
+        key: _method_handler(service, described[key], method, key in public, key in raw)
         for key, method in methods.items()
     }
     return grpc.method_handlers_generic_handler(name, handlers)
 
 
 def _method_handler(
-    service: Service, described: Any, method: Callable[[Any, Context], Any], public: bool
+    service: Service, described: Any, method: Callable[[Any, Context], Any], public: bool, raw: bool
 ) -> Any:
     request_class = message_class(described.input_type)
     reply_class = message_class(described.output_type)
 
-    def decode(data: bytes) -> Any:
-        try:
-            return request_class.FromString(data)
-        except DecodeError as error:
-            raise ApiError(400, f"the request is not a valid message: {error}") from None
+    def read(data: bytes) -> Any:
+        if raw:
+            return data
+        if len(data) > LARGE_BODY_BYTES:
+            raise ApiError(400, f"{described.name} takes a message of at most {LARGE_BODY_BYTES} bytes")
+        return decode(request_class, data)
 
     async def answer(connection: RpcConnection, context: Context) -> None:
         if described.client_streaming:
             with ExitStack() as serving:
-                requests = (decode(each) async for each in _stream(connection, context, serving))
+                requests = (read(each) async for each in _stream(connection, context, serving))
                 await _write_all(service, context, method(requests, context), reply_class)
             return
         data = await connection.read(context, is_only=True)
@@ -70,9 +76,9 @@ def _method_handler(
             raise ApiError(400, "the call has no message, or one that is too large (--max-body-bytes)")
         with connection.serving():
             if described.server_streaming:
-                await _write_all(service, context, method(decode(data), context), reply_class)
+                await _write_all(service, context, method(read(data), context), reply_class)
             else:
-                await _write(service, context, reply_class(**await method(decode(data), context)))
+                await _write(service, context, reply_class(**await method(read(data), context)))
 
     return _guarded(service, f"/{described.containing_service.full_name}/{described.name}", answer, public)
 

@@ -1,52 +1,63 @@
-"""What every protocol is given: the engine, behind the server's limits and its monitor."""
+"""What every protocol is given: the engine, behind the sandbox, the server's limits and its monitor."""
 
+import asyncio
 import hmac
-import re
 import time
-from collections.abc import Iterable
-from functools import cached_property
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, ParamSpec, TypeVar
 from weakref import WeakSet
 
-from elinvar.errors import RequestError, UnavailableError
+from elinvar.errors import UnavailableError
 from elinvar.frontend.client import EngineClient
-from elinvar.frontend.inputs import InputProcessor
-from elinvar.frontend.subscription import Subscription
-from elinvar.request.events import EngineInfo
 from elinvar.request.request import Request
+from elinvar.server.admission import QUEUE_IS_FULL, Admission
 from elinvar.server.errors import ApiError
+from elinvar.server.generation import Generation
 from elinvar.server.limits import Limits
 from elinvar.server.monitor import Monitor
 from elinvar.server.options import ServerOptions
-from elinvar.text.tokenizer import Tokenizer
+from elinvar.server.preparer import Preparer, Reader
+from elinvar.server.served_model import ServedModel
 
-# TGI's clients send placeholders, and agent frameworks a hosted model's name.
-_DEFAULT_NAMES = re.compile(r"tgi|dummy|(gpt-[3-9]|claude-).*")
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
 
 
 class Service:
-    def __init__(self, engine: EngineClient, options: ServerOptions, limits: Limits) -> None:
+    model: ServedModel
+    """Exists once `start` has returned."""
+
+    def __init__(
+        self, engine: EngineClient, options: ServerOptions, limits: Limits, warm_up: Callable[[], None]
+    ) -> None:
+        """`warm_up` is the `Preparer`'s."""
         self.engine = engine
         self.options = options
         self.limits = limits
-        self.name = options.served_model_name or engine.model
         self.monitor = Monitor(engine, options)
+        self.admission = Admission(limits)
+        self.preparer = Preparer(limits, warm_up)
         self.started = int(time.time())
         self.draining = False
-        self._subscriptions: WeakSet[Subscription] = WeakSet()
+        self._generations: WeakSet[Generation] = WeakSet()
 
-    @cached_property
-    def input_processor(self) -> InputProcessor:
-        """The engine's input processor, under the server's limits."""
-        return self.engine.input_processor.with_limits(self.limits)
+    async def start(self) -> None:
+        """Starts the engine and the sandbox. Whether or not that succeeds, `close` must follow."""
+        engine = self.engine
+        await asyncio.gather(engine.start(), self.preparer.launch())
+        self.model = ServedModel(
+            name=self.options.served_model_name or engine.model,
+            options=self.options,
+            limits=self.limits,
+            capacity=engine.options.max_num_seqs * len(engine.replicas) + self.limits.max_queued_requests,
+            input_processor=engine.input_processor,
+        )
+        await self.preparer.load(self.model)
 
-    @property
-    def tokenizer(self) -> Tokenizer:
-        return self.engine.input_processor.tokenizer
-
-    @property
-    def info(self) -> EngineInfo:
-        return self.engine.input_processor.info
+    def close(self) -> None:
+        """Ends every open request with an error."""
+        self.engine.close()
+        self.preparer.close()
 
     @property
     def healthy(self) -> bool:
@@ -54,27 +65,10 @@ class Service:
 
     @property
     def is_answering(self) -> bool:
-        """Whether any answer is still being computed, or being passed on to its client."""
-        return self.engine.unfinished > 0 or any(each.is_being_read for each in self._subscriptions)
-
-    @property
-    def max_input_tokens(self) -> int:
-        fitting = self.info.max_model_len - 1
-        return min(fitting, self.limits.max_input_tokens or fitting)
-
-    @property
-    def capacity(self) -> int:
-        """The most samples that may be running or waiting."""
-        return self.engine.options.max_num_seqs * len(self.engine.replicas) + self.limits.max_queued_requests
-
-    def serves(self, model: str | None) -> bool:
-        """Whether a name means this model. A client may leave out it or its owner, or send a default."""
-        return (
-            not model
-            or self.options.like_tgi
-            or bool(_DEFAULT_NAMES.fullmatch(model))
-            or model in (self.name, self.name.rstrip("/").rpartition("/")[2])
-        )
+        """Whether any request is still being prepared, computed, or passed on to its client."""
+        if self.engine.unfinished or self.admission.in_progress:
+            return True
+        return any(each.is_being_read for each in self._generations)
 
     def authorize(self, headers: Iterable[tuple[str, Any]]) -> None:
         """Takes the key as a bearer token or as x-api-key, from HTTP headers or gRPC metadata."""
@@ -86,28 +80,26 @@ class Service:
                 return
         raise ApiError(401, "this server needs its API key, as a bearer token or in x-api-key")
 
-    def check_batch(self, field: str, prompts: int, samples: int) -> None:
-        """Refuses what could never be queued, before any work is spent on it."""
-        self.limits.check("max_prompts", field, prompts)
-        if prompts * samples > self.capacity:
-            raise RequestError(
-                field,
-                f"asks for {prompts * samples} samples, but the queue holds {self.capacity} "
-                "(--max-queued-requests)",
-            )
+    async def prepare(
+        self, reader: Reader[_P, _T], data: bytes | bytearray, /, *arguments: _P.args, **named: _P.kwargs
+    ) -> _T:
+        """What the reader makes of a body, in the sandbox, if there is room for it."""
+        with self.admission.preparing(len(data), room=self.model.capacity - self.engine.unfinished):
+            return await self.preparer.run(reader, data, *arguments, **named)
 
-    def submit(self, requests: list[Request], protocol: str, request_id: str, streamed: bool) -> Subscription:
+    def submit(self, requests: list[Request], protocol: str, request_id: str, streamed: bool) -> Generation:
         """Queues the requests together. `protocol` and `request_id` label their metrics and log line."""
         if self.draining:
             raise UnavailableError("the server is shutting down")
-        samples = sum(request.params.n for request in requests)
-        self.check_batch("n", 1, samples)
-        if self.engine.unfinished + samples > self.capacity:
-            raise ApiError(429, "the queue is full (--max-queued-requests); try again shortly")
+        sequences = sum(request.sequences for request in requests)
+        self.model.check_batch("n", 1, sequences)
+        if self.engine.unfinished + sequences > self.model.capacity:
+            raise ApiError(429, QUEUE_IS_FULL)
         subscription = self.engine.submit(requests, streamed)
-        self._subscriptions.add(subscription)
-        self.monitor.watch(subscription, protocol, request_id, streamed)
-        return subscription
+        watcher = self.monitor.watch(subscription, protocol, request_id, streamed)
+        generation = Generation(subscription, self.limits, watcher)
+        self._generations.add(generation)
+        return generation
 
 
 def _key_in(header: str, value: str) -> str:

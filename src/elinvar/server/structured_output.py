@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from elinvar.errors import RequestError
+from elinvar.frontend.fields import renamed_fields
 from elinvar.sampling.params import FORMATS
-from elinvar.server.errors import renamed_fields
 
 ANY_OBJECT = {"type": "object"}
 

@@ -41,8 +41,7 @@ class JobFactory:
         top_logprobs = arrival.request.params.prompt_logprobs
         if top_logprobs is None:
             return answering
-        unstarted = {index for index, tokens in arrival.sent.items() if not tokens}
-        return Scoring(answering, top_logprobs, unstarted)
+        return Scoring(answering, top_logprobs)
 
     def _answering(self, arrival: Arrival) -> Job:
         request = arrival.request

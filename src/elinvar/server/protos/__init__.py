@@ -8,6 +8,9 @@ from importlib.resources import files
 from typing import Any
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+from google.protobuf.message import DecodeError
+
+from elinvar.server.errors import ApiError
 
 POOL = descriptor_pool.DescriptorPool()
 for _file in descriptor_pb2.FileDescriptorSet.FromString(
@@ -18,3 +21,11 @@ for _file in descriptor_pb2.FileDescriptorSet.FromString(
 
 def message_class(descriptor: Any) -> Any:
     return message_factory.GetMessageClass(descriptor)
+
+
+def decode(kind: Any, data: bytes | bytearray) -> Any:
+    """A message of the class `kind`."""
+    try:
+        return kind.FromString(bytes(data))
+    except DecodeError as error:
+        raise ApiError(400, f"the request is not a valid message: {error}") from None

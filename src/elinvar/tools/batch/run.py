@@ -19,14 +19,16 @@ from elinvar.frontend.progress import progress_bar
 from elinvar.request.options import EngineOptions
 from elinvar.sampling.seeds import derived_seed
 from elinvar.server.errors import ApiError, as_api_error
-from elinvar.server.http import Json, parse_now
+from elinvar.server.generation import Generation
 from elinvar.server.limits import Limits
 from elinvar.server.options import ServerOptions
-from elinvar.server.protocols.openai.bodies import ChatBody, CompletionBody
-from elinvar.server.protocols.openai.chat import prepare_chat
-from elinvar.server.protocols.openai.completions import prepare_completion
+from elinvar.server.protocols.openai.chat import chat_reply
+from elinvar.server.protocols.openai.completions import completion_reply
+from elinvar.server.protocols.openai.reading import read_chat, read_completion
 from elinvar.server.protocols.openai.replies import Reply
+from elinvar.server.serializing import Json, chunks, json_pieces
 from elinvar.server.service import Service
+from elinvar.server.warm_up import warm_up
 from elinvar.tools.batch.results import Results
 from elinvar.tools.batch.rows import Row, read_rows
 
@@ -36,7 +38,7 @@ _IS_CHAT = {"/v1/completions": False, "/v1/chat/completions": True}
 
 
 async def run_batch(
-    model: str, source: Path, output: Path, options: EngineOptions, seed: int, defaults: Json
+    model: str, source: Path, output: Path, options: EngineOptions, limits: Limits, seed: int, defaults: Json
 ) -> Results:
     """Answers the rows that `output` lacks. `defaults` are fields for the rows that lack them."""
     if output.exists() and source.exists() and output.samefile(source):
@@ -45,16 +47,15 @@ async def run_batch(
         total, input_digest = _count_and_digest(read_rows(file))
         if not total:
             raise SetupError(f"{source} has no rows")
-        with closing(EngineClient(model, options)) as engine:
-            await engine.start()
-            info = engine.input_processor.info
+        with closing(Service(EngineClient(model, options), ServerOptions(), limits, warm_up)) as service:
+            await service.start()
+            info = service.model.info
             settings = [seed, defaults, info.max_model_len, options.allow_empty, options.generation_config]
             run = {
                 "input": input_digest,
                 "fingerprint": info.fingerprint,
                 "flags": hashlib.sha256(msgspec.json.encode(settings, order="sorted")).hexdigest()[:16],
             }
-            service = Service(engine, ServerOptions(), Limits())
             with closing(Results(output, run)) as results:
                 await _answer_all(service, read_rows(file), total, results, seed, defaults)
     return results
@@ -99,14 +100,12 @@ async def _answer(service: Service, row: Row, position: int, defaults: Json) -> 
     try:
         fields = _decode(row)
         custom_id = fields.get("custom_id", fields.get("id"))
-        reply = _prepare(service, fields, defaults)
-        outputs = await service.engine.submit(reply.requests, streamed=False).collect()
-        for sample in (sample for output in outputs for sample in output.outputs):
-            if sample.finish_reason == "error" and service.engine.failed:
-                raise UnavailableError(f"{sample.stop_reason}; run again to resume")
-            if sample.finish_reason == "error":
-                raise ApiError(500, f"generation failed: {sample.stop_reason}")
+        reply = await _prepare(service, fields, defaults)
+        generation = Generation(service.engine.submit(reply.requests, streamed=False), service.limits)
+        await generation.collect()
     except (RequestError, ApiError) as error:
+        if service.engine.failed:
+            raise UnavailableError(f"{service.engine.failure}; run again to resume") from None
         failure = as_api_error(error)
         described = {
             "code": failure.status,
@@ -116,7 +115,8 @@ async def _answer(service: Service, row: Row, position: int, defaults: Json) -> 
         }
         return {"custom_id": custom_id, "response": None, "error": described}
     # What would differ between two runs is pinned or left out.
-    body: Json = reply.whole(outputs) | {"id": f"batch-{position}", "created": 0}
+    body: Json = reply.whole(generation) | {"id": f"batch-{position}", "created": 0}
+    body["choices"] = msgspec.Raw(b"".join(chunks(json_pieces(body["choices"]))))
     del body["usage"]["prompt_tokens_details"]
     return {"custom_id": custom_id, "response": {"status_code": 200, "body": body}, "error": None}
 
@@ -135,7 +135,7 @@ def _decode(row: Row) -> Json:
     return value
 
 
-def _prepare(service: Service, fields: Json, defaults: Json) -> Reply:
+async def _prepare(service: Service, fields: Json, defaults: Json) -> Reply:
     """Turns a row into requests, as the OpenAI route that it names or implies would."""
     body: Any = fields.get("body", fields)
     if not isinstance(body, dict):
@@ -147,7 +147,7 @@ def _prepare(service: Service, fields: Json, defaults: Json) -> Reply:
         is_chat = _IS_CHAT[fields["url"]]
     elif "body" not in fields:
         # A plain row is not held to the completions route's 16 tokens.
-        processor = service.input_processor
+        processor = service.model.input_processor
         max_tokens = processor.params().max_tokens or processor.info.max_model_len
         defaults = {"max_tokens": max_tokens} | defaults
     given = {
@@ -155,8 +155,8 @@ def _prepare(service: Service, fields: Json, defaults: Json) -> Reply:
     }
     data = msgspec.json.encode(defaults | given | {"stream": False, "model": None})
     if is_chat:
-        return prepare_chat(service, parse_now(service, ChatBody, data))
-    return prepare_completion(service, parse_now(service, CompletionBody, data))
+        return chat_reply(service, await service.preparer.run(read_chat, data))
+    return completion_reply(service, await service.preparer.run(read_completion, data))
 
 
 @contextmanager

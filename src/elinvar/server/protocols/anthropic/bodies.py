@@ -6,11 +6,12 @@ from typing import Any, ClassVar, Literal
 
 from elinvar.errors import RequestError
 from elinvar.frontend.chat_request import Chat, ChatRequest
+from elinvar.frontend.fields import renamed_fields
 from elinvar.sampling import checks
 from elinvar.server.bodies import Harmless, ModelBody
-from elinvar.server.errors import renamed_fields
-from elinvar.server.http import Body, Json
-from elinvar.server.service import Service
+from elinvar.server.parsing import Body, Data, parse
+from elinvar.server.serializing import Json
+from elinvar.server.served_model import ServedModel
 from elinvar.server.structured_output import format_named, format_settings
 from elinvar.text.chat.messages import text_of
 from elinvar.text.chat.tools import Tool, ToolUse
@@ -92,17 +93,30 @@ class MessagesBody(PromptBody):
     seed: Any = None
     cache_salt: Any = None
 
-    def to_request(self, service: Service) -> ChatRequest:
+    def to_request(self, served: ServedModel) -> ChatRequest:
         settings = {name: getattr(self, name) for name in _SAME_AS_PARAMS}
         output_format = (self.output_config and self.output_config.format) or self.output_format
         settings |= format_settings("output_config.format", output_format)
         max_tokens = checks.integer("max_tokens", self.max_tokens, 1)
         with format_named("output_config.format"), renamed_fields({"stop": "stop_sequences"}):
             chat = self.to_chat()
-            params = service.input_processor.params(
+            params = served.input_processor.params(
                 **settings, max_tokens=max_tokens, stop=self.stop_sequences
             )
-            return service.input_processor.chat(chat, params)
+            return served.input_processor.chat(chat, params)
+
+
+def read_messages(served: ServedModel, data: Data) -> tuple[ChatRequest, bool]:
+    """The request, and whether it is streamed."""
+    body = parse(served, MessagesBody, data)
+    served.check_name(body.model)
+    return body.to_request(served), bool(body.stream)
+
+
+def count_tokens(served: ServedModel, data: Data) -> int:
+    body = parse(served, PromptBody, data)
+    served.check_name(body.model)
+    return len(served.input_processor.encode_chat(body.to_chat()))
 
 
 def _translate(message: _Message, field: str) -> Iterator[Json]:

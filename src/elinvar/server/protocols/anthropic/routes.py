@@ -1,6 +1,5 @@
 """POST /v1/messages and /v1/messages/count_tokens"""
 
-import asyncio
 import uuid
 
 import pydantic_core
@@ -8,13 +7,14 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from elinvar.frontend.answers import Answer
 from elinvar.frontend.chat_request import ChatRequest
-from elinvar.request.outputs import RequestOutput
 from elinvar.server.content_blocks import Block, send_blocks
 from elinvar.server.errors import ApiError
-from elinvar.server.http import Json, json_response, named_sse, read_body
-from elinvar.server.protocols.anthropic.bodies import MessagesBody, PromptBody
+from elinvar.server.http import json_response, prepare
+from elinvar.server.protocols.anthropic.bodies import count_tokens, read_messages
 from elinvar.server.routing import routes
+from elinvar.server.serializing import Json, Pieces, lazy, named_sse
 from elinvar.server.service import Service
 
 _ERROR_TYPES = {
@@ -46,21 +46,18 @@ def _error(error: ApiError) -> Json:
 
 
 async def _create(service: Service, http: Request) -> Response:
-    body = await read_body(service, http, MessagesBody)
-    body.check_model(service)
-    chat = await asyncio.to_thread(body.to_request, service)
-    return await send_blocks(service, http, chat, _Writer(service, chat), "anthropic", bool(body.stream))
+    chat, streamed = await prepare(service, http, read_messages)
+    return await send_blocks(service, http, chat, _Writer(service, chat), "anthropic", streamed)
 
 
 async def _count_tokens(service: Service, http: Request) -> Response:
-    body = await read_body(service, http, PromptBody)
-    body.check_model(service)
-    ids = await asyncio.to_thread(lambda: service.input_processor.encode_chat(body.to_chat()))
-    return json_response({"input_tokens": len(ids)})
+    return json_response({"input_tokens": await prepare(service, http, count_tokens)})
 
 
 class _Writer:
     """The `BlockWriter` of Messages."""
+
+    repeats_blocks = False
 
     def __init__(self, service: Service, chat: ChatRequest) -> None:
         self.id = f"msg_{uuid.uuid4().hex}"
@@ -68,38 +65,39 @@ class _Writer:
             "id": self.id,
             "type": "message",
             "role": "assistant",
-            "model": service.name,
+            "model": service.model.name,
             "content": [],
             "stop_reason": None,
             "stop_sequence": None,
             "usage": {"input_tokens": len(chat.request.prompt), "output_tokens": 0},
             "seed": chat.request.seed,
-            "system_fingerprint": service.info.fingerprint,
+            "system_fingerprint": service.model.info.fingerprint,
         }
 
-    def begin(self) -> bytes:
+    def begin(self) -> Pieces:
         return named_sse("message_start", message=self._message)
 
-    def open(self, block: Block) -> bytes:
+    def open(self, block: Block) -> Pieces:
         return named_sse("content_block_start", index=block.index, content_block=_content(block))
 
-    def extend(self, block: Block, text: str) -> bytes:
+    def extend(self, block: Block, text: str) -> Pieces:
         kind, field = _DELTAS[block.kind]
         return named_sse("content_block_delta", index=block.index, delta={"type": kind, field: text})
 
-    def close(self, block: Block) -> bytes:
+    def close(self, block: Block) -> Pieces:
         return named_sse("content_block_stop", index=block.index)
 
-    def end(self, blocks: list[Block], output: RequestOutput) -> bytes:
-        message = self.whole(blocks, output)
+    def end(self, blocks: list[Block], answer: Answer) -> Pieces:
+        message = self.whole(blocks, answer)
         delta = {name: message[name] for name in ("stop_reason", "stop_sequence")}
-        return named_sse("message_delta", delta=delta, usage=message["usage"]) + named_sse("message_stop")
+        yield from named_sse("message_delta", delta=delta, usage=message["usage"])
+        yield from named_sse("message_stop")
 
-    def fail(self, error: ApiError) -> bytes:
+    def fail(self, error: ApiError) -> Pieces:
         return named_sse("error", error=_error(error))
 
-    def whole(self, blocks: list[Block], output: RequestOutput) -> Json:
-        sample = output.outputs[0]
+    def whole(self, blocks: list[Block], answer: Answer) -> Json:
+        (sample,) = answer.samples
         if sample.finish_reason == "length":
             reason = _LIMITS[str(sample.stop_reason)]
         elif any(block.kind == "call" for block in blocks):
@@ -107,10 +105,10 @@ class _Writer:
         else:
             reason = "stop_sequence" if isinstance(sample.stop_reason, str) else "end_turn"
         return self._message | {
-            "content": [_content(block) for block in blocks],
+            "content": lazy(map(_content, blocks), len(blocks)),
             "stop_reason": reason,
             "stop_sequence": sample.stop_reason if reason == "stop_sequence" else None,
-            "usage": self._message["usage"] | {"output_tokens": len(sample.token_ids)},
+            "usage": self._message["usage"] | {"output_tokens": sample.length},
         }
 
 

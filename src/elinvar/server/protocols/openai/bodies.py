@@ -7,8 +7,9 @@ from elinvar.frontend.chat_request import Chat
 from elinvar.sampling import checks
 from elinvar.sampling.params import SamplingParams
 from elinvar.server.bodies import Harmless, ModelBody
-from elinvar.server.http import Body, Json
-from elinvar.server.service import Service
+from elinvar.server.parsing import Body
+from elinvar.server.serializing import Json
+from elinvar.server.served_model import ServedModel
 from elinvar.server.structured_output import ANY_OBJECT, format_settings
 from elinvar.text.chat.tools import read_tools
 
@@ -84,7 +85,7 @@ class GenerationBody(ModelBody, _SameAsParams):
             raise RequestError(fields[1], f"cannot be combined with {fields[0]}")
         return fields[0], asked[fields[0]]
 
-    def sampling_params(self, service: Service, **overrides: Any) -> SamplingParams:
+    def sampling_params(self, served: ServedModel, **overrides: Any) -> SamplingParams:
         """`overrides` are the settings that each route reads in its own way."""
         self.refuse_unsupported()
         if self.temperature is not None:
@@ -94,14 +95,14 @@ class GenerationBody(ModelBody, _SameAsParams):
         settings["logit_bias"] = self._biases()
         settings["beam_width"] = self.beam_width or (self.n if self.use_beam_search else None)
         _, format_setting = self.structured_output()
-        return service.input_processor.params(**settings | overrides | format_setting)
+        return served.input_processor.params(**settings | overrides | format_setting)
 
-    def keep_last(self, service: Service) -> int | None:
+    def keep_last(self, served: ServedModel) -> int | None:
         """How many tokens the prompt is truncated to. On the wire, -1 stands for as many as fit."""
         if self.truncate_prompt_tokens is None:
             return None
         if self.truncate_prompt_tokens == -1:
-            return service.max_input_tokens
+            return served.max_input_tokens
         return checks.integer("truncate_prompt_tokens", self.truncate_prompt_tokens, 1)
 
     def _biases(self) -> dict[int, float]:

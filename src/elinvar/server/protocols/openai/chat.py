@@ -1,73 +1,46 @@
 """POST /v1/chat/completions"""
 
-import asyncio
-
 from starlette.requests import Request
 from starlette.responses import Response
 
-from elinvar.errors import RequestError
+from elinvar.frontend.answers import Answer, Part
 from elinvar.frontend.assistant_message import MessageBuilder
-from elinvar.frontend.chat_request import ChatRequest
 from elinvar.request.events import Logprob
-from elinvar.request.outputs import CompletionOutput
-from elinvar.sampling import checks
-from elinvar.sampling.params import MAX_TOP_LOGPROBS, SamplingParams
-from elinvar.server.http import Json, read_body
-from elinvar.server.protocols.openai.bodies import ChatBody
+from elinvar.server.http import prepare
+from elinvar.server.protocols.openai.reading import PreparedChat, read_chat
 from elinvar.server.protocols.openai.replies import Reply, token_text
+from elinvar.server.serializing import Json, lazy
 from elinvar.server.service import Service
-from elinvar.server.structured_output import format_named
 from elinvar.text.tokenizer import Tokenizer
 
 
 async def chat(service: Service, http: Request) -> Response:
-    body = await read_body(service, http, ChatBody)
-    body.check_model(service)
-    reply = await asyncio.to_thread(prepare_chat, service, body)
-    return await reply.send(http)
+    return await chat_reply(service, await prepare(service, http, read_chat)).send(http)
 
 
-def prepare_chat(service: Service, body: ChatBody) -> Reply:
-    """Makes the request and the writers of its reply. It is slow, and belongs in a thread."""
-    format_field, _ = body.structured_output()
-    with format_named(format_field):
-        chat_request = service.input_processor.chat(
-            body.to_chat(body.messages), _params(service, body), keep_last=body.keep_last(service)
-        )
-    request = chat_request.request
-    writers = [
-        _MessageWriter(service.tokenizer, chat_request, bool(body.stream)) for _ in range(request.params.n)
-    ]
-    kind = "chat.completion.chunk" if body.stream else "chat.completion"
-    return Reply(service, body, [request], "chatcmpl", kind, writers)
-
-
-def _params(service: Service, body: ChatBody) -> SamplingParams:
-    limit_field = "max_tokens" if body.max_completion_tokens is None else "max_completion_tokens"
-    max_tokens = getattr(body, limit_field)
-    if max_tokens is not None:
-        checks.integer(limit_field, max_tokens, 1)
-    top_logprobs = checks.integer("top_logprobs", body.top_logprobs or 0, 0, MAX_TOP_LOGPROBS)
-    if top_logprobs and not body.logprobs:
-        raise RequestError("top_logprobs", "needs logprobs to be true")
-    return body.sampling_params(
-        service, max_tokens=max_tokens, logprobs=top_logprobs if body.logprobs else None
+def chat_reply(service: Service, prepared: PreparedChat) -> Reply:
+    return Reply(
+        service,
+        prepared.options,
+        [prepared.chat.request],
+        id_prefix="chatcmpl",
+        kind="chat.completion.chunk" if prepared.options.stream else "chat.completion",
+        new_writer=lambda position: _MessageWriter(service.model.tokenizer, prepared),
     )
 
 
 class _MessageWriter:
     """The `ChoiceWriter` of chat completions."""
 
-    def __init__(self, tokenizer: Tokenizer, chat_request: ChatRequest, streamed: bool) -> None:
+    def __init__(self, tokenizer: Tokenizer, prepared: PreparedChat) -> None:
         self._tokenizer = tokenizer
-        self._builder = MessageBuilder(chat_request, streamed)
-        self._key = "delta" if streamed else "message"
+        self._builder = MessageBuilder(prepared.chat, prepared.options.stream)
+        self._key = "delta" if prepared.options.stream else "message"
 
-    def write(self, part: CompletionOutput, prompt_logprobs: list[Logprob] | None) -> Json:
-        choice: Json = {
-            self._key: self._builder.push(part),
-            "logprobs": part.logprobs and {"content": [self._with_top(score) for score in part.logprobs]},
-        }
+    def write(self, part: Part, answer: Answer) -> Json:
+        choice: Json = {self._key: self._builder.push(part), "logprobs": None}
+        if part.logprobs:
+            choice["logprobs"] = {"content": lazy(map(self._with_top, part.logprobs), len(part.logprobs))}
         if self._builder.call_count and part.finish_reason == "stop":
             choice["finish_reason"] = "tool_calls"
         return choice

@@ -2,31 +2,33 @@
 
 import time
 import uuid
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Callable
+from itertools import chain
 from typing import Protocol
 
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
-from elinvar.frontend.subscription import Subscription
+from elinvar.frontend.answers import Answer, Part
+from elinvar.frontend.subscription import Arrived
 from elinvar.request.events import Logprob
-from elinvar.request.outputs import CompletionOutput, RequestOutput, as_part
+from elinvar.request.outputs import as_part
 from elinvar.request.request import Request
-from elinvar.server.errors import ApiError, raise_if_failed
-from elinvar.server.http import EventStream, Json, collect, json_response, sse
-from elinvar.server.protocols.openai.bodies import GenerationBody, StreamOptions
+from elinvar.server.errors import ApiError
+from elinvar.server.generation import Generation
+from elinvar.server.http import EventStream, collect, json_response, whole_response
+from elinvar.server.protocols.openai.reading import ReplyOptions
+from elinvar.server.serializing import Json, LazyList, Pieces, json_pieces, scalars, sse
 from elinvar.server.service import Service
 from elinvar.text.tokenizer import Tokenizer
 
-# A backlog goes out in pieces, so that a client that reads slowly holds little of it as JSON.
-_WRITE_BYTES = 1 << 16
 _ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
 
 
 class ChoiceWriter(Protocol):
     """Writes the fields of one choice that differ between routes."""
 
-    def write(self, part: CompletionOutput, prompt_logprobs: list[Logprob] | None) -> Json:
+    def write(self, part: Part, answer: Answer) -> Json:
         """The fields for the choice's next part, which is one token or the whole sample."""
 
 
@@ -40,92 +42,101 @@ def render_error(error: ApiError) -> Response:
 
 
 class Reply:
-    """Submits requests and answers with their choices.
-
-    Choice `position * n + sample` is written by the writer at that index.
-    """
+    """Submits requests and answers with their choices. Choice `position * n + sample` has its own writer."""
 
     def __init__(
         self,
         service: Service,
-        body: GenerationBody,
+        options: ReplyOptions,
         requests: list[Request],
         id_prefix: str,
         kind: str,
-        writers: Sequence[ChoiceWriter],
+        new_writer: Callable[[int], ChoiceWriter],
     ) -> None:
+        """`new_writer` takes a request's position."""
         self.requests = requests
         self._service = service
-        self._body = body
-        self._writers = writers
-        self._begun: set[int] = set()
-        self._envelope = {
+        self._options = options
+        self._new_writer = new_writer
+        self._writers: dict[int, ChoiceWriter] = {}
+        """For the choices that have begun and have not ended."""
+        self._unbegun = [request.params.n for request in requests]
+        self._generated = 0
+        self._envelope: Json = {
             "id": f"{id_prefix}-{uuid.uuid4().hex}",
             "object": kind,
             "created": int(time.time()),
-            "model": service.name,
-            "system_fingerprint": service.info.fingerprint,
+            "model": service.model.name,
+            "system_fingerprint": service.model.info.fingerprint,
         }
 
     async def send(self, http: HttpRequest) -> Response:
-        subscription = self._service.submit(
-            self.requests, "openai", str(self._envelope["id"]), bool(self._body.stream)
+        service = self._service
+        generation = service.submit(self.requests, "openai", self._envelope["id"], self._options.stream)
+        if self._options.stream:
+            return EventStream(service, generation, self._stream(generation))
+        await collect(http, generation)
+        return await whole_response(service, generation, json_pieces(self.whole(generation)))
+
+    def whole(self, generation: Generation) -> Json:
+        """The reply to a collected generation. Its choices are a `LazyList`."""
+        answers = generation.answers
+        choices = (
+            self._choice(generation, position, sample)
+            for position, answer in enumerate(answers)
+            for sample in answer.samples
         )
-        if self._body.stream:
-            return EventStream(self._service, subscription, self._chunks(subscription))
-        return json_response(self.whole(await collect(http, subscription)))
+        generated = sum(sample.length for answer in answers for sample in answer.samples)
+        return self._envelope | {"choices": LazyList(choices), "usage": _usage(generation, generated)}
 
-    def whole(self, outputs: list[RequestOutput]) -> Json:
-        choices = [
-            self._choice(at, output, sample) for at, output in enumerate(outputs) for sample in output.outputs
-        ]
-        return self._envelope | {"choices": choices, "usage": _usage(outputs)}
-
-    async def _chunks(self, subscription: Subscription) -> AsyncGenerator[bytes, None]:
-        options = self._body.stream_options or StreamOptions()
-        outputs = subscription.outputs
-        unsent = b""
-        generated = 0
+    async def _stream(self, generation: Generation) -> AsyncGenerator[Pieces, None]:
         try:
-            async for arrived in subscription:
-                for position, event in arrived:
-                    raise_if_failed(event)
-                    choice = self._choice(position, outputs[position], as_part(event))
-                    chunk = self._envelope | {"choices": [choice]}
-                    if event.token_id is not None:
-                        generated += 1
-                    if options.continuous_usage_stats:
-                        chunk["usage"] = _usage(outputs, generated)
-                    unsent += sse(chunk)
-                    if len(unsent) > _WRITE_BYTES:
-                        yield unsent
-                        unsent = b""
-                yield unsent
-                unsent = b""
-            if options.include_usage:
-                unsent = sse(self._envelope | {"choices": [], "usage": _usage(outputs)})
+            async for page in generation.pages():
+                yield self._chunks(generation, page)
+            if self._options.final_usage:
+                yield sse(self._envelope | {"choices": [], "usage": _usage(generation, self._generated)})
         except ApiError as error:
-            unsent += sse(error_json(error))
-        yield unsent + b"data: [DONE]\n\n"
+            yield sse(error_json(error))
+        yield iter([b"data: [DONE]\n\n"])
 
-    def _choice(self, position: int, output: RequestOutput, part: CompletionOutput) -> Json:
-        index = position * len(output.outputs) + part.index
-        choice = {"index": index} | self._writers[index].write(part, output.prompt_logprobs)
+    def _chunks(self, generation: Generation, page: Arrived) -> Pieces:
+        for position, event in page:
+            chunk = self._envelope | {"choices": [self._choice(generation, position, as_part(event))]}
+            if event.token_id is not None:
+                self._generated += 1
+            if self._options.continuous_usage:
+                chunk["usage"] = _usage(generation, self._generated)
+            yield from sse(chunk)
+
+    def _choice(self, generation: Generation, position: int, part: Part) -> Json:
+        answer = generation.answers[position]
+        index = position * len(answer.samples) + part.index
+        is_first = index not in self._writers
+        if is_first:
+            self._writers[index] = self._new_writer(position)
+        choice = {"index": index} | self._writers[index].write(part, answer)
         choice.setdefault("finish_reason", part.finish_reason)
         choice |= {"stop_reason": part.stop_reason, "seed": part.seed}
-        if self._body.return_token_ids:
-            choice["token_ids"] = part.token_ids
-        if index not in self._begun:
-            self._begun.add(index)
-            if self._body.return_token_ids:
-                choice["prompt_token_ids"] = output.prompt_token_ids
-            if self._body.prompt_logprobs is not None:
-                tokenizer = self._service.tokenizer
-                choice["prompt_logprobs"] = [
-                    None,
-                    *(_by_id(tokenizer, score) for score in output.prompt_logprobs or ()),
-                ]
+        if self._options.token_ids:
+            choice["token_ids"] = scalars(part.token_ids, len(part.token_ids))
+        if is_first:
+            choice |= self._about_prompt(answer)
+            self._unbegun[position] -= 1
+            if self._options.stream and not self._unbegun[position]:
+                generation.forget_prompt_logprobs(position)
+        if part.finish_reason:
+            del self._writers[index]
         return choice
+
+    def _about_prompt(self, answer: Answer) -> Json:
+        fields: Json = {}
+        if self._options.token_ids:
+            fields["prompt_token_ids"] = scalars(answer.request.prompt, len(answer.request.prompt))
+        if self._options.prompt_logprobs:
+            tokenizer = self._service.model.tokenizer
+            scores = (_by_id(tokenizer, score) for score in answer.prompt_logprobs)
+            fields["prompt_logprobs"] = LazyList(chain([None], scores))
+        return fields
 
 
 def token_text(tokenizer: Tokenizer, token: int) -> str:
@@ -150,13 +161,10 @@ def _by_id(tokenizer: Tokenizer, score: Logprob) -> Json:
     }
 
 
-def _usage(outputs: list[RequestOutput], generated: int | None = None) -> Json:
-    prompt = sum(len(output.prompt_token_ids) for output in outputs)
-    if generated is None:
-        generated = sum(len(sample.token_ids) for output in outputs for sample in output.outputs)
+def _usage(generation: Generation, generated: int) -> Json:
     return {
-        "prompt_tokens": prompt,
+        "prompt_tokens": generation.prompt_tokens,
         "completion_tokens": generated,
-        "total_tokens": prompt + generated,
-        "prompt_tokens_details": {"cached_tokens": sum(output.num_cached_tokens for output in outputs)},
+        "total_tokens": generation.prompt_tokens + generated,
+        "prompt_tokens_details": {"cached_tokens": generation.cached_tokens},
     }

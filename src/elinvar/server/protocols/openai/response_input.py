@@ -1,15 +1,17 @@
 """The body of POST /v1/responses, and the chat that it stands for."""
 
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from elinvar.errors import RequestError
 from elinvar.frontend.chat_request import Chat, ChatRequest
+from elinvar.frontend.fields import renamed_fields
 from elinvar.sampling import checks
 from elinvar.server.bodies import Harmless, ModelBody
-from elinvar.server.errors import renamed_fields
-from elinvar.server.http import Body, Json
+from elinvar.server.parsing import Body, Data, parse
 from elinvar.server.protocols.openai.bodies import effort_kwargs
-from elinvar.server.service import Service
+from elinvar.server.serializing import Encoded, Json
+from elinvar.server.served_model import ServedModel
 from elinvar.server.structured_output import format_named, format_settings
 from elinvar.text.chat.messages import text_of
 from elinvar.text.chat.tools import read_tools
@@ -46,7 +48,7 @@ class ResponseBody(ModelBody):
     cache_salt: Any = None
     chat_template_kwargs: Json | None = None
 
-    def to_request(self, service: Service) -> ChatRequest:
+    def to_request(self, served: ServedModel) -> ChatRequest:
         self.refuse_unsupported()
         for name in _STORED:
             if (self.model_extra or {}).get(name):
@@ -65,8 +67,35 @@ class ResponseBody(ModelBody):
         settings = {name: getattr(self, name) for name in _SAME_AS_PARAMS}
         settings |= format_settings("text.format", self.text and self.text.format)
         with format_named("text.format"), renamed_fields({"messages": "input"}):
-            params = service.input_processor.params(**settings, max_tokens=self.max_output_tokens)
-            return service.input_processor.chat(chat, params)
+            params = served.input_processor.params(**settings, max_tokens=self.max_output_tokens)
+            return served.input_processor.chat(chat, params)
+
+
+@dataclass(frozen=True)
+class PreparedResponse:
+    chat: ChatRequest
+    stream: bool
+    repeated: Json
+    """The fields of the request that a response repeats."""
+
+
+def read_response(served: ServedModel, data: Data) -> PreparedResponse:
+    body = parse(served, ResponseBody, data)
+    served.check_name(body.model)
+    chat = body.to_request(served)
+    repeated = {
+        "instructions": Encoded(body.instructions),
+        "max_output_tokens": body.max_output_tokens,
+        "metadata": Encoded(body.metadata or {}),
+        "parallel_tool_calls": body.parallel_tool_calls is not False,
+        "store": False,
+        "temperature": chat.request.params.temperature,
+        "top_p": chat.request.params.top_p,
+        "text": Encoded({"format": (body.text and body.text.format) or {"type": "text"}}),
+        "tool_choice": Encoded(body.tool_choice or "auto"),
+        "tools": Encoded(body.tools or []),
+    }
+    return PreparedResponse(chat, bool(body.stream), repeated)
 
 
 def _messages(items: object) -> list[Json]:

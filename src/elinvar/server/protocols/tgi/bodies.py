@@ -3,11 +3,11 @@
 from typing import Any
 
 from elinvar.errors import RequestError
+from elinvar.frontend.fields import renamed_fields
 from elinvar.request.request import Request
 from elinvar.sampling import checks
-from elinvar.server.errors import renamed_fields
-from elinvar.server.http import Body
-from elinvar.server.service import Service
+from elinvar.server.parsing import Body
+from elinvar.server.served_model import ServedModel
 from elinvar.server.structured_output import format_named, format_settings
 
 _FIELDS = {"n": "best_of", "logprobs": "top_n_tokens"}
@@ -56,7 +56,7 @@ class GenerateBody(Body):
     def settings(self) -> Parameters:
         return self.parameters or Parameters(do_sample=True)
 
-    def to_request(self, service: Service, streamed: bool) -> Request:
+    def to_request(self, served: ServedModel, streamed: bool) -> Request:
         given = self.settings
         for name in ("watermark", "adapter_id"):
             if getattr(given, name):
@@ -68,7 +68,7 @@ class GenerateBody(Body):
         if given.max_new_tokens is not None:
             checks.integer("max_new_tokens", given.max_new_tokens, 1)
         with renamed_fields(_FIELDS), format_named("grammar"):
-            params = service.input_processor.params(
+            params = served.input_processor.params(
                 temperature=given.temperature if given.is_sampled else 0,
                 top_k=given.top_k,
                 top_p=given.top_p,
@@ -86,10 +86,10 @@ class GenerateBody(Body):
                 cache_salt=given.cache_salt,
                 **format_settings("grammar", given.grammar),
             )
-            request = service.input_processor.completion(
+            request = served.input_processor.completion(
                 self.inputs, params, "inputs", keep_last=given.keep_last(), counting="share of text"
             )
-        limit = service.info.max_model_len
+        limit = served.info.max_model_len
         length = len(request.prompt)
         if length + (given.max_new_tokens or 0) > limit:
             raise RequestError(

@@ -1,24 +1,28 @@
 """Generation, streamed and whole."""
 
-import asyncio
+import io
 import statistics
 import time
 import uuid
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterator
+from itertools import chain
 
 from starlette.requests import Request
 from starlette.responses import Response
 
 from elinvar.errors import ElinvarError
-from elinvar.frontend.subscription import Subscription
+from elinvar.frontend.answers import Answer, Sample
+from elinvar.frontend.subscription import Arrived
 from elinvar.request.events import Logprob
-from elinvar.request.outputs import CompletionOutput, RequestOutput
-from elinvar.server.errors import ApiError, as_api_error, raise_if_failed
-from elinvar.server.http import STREAM_HEADERS, EventStream, Json, collect, json_response, sse
-from elinvar.server.protocols.tgi.bodies import GenerateBody
+from elinvar.server.errors import ApiError, as_api_error
+from elinvar.server.generation import Generation
+from elinvar.server.http import STREAM_HEADERS, EventStream, collect, json_response, prepare, whole_response
+from elinvar.server.protocols.tgi.reading import Prepared, RefusedStream, read_generate
 from elinvar.server.refusals import record_refusal
+from elinvar.server.serializing import Json, LazyList, Pieces, json_pieces, sse
 from elinvar.server.service import Service
 from elinvar.text.detokenizer import Detokenizer
+from elinvar.text.tokenizer import Tokenizer
 
 # By our status: TGI's status, its error type, and the start of its message.
 _ERRORS = {
@@ -41,24 +45,56 @@ def _describe(error: ApiError) -> tuple[Json, int]:
     return {"error": prefix + error.message, "error_type": kind}, status
 
 
-async def generate(
-    service: Service, http: Request, body: GenerateBody, full_text: bool, as_list: bool
-) -> Response:
+async def generate(service: Service, http: Request, stream: bool | None) -> Response:
+    """`stream` is None on the root route, which leaves it to the body, and has other defaults."""
     started = time.monotonic()
-    subscription = await _submit(service, body, streamed=False)
-    (output,) = await collect(http, subscription)
-    writer = _Writer(service, body, output, full_text)
-    # Sorting is stable, so of equally likely samples the first wins.
-    best, *others = sorted(output.outputs, key=lambda sample: -_mean_logprob(sample))
-    reply: Json = {"generated_text": writer.text(best)}
-    if body.settings.details or body.settings.decoder_input_details:
-        reply["details"] = writer.details(best)
-        if others:
-            losers = [{"generated_text": writer.text(sample)} | writer.details(sample) for sample in others]
-            reply["details"]["best_of_sequences"] = losers
+    is_root = stream is None
+    prepared = await prepare(service, http, read_generate, stream, full_text=is_root)
+    if isinstance(prepared, RefusedStream):
+        return _refused_stream(service, prepared.error, prepared.characters)
+    try:
+        generation = service.submit([prepared.request], "tgi", uuid.uuid4().hex, prepared.stream)
+    except ElinvarError as error:
+        if prepared.stream:
+            return _refused_stream(service, error, prepared.characters)
+        raise
+    writer = _Writer(service.model.tokenizer, prepared, generation.answers[0])
+    if prepared.stream:
+        return EventStream(service, generation, writer.stream(generation), _headers(prepared.characters))
 
+    (answer,) = await collect(http, generation)
+    best, *others = await generation.aside(_ranked, answer)
+    reply = await generation.aside(writer.whole, best, others)
+    headers = _headers(prepared.characters) | _timing_headers(generation, started, best.length)
+    return await whole_response(service, generation, json_pieces([reply] if is_root else reply), headers)
+
+
+def _refused_stream(service: Service, error: ElinvarError, characters: int) -> Response:
+    refusal = as_api_error(error)
+    record_refusal(service, refusal)
+    return Response(
+        b"".join(sse(_describe(refusal)[0])),
+        headers=STREAM_HEADERS | _headers(characters),
+        media_type="text/event-stream",
+    )
+
+
+def _ranked(answer: Answer) -> list[Sample]:
+    """The samples by their mean log-probability. Of equally likely ones the first wins."""
+    if len(answer.samples) == 1:
+        return answer.samples
+    return sorted(
+        answer.samples, key=lambda sample: -statistics.fmean(score.logprob for score in sample.logprobs or ())
+    )
+
+
+def _headers(characters: int) -> dict[str, str]:
+    return {"x-compute-type": "cpu", "x-compute-characters": str(characters)}
+
+
+def _timing_headers(generation: Generation, started: float, generated: int) -> dict[str, str]:
     now = time.monotonic()
-    generated = len(best.token_ids)
+    subscription = generation.subscription
     seconds = {
         "total-time": now - started,
         "validation-time": subscription.submitted_at - started,
@@ -66,106 +102,85 @@ async def generate(
         "inference-time": now - subscription.first_event_at,
         "time-per-token": (now - subscription.first_event_at) / generated,
     }
-    headers = _headers(body) | {f"x-{name}": str(int(1000 * value)) for name, value in seconds.items()}
-    headers["x-compute-time"] = f"{now - started:.3f}"
-    headers |= {"x-prompt-tokens": str(len(output.prompt_token_ids)), "x-generated-tokens": str(generated)}
-    return json_response([reply] if as_list else reply, headers=headers)
-
-
-async def generate_stream(service: Service, body: GenerateBody, full_text: bool) -> Response:
-    try:
-        subscription = await _submit(service, body, streamed=True)
-    except (ElinvarError, ApiError) as error:
-        # TGI's streams answer 200, and carry even a refusal as an event.
-        refusal = as_api_error(error)
-        record_refusal(service, refusal)
-        return Response(
-            sse(_describe(refusal)[0]),
-            headers=STREAM_HEADERS | _headers(body),
-            media_type="text/event-stream",
-        )
-    writer = _Writer(service, body, subscription.outputs[0], full_text)
-    return EventStream(service, subscription, _events(subscription, writer), _headers(body))
-
-
-async def _submit(service: Service, body: GenerateBody, streamed: bool) -> Subscription:
-    request = await asyncio.to_thread(body.to_request, service, streamed)
-    return service.submit([request], "tgi", uuid.uuid4().hex, streamed)
-
-
-def _mean_logprob(sample: CompletionOutput) -> float:
-    return statistics.fmean(score.logprob for score in sample.logprobs or ())
-
-
-def _headers(body: GenerateBody) -> dict[str, str]:
-    return {"x-compute-type": "cpu", "x-compute-characters": str(len(body.inputs))}
-
-
-async def _events(subscription: Subscription, writer: "_Writer") -> AsyncGenerator[bytes, None]:
-    (output,) = subscription.outputs
-    count = 0
-    try:
-        async for arrived in subscription:
-            for _, event in arrived:
-                raise_if_failed(event)
-                assert event.logprob
-                count += 1
-                chunk = {
-                    "index": count,
-                    "token": writer.token(event.logprob, event.text),
-                    "generated_text": None,
-                    "details": None,
-                }
-                if event.logprob.top:
-                    chunk["top_tokens"] = writer.top_tokens(event.logprob)
-                if event.finish_reason:
-                    chunk["generated_text"] = writer.text(output.outputs[0])
-                    if writer.settings.details:
-                        chunk["details"] = writer.summary(output.outputs[0]) | {
-                            "input_length": len(output.prompt_token_ids)
-                        }
-                yield sse(chunk)
-    except ApiError as error:
-        yield sse(_describe(error)[0])
+    return {
+        **{f"x-{name}": str(int(1000 * value)) for name, value in seconds.items()},
+        "x-compute-time": f"{now - started:.3f}",
+        "x-prompt-tokens": str(generation.prompt_tokens),
+        "x-generated-tokens": str(generated),
+    }
 
 
 class _Writer:
-    """Writes a request's samples and tokens as TGI does. `full_text` is the route's default."""
+    """Writes a request's samples and tokens as TGI does."""
 
-    def __init__(self, service: Service, body: GenerateBody, output: RequestOutput, full_text: bool) -> None:
-        self.settings = body.settings
-        self._tokenizer = service.tokenizer
-        self._output = output
-        if self.settings.return_full_text is not None:
-            full_text = self.settings.return_full_text
-        self._prefix = body.inputs if full_text else ""
+    def __init__(self, tokenizer: Tokenizer, prepared: Prepared, answer: Answer) -> None:
+        self._tokenizer = tokenizer
+        self._prepared = prepared
+        self._answer = answer
+        self._streamed_tokens = 0
+        self._streamed_text = io.StringIO(newline="")
+        """The last event repeats it."""
 
-    def text(self, sample: CompletionOutput) -> str:
-        return self._prefix + sample.text
+    def whole(self, best: Sample, others: list[Sample]) -> Json:
+        reply: Json = {"generated_text": self._prepared.prefix + best.text}
+        if self._prepared.details:
+            reply["details"] = self._details(best)
+            if others:
+                reply["details"]["best_of_sequences"] = LazyList(
+                    {"generated_text": self._prepared.prefix + sample.text} | self._details(sample)
+                    for sample in others
+                )
+        return reply
 
-    def summary(self, sample: CompletionOutput) -> Json:
-        generated = len(sample.token_ids)
-        if sample.finish_reason == "length" or generated == self.settings.max_new_tokens:
+    async def stream(self, generation: Generation) -> AsyncGenerator[Pieces, None]:
+        try:
+            async for page in generation.pages():
+                yield self._events(page)
+        except ApiError as error:
+            yield sse(_describe(error)[0])
+
+    def _events(self, page: Arrived) -> Pieces:
+        for _, event in page:
+            assert event.logprob
+            self._streamed_tokens += 1
+            self._streamed_text.write(event.text)
+            chunk: Json = {
+                "index": self._streamed_tokens,
+                "token": self._token(event.logprob, event.text),
+                "generated_text": None,
+                "details": None,
+            }
+            if event.logprob.top:
+                chunk["top_tokens"] = self._top_tokens(event.logprob)
+            if event.finish_reason:
+                chunk["generated_text"] = self._prepared.prefix + self._streamed_text.getvalue()
+                if self._prepared.details:
+                    input_length = len(self._prepared.request.prompt)
+                    chunk["details"] = self._summary(self._answer.samples[0]) | {"input_length": input_length}
+            yield from sse(chunk)
+
+    def _summary(self, sample: Sample) -> Json:
+        if sample.finish_reason == "length" or sample.length == self._prepared.max_new_tokens:
             reason = "length"
         else:
             reason = "stop_sequence" if isinstance(sample.stop_reason, str) else "eos_token"
         return {
             "finish_reason": reason,
-            "generated_tokens": generated,
-            "seed": sample.seed % 2**64 if self.settings.is_sampled else None,
+            "generated_tokens": sample.length,
+            "seed": sample.seed % 2**64 if self._prepared.is_sampled else None,
         }
 
-    def details(self, sample: CompletionOutput) -> Json:
-        scores = sample.logprobs or []
-        details = self.summary(sample) | {
-            "prefill": self._prefill(),
-            "tokens": [*map(self.token, scores, self._pieces(sample))],
+    def _details(self, sample: Sample) -> Json:
+        scores = sample.logprobs or ()
+        details = self._summary(sample) | {
+            "prefill": LazyList(self._prefill()),
+            "tokens": LazyList(map(self._token, scores, self._pieces(sample))),
         }
-        if self.settings.top_n_tokens:
-            details["top_tokens"] = [self.top_tokens(score) for score in scores]
+        if self._prepared.request.params.logprobs:
+            details["top_tokens"] = LazyList(map(self._top_tokens, scores))
         return details
 
-    def token(self, score: Logprob, text: str) -> Json:
+    def _token(self, score: Logprob, text: str) -> Json:
         special = score.token_id in self._tokenizer.special_ids
         return {
             "id": score.token_id,
@@ -174,25 +189,28 @@ class _Writer:
             "special": special,
         }
 
-    def top_tokens(self, score: Logprob) -> list[Json]:
+    def _top_tokens(self, score: Logprob) -> list[Json]:
         return [
-            self.token(Logprob(token, logprob, []), self._token_text(token)) for token, logprob in score.top
+            self._token(Logprob(token, logprob, []), self._token_text(token)) for token, logprob in score.top
         ]
 
-    def _prefill(self) -> list[Json]:
-        if self._output.prompt_logprobs is None:
-            return []
-        logprobs = [None, *(score.logprob for score in self._output.prompt_logprobs)]
-        pairs = zip(self._output.prompt_token_ids, logprobs, strict=True)
-        return [
-            {"id": token, "text": self._token_text(token), "logprob": logprob} for token, logprob in pairs
-        ]
+    def _prefill(self) -> Iterator[Json]:
+        request = self._prepared.request
+        if request.params.prompt_logprobs is None:
+            return
+        logprobs = chain([None], (score.logprob for score in self._answer.prompt_logprobs))
+        for token, logprob in zip(request.prompt, logprobs, strict=True):
+            yield {"id": token, "text": self._token_text(token), "logprob": logprob}
 
-    def _pieces(self, sample: CompletionOutput) -> list[str]:
+    def _pieces(self, sample: Sample) -> Iterator[str]:
         """Each token's text, as a stream has it. The last may be cut short by a stop string."""
-        detokenizer = Detokenizer(self._tokenizer, True, self._output.prompt_token_ids)
-        pieces = [detokenizer.push(token) for token in sample.token_ids[:-1]]
-        return [*pieces, sample.text[sum(map(len, pieces)) :]]
+        detokenizer = Detokenizer(self._tokenizer, True, self._prepared.request.prompt)
+        length = 0
+        for token in sample.token_ids[:-1]:
+            piece = detokenizer.push(token)
+            length += len(piece)
+            yield piece
+        yield sample.text[length:]
 
     def _token_text(self, token: int) -> str:
         return self._tokenizer.token_bytes(token).decode(errors="replace")

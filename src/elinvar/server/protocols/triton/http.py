@@ -3,70 +3,24 @@
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from functools import partial
-from typing import Any
+from itertools import chain
 
-import msgspec
-import pydantic
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
 from elinvar.errors import RequestError
-from elinvar.frontend.subscription import Subscription
 from elinvar.server.errors import ApiError
-from elinvar.server.http import (
-    Body,
-    EventStream,
-    Json,
-    collect,
-    json_response,
-    parse,
-    read_body,
-    read_bytes,
-    sse,
-)
+from elinvar.server.http import EventStream, collect, json_response, prepare, whole_response
 from elinvar.server.protocols.triton import codec, models
-from elinvar.server.protocols.triton.inference import Inference, LiveRequests, Outputs
+from elinvar.server.protocols.triton.inference import Inference, LiveRequests
 from elinvar.server.protocols.triton.models import Model
+from elinvar.server.protocols.triton.outputs import Outputs
+from elinvar.server.protocols.triton.read_http import HEADER_LENGTH, read_generate, read_infer
+from elinvar.server.protocols.triton.reading import Prepared
 from elinvar.server.routing import Handler, routes
+from elinvar.server.serializing import Json, LazyList, Pieces, json_pieces, lazy, scalars, sliced, sse
 from elinvar.server.service import Service
-
-_HEADER_LENGTH = "Inference-Header-Content-Length"
-
-
-class _Parameters(Body):
-    binary_data_size: int | None = None
-    binary_data: bool | None = None
-    binary_data_output: bool | None = None
-
-
-class _Input(Body):
-    name: str
-    datatype: str
-    shape: list[int]
-    data: list[Any] | None = None
-    parameters: _Parameters | None = None
-
-
-class _WantedOutput(Body):
-    name: str
-    parameters: _Parameters | None = None
-
-
-class _InferBody(Body):
-    id: str = ""
-    inputs: list[_Input]
-    outputs: list[_WantedOutput] | None = None
-    parameters: _Parameters | None = None
-
-
-class _GenerateBody(Body):
-    """The body of `generate`. Inputs go by their names, at the top or in `parameters`."""
-
-    model_config = pydantic.ConfigDict(extra="allow")
-
-    id: str = ""
-    parameters: Json | None = None
 
 
 def triton_routes(service: Service, live: LiveRequests) -> list[Route]:
@@ -122,124 +76,86 @@ async def _ready(service: Service, http: Request) -> Response:
     return Response()
 
 
-async def _run_once(live: LiveRequests, http: Request, inference: Inference) -> Outputs:
-    if inference.is_stop:
-        live.cancel(inference.id)
-        return {}
-    live.add(inference)
-    subscription = await inference.start(may_stream=False)
-    await collect(http, subscription)
-    return inference.gathered(subscription)
-
-
 async def _infer(live: LiveRequests, service: Service, http: Request) -> Response:
     model = _model(http)
-    data = await read_bytes(service, http)
     if http.headers.get("content-encoding", "identity") != "identity":
         raise RequestError("Content-Encoding", "is not supported; send the request uncompressed")
-    split = http.headers.get(_HEADER_LENGTH, str(len(data)))
-    if not (split.isascii() and split.isdigit() and len(split) < 20 and int(split) <= len(data)):
-        raise RequestError(_HEADER_LENGTH, f"must be a number from 0 to the body's {len(data)} bytes")
-    body = await parse(service, _InferBody, data[: int(split)])
-    wanted = {output.name: output.parameters or _Parameters() for output in body.outputs or ()}
-    inference = Inference(service, model, body.id, _read_inputs(body, data[int(split) :]), list(wanted))
+    with live.preparing() as stopped_ids:
+        prepared, binary = await prepare(
+            service, http, read_infer, model.name, http.headers.get(HEADER_LENGTH)
+        )
+    if prepared.is_stop:
+        live.cancel(prepared.id)
+        return json_response(_envelope(prepared) | {"outputs": []})
+    inference = live.start(service, prepared, stopped_ids, may_stream=False)
+    generation = inference.generation
+    await collect(http, generation)
+    reply, raw = await generation.aside(_infer_reply, prepared, await inference.gathered(), binary)
+    if not binary:
+        return await whole_response(service, generation, json_pieces(reply))
+    header = await generation.aside(b"".join, json_pieces(reply))
+    pieces = chain.from_iterable(map(sliced, [header, *raw]))
+    headers = {HEADER_LENGTH: str(len(header))}
+    return await whole_response(service, generation, pieces, headers, "application/octet-stream")
 
-    binary_by_default = body.parameters and body.parameters.binary_data_output
+
+def _infer_reply(prepared: Prepared, outputs: Outputs, binary: set[str]) -> tuple[Json, list[bytes]]:
+    """The reply's JSON, and the binary data that follows it."""
     described = []
-    binary = b""
-    for name, tensor in (await _run_once(live, http, inference)).items():
+    raw = []
+    for name, tensor in outputs.items():
         output: Json = {"name": name, "datatype": codec.datatype_of(tensor), "shape": tensor.shape}
-        as_binary = wanted.get(name, _Parameters()).binary_data
-        if as_binary or (as_binary is None and binary_by_default):
-            raw = codec.to_raw(tensor)
-            output["parameters"] = {"binary_data_size": len(raw)}
-            binary += raw
+        if name in binary:
+            raw.append(codec.to_raw(tensor))
+            output["parameters"] = {"binary_data_size": len(raw[-1])}
         else:
-            output["data"] = tensor.ravel().tolist()
+            output["data"] = _elements(tensor)
         described.append(output)
-    reply = _envelope(inference) | {"outputs": described}
-    if all("data" in output for output in described):
-        return json_response(reply)
-    header = msgspec.json.encode(reply)
-    return Response(
-        header + binary, headers={_HEADER_LENGTH: str(len(header))}, media_type="application/octet-stream"
-    )
-
-
-def _read_inputs(body: _InferBody, binary: bytes) -> dict[str, codec.Tensor]:
-    decoded = {}
-    at = 0
-    for given in body.inputs:
-        name = given.name[:100]
-        size = given.parameters.binary_data_size if given.parameters else None
-        if name in decoded:
-            raise RequestError(name, "is given twice")
-        if size is None:
-            decoded[name] = codec.from_values(name, given.datatype, given.shape, given.data or [])
-        elif 0 <= size <= len(binary) - at:
-            decoded[name] = codec.from_raw(name, given.datatype, given.shape, binary[at : at + size])
-            at += size
-        else:
-            raise RequestError(
-                name, f"has a binary_data_size of {size}, but {len(binary) - at} bytes are left"
-            )
-    if at < len(binary):
-        raise RequestError("body", f"has {len(binary) - at} bytes of binary data that belong to no input")
-    return decoded
-
-
-def _read_named_inputs(model: Model, body: _GenerateBody) -> dict[str, codec.Tensor]:
-    """Gives plain JSON values the types and shapes of the model's inputs."""
-    decoded = {}
-    for name, value in ((body.parameters or {}) | (body.model_extra or {})).items():
-        if value is None:
-            continue
-        values = value if isinstance(value, list) else [value]
-        if name in models.UNSUPPORTED and any(each != models.UNSUPPORTED[name] for each in values):
-            raise RequestError(name, "is not supported")
-        # Clients written for other servers send their stop strings under this name.
-        if name == "stop" and not isinstance(value, bool):
-            name = "stop_words"
-        if (spec := model.inputs.get(name)) and values:
-            count = sum(len(each) if isinstance(each, list) else 1 for each in values)
-            # A scalar input has a row for each value. Any other has one row, whose last axis is free.
-            shape = [count, 1] if spec.dims == (1,) else [1, *spec.dims[:-1], count // max(spec.dims[0], 1)]
-            decoded[name] = codec.from_values(name, spec.datatype, shape, values)
-    return decoded
+    return _envelope(prepared) | {"outputs": described}, raw
 
 
 async def _generate(live: LiveRequests, streamed: bool, service: Service, http: Request) -> Response:
     model = _model(http)
-    body = await read_body(service, http, _GenerateBody)
-    inference = Inference(service, model, body.id, _read_named_inputs(model, body), [])
-    if not streamed or inference.is_stop:
-        return json_response(_flat_reply(inference, await _run_once(live, http, inference)))
-    live.add(inference)
-    subscription = await inference.start(may_stream=True)
-    return EventStream(service, subscription, _events(inference, subscription))
+    with live.preparing() as stopped_ids:
+        prepared = await prepare(service, http, read_generate, model.name)
+    if prepared.is_stop:
+        live.cancel(prepared.id)
+        return json_response(_flat_reply(prepared, {}))
+    inference = live.start(service, prepared, stopped_ids, may_stream=streamed)
+    if streamed:
+        return EventStream(service, inference.generation, _events(inference))
+    await collect(http, inference.generation)
+    reply = _flat_reply(prepared, await inference.gathered())
+    return await whole_response(service, inference.generation, json_pieces(reply))
 
 
-async def _events(inference: Inference, subscription: Subscription) -> AsyncGenerator[bytes, None]:
+async def _events(inference: Inference) -> AsyncGenerator[Pieces, None]:
     try:
-        async with aclosing(inference.responses(subscription)) as responses:
+        async with aclosing(inference.responses()) as responses:
             async for outputs, _ in responses:
-                yield sse(_flat_reply(inference, outputs))
+                yield sse(_flat_reply(inference.prepared, outputs))
     except ApiError as error:
         yield sse({"error": error.message})
 
 
-def _flat_reply(inference: Inference, outputs: Outputs) -> Json:
-    reply = _envelope(inference) | {
-        name: tensor.item() if tensor.size == 1 else tensor.ravel().tolist()
-        for name, tensor in outputs.items()
+def _flat_reply(prepared: Prepared, outputs: Outputs) -> Json:
+    reply = _envelope(prepared) | {
+        name: tensor.item() if tensor.size == 1 else _elements(tensor) for name, tensor in outputs.items()
     }
-    if inference.model.name == "ensemble":
+    if prepared.model_name == "ensemble":
         reply |= {"sequence_id": 0, "sequence_start": False, "sequence_end": False}
     return reply
 
 
-def _envelope(inference: Inference) -> Json:
-    return ({"id": inference.id} if inference.id else {}) | {
-        "model_name": inference.model.name,
+def _elements(tensor: codec.Tensor) -> LazyList | list[object]:
+    """A tensor as a flat JSON array."""
+    if tensor.dtype == object:
+        return lazy(tensor.flat, tensor.size)
+    return scalars(map(tensor.item, range(tensor.size)), tensor.size)
+
+
+def _envelope(prepared: Prepared) -> Json:
+    return ({"id": prepared.id} if prepared.id else {}) | {
+        "model_name": prepared.model_name,
         "model_version": "1",
     }

@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from elinvar.errors import RequestError
+from elinvar.frontend.fields import renamed_fields
 from elinvar.request.request import Request
 from elinvar.sampling import checks
-from elinvar.server.errors import renamed_fields
 from elinvar.server.protocols.triton.codec import DTYPES, Tensor, datatype_of
 from elinvar.server.protocols.triton.models import UNSUPPORTED, Model, Spec
-from elinvar.server.service import Service
+from elinvar.server.served_model import ServedModel
 from elinvar.server.structured_output import ANY_OBJECT, format_named
 
 _MAX_BIAS = 100
@@ -46,22 +46,22 @@ class Inputs:
     def value(self, name: str, row: int = 0, default: Any = None) -> Any:
         return (self.row(name, row) or [default])[0]
 
-    def to_requests(self, service: Service, logprobs: bool) -> list[Request]:
+    def to_requests(self, served: ServedModel, logprobs: bool) -> list[Request]:
         for name, spec in self.model.inputs.items():
             if spec.required and (spec.meaning or name) not in self._tensors:
                 raise RequestError(name, "is required")
-        service.check_batch("text_input" if self.model.takes_text else "input_ids", self.rows, 1)
+        served.check_batch("text_input" if self.model.takes_text else "input_ids", self.rows, self.rows)
         with renamed_fields(self._wire_names), format_named("guided_decoding_guide"):
-            return [self._request(service, row, logprobs) for row in range(self.rows)]
+            return [self._request(served, row, logprobs) for row in range(self.rows)]
 
-    def _request(self, service: Service, row: int, logprobs: bool) -> Request:
+    def _request(self, served: ServedModel, row: int, logprobs: bool) -> Request:
         def value(name: str, default: Any = None) -> Any:
             return self.value(name, row, default)
 
         beams = value("beam_width", 1)
         end_id = value("end_id")
         is_sampled = beams == 1 and bool(value("top_k") or value("top_p"))
-        params = service.input_processor.params(
+        params = served.input_processor.params(
             max_tokens=value("max_tokens"),
             min_tokens=min(value("min_tokens", 0), max(0, value("max_tokens"))),
             n=value("num_return_sequences", beams),
@@ -74,7 +74,7 @@ class Inputs:
             repetition_penalty=value("repetition_penalty"),
             presence_penalty=value("presence_penalty"),
             frequency_penalty=value("frequency_penalty"),
-            logit_bias=self._biases(service, row),
+            logit_bias=self._biases(served, row),
             stop=[word for word in self.row("stop_words", row) if word],
             bad_words=[word for word in self.row("bad_words", row) if word],
             include_stop_str_in_output=True,
@@ -87,24 +87,24 @@ class Inputs:
             **_guide(value("guided_decoding_guide_type", ""), value("guided_decoding_guide", "")),
         )
         if self.model.takes_text:
-            return service.input_processor.completion(
+            return served.input_processor.completion(
                 value("text_input"), params, "text_input", counting="text"
             )
         ids = self.row("input_ids", row)
         length = checks.integer("input_lengths", value("input_lengths", len(ids)), 0, len(ids))
-        return service.input_processor.completion(
+        return served.input_processor.completion(
             ids[:length],
             params,
             "input_ids",
             counting="text",
-            stop_sequences=self._word_list(service, "stop_words_list", row),
-            bad_sequences=self._word_list(service, "bad_words_list", row),
+            stop_sequences=self._word_list(served, "stop_words_list", row),
+            bad_sequences=self._word_list(served, "bad_words_list", row),
         )
 
-    def _biases(self, service: Service, row: int) -> dict[int, float]:
+    def _biases(self, served: ServedModel, row: int) -> dict[int, float]:
         """The row's logit biases. Beyond 100 either way one decides everything, so they are capped there."""
         dense = self.row("embedding_bias", row)
-        vocab_size = service.info.vocab_size
+        vocab_size = served.info.vocab_size
         if len(dense) not in (0, vocab_size):
             raise RequestError("embedding_bias", f"must have {vocab_size} values, not {len(dense)}")
         biases = {token: bias for token, bias in enumerate(dense) if bias}
@@ -117,25 +117,25 @@ class Inputs:
         for word, weight in zip(words, weights, strict=True):
             if not word:
                 continue
-            for token in service.input_processor.encode(
+            for token in served.input_processor.encode(
                 word, "embedding_bias_words", add_special_tokens=False
             ):
                 biases[token] = biases.get(token, 0.0) + weight
         self._wire_names["logit_bias"] = "embedding_bias" if dense else "embedding_bias_weights"
         return {token: min(max(bias, -_MAX_BIAS), _MAX_BIAS) for token, bias in biases.items()}
 
-    def _word_list(self, service: Service, name: str, row: int) -> list[list[int]]:
+    def _word_list(self, served: ServedModel, name: str, row: int) -> list[list[int]]:
         """Each word's ids. The row is [2, length]: all the ids, then each word's end, padded with -1."""
         ids, offsets = self.row(name, row) or ([], [])
         ends = [0, *(end for end in offsets if end != -1)]
         if ends != sorted(ends) or ends[-1] > len(ids):
             raise RequestError(name, "has offsets that do not rise, or that pass the end of its ids")
         words = [
-            service.input_processor.encode(ids[start:end], name)
+            served.input_processor.encode(ids[start:end], name)
             for start, end in itertools.pairwise(ends)
             if start < end
         ]
-        service.input_processor.check_stops(name, words)
+        served.input_processor.check_stops(name, words)
         return words
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from elinvar.server.errors import ApiError
-from elinvar.server.http import Json
+from elinvar.server.serializing import Json
 from elinvar.version import VERSION
 
 SERVER_METADATA = {

@@ -1,0 +1,86 @@
+"""All that reading a request needs to know. The server and its sandbox each have a copy."""
+
+import re
+from dataclasses import dataclass, replace
+from typing import Self
+
+from elinvar.errors import RequestError
+from elinvar.frontend.inputs import InputProcessor
+from elinvar.request.events import EngineInfo
+from elinvar.server.cost import CostMeter
+from elinvar.server.errors import ApiError
+from elinvar.server.limits import Limits
+from elinvar.server.options import ServerOptions
+from elinvar.server.serializing import chunks, json_pieces
+from elinvar.text.tokenizer import Tokenizer
+
+# TGI's clients send placeholders, and agent frameworks a hosted model's name.
+_DEFAULT_NAMES = re.compile(r"tgi|dummy|(gpt-[3-9]|claude-).*")
+
+
+@dataclass(frozen=True)
+class ServedModel:
+    name: str
+    options: ServerOptions
+    limits: Limits
+    capacity: int
+    """The most sequences that may be running or waiting."""
+    input_processor: InputProcessor
+    meter: CostMeter | None = None
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self.input_processor.tokenizer
+
+    @property
+    def info(self) -> EngineInfo:
+        return self.input_processor.info
+
+    @property
+    def max_input_tokens(self) -> int:
+        fitting = self.info.max_model_len - 1
+        return min(fitting, self.limits.max_input_tokens or fitting)
+
+    def for_request(self, body_bytes: int) -> Self:
+        """A copy that holds one client's request to the limits."""
+        meter = CostMeter(self.limits, self.info.max_model_len, body_bytes)
+        return replace(self, input_processor=self.input_processor.for_call(meter), meter=meter)
+
+    def expect_stream(self, is_streamed: bool | None) -> None:
+        """A reply that is streamed holds less, so it costs less."""
+        assert self.meter
+        self.meter.is_streamed = bool(is_streamed)
+
+    def spend(self, size: int) -> None:
+        """Adds bytes to the request's cost, for a reply that has to be whole in memory."""
+        assert self.meter
+        self.meter.spend(size)
+
+    def write_reply(self, content: object) -> bytearray:
+        """The JSON of a reply that needs no engine. It costs twice, since the server gets a copy."""
+        written = bytearray()
+        for chunk in chunks(json_pieces(content)):
+            self.spend(2 * len(chunk))
+            written += chunk
+        return written
+
+    def check_name(self, name: str | None) -> None:
+        """Refuses another model's name. A client may leave out it or its owner, or send a default."""
+        is_ours = (
+            not name
+            or self.options.like_tgi
+            or _DEFAULT_NAMES.fullmatch(name)
+            or name in (self.name, self.name.rstrip("/").rpartition("/")[2])
+        )
+        if not is_ours:
+            raise ApiError(404, f"model {str(name)[:200]!r} is not served here; {self.name!r} is", "model")
+
+    def check_batch(self, field: str, prompts: int, sequences: int) -> None:
+        """Refuses what could never be queued. `sequences` are the samples or beams of all prompts."""
+        self.limits.check("max_prompts", field, prompts)
+        if sequences > self.capacity:
+            raise RequestError(
+                field,
+                f"asks for {sequences} samples or beams, but the queue holds {self.capacity} "
+                "(--max-queued-requests)",
+            )

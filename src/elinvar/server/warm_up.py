@@ -1,0 +1,18 @@
+"""What the sandbox's fork server does once, so that a new process can read a request at once."""
+
+
+def warm_up() -> None:
+    """Imports every protocol's readers, and builds the validators of their bodies."""
+    from elinvar.server import shared_paths  # noqa: F401
+    from elinvar.server.parsing import Body
+    from elinvar.server.protocols.anthropic import bodies as anthropic  # noqa: F401
+    from elinvar.server.protocols.jetstream import reading as jetstream  # noqa: F401
+    from elinvar.server.protocols.openai import reading as openai  # noqa: F401
+    from elinvar.server.protocols.tgi import reading as tgi  # noqa: F401
+    from elinvar.server.protocols.triton import read_grpc, read_http  # noqa: F401
+
+    kinds: list[type[Body]] = [Body]
+    while kinds:
+        kind = kinds.pop()
+        kind.model_rebuild()
+        kinds += kind.__subclasses__()
