@@ -28,6 +28,7 @@ from elinvar.text.chat.messages import normalize
 from elinvar.text.chat.reply import ReplySpec
 from elinvar.text.chat.template import ChatTemplate
 from elinvar.text.chat.tools import ToolUse
+from elinvar.text.slices import SLICE_CHARS
 from elinvar.text.tokenizer import Tokenizer
 
 Prompt: TypeAlias = str | Sequence[int]
@@ -123,9 +124,8 @@ class InputProcessor:
         tokens. `allow_empty` is the protocol's default, which `params` overrule. The sequences come
         from `encode`.
         """
-        ids = self.encode(prompt, field, add_special_tokens)
         return self._request(
-            _truncated(ids, keep_last),
+            self._prompt_ids(prompt, field, add_special_tokens, keep_last),
             params,
             field,
             allow_empty=allow_empty,
@@ -137,7 +137,7 @@ class InputProcessor:
     def chat(self, chat: Chat, params: SamplingParams, *, keep_last: int | None = None) -> ChatRequest:
         """The request that answers a chat. `keep_last` truncates its prompt to that many tokens."""
         text = self.render(chat)
-        ids = _truncated(self.encode(text, "messages", chat.add_special_tokens), keep_last)
+        ids = self._prompt_ids(text, "messages", chat.add_special_tokens, keep_last)
         if chat.plain_reply:
             return ChatRequest(self._request(ids, params, "messages"), ReplySpec())
         answer_format = self._answer_format(params)
@@ -240,9 +240,24 @@ class InputProcessor:
             is_structured=is_structured,
         )
 
-    def _token_ids(self, prompt: Prompt, field: str, add_special_tokens: bool) -> list[int]:
+    def _prompt_ids(
+        self, prompt: Prompt, field: str, add_special_tokens: bool, keep_last: int | None
+    ) -> list[int]:
+        """A long text that cannot fit the context is refused without being tokenized whole."""
+        if keep_last is not None:
+            return self.encode(prompt, field, add_special_tokens)[-keep_last:]
+        if not isinstance(prompt, str) or len(prompt) <= SLICE_CHARS:
+            return self.encode(prompt, field, add_special_tokens)
+        self._check_limit("max_prompt_chars", field, len(prompt))
+        ids = self._token_ids(prompt, field, add_special_tokens, stop_after=self.info.max_model_len)
+        self._check_length(field, len(ids), qualifier="at least ")
+        return ids
+
+    def _token_ids(
+        self, prompt: Prompt, field: str, add_special_tokens: bool, stop_after: int | None = None
+    ) -> list[int]:
         if isinstance(prompt, str):
-            prompt = self.tokenizer.encode(checks.text(field, prompt), add_special_tokens)
+            prompt = self.tokenizer.encode(checks.text(field, prompt), add_special_tokens, stop_after)
         return checks.token_ids(field, prompt, self.info.vocab_size)
 
     def _encode_bad_words(self, words: tuple[str, ...]) -> list[TokenIds]:
@@ -251,13 +266,14 @@ class InputProcessor:
         encoded = (self._token_ids(text, "bad_words", add_special_tokens=False) for text in spellings)
         return [tuple(ids) for ids in encoded if ids]
 
-    def _check_length(self, field: str, length: int) -> None:
+    def _check_length(self, field: str, length: int, qualifier: str = "") -> None:
         limit = self.info.max_model_len
         if not length:
             raise RequestError(field, "must have at least one token")
         if length >= limit:
             raise RequestError(
-                field, f"has {length} tokens, but the context limit is {limit}, the answer included"
+                field,
+                f"has {qualifier}{length} tokens, but the context limit is {limit}, the answer included",
             )
 
     def _check_limit(self, limit: str, field: str, size: int) -> None:
@@ -281,7 +297,3 @@ class InputProcessor:
 
 def _checked_format(guard: Guard, asked: Format) -> Part:
     return guard.run(asked.field, format_part, asked)
-
-
-def _truncated(ids: list[int], keep_last: int | None) -> list[int]:
-    return ids if keep_last is None else ids[-keep_last:]

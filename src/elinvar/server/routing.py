@@ -36,7 +36,7 @@ def routes(
                     check_origin(service.options, http.headers)
                 return await handler(service, http)
             except ClientDisconnect:
-                return Response(status_code=CANCELLED)
+                failure = ApiError(CANCELLED, "the client has gone")
             except Exception as error:
                 failure = as_api_error(error)
             record_refusal(service, failure)
