@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 
+import gguf
 import pytest
 from huggingface_hub import constants
 
@@ -39,9 +40,12 @@ def find(model="owner/open"):
     return find_model(model, None, None)
 
 
-def forget_listing(hub):
-    """Older versions of the hub's library do not keep it."""
+def forget_listing(hub, monkeypatch):
+    """Makes the cache one that another program filled, with an older version of the hub's library."""
+    shutil.rmtree(hub.cache.with_name("own-cache"), ignore_errors=True)
     shutil.rmtree(hub.cache / "models--owner--open" / "trees", ignore_errors=True)
+    # It would remember the list in this process.
+    monkeypatch.setattr("huggingface_hub.get_cached_repo_tree", None, raising=False)
 
 
 @pytest.mark.slow
@@ -74,13 +78,23 @@ def test_an_unsupported_model_is_refused_before_its_weights_are_downloaded(hub, 
     assert "config.json" in hub.downloads and "model.safetensors" not in hub.downloads
 
 
+def test_an_unsupported_gguf_file_is_refused_before_it_is_downloaded(hub):
+    writer = gguf.GGUFWriter(hub.folder / "model.gguf", "mamba")
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.close()
+    with pytest.raises(SetupError, match="holds a 'mamba' model"):
+        find("owner/open/model.gguf")
+    assert hub.downloads == []
+
+
 @pytest.mark.slow
-def test_a_cached_copy_that_lacks_a_small_file_is_filled_in(hub):
+def test_a_cached_copy_that_lacks_a_small_file_is_filled_in(hub, monkeypatch):
     find()
     for name in OPTIONAL_FILES:
         (hub.snapshot("open") / name).unlink()
         assert find().read_bytes(name) == (hub.folder / name).read_bytes()
-    forget_listing(hub)
+    forget_listing(hub, monkeypatch)
     (hub.snapshot("open") / "chat_template.jinja").unlink()
     assert read_template(find()) == tiny.TEMPLATE
     assert hub.downloads.count("model.safetensors") == 1
@@ -89,7 +103,6 @@ def test_a_cached_copy_that_lacks_a_small_file_is_filled_in(hub):
 @pytest.mark.slow
 def test_only_a_complete_copy_starts_without_the_hub(hub, monkeypatch):
     (hub.folder / "generation_config.json").unlink()
-    find()
     find()
     requests = hub.requests
     assert read_template(find()) == tiny.TEMPLATE
@@ -104,7 +117,7 @@ def test_only_a_complete_copy_starts_without_the_hub(hub, monkeypatch):
 @pytest.mark.slow
 def test_a_copy_that_cannot_be_checked_starts_and_says_what_it_lacks(hub, monkeypatch, caplog):
     find()
-    forget_listing(hub)
+    forget_listing(hub, monkeypatch)
     (hub.snapshot("open") / "generation_config.json").unlink()
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     assert find().generation_config == {}

@@ -28,7 +28,7 @@ def cached_by_key(key: object, make: Callable[[], Any]) -> Any:
     """Returns the JSON value that `make` gives, from the cache if it is there.
 
     `key` holds all that the value depends on. `make` runs again in another release, and every time if
-    the cache cannot be written.
+    it gives None or the cache cannot be written.
     """
     root = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "elinvar")
     name = xxhash.xxh3_128_hexdigest(msgspec.msgpack.encode([key, VERSION]))
@@ -36,6 +36,8 @@ def cached_by_key(key: object, make: Callable[[], Any]) -> Any:
     with suppress(OSError, ValueError):
         return json.loads(path.read_bytes())
     value = make()
+    if value is None:
+        return None
     with suppress(OSError):
         root.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=root) as scratch:

@@ -6,6 +6,7 @@ revision does.
 """
 
 import logging
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -22,6 +23,10 @@ _log = logging.getLogger(__name__)
 # The index is among them, so that other copies of the weights are left on the hub.
 _SMALL_FILES = (*SIDE_FILES, INDEX_FILE)
 _OLDER_TOKENIZER_FILES = ("tokenizer.model", "vocab.json", "merges.txt")
+# The version, two counts and the key's length come before the key, and the type of strings after it.
+_ARCHITECTURE = re.compile(
+    rb"GGUF.{28}general\.architecture\x08\0\0\0(?P<length>.{8})(?P<rest>.*)", re.DOTALL
+)
 
 
 def find_folder(model: str, revision: str | None, before_weights: Callable[[Path], object] | None) -> Path:
@@ -32,9 +37,11 @@ def find_folder(model: str, revision: str | None, before_weights: Callable[[Path
     cached = (_cached(model, name, revision) for name in ("config.json", "tokenizer_config.json"))
     folder = next((file.parent for file in cached if file), None)
     if folder and (not before_weights or any(folder.glob("*.safetensors"))):
-        _add_files(model, folder, _missing_small_files(model, folder))
+        listed = _list_files(model, folder, may_ask=False)
     else:
         folder = _download(model, list(_SMALL_FILES), revision)
+        listed = _list_files(model, folder, may_ask=True)
+    _add_small_files(model, folder, listed or _list_if_in_doubt(model, folder))
     if before_weights:
         _add_weights(model, folder, before_weights)
     return folder
@@ -45,6 +52,7 @@ def find_gguf(model: str, parts: list[str], revision: str | None) -> Path:
     cached = [_cached(model, name, revision) for name in parts]
     if cached[0] and all(cached):
         return cached[0]
+    _check_first_bytes(model, parts[0], revision)
     path = _download(model, parts, revision) / parts[0]
     if not path.exists():
         raise SetupError(f"{model} has no file {parts[0]}")
@@ -72,34 +80,41 @@ def _add_weights(model: str, folder: Path, before_download: Callable[[Path], obj
     _download(model, missing, commit_of(folder))
 
 
-def _missing_small_files(model: str, folder: Path) -> list[str]:
-    """The small files that the folder's commit has on the hub, and the cache lacks."""
-    commit = commit_of(folder)
-    listed = _cached_listing(model, commit)
-    if listed is None:
-        if not (doubts := _doubts(model, folder)):
-            return []
-        try:
-            listed = cached_by_key(["listing", model, commit], lambda: ask_hub("list_files", model, commit))
-        except SetupError:
-            _log.warning(
-                "The cached copy of %s has no %s, and the hub could not be asked whether it should",
-                model,
-                " and no ".join(doubts),
-            )
-            return []
-    unused = _OLDER_TOKENIZER_FILES if "tokenizer.json" in listed else ()
-    needed = [name for name in _SMALL_FILES if name in listed and name not in unused]
-    return [name for name in needed if not (folder / name).exists()]
+def _check_first_bytes(model: str, name: str, revision: str | None) -> None:
+    """Refuses a GGUF file of an unsupported architecture, which converters write as the first key."""
+    from elinvar.checkpoint.gguf.metadata import check_architecture
+
+    first_bytes = bytes.fromhex(ask_hub("first_bytes", model, revision, name))
+    if found := _ARCHITECTURE.match(first_bytes):
+        length = int.from_bytes(found["length"], "little")
+        check_architecture(f"{model}/{name}", found["rest"][:length].decode(errors="replace"))
 
 
-def _cached_listing(model: str, commit: str) -> list[str] | None:
-    """A commit's files, if the hub's library has kept their list, which only its newer versions do."""
+def _list_files(model: str, folder: Path, may_ask: bool) -> list[str]:
+    """The files of a folder's commit, or none if they are not known."""
     import huggingface_hub
 
-    with suppress(Exception):  # Older versions have neither the function nor its error.
+    commit = commit_of(folder)
+    # Only newer versions of the hub's library keep the list, and have this function and its error.
+    with suppress(Exception):
         return [file.path for file in huggingface_hub.get_cached_repo_tree(model, revision=commit)]
-    return None
+    with suppress(SetupError):
+        key = ["files", model, commit]
+        return cached_by_key(key, lambda: ask_hub("list_files", model, commit) if may_ask else None) or []
+    return []
+
+
+def _list_if_in_doubt(model: str, folder: Path) -> list[str]:
+    """Asks the hub for the files of a copy that looks incomplete."""
+    if not (doubts := _doubts(model, folder)):
+        return []
+    if not (listed := _list_files(model, folder, may_ask=True)):
+        _log.warning(
+            "The cached copy of %s has no %s, and the hub could not be asked whether it should",
+            model,
+            " and no ".join(doubts),
+        )
+    return listed
 
 
 def _doubts(model: str, path: Path) -> list[str]:
@@ -117,8 +132,11 @@ def _doubts(model: str, path: Path) -> list[str]:
     return [name for name in usual if try_to_load_from_cache(model, name, revision=commit_of(path)) is None]
 
 
-def _add_files(model: str, folder: Path, names: list[str]) -> None:
-    if not names:
+def _add_small_files(model: str, folder: Path, listed: list[str]) -> None:
+    """Downloads the small files that are `listed` for the folder's commit, and that it lacks."""
+    unused = _OLDER_TOKENIZER_FILES if "tokenizer.json" in listed else ()
+    needed = [name for name in _SMALL_FILES if name in listed and name not in unused]
+    if not (names := [name for name in needed if not (folder / name).exists()]):
         return
     problem = f"the cached copy of {model} lacks {', '.join(names)}"
     try:

@@ -9,6 +9,7 @@ import re
 import sys
 import threading
 import urllib.request
+import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -68,7 +69,7 @@ def _explain(error: Exception, model: str, revision: str | None) -> str:
     if isinstance(error, errors.RepositoryNotFoundError):
         return f"{model} is not a folder, and Hugging Face has no such model (a private one needs HF_TOKEN)"
     cause = str(error.__cause__ or error).strip().partition("\n")[0]
-    return f"{model} is not a folder or in the cache, and could not be downloaded: {cause}"
+    return f"{model} is not a folder or wholly in the cache, and could not be downloaded: {cause}"
 
 
 def _exit_when_input_closes() -> NoReturn:
@@ -83,6 +84,7 @@ def _exit_when_input_closes() -> NoReturn:
 def _main() -> None:
     replies = sys.stdout
     sys.stdout = sys.stderr
+    warnings.showwarning = lambda message, *where, **more: print(message, file=sys.stderr)
     if not (request := sys.stdin.readline()):
         return
     operation, model, revision, *arguments = json.loads(request)

@@ -26,7 +26,7 @@ from elinvar.errors import SetupError
 _LENGTH = struct.Struct("<Q")
 _ALIGNMENT = 64
 # A large tensor is read in pieces by several threads, since one cannot fill memory's bandwidth.
-_PIECE_BYTES = 4 << 20
+_PIECE_BYTES = 2 << 20
 _READERS = 4
 
 

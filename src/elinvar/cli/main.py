@@ -33,7 +33,7 @@ app.command(chat, help="Talk to a model in the terminal.")
 app.command(generate, help="Print one answer.")
 app.command(batch, help="Answer a file of requests, resumably.")
 app.command(compat.app)
-app.command(convert, help="Quantize and pack a model once, for instant starts.")
+app.command(convert, help="Quantize and pack a model once, for quick starts.")
 app.command(bench, help="Measure any OpenAI-compatible server.")
 app.command(audit, help="Check any OpenAI-compatible server for answers that vary.")
 
