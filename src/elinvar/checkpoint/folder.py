@@ -8,7 +8,7 @@ from typing import Any
 from elinvar.checkpoint.gguf.header import read_header
 from elinvar.errors import SetupError
 
-TOKENIZER_FILES = (
+VOCABULARY_FILES = (
     "tokenizer.json",
     "tokenizer.model",
     "vocab.json",
@@ -16,6 +16,9 @@ TOKENIZER_FILES = (
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
+)
+TOKENIZER_FILES = (
+    *VOCABULARY_FILES,
     "chat_template.jinja",
     "chat_template.json",
     "additional_chat_templates/tool_use.jinja",

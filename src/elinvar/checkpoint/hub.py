@@ -7,13 +7,20 @@ revision does.
 
 import logging
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from elinvar.checkpoint.disk_cache import cached_by_key
 from elinvar.checkpoint.download import ask_hub
-from elinvar.checkpoint.folder import INDEX_FILE, PACKED_FILE, SIDE_FILES, SINGLE_FILE, ModelFolder
+from elinvar.checkpoint.folder import (
+    INDEX_FILE,
+    PACKED_FILE,
+    SIDE_FILES,
+    SINGLE_FILE,
+    TOKENIZER_FILES,
+    ModelFolder,
+)
 from elinvar.checkpoint.templates import read_template
 from elinvar.checkpoint.tensors import read_index
 from elinvar.errors import SetupError
@@ -34,6 +41,7 @@ def find_folder(model: str, revision: str | None, before_weights: Callable[[Path
 
     `before_weights` is given the folder before any weights are downloaded. Without it, none are.
     """
+    wanted = _SMALL_FILES if before_weights else TOKENIZER_FILES
     cached = (_cached(model, name, revision) for name in ("config.json", "tokenizer_config.json"))
     folder = next((file.parent for file in cached if file), None)
     if folder and (not before_weights or any(folder.glob("*.safetensors"))):
@@ -41,7 +49,7 @@ def find_folder(model: str, revision: str | None, before_weights: Callable[[Path
     else:
         folder = _download(model, list(_SMALL_FILES), revision)
         listed = _list_files(model, folder, may_ask=True)
-    _add_small_files(model, folder, listed or _list_if_in_doubt(model, folder))
+    _add_small_files(model, folder, wanted, listed or _list_if_in_doubt(model, folder, wanted))
     if before_weights:
         _add_weights(model, folder, before_weights)
     return folder
@@ -71,7 +79,7 @@ def _add_weights(model: str, folder: Path, before_download: Callable[[Path], obj
     elif (folder / SINGLE_FILE).exists() or (folder / PACKED_FILE).exists():
         missing = []
     else:
-        missing = [SINGLE_FILE, PACKED_FILE]  # The hub has at most one of them.
+        missing = [SINGLE_FILE, PACKED_FILE]  # Whichever the hub has.
     if not missing:
         return
     if not (folder / "config.json").exists():
@@ -104,9 +112,9 @@ def _list_files(model: str, folder: Path, may_ask: bool) -> list[str]:
     return []
 
 
-def _list_if_in_doubt(model: str, folder: Path) -> list[str]:
+def _list_if_in_doubt(model: str, folder: Path, wanted: Sequence[str]) -> list[str]:
     """Asks the hub for the files of a copy that looks incomplete."""
-    if not (doubts := _doubts(model, folder)):
+    if not (doubts := [name for name in _doubts(model, folder) if name in wanted]):
         return []
     if not (listed := _list_files(model, folder, may_ask=True)):
         _log.warning(
@@ -132,10 +140,10 @@ def _doubts(model: str, path: Path) -> list[str]:
     return [name for name in usual if try_to_load_from_cache(model, name, revision=commit_of(path)) is None]
 
 
-def _add_small_files(model: str, folder: Path, listed: list[str]) -> None:
-    """Downloads the small files that are `listed` for the folder's commit, and that it lacks."""
+def _add_small_files(model: str, folder: Path, wanted: Sequence[str], listed: list[str]) -> None:
+    """Downloads the `wanted` files that are `listed` for the folder's commit, and that it lacks."""
     unused = _OLDER_TOKENIZER_FILES if "tokenizer.json" in listed else ()
-    needed = [name for name in _SMALL_FILES if name in listed and name not in unused]
+    needed = [name for name in wanted if name in listed and name not in unused]
     if not (names := [name for name in needed if not (folder / name).exists()]):
         return
     problem = f"the cached copy of {model} lacks {', '.join(names)}"

@@ -8,19 +8,11 @@ from tokenizers import AddedToken, Regex, Tokenizer, normalizers
 
 from elinvar.checkpoint import tokenizer_builders
 from elinvar.checkpoint.disk_cache import cached_by_key
-from elinvar.checkpoint.folder import ModelFolder
+from elinvar.checkpoint.folder import VOCABULARY_FILES, ModelFolder
 from elinvar.errors import SetupError
 
 # All that a converted tokenizer depends on.
-_SOURCE_FILES = (
-    "tokenizer.model",
-    "vocab.json",
-    "merges.txt",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "config.json",
-)
+_SOURCE_FILES = (*VOCABULARY_FILES, "config.json")
 
 
 def tokenizer_json(folder: ModelFolder) -> str:
