@@ -20,6 +20,13 @@ uint64_t scramble(uint64_t x) {
 // Probability mass in fixed point, where sums are exact and so have no order.
 int64_t mass_of(float weight) { return static_cast<int64_t>(weight * 0x1p38f); }
 
+// Orders token ids by rank, highest first, and then by id.
+struct ByRank {
+  const float* ranks;
+
+  bool operator()(int a, int b) const { return ranks[a] != ranks[b] ? ranks[a] > ranks[b] : a < b; }
+};
+
 // Serves one request, in one thread's scratch memory.
 class Sampler {
  public:
@@ -90,6 +97,7 @@ class Sampler {
       ids_[kept_] = id;
       kept_ += scores_[id] != kMasked ? 1 : 0;
     }
+    in_rank_order_ = request.typical_p < 1;
     if (by_count)
       keep_leading(scores_, [](int) { return int64_t{1}; }, [&](int64_t) { return int64_t{request.top_k}; });
     if (request.top_p < 1) keep_mass(scores_, request.top_p);
@@ -106,6 +114,7 @@ class Sampler {
     }
     const float mean = static_cast<float>(moment / total);
     for (int id : kept()) spare_[id] = -std::fabs(scores_[id] - mean);
+    in_rank_order_ = false;
     keep_mass(spare_, fraction);
   }
 
@@ -118,9 +127,9 @@ class Sampler {
   }
 
   // Keeps the fewest leading tokens whose sizes add up to the goal, going by rank (at most 0,
-  // highest first) and then by id. A histogram finds the cut, so only its bucket is sorted.
+  // highest first) and then by id. A histogram finds the cut's bucket, and halving finds the cut in it.
   template <class Size, class Goal> void keep_leading(const float* ranks, Size size, Goal goal) {
-    constexpr int kBuckets = 1024, kPerUnit = 32;
+    constexpr int kBuckets = 1024, kPerUnit = 32, kFewEnoughToSort = 64;
     const auto bucket = [&](int id) {
       return static_cast<int>(lesser<float>(kBuckets - 1, -ranks[id] * kPerUnit));
     };
@@ -135,8 +144,21 @@ class Sampler {
     keep_if([&](int id) { return bucket(id) <= cut; });
     int32_t* const end = ids_ + kept_;
     int32_t* next = std::partition(ids_, end, [&](int id) { return bucket(id) < cut; });
-    std::sort(next, end, [&](int a, int b) { return ranks[a] != ranks[b] ? ranks[a] > ranks[b] : a < b; });
-    while (next < end && missing > 0) missing -= size(*next++);
+    int32_t* last = end;  // The cut is between `next` and `last`.
+    while (!in_rank_order_ && last - next > kFewEnoughToSort) {
+      int32_t* const middle = next + (last - next) / 2;
+      std::nth_element(next, middle, last, ByRank{ranks});
+      int64_t half = 0;
+      for (const int32_t* id = next; id < middle; ++id) half += size(*id);
+      if (half < missing) {
+        missing -= half;
+        next = middle;
+      } else {
+        last = middle;
+      }
+    }
+    std::sort(next, last, ByRank{ranks});
+    while (next < last && missing > 0) missing -= size(*next++);
     kept_ = next - ids_;
     for (; next < end; ++next) scores_[*next] = kMasked;
   }
@@ -155,21 +177,30 @@ class Sampler {
 
   std::span<int32_t> kept() const { return {ids_, static_cast<size_t>(kept_)}; }
 
-  // Fills in the log-probabilities. `result.top_logprobs` has room for one more than is wanted, so
-  // nothing is allocated here.
-  void report(const float* scores, float peak, size_t wanted, SampleResult& result) const {
-    auto& top = result.top_logprobs;
-    float floor = kMasked;
-    for (int id = 0; wanted && id < count_; ++id) {
-      if (scores[id] <= floor) continue;
-      top.insert(std::find_if(top.begin(), top.end(), [&](auto& entry) { return entry.second < scores[id]; }),
-                 {id, scores[id]});
-      if (top.size() > wanted) top.pop_back();
-      if (top.size() == wanted) floor = top.back().second;
-    }
+  // Fills in the log-probabilities. `result.top_logprobs` has room for them, so nothing is allocated here.
+  void report(const float* scores, float peak, int wanted, SampleResult& result) {
     const float normalizer = kernels::log_sum_exp(isa_, scores, count_, peak);
     result.logprob = scores[result.token] - peak - normalizer;
-    for (auto& entry : top) entry.second = entry.second - peak - normalizer;
+    if (wanted == 0) return;
+    keep_best(scores, lesser(wanted, count_));
+    for (int id : kept()) result.top_logprobs.emplace_back(id, scores[id] - peak - normalizer);
+  }
+
+  // Keeps the best tokens that are not masked, in order. Whenever twice as many as are wanted have been
+  // gathered, the better half stays, and its worst is the score to beat.
+  void keep_best(const float* scores, int wanted) {
+    float floor = kMasked;
+    kept_ = 0;
+    for (int id = 0; id < count_; ++id) {
+      if (!(scores[id] > floor)) continue;
+      ids_[kept_++] = id;
+      if (kept_ < 2 * wanted) continue;
+      std::nth_element(ids_, ids_ + wanted - 1, ids_ + kept_, ByRank{scores});
+      kept_ = wanted;
+      floor = scores[ids_[wanted - 1]];
+    }
+    std::sort(ids_, ids_ + kept_, ByRank{scores});
+    kept_ = lesser(kept_, wanted);
   }
 
   const Isa isa_;
@@ -180,6 +211,8 @@ class Sampler {
   float* const spare_;    // [count_]
   int32_t* const ids_;    // [kept_]: the tokens that the filters have left.
   int kept_ = 0;
+  // Whether a filter must sort the bucket that it cuts: typical-p adds floats in the order of `ids_`.
+  bool in_rank_order_ = false;
 };
 
 void check(const SampleRequest& request, const Rows& logits) {
@@ -211,7 +244,7 @@ std::vector<SampleResult> sample_rows(Device& device, const Rows& logits,
   for (size_t i = 0; i < requests.size(); ++i) {
     check(requests[i], logits);
     if (requests[i].top_logprobs > 0)
-      results[i].top_logprobs.reserve(lesser(requests[i].top_logprobs, logits.width) + 1);
+      results[i].top_logprobs.reserve(lesser(requests[i].top_logprobs, logits.width));
   }
   device.reserve_scratch(kScratchRows * logits.stride());
   device.pool.for_each(requests.size(), [&](int i, int thread) {

@@ -45,7 +45,7 @@ def test_the_next_turn_reuses_the_prompt_and_the_answer(windows):
     rig = Rig(windows=windows)
     first = rig.add(text(4000), 700)
     rig.finish()
-    assert rig.cached_tokens(first.tokens + text(50, 10**6)) == whole_blocks(4699)
+    assert rig.cached_tokens(first.tokens[:] + text(50, 10**6)) == whole_blocks(4699)
 
 
 @with_a_window
@@ -87,7 +87,9 @@ def test_nothing_stays_of_a_faulty_sequence_or_without_prefix_caching(windows, c
     while len(sequence.tokens) < 2300:
         rig.step()
     rig.scheduler.remove(sequence, faulty=faulty)
-    assert not any(sequence.key(index) in pool for index in range(2300 // BLOCK_SIZE) for pool in rig.pools)
+    assert not any(
+        sequence.tokens.key(index) in pool for index in range(2300 // BLOCK_SIZE) for pool in rig.pools
+    )
 
 
 def test_use_is_reported_by_the_fullest_group():

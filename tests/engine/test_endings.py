@@ -150,6 +150,10 @@ def test_threads_may_share_one_llm(tiny_llm):
 
 
 def test_cancelling_and_closing_each_end_every_sample_once(tiny_model):
+    async def endings(subscription):
+        events = [event async for arrived in subscription for _, event in arrived]
+        return sorted((event.index, event.finish_reason) for event in events if event.finish_reason)
+
     async def run():
         params = SamplingParams(n=50, ignore_eos=True)
         async with AsyncLLM(tiny_model) as llm:
@@ -157,8 +161,8 @@ def test_cancelling_and_closing_each_end_every_sample_once(tiny_model):
             cancelled, orphaned = llm._engine.submit(requests), llm._engine.submit(requests)
             await anext(cancelled)
             cancelled.cancel()
-            assert [s.finish_reason for s in (await cancelled.collect())[0].outputs] == ["cancelled"] * 50
-        assert [s.finish_reason for s in (await orphaned.collect())[0].outputs] == ["error"] * 50
+            assert await endings(cancelled) == [(index, "cancelled") for index in range(50)]
+        assert await endings(orphaned) == [(index, "error") for index in range(50)]
         with pytest.raises(UnavailableError):
             await llm.generate("one")
 

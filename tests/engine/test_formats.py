@@ -2,7 +2,6 @@
 
 import json
 import re
-import threading
 from typing import Literal
 
 import jsonschema
@@ -10,7 +9,7 @@ import pydantic
 import pytest
 
 from elinvar import LLM, RequestError, SamplingParams
-from elinvar.sampling import matcher
+from elinvar.request.events import GRAMMAR_FAILED
 from tests.support import spm, tiny
 
 
@@ -89,35 +88,13 @@ def test_bad_formats_say_why(tiny_llm, settings, message):
         samples(tiny_llm, **settings)
 
 
-def test_a_matcher_in_error_is_not_a_stop(tiny_model, monkeypatch):
-    monkeypatch.setattr(matcher, "LIMITS", type(matcher.LIMITS)(max_lexer_states=12))
-    for sample in samples(LLM(tiny_model), regex="[a-c]{60}"):
-        assert sample.finish_reason == "error" and "the grammar failed" in sample.stop_reason
-
-
-def test_streams_go_on_while_a_grammar_compiles(tiny_model, monkeypatch):
-    gate, compile_now = threading.Event(), matcher.Matchers._compile
-    monkeypatch.setattr(
-        matcher.Matchers, "_compile", lambda self, source: gate.wait(60) and compile_now(self, source)
-    )
-    llm = LLM(tiny_model)
-    engine, params = (
-        llm._engine,
-        [
-            SamplingParams(regex="ab"),
-            SamplingParams(regex="cd"),
-            SamplingParams(max_tokens=9, ignore_eos=True),
-        ],
-    )
-    for request_id, request in enumerate(llm._input_processor.completions(["one"] * 3, params)):
-        engine.add(request_id, request)
-    assert [request_id for _ in range(12) for request_id, _ in engine.step()] == [2] * 9
-    assert [event.finish_reason for _, event in engine.cancel(1)] == ["cancelled"]
-    gate.set()
-    text = ""
-    while engine.busy:
-        text += "".join(event.text for _, event in engine.step())
-    assert text == "ab"
+@pytest.mark.parametrize("more", [{"n": 2}, {"n": 1, "beam_width": 2}], ids=str)
+def test_a_matcher_in_error_is_not_a_stop(tiny_llm, more):
+    # After "aa", more rules are open than llguidance allows.
+    rules = [f'r{index}: "b" "c" "{index}"' for index in range(2100)]
+    grammar = "\n".join(['start: "a" "a" any', "any: " + " | ".join(f"r{i}" for i in range(2100)), *rules])
+    for sample in samples(tiny_llm, grammar=grammar, **more):
+        assert sample.finish_reason == "error" and sample.stop_reason.startswith(GRAMMAR_FAILED)
 
 
 def test_a_model_without_an_end_token(tmp_path):

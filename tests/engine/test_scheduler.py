@@ -1,5 +1,7 @@
 """The scheduler, without weights."""
 
+import cProfile
+import pstats
 import random
 
 import pytest
@@ -127,3 +129,76 @@ def test_a_submission_with_many_samples_makes_room_for_another(limits):
     for _ in range(15):
         rig.step()
     assert len(rig.emitted[newcomer]) == 5
+
+
+def steps_to_first_token(rig):
+    for _ in range(10):
+        rig.step()
+    newcomer = rig.add(100, 5, submission=-1)
+    arrival = rig.steps
+    while not rig.emitted[newcomer]:
+        rig.step()
+    return rig.emitted[newcomer][0] - arrival
+
+
+@pytest.mark.parametrize("policy", ["shortest", "fair"])
+@pytest.mark.parametrize("blocks", [2000, 100])
+@pytest.mark.parametrize(
+    ("count", "prompt", "children"),
+    [(2000, 10, 0), (500, 400, 0), (1000, range(300), 0), (16, 10, 256)],
+    ids=["short prompts", "long prompts", "samples", "beams"],
+)
+def test_a_small_request_starts_soon_beside_a_large_one(count, prompt, children, blocks, policy):
+    rig = Rig(blocks, prefill_policy=policy)
+    for _ in range(count):
+        rig.add(prompt, 200, submission=1, children=children)
+    assert steps_to_first_token(rig) <= 12
+
+
+@pytest.mark.parametrize("submissions", [1, 4096])
+@pytest.mark.parametrize("limits", [{"max_num_seqs": 8}, {"blocks": 40}], ids=str)
+def test_a_deep_queue_adds_no_work_to_a_step(limits, submissions):
+    def calls_in_steps(waiting):
+        rig = Rig(**limits)
+        for index in range(waiting):
+            rig.add(40, 500, submission=index % submissions)
+        for _ in range(20):
+            rig.step()
+        with cProfile.Profile() as profile:
+            for _ in range(8):
+                rig.scheduler.schedule()
+        return pstats.Stats(profile).total_calls
+
+    assert calls_in_steps(4096) <= 1.1 * calls_in_steps(100)
+
+
+def test_a_deep_queue_still_starts_with_the_shortest_prompt():
+    rig = Rig(max_num_seqs=1)
+    lengths = random.Random(0).sample(range(20, 320), 300)
+    sequences = [rig.add(length, submission=length % 7) for length in lengths]
+    for _ in range(3):
+        rig.step()
+    assert sorted(sequence.prompt_length for sequence in sequences if rig.emitted[sequence]) == [20, 21, 22]
+
+
+def test_a_submission_that_would_slow_the_steps_takes_turns_while_another_runs():
+    rig = Rig()
+    rig.seconds_per_token = TARGET_PAUSE / 40
+    samples = [rig.add(5, 400, submission=1) for _ in range(200)]
+    assert [rig.step() for _ in range(40)][-1] == 200
+    stream = rig.add(5, 30, submission=2)
+    rig.step()
+    before = [len(sample.tokens) for sample in samples]
+    sizes = [rig.step() for _ in range(25)]
+    assert all(35 <= size <= 41 for size in sizes[3:])
+    assert every_step(rig.emitted[stream]) and len(rig.emitted[stream]) == 26
+    assert {len(sample.tokens) - length for sample, length in zip(samples, before, strict=True)} <= {4, 5}
+    assert [rig.step() for _ in range(10)][-1] == 200
+
+
+def test_submissions_of_one_size_are_not_held_back():
+    rig = Rig()
+    rig.seconds_per_token = TARGET_PAUSE
+    for index in range(120):
+        rig.add(5, 400, submission=index % 2)
+    assert [rig.step() for _ in range(60)][-1] == 120

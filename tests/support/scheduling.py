@@ -9,6 +9,7 @@ from elinvar.engine.cache.manager import CacheManager
 from elinvar.engine.scheduling.pacer import Pacer
 from elinvar.engine.scheduling.scheduler import Scheduler
 from elinvar.engine.sequence import Sequence
+from elinvar.engine.tokens import Tokens
 from elinvar.request.options import EngineOptions
 
 SECONDS_PER_TOKEN = 0.001
@@ -30,6 +31,7 @@ class Rig:
         groups = map(CacheGroup, itertools.count(), self.pools, windows, self.peaks)
         self.cache = CacheManager(list(groups), options.enable_prefix_caching)
         self.scheduler = Scheduler(options, self.cache, Pacer(break_even=1e9), proposer)
+        self.seconds_per_token = SECONDS_PER_TOKEN
         self.computed = 0
         self.copied = 0
         self.emitted = {}
@@ -42,7 +44,7 @@ class Rig:
         """With `children`, it goes on as a beam does: each token on a new sequence, in so many copies."""
         request_id = next(self._ids)
         prompt = [request_id] * prompt if isinstance(prompt, int) else list(prompt)
-        sequence = Sequence(request_id, prompt, len(prompt), len(prompt) + new_tokens, submission=submission)
+        sequence = Sequence(request_id, Tokens(prompt), len(prompt), len(prompt) + new_tokens, submission)
         sequence.may_draft = not children
         self._children[sequence] = children
         self.scheduler.add(sequence)
@@ -63,7 +65,8 @@ class Rig:
         for chunk in batch.chunks:
             self.scheduler.commit(chunk)
             self._answer(chunk)
-        self.scheduler.observe(batch, tokens * SECONDS_PER_TOKEN)
+        seconds = tokens * self.seconds_per_token
+        self.scheduler.observe(batch, seconds, seconds)
         return tokens
 
     def finish(self):

@@ -18,7 +18,7 @@ from elinvar.request.options import EngineOptions
 from elinvar.worker import messages
 from elinvar.worker.launcher import MAX_UNREAD_BYTES, Exit
 from elinvar.worker.loop import run_worker
-from elinvar.worker.messages import Command, Report
+from elinvar.worker.messages import Command, Received, Report
 from elinvar.worker.runner import LocalRunner, Runner
 
 _T = TypeVar("_T")
@@ -93,8 +93,8 @@ class Replica:
 
     def __init__(self, group: Group) -> None:
         self._group = group
-        self._unframer = messages.Unframer[Command](Command)
-        self._commands: queue.SimpleQueue[Command] = queue.SimpleQueue()
+        self._unframer = messages.Unframer[Received](Received)
+        self._commands: queue.SimpleQueue[Received] = queue.SimpleQueue()
         self._reports: queue.Queue[bytes] = queue.Queue()
         self._collected: list[bytes] = []
         threading.Thread(target=self._work, daemon=True).start()
@@ -116,7 +116,7 @@ class Replica:
             # It is the evidence for a crash that may follow, so it must arrive first.
             self._reports.join()
 
-    def receive(self, wait: bool) -> list[Command]:
+    def receive(self, wait: bool) -> list[Received]:
         return _drain(self._commands, wait)
 
     def _work(self) -> None:

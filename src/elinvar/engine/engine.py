@@ -1,15 +1,15 @@
 """The step: schedule, run, update. `LLM` calls it in its own process, and a worker in a loop."""
 
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import TypeAlias
 
 from elinvar.backend.base import NOT_FINITE, Program, SampleRequest, SampleResult
-from elinvar.engine.arrivals import Arrivals, Prepared
 from elinvar.engine.jobs.factory import Arrival, JobFactory
 from elinvar.engine.jobs.job import Job
 from elinvar.engine.scheduling.batch import Batch, ScheduledChunk
 from elinvar.engine.scheduling.scheduler import Scheduler
+from elinvar.engine.tasks import TaskGroup, Tasks
 from elinvar.request.events import EngineInfo, Event, Stats
 from elinvar.request.request import Request
 
@@ -21,6 +21,16 @@ _Readouts: TypeAlias = dict[ScheduledChunk, list[SampleRequest]]
 
 _NUMERICAL_FAULT = "the model computed a value that is not finite, or too large for the KV cache"
 
+# With nothing to run, a step waits this long for a grammar, and its caller can then take new requests.
+_IDLE_SECONDS = 0.005
+# A step waits for its masks for this share of the model's time, within these bounds.
+_PATIENCE = 0.25
+_LEAST_PATIENCE_SECONDS = 0.003
+_MOST_PATIENCE_SECONDS = 0.02
+# Logits are sampled in slices of about this many bytes of inputs and results.
+_SLICE_BYTES = 2**23
+_BYTES_PER_TOP_LOGPROB = 100
+
 
 class Engine:
     def __init__(self, program: Program, scheduler: Scheduler, factory: JobFactory, info: EngineInfo) -> None:
@@ -28,71 +38,108 @@ class Engine:
         self.program = program
         self.vocabulary = factory.vocabulary
         self._scheduler = scheduler
-        self._arrivals = Arrivals(factory)
+        self._factory = factory
+        self._grammars = factory.vocabulary.grammars
+        self._tasks = Tasks()
         self._jobs: dict[int, Job] = {}
-        self._events: Events = []
+        self._task_groups: dict[int, TaskGroup] = {}
 
     @property
     def busy(self) -> bool:
-        return bool(self._jobs or self._arrivals)
+        return bool(self._jobs)
 
     @property
     def stats(self) -> Stats:
         return self._scheduler.stats
 
     def __contains__(self, request_id: int) -> bool:
-        return request_id in self._jobs or request_id in self._arrivals
+        return request_id in self._jobs
 
     def add(
         self,
         request_id: int,
         request: Request,
         submission: int = 0,
-        sent: Mapping[int, list[int]] | None = None,
+        sent: Mapping[int, Collection[int]] | None = None,
     ) -> None:
         """`sent` resumes a request: only its samples run, each from the tokens that it has sent."""
-        sent = sent or {index: [] for index in range(request.params.n)}
-        self._start(self._arrivals.add(Arrival(request_id, request, submission, sent)))
+        sent = sent or dict.fromkeys(range(request.params.n), ())
+        tasks = self._task_groups[request_id] = TaskGroup(self._tasks, request_id, submission)
+        self._jobs[request_id] = self._factory.build(Arrival(request_id, request, submission, sent), tasks)
 
     def cancel(self, request_id: int) -> Events:
-        if request_id in self._arrivals:
-            self._emit(request_id, self._arrivals.cancel(request_id))
-        elif request_id in self._jobs:
-            self._emit(request_id, self._jobs[request_id].abort("cancelled"))
+        if request_id in self._jobs:
+            self._tasks.emit(request_id, self._jobs[request_id].abort("cancelled"))
         return self._take_events()
 
     def step(self, split: Callable[[Batch], Iterable[Batch]] = lambda batch: [batch]) -> Events:
-        """Runs the model once, or once for each part that `split` makes. The engine must be busy."""
-        self._start(self._arrivals.ready(wait=not self._jobs))
-        if self._jobs:
-            for batch in split(self._scheduler.schedule()):
-                readouts = self._readouts(batch.chunks)
-                faults, results, seconds = self._run(batch, readouts)
-                self._update(batch, faults, readouts, results)
-                self._scheduler.observe(batch, seconds)
+        """Runs the model once, or once for each part that `split` makes. The engine must be busy.
+
+        While every job is waiting for a grammar or for its tasks, the model does not run.
+        """
+        self._run_tasks()
+        started = time.perf_counter()
+        scheduled = self._scheduler.schedule()
+        if scheduled.chunks:
+            for batch in split(scheduled):
+                model_seconds = self._run(batch)
+                self._follow_up(batch, model_seconds)
+                self._scheduler.observe(batch, model_seconds, time.perf_counter() - started)
+        elif not self._tasks.ready:
+            self._grammars.wait(_IDLE_SECONDS)
         return self._take_events()
 
-    def _run(self, batch: Batch, readouts: _Readouts) -> tuple[list[int], list[SampleResult], float]:
+    def _run_tasks(self) -> None:
+        self._grammars.exchange()
+        if self._tasks.ready:
+            self._tasks.run()
+            self._grammars.exchange()
+
+    def _run(self, batch: Batch) -> float:
+        """Runs the model, and gives the jobs what they want of its logits. Returns the model's time."""
+        slices = self._readouts(batch.chunks)
+        first = next(slices, {})
         started = time.perf_counter()
         for copy in batch.copies:
             self.program.copy_block(*copy)
-        faults, results = self.program.step(batch.spans, _flatten(readouts))
-        return faults, results, time.perf_counter() - started
-
-    def _update(
-        self, batch: Batch, faults: list[int], readouts: _Readouts, results: list[SampleResult]
-    ) -> None:
+        faults, results = self.program.step(batch.spans, _flatten(first))
+        seconds = time.perf_counter() - started
         # A fault in a drafted token counts only if that token is accepted, and then its logits show it.
         for chunk in batch.owners(faults):
             self._fail(chunk)
         for chunk in self._running(batch.chunks):
             self._scheduler.commit(chunk)
-        self._deliver(readouts, results)
-        while readouts := {chunk: wanted for chunk, wanted in self._readouts(readouts).items() if wanted}:
-            self._deliver(readouts, self.program.sample(_flatten(readouts)))
+        self._deliver(first, results)
+        self._sample(slices)
+        return seconds
 
-    def _readouts(self, chunks: Iterable[ScheduledChunk]) -> _Readouts:
-        return {chunk: self._jobs[chunk.sequence.request_id].wants(chunk) for chunk in self._running(chunks)}
+    def _follow_up(self, batch: Batch, model_seconds: float) -> None:
+        """Waits briefly for grammars to follow the new tokens, and samples on where a draft was right."""
+        patience = min(max(_LEAST_PATIENCE_SECONDS, _PATIENCE * model_seconds), _MOST_PATIENCE_SECONDS)
+        deadline = time.monotonic() + patience
+        self._grammars.exchange(deadline)
+        drafted = [chunk for chunk in batch.chunks if chunk.draft]
+        while slices := [readouts for readouts in self._readouts(drafted) if _flatten(readouts)]:
+            self._sample(slices)
+            self._grammars.exchange(deadline)
+
+    def _readouts(self, chunks: Iterable[ScheduledChunk]) -> Iterator[_Readouts]:
+        """What the jobs want, in slices. Settings can make each row's part as large as its logits."""
+        readouts: _Readouts = {}
+        size = 0
+        for chunk in self._running(chunks):
+            readouts[chunk] = self._jobs[chunk.sequence.request_id].wants(chunk)
+            size += sum(map(_bytes_for, readouts[chunk]))
+            if size >= _SLICE_BYTES:
+                yield readouts
+                readouts = {}
+                size = 0
+        if readouts:
+            yield readouts
+
+    def _sample(self, slices: Iterable[_Readouts]) -> None:
+        for readouts in slices:
+            self._deliver(readouts, self.program.sample(_flatten(readouts)))
 
     def _deliver(self, readouts: _Readouts, results: list[SampleResult]) -> None:
         end = 0
@@ -103,37 +150,36 @@ class Engine:
                 self._fail(chunk)
             elif chunk.sequence in self._scheduler.running:
                 request_id = chunk.sequence.request_id
-                self._emit(request_id, self._jobs[request_id].accept(chunk, own))
+                self._tasks.emit(request_id, self._jobs[request_id].accept(chunk, own))
 
-    def _running(self, chunks: Iterable[ScheduledChunk]) -> list[ScheduledChunk]:
+    def _running(self, chunks: Iterable[ScheduledChunk]) -> Iterator[ScheduledChunk]:
         """Those whose sequences have not ended during the step."""
-        return [chunk for chunk in chunks if chunk.sequence in self._scheduler.running]
+        return (chunk for chunk in chunks if chunk.sequence in self._scheduler.running)
 
     def _fail(self, chunk: ScheduledChunk) -> None:
         sequence = chunk.sequence
         if sequence in self._scheduler.running:
-            self._emit(sequence.request_id, self._jobs[sequence.request_id].fail(sequence, _NUMERICAL_FAULT))
-
-    def _start(self, arrived: list[Prepared]) -> None:
-        for request_id, job, endings in arrived:
-            self._emit(request_id, endings)
-            if job:
-                self._jobs[request_id] = job
-                for sequence in job.sequences:
-                    self._scheduler.add(sequence)
-
-    def _emit(self, request_id: int, events: list[Event]) -> None:
-        """Queues a request's events, and forgets its job once that is done."""
-        for event in events:
-            self._events.append((request_id, event))
-        if request_id in self._jobs and self._jobs[request_id].is_done:
-            del self._jobs[request_id]
+            job = self._jobs[sequence.request_id]
+            self._tasks.emit(sequence.request_id, job.fail(sequence, _NUMERICAL_FAULT))
 
     def _take_events(self) -> Events:
-        events = self._events
-        self._events = []
+        """Also forgets the jobs that these events end."""
+        events = self._tasks.take_events()
+        for request_id, event in events:
+            if event.finish_reason and request_id in self._jobs and self._jobs[request_id].is_done:
+                del self._jobs[request_id]
+                self._task_groups.pop(request_id).close()
+                self._grammars.close(request_id)
         return events
 
 
 def _flatten(readouts: _Readouts) -> list[SampleRequest]:
     return [request for wanted in readouts.values() for request in wanted]
+
+
+def _bytes_for(request: SampleRequest) -> int:
+    size = _BYTES_PER_TOP_LOGPROB * max(0, request.top_logprobs)
+    for edit in (request.repeated, request.biased, request.biases):
+        if edit is not None:
+            size += edit.nbytes
+    return size

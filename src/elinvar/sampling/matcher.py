@@ -1,111 +1,149 @@
-"""Follows an answer through its grammar, and says which tokens may come next."""
+"""Follows answers through their grammars with llguidance. This runs in sandbox processes only."""
 
-import copy
-import threading
-from collections.abc import Collection
+import os
+import resource
+import time
+import zlib
 from functools import lru_cache
-from typing import Self
+from typing import NamedTuple
 
-import numpy as np
 from llguidance import LLMatcher, LLTokenizer
-from numpy.typing import NDArray
 
 from elinvar.sampling.grammar import LIMITS
 from elinvar.text.tokenizer import Tokenizer
 
-_KEPT_GRAMMARS = 32
+_KEPT_GRAMMARS = 8
+# A call returns what it has after this much CPU time, so that other requests get their turn.
+_CALL_SECONDS = 0.05
+_SLOW_NICENESS = 10
 
 
-class GrammarError(Exception):
+class PackedVocabulary(NamedTuple):
+    """What llguidance needs to know of a model."""
+
+    compressed_json: bytes
+    size: int
+    end_ids: list[int]
+
+    @classmethod
+    def of(cls, tokenizer: Tokenizer, vocab_size: int, end_ids: frozenset[int]) -> "PackedVocabulary":
+        size = tokenizer.size
+        usable_ends = sorted(token for token in end_ids if tokenizer.piece(token) is not None)
+        # llguidance needs an end token, even for a model that has none.
+        needs_spare = not usable_ends
+        if needs_spare:
+            usable_ends = [size]
+            size += 1
+        compressed = zlib.compress(tokenizer.to_json(needs_spare).encode(), level=1)
+        return cls(compressed, max(vocab_size, size), usable_ends)
+
+
+class Status(NamedTuple):
+    """Where an answer stands in its grammar."""
+
+    may_end: bool = False
+    must_end: bool = False
+    problem: str | None = None
     """The grammar cannot be compiled, or has run into one of llguidance's limits."""
 
 
-class Matcher:
-    """One sample's position in its grammar.
+class Order(NamedTuple):
+    """Asks for a matcher to consume tokens."""
+
+    matcher_id: int
+    origin: str | int | None
+    """For a new matcher, its grammar's source, or the id of the matcher to copy."""
+    tokens: list[int]
+
+
+class Progress(NamedTuple):
+    """How far an order has got."""
+
+    statuses: list[Status]
+    """Before the first token, and after each that was consumed."""
+    mask: bytes
+    """The tokens that may come next, one bit each. The model's end tokens are left out."""
+    slowest_token: float
+    """In CPU seconds."""
+
+
+class Reply(NamedTuple):
+    progress: list[Progress]
+    """Of the first orders. The last of those may be unfinished."""
+    touched_bytes: int
+    """About how much memory the process has used so far."""
+
+
+class MatcherHost:
+    """A sandbox's state: llguidance's vocabulary, and in each process its matchers by id.
 
     A mask is computed after every token, replayed ones too. What fits llguidance's limits depends on
     what its lexer has cached, and this way that is a function of the tokens alone.
     """
 
-    def __init__(self, inner: LLMatcher, model_ends: Collection[int]) -> None:
-        self._inner = inner
-        self._model_ends = model_ends
-        self._compute_mask()
-
-    def fork(self) -> Self:
-        other = copy.copy(self)
-        other._inner = self._inner.deep_copy()
-        return other
-
-    def accept(self, token: int) -> None:
-        self._inner.consume_token(token)
-        self._compute_mask()
-
-    def allowed(self, end_ids: Collection[int]) -> NDArray[np.uint8]:
-        """The tokens that may come next, one bit each. `end_ids` replace the model's end tokens."""
-        mask = np.frombuffer(self._mask, np.uint8).copy()
-        for token in self._model_ends:
-            mask[token // 8] &= 0xFF ^ (1 << (token % 8))
-        if self.may_end:
-            for token in end_ids:
-                mask[token // 8] |= 1 << (token % 8)
-        return mask
-
-    def _compute_mask(self) -> None:
-        inner = self._inner
-        self._mask = inner.compute_bitmask()
-        # A matcher in error also reads as stopped.
-        self.problem: str | None = None
-        if inner.is_error():
-            first_line = inner.get_error().partition("\n")[0]
-            self.problem = f"the grammar failed: {first_line[:300]}"
-        self.may_end = not self.problem and inner.is_accepting()
-        self.must_end = self.may_end and inner.is_stopped()
-
-
-class Matchers:
-    """Compiles grammars for one vocabulary. Any thread may use it."""
-
-    def __init__(self, tokenizer: Tokenizer, vocab_size: int, end_ids: Collection[int]) -> None:
-        self._tokenizer = tokenizer
-        self._vocab_size = vocab_size
-        self._end_ids = sorted(token for token in end_ids if tokenizer.piece(token) is not None)
-        self._vocabulary: LLTokenizer | str | None = None
-        self._lock = threading.Lock()
+    def __init__(self, vocabulary: PackedVocabulary) -> None:
+        self._end_ids = vocabulary.end_ids
+        self._matchers: dict[int, LLMatcher] = {}
         self._compiled = lru_cache(_KEPT_GRAMMARS)(self._compile)
-
-    def prepare(self) -> LLTokenizer | str:
-        """Builds llguidance's vocabulary once, and returns it, or the reason why there is none.
-
-        The first call holds the GIL for up to a second, so a server makes it before it serves.
-        """
-        with self._lock:
-            if self._vocabulary is None:
-                self._vocabulary = self._build_vocabulary()
-            return self._vocabulary
-
-    def start(self, source: str) -> Matcher:
-        """A new matcher at the start of a grammar."""
-        return self._compiled(source).fork()
-
-    def _build_vocabulary(self) -> LLTokenizer | str:
-        size = self._tokenizer.size
-        # llguidance needs an end token, even for a model that has none.
-        needs_spare = not self._end_ids
-        if needs_spare:
-            self._end_ids = [size]
-            size += 1
+        self._problem: str | None = None
         try:
-            return LLTokenizer(
-                self._tokenizer.to_json(needs_spare), max(self._vocab_size, size), self._end_ids
-            )
+            text = zlib.decompress(vocabulary.compressed_json).decode()
+            self._vocabulary = LLTokenizer(text, vocabulary.size, vocabulary.end_ids)
         except ValueError as error:
-            return f"this model's tokenizer cannot be used with grammars: {error}"
+            self._problem = f"this model's tokenizer cannot be used with grammars: {error}"
 
-    def _compile(self, source: str) -> Matcher:
-        if isinstance(vocabulary := self.prepare(), str):
-            raise GrammarError(vocabulary)
-        matcher = Matcher(LLMatcher(vocabulary, source, log_level=0, limits=LIMITS), self._end_ids)
-        if matcher.problem:
-            raise GrammarError(matcher.problem)
-        return matcher
+    def lower_priority(self) -> None:
+        """Lets the model's threads have a core that they share with this process."""
+        os.nice(_SLOW_NICENESS)
+
+    def advance(self, dropped_ids: list[int], orders: list[Order]) -> Reply:
+        deadline = time.thread_time() + _CALL_SECONDS
+        for matcher_id in dropped_ids:
+            self._matchers.pop(matcher_id, None)
+        progress = []
+        for order in orders:
+            progress.append(self._carry_out(order, deadline))
+            if time.thread_time() > deadline:
+                break
+        return Reply(progress, resource.getrusage(resource.RUSAGE_SELF).ru_minflt * resource.getpagesize())
+
+    def _carry_out(self, order: Order, deadline: float) -> Progress:
+        if self._problem:
+            return Progress([Status(problem=self._problem)], b"", 0)
+        mask = b""
+        if isinstance(order.origin, str):
+            start, mask = self._compiled(order.origin)
+            self._matchers[order.matcher_id] = start.deep_copy()
+        elif order.origin is not None:
+            self._matchers[order.matcher_id] = self._matchers[order.origin].deep_copy()
+        matcher = self._matchers[order.matcher_id]
+        statuses = [_status(matcher)]
+        slowest = 0.0
+        for token in order.tokens:
+            started = time.thread_time()
+            matcher.consume_token(token)
+            mask = matcher.compute_bitmask()
+            statuses.append(_status(matcher))
+            finished = time.thread_time()
+            slowest = max(slowest, finished - started)
+            if finished > deadline:
+                break
+        return Progress(statuses, self._without_end_ids(mask), slowest)
+
+    def _compile(self, source: str) -> tuple[LLMatcher, bytes]:
+        matcher = LLMatcher(self._vocabulary, source, log_level=0, limits=LIMITS)
+        return matcher, matcher.compute_bitmask()
+
+    def _without_end_ids(self, mask: bytes) -> bytes:
+        edited = bytearray(mask)
+        for token in self._end_ids:
+            edited[token // 8] &= 0xFF ^ (1 << (token % 8))
+        return bytes(edited)
+
+
+def _status(matcher: LLMatcher) -> Status:
+    # A matcher in error also reads as stopped.
+    if matcher.is_error():
+        return Status(problem=matcher.get_error().partition("\n")[0][:300])
+    may_end = matcher.is_accepting()
+    return Status(may_end, may_end and matcher.is_stopped())

@@ -116,7 +116,7 @@ class SamplingParams:
             "min_tokens", checks.integer, 0, checks.MAX_INT32 if self.max_tokens is None else self.max_tokens
         )
         normalize("stop", checks.texts)
-        normalize("stop_token_ids", lambda name, value: tuple(checks.token_ids(name, value)))
+        normalize("stop_token_ids", lambda name, value: tuple(dict.fromkeys(checks.token_ids(name, value))))
         normalize("allow_empty", checks.flag, optional=True)
         for name in ("include_stop_str_in_output", "ignore_eos", "skip_special_tokens"):
             normalize(name, checks.flag)

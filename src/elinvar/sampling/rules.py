@@ -1,105 +1,160 @@
 """Turns a sequence's settings and history into the sampler's input for its next token."""
 
 import copy
-import math
+from array import array
 from collections import Counter
-from collections.abc import Collection, Sequence
-from typing import Literal, Self, TypeAlias
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any, Literal, Self, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
-from elinvar.backend.base import SampleRequest
+from elinvar.backend.base import Floats, Ids, SampleRequest
 from elinvar.sampling.params import SamplingParams
 
 Counting: TypeAlias = Literal["answer", "text", "share of text"]
 """What the presence and frequency penalties count, on which protocols differ: occurrences in the
 answer, occurrences in the prompt and the answer, or those divided by their length."""
 
+NO_IDS: Ids = np.empty(0, np.int32)
+
+
+def as_ids(tokens: Collection[int]) -> Ids:
+    return np.fromiter(tokens, np.int32, len(tokens))
+
 
 class LogitRules:
-    """One sample's penalties, biases and bad words.
+    """One sample's penalties, biases, bad sequences and stop sequences.
 
-    Its state is a function of the tokens accepted, so replaying them restores it.
+    Its state is a function of the tokens accepted, so replaying them restores it. Forks share all that
+    comes from the prompt and the settings, which is kept packed.
     """
 
     def __init__(
         self,
         params: SamplingParams,
-        seed: int,
         prompt: Sequence[int],
-        textless_ids: Collection[int],
+        textless_ids: Ids,
         bad_sequences: Sequence[Sequence[int]],
+        stop_sequences: Sequence[Sequence[int]],
         counting: Counting,
     ) -> None:
-        self.answer: list[int] = []
-        self._params = params
-        self._seed = seed % 2**64
-        self._prompt_length = len(prompt)
-        self._bad_sequences = bad_sequences
+        self._template = _template(params)
+        self._position = len(prompt)
+        self._presence = params.presence_penalty
+        self._frequency = params.frequency_penalty
         self._counting = counting
-        self._seen = set(prompt) if params.repetition_penalty != 1 else None
-        self._counts: Counter[int] | None = None
-        if params.presence_penalty or params.frequency_penalty:
-            self._counts = Counter(() if counting == "answer" else prompt)
-        fixed = {**params.logit_bias, **dict.fromkeys(textless_ids, -math.inf)}
-        self._biased = np.array([*fixed], np.int32)
-        self._biases = np.array([*fixed.values()], np.float32)
+        self._penalizes_repeats = params.repetition_penalty != 1
+        self._penalizes_counts = bool(self._presence or self._frequency)
+        self._counts: Counter[int] = Counter()
+        """Of the answer's tokens, if any penalty needs them."""
+        reads_prompt = self._penalizes_repeats or (self._penalizes_counts and counting != "answer")
+        self._prompt_ids = NO_IDS
+        self._prompt_counts = NO_IDS
+        if reads_prompt:
+            self._prompt_ids, counts = np.unique(as_ids(prompt), return_counts=True)
+            self._prompt_counts = counts.astype(np.int32)
+
+        self._biased = as_ids(params.logit_bias)
+        self._biases = np.fromiter(params.logit_bias.values(), np.float32)
+        self._textless_ids = textless_ids
+        self._bad_beginnings = tuple(_packed(bad[:-1]) for bad in bad_sequences)
+        self._bad_endings = as_ids([bad[-1] for bad in bad_sequences])
+        self._stop_sequences = tuple(_packed(run) for run in stop_sequences if run)
+        self._recent = b""
+        """The answer's last tokens, packed: as many as a bad sequence or a stop sequence can match."""
+        self._recent_bytes = max(map(len, self._bad_beginnings + self._stop_sequences), default=0)
+
+    @property
+    def at_stop_sequence(self) -> bool:
+        return self._recent.endswith(self._stop_sequences)
 
     def fork(self) -> Self:
         other = copy.copy(self)
-        other.answer = list(self.answer)
-        other._seen = copy.copy(self._seen)
-        other._counts = copy.copy(self._counts)
+        if self._penalizes_repeats or self._penalizes_counts:
+            other._counts = self._counts.copy()
         return other
 
     def accept(self, token: int) -> None:
-        self.answer.append(token)
-        if self._seen is not None:
-            self._seen.add(token)
-        if self._counts is not None:
+        self._position += 1
+        if self._penalizes_repeats or self._penalizes_counts:
             self._counts[token] += 1
+        if self._recent_bytes:
+            self._recent = (self._recent + _packed([token]))[-self._recent_bytes :]
 
-    def sample_request(self, row: int, forbidden: Collection[int]) -> SampleRequest:
+    def sample_request(
+        self, row: int, seed: int, forbidden: Ids, allowed: NDArray[np.uint8] | None
+    ) -> SampleRequest:
         """How to sample the next token from this row of the logits, leaving out `forbidden` tokens."""
-        params = self._params
-        position = self._prompt_length + len(self.answer)
-        biased = self._biased
-        biases = self._biases
-        banned = dict.fromkeys((*forbidden, *self._bad_endings()), -math.inf)
-        if changing := self._penalties(position) | banned:
-            biased = np.concatenate([biased, np.fromiter(changing, np.int32)])
-            biases = np.concatenate([biases, np.fromiter(changing.values(), np.float32)])
-        return SampleRequest(
+        biased = [self._biased]
+        biases = [self._biases]
+        if self._penalizes_counts:
+            penalized, penalties = self._penalties()
+            biased.append(penalized)
+            biases.append(penalties)
+        for banned in (self._textless_ids, forbidden, self._completing_ids()):
+            if len(banned):
+                biased.append(banned)
+                biases.append(np.full(len(banned), -np.inf, np.float32))
+        repeated = [self._prompt_ids, as_ids(self._counts)] if self._penalizes_repeats else []
+        return self._template._replace(
             row=row,
-            temperature=params.temperature,
-            top_k=params.top_k,
-            top_p=params.top_p,
-            min_p=params.min_p,
-            typical_p=params.typical_p,
-            seed=self._seed,
-            position=position,
-            top_logprobs=-1 if params.logprobs is None else params.logprobs,
-            processed_logprobs=params.logprobs_mode == "processed",
-            repetition_penalty=params.repetition_penalty,
-            repeated=np.fromiter(self._seen, np.int32) if self._seen else None,
-            biased=biased if len(biased) else None,
-            biases=biases if len(biased) else None,
+            seed=seed % 2**64,
+            position=self._position,
+            repeated=_joined(repeated),
+            biased=_joined(biased),
+            biases=_joined(biases),
+            allowed=allowed,
         )
 
-    def _penalties(self, length: int) -> dict[int, float]:
+    def _penalties(self) -> tuple[Ids, Floats]:
         """The presence and frequency penalties, as a bias for each token that has occurred."""
-        if not self._counts:
-            return {}
-        presence = self._params.presence_penalty
-        frequency = self._params.frequency_penalty
+        ids = as_ids(self._counts)
+        counts = as_ids(self._counts.values())
+        if self._counting != "answer":
+            ids, counts = self._with_prompt_counts(ids, counts)
+        frequency = self._frequency
         if self._counting == "share of text":
-            frequency /= length
-        return {token: -(presence + frequency * count) for token, count in self._counts.items()}
+            frequency /= self._position
+        return ids, (-(self._presence + frequency * counts)).astype(np.float32)
 
-    def _bad_endings(self) -> list[int]:
+    def _with_prompt_counts(self, ids: Ids, counts: Ids) -> tuple[Ids, Ids]:
+        places = np.searchsorted(self._prompt_ids, ids).clip(max=len(self._prompt_ids) - 1)
+        in_prompt = self._prompt_ids[places] == ids
+        totals = self._prompt_counts.copy()
+        totals[places[in_prompt]] += counts[in_prompt]
+        all_ids = np.concatenate([self._prompt_ids, ids[~in_prompt]])
+        return all_ids, np.concatenate([totals, counts[~in_prompt]])
+
+    def _completing_ids(self) -> Ids:
         """The tokens that would complete a bad sequence."""
-        return [
-            bad[-1]
-            for bad in self._bad_sequences
-            if len(bad) == 1 or self.answer[1 - len(bad) :] == list(bad[:-1])
-        ]
+        if not self._recent.endswith(self._bad_beginnings):
+            return NO_IDS
+        return self._bad_endings.compress([self._recent.endswith(begun) for begun in self._bad_beginnings])
+
+
+def _template(params: SamplingParams) -> SampleRequest:
+    """The part of the sampler's input that is the same for every token."""
+    return SampleRequest(
+        row=0,
+        temperature=params.temperature,
+        top_k=params.top_k,
+        top_p=params.top_p,
+        min_p=params.min_p,
+        typical_p=params.typical_p,
+        top_logprobs=-1 if params.logprobs is None else params.logprobs,
+        processed_logprobs=params.logprobs_mode == "processed",
+        repetition_penalty=params.repetition_penalty,
+    )
+
+
+def _packed(tokens: Iterable[int]) -> bytes:
+    return array("i", tokens).tobytes()
+
+
+def _joined(parts: list[NDArray[Any]]) -> NDArray[Any] | None:
+    """The arrays end to end, or None if all are empty."""
+    parts = [part for part in parts if len(part)]
+    if len(parts) > 1:
+        return np.concatenate(parts)
+    return parts[0] if parts else None

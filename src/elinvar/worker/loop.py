@@ -7,19 +7,25 @@ import time
 from collections.abc import Callable
 from typing import Protocol
 
+from msgspec.structs import replace
+
 from elinvar.checkpoint.folder import ModelFolder
 from elinvar.checkpoint.locate import locate
 from elinvar.engine.engine import Engine, Events
+from elinvar.engine.tasks import event_size
 from elinvar.errors import SetupError
 from elinvar.model.loading.loader import OnProgress
 from elinvar.request.options import EngineOptions
 from elinvar.worker import messages
 from elinvar.worker.build import build_engine
-from elinvar.worker.messages import Command, Report
+from elinvar.worker.inbox import Inbox
+from elinvar.worker.messages import Received, Report
 from elinvar.worker.runner import Runner
 from elinvar.worker.suspects import Suspects
 
 _LONGEST_HOLD_SECONDS = 0.25
+# The frontend decodes a report whole. One with this much, by `event_size`, takes it about a millisecond.
+_REPORT_SIZE = 5000
 _BEATS_PER_TIMEOUT = 5
 # A step that lasts this many timeouts is stuck, though its process is alive.
 _TIMEOUTS_PER_STEP = 30
@@ -31,7 +37,7 @@ class Channel(Protocol):
     def send(self, report: Report) -> None:
         """Sends a report. Any thread may call this."""
 
-    def receive(self, wait: bool) -> list[Command]: ...
+    def receive(self, wait: bool) -> list[Received]: ...
 
 
 def run_worker(
@@ -53,7 +59,7 @@ def run_worker(
     except SetupError as error:
         channel.send(messages.Refused(str(error)))
         return
-    engine.vocabulary.matchers.prepare()
+    engine.vocabulary.grammars.prepare()
     # A full collection would otherwise walk every imported module between two tokens.
     gc.freeze()
     channel.send(messages.Ready(engine.info))
@@ -62,44 +68,55 @@ def run_worker(
 
 
 def _serve(channel: Channel, engine: Engine, heartbeat: "_Heartbeat") -> None:
-    outbox = _Outbox(channel, engine)
+    inbox = Inbox()
+    outbox = _Outbox(channel, engine, inbox)
     suspects = Suspects(engine, channel.send)
     while True:
-        if not engine.busy:
+        is_idle = not engine.busy and not inbox
+        if is_idle:
             heartbeat.rest()
-        commands = channel.receive(wait=not engine.busy)
+        for received in channel.receive(wait=is_idle):
+            inbox.put(received)
         heartbeat.begin_step()
+        has_commands = bool(inbox)
         events: Events = []
-        for command in commands:
-            if isinstance(command, messages.Submit):
-                with suspects.adding(command.request_id, command.isolated_tokens):
-                    engine.add(command.request_id, command.request, command.submission, command.sent)
-                if not command.streamed:
-                    outbox.unstreamed.add(command.request_id)
-            elif isinstance(command, messages.Cancel):
+        for command in inbox.take():
+            if isinstance(command, messages.Cancel):
                 events += engine.cancel(command.request_id)
+                continue
+            with suspects.adding(command.request_id, command.isolated_tokens):
+                engine.add(
+                    command.request_id, messages.decode_request(command), command.submission, command.sent
+                )
+            if not command.streamed:
+                outbox.unstreamed.add(command.request_id)
         if engine.busy:
             events += engine.step(suspects.split)
         suspects.observe(events)
-        outbox.put(events, urgent=bool(commands))
+        outbox.put(events, urgent=has_commands)
 
 
 class _Outbox:
     """Sends events to the frontend. Those that nobody waits for are held briefly, and sent together."""
 
-    def __init__(self, channel: Channel, engine: Engine) -> None:
+    def __init__(self, channel: Channel, engine: Engine, inbox: Inbox) -> None:
         self.unstreamed: set[int] = set()
         """The ids of requests that are not streamed."""
         self._holdable: set[int] = set()
         """Those of them whose first token, which is timed, has gone."""
         self._channel = channel
         self._engine = engine
+        self._inbox = inbox
         self._held: Events = []
+        self._held_size = 0
         self._last_sent = 0.0
 
     def put(self, events: Events, urgent: bool) -> None:
-        self._held += events
         for request_id, event in events:
+            if self._held_size >= _REPORT_SIZE:
+                self._send()
+            self._held.append((request_id, event))
+            self._held_size += event_size(event)
             if request_id not in self._holdable or event.finish_reason:
                 urgent = True
             if event.finish_reason and request_id not in self._engine:
@@ -108,9 +125,15 @@ class _Outbox:
             elif request_id in self.unstreamed:
                 self._holdable.add(request_id)
         if urgent or time.monotonic() - self._last_sent > _LONGEST_HOLD_SECONDS:
-            self._channel.send(messages.Stepped(self._held, self._engine.stats))
-            self._held = []
-            self._last_sent = time.monotonic()
+            self._send()
+
+    def _send(self) -> None:
+        stats = self._engine.stats
+        stats = replace(stats, waiting=stats.waiting + self._inbox.samples)
+        self._channel.send(messages.Stepped(self._held, stats))
+        self._held = []
+        self._held_size = 0
+        self._last_sent = time.monotonic()
 
 
 class _Heartbeat:

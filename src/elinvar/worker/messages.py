@@ -9,6 +9,9 @@ import msgspec
 from elinvar.request.events import EngineInfo, Event, Stats
 from elinvar.request.options import EngineOptions
 from elinvar.request.request import Request
+from elinvar.sampling.params import SamplingParams
+
+_T = TypeVar("_T")
 
 
 class _Message(msgspec.Struct, tag=True, array_like=True):
@@ -20,9 +23,10 @@ class Load(_Message):
     options: EngineOptions
 
 
-class Submit(_Message):
+class Submit(_Message, Generic[_T]):
     request_id: int
-    request: Request
+    request: _T
+    """The frontend sends a `Request`. The worker receives its bytes, and calls `decode_request` later."""
     submission: int
     """Shared by requests that were submitted together, which share the engine as one."""
     packed_sent: dict[int, bytes]
@@ -33,9 +37,9 @@ class Submit(_Message):
     """It is suspected of a crash, and runs in turns of its own until it has generated so many tokens."""
 
     @property
-    def sent(self) -> dict[int, list[int]]:
+    def sent(self) -> dict[int, "array[int]"]:
         """The samples to run, each with the tokens that it has sent already."""
-        return {index: array("I", packed).tolist() for index, packed in self.packed_sent.items()}
+        return {index: array("i", packed) for index, packed in self.packed_sent.items()}
 
 
 class Cancel(_Message):
@@ -85,12 +89,24 @@ class Stepped(_Message):
     stats: Stats
 
 
-Command: TypeAlias = Load | Submit | Cancel
+class _CheckedParams(SamplingParams):
+    def __post_init__(self) -> None:
+        """The frontend has checked every value, and large ones take long to check again."""
+
+
+class _CheckedRequest(Request, frozen=True, kw_only=True):
+    params: _CheckedParams
+
+
+Command: TypeAlias = Load | Submit[Request] | Cancel
+ReceivedSubmit: TypeAlias = Submit[msgspec.Raw]
+Received: TypeAlias = Load | ReceivedSubmit | Cancel
+"""A `Command` as the worker reads it."""
 Report: TypeAlias = Loading | Warned | Ready | Refused | Alive | Working | Stepped
 
 _LENGTH = struct.Struct("<I")
 _encoder = msgspec.msgpack.Encoder()
-_T = TypeVar("_T")
+_request_decoder = msgspec.msgpack.Decoder(_CheckedRequest)
 
 
 def frame(message: Command | Report) -> bytes:
@@ -99,12 +115,20 @@ def frame(message: Command | Report) -> bytes:
     return _LENGTH.pack(len(body)) + body
 
 
+def decode_request(submit: ReceivedSubmit) -> Request:
+    return _request_decoder.decode(submit.request)
+
+
 class Unframer(Generic[_T]):
     """Cuts a stream of bytes back into messages."""
 
     def __init__(self, kind: object) -> None:
         self._decoder: msgspec.msgpack.Decoder[_T] = msgspec.msgpack.Decoder(kind)
         self._buffer = bytearray()
+
+    @property
+    def is_within_frame(self) -> bool:
+        return bool(self._buffer)
 
     def feed(self, data: bytes) -> list[_T]:
         self._buffer += data

@@ -126,3 +126,21 @@ def test_a_logit_that_is_not_finite_never_gives_a_token(value, draw):
 def test_masking_everything_gives_no_token():
     draw = SampleRequest(0, biased=np.array([0, 1], np.int32), biases=np.full(2, -np.inf, np.float32))
     assert sample([1.0, 2.0], [draw]) == [ALL_MASKED]
+
+
+@pytest.mark.parametrize("wanted", [1, 7, 100, 1500, 3000, 10**6])
+@pytest.mark.parametrize("order", ["random", "rising"])
+def test_any_number_of_top_logprobs_come_best_first_and_then_by_id(wanted, order):
+    logits = np.random.default_rng(2).integers(0, 400, 3000).astype(np.float32) / 64
+    if order == "rising":
+        logits.sort()
+    ((_, _, top),) = with_logits(logits).sample([SampleRequest(0, top_logprobs=wanted)])
+    assert [token for token, _ in top] == np.argsort(-logits, kind="stable")[:wanted].tolist()
+
+
+@pytest.mark.parametrize("top_k", [1, 64, 65, 1000, 2999])
+def test_top_k_cuts_a_nearly_flat_distribution_exactly(top_k):
+    logits = np.random.default_rng(3).integers(0, 400, 3000).astype(np.float32) / 2**16
+    draw = SampleRequest(0, temperature=1, top_k=top_k, top_logprobs=3000, processed_logprobs=True)
+    ((_, _, top),) = with_logits(logits).sample([draw])
+    assert [token for token, _ in top] == np.argsort(-logits, kind="stable")[:top_k].tolist()

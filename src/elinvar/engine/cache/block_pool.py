@@ -76,11 +76,12 @@ class BlockPool:
 
         Tails go idle first, so they are overwritten before the heads that they depend on.
         """
+        users = self._users
         for block in reversed(blocks):
-            self._users[block] -= 1
-            if self._users[block]:
+            if (count := users[block]) > 1:
+                users[block] = count - 1
                 continue
-            del self._users[block]
+            del users[block]
             if keep and block in self._key_of:
                 self._idle[block] = None
             else:

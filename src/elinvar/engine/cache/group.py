@@ -51,12 +51,14 @@ class CacheGroup:
     def match(self, sequence: Sequence, limit: int) -> int:
         """The longest prefix, of at most `limit` blocks, that a sequence can go on from."""
         if not self._window:
-            return next((index for index in range(limit) if sequence.key(index) not in self.pool), limit)
+            return next(
+                (index for index in range(limit) if sequence.tokens.key(index) not in self.pool), limit
+            )
         end = limit
         for index in reversed(range(limit)):
             if index < self._first_held(end * BLOCK_SIZE):
                 break
-            if sequence.key(index) not in self.pool:
+            if sequence.tokens.key(index) not in self.pool:
                 end = index
         return end
 
@@ -86,13 +88,13 @@ class CacheGroup:
         """Publishes the blocks that were filled since `before`, and lets go of those that have passed."""
         table = sequence.tables[self._index]
         for index in range(before // BLOCK_SIZE, sequence.computed // BLOCK_SIZE):
-            self.pool.publish(table[index], sequence.key(index))
+            self.pool.publish(table[index], sequence.tokens.key(index))
         for index in range(self._first_held(before), self._first_held(sequence.computed)):
             keep = any(index in kept for kept in self._kept[sequence])
             self.pool.release([table[index]], keep)
             table[index] = NO_BLOCK
             if not keep:
-                self._remember_dropped(sequence.key(index))
+                self._remember_dropped(sequence.tokens.key(index))
 
     def release(self, sequence: Sequence, keep: bool, faulty: bool) -> None:
         """Closes its table. Unless `keep`, nothing that only it used stays in the cache."""
@@ -105,7 +107,7 @@ class CacheGroup:
         for kept in self._kept.pop(sequence, ()):
             if not keep:
                 for index in range(kept.start, min(kept.stop, first)):
-                    self.pool.discard(sequence.key(index))
+                    self.pool.discard(sequence.tokens.key(index))
 
     def _first_held(self, computed: int) -> int:
         """Rounds down to a block's start, which is where a sequence resumes from the cache."""
@@ -118,7 +120,7 @@ class CacheGroup:
 
     def _cached_blocks(self, sequence: Sequence, hits: int) -> list[int]:
         indices = range(self._first_held(hits * BLOCK_SIZE), hits)
-        return [self.pool.block_of(sequence.key(index)) for index in indices]
+        return [self.pool.block_of(sequence.tokens.key(index)) for index in indices]
 
     def _worth_keeping(self, sequence: Sequence, hits: int) -> list[range]:
         """The windows before its cache hit, before its last known branch, and before its prompt's end."""
@@ -137,7 +139,7 @@ class CacheGroup:
     def _longest_seen(self, sequence: Sequence, hits: int) -> int:
         """The longest prefix that an earlier sequence computed, even if it cannot be reused."""
         for index in reversed(range(hits, sequence.first_output // BLOCK_SIZE)):
-            key = sequence.key(index)
+            key = sequence.tokens.key(index)
             if key in self._dropped or key in self.pool:
                 return index + 1
         return hits

@@ -54,7 +54,7 @@ class CacheManager:
         if sequence.known_hits is None:
             sequence.known_hits = self.match(sequence)
         limit = sequence.first_output // BLOCK_SIZE
-        while sequence.known_hits < limit and self._all_have(sequence.key(sequence.known_hits)):
+        while sequence.known_hits < limit and self._all_have(sequence.tokens.key(sequence.known_hits)):
             sequence.known_hits += 1
         return sequence.known_hits * BLOCK_SIZE
 
@@ -63,7 +63,8 @@ class CacheManager:
         index = self.match(sequence)
         end = (index + 1) * BLOCK_SIZE
         return end < len(sequence.tokens) and any(
-            other.computed < end <= len(other.tokens) and other.key(index) == sequence.key(index)
+            other.computed < end <= len(other.tokens)
+            and other.tokens.key(index) == sequence.tokens.key(index)
             for other in others
         )
 
@@ -143,6 +144,6 @@ class CacheManager:
     def _publish_tail(self, sequence: Sequence) -> None:
         index, filled = divmod(len(sequence.tokens), BLOCK_SIZE)
         if filled:
-            key = sequence.tail_key
+            key = sequence.tokens.tail_key
             for group, table in zip(self._groups, sequence.tables, strict=True):
                 group.pool.publish(table[index], key)

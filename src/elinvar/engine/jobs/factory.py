@@ -1,7 +1,7 @@
 """Chooses and builds the job for a request."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,6 +12,8 @@ from elinvar.engine.jobs.sampling import Sampling
 from elinvar.engine.jobs.scoring import Scoring
 from elinvar.engine.scheduling.scheduler import Scheduler
 from elinvar.engine.sequence import Sequence
+from elinvar.engine.tasks import TaskGroup
+from elinvar.engine.tokens import Tokens
 from elinvar.request.request import Request
 
 
@@ -21,7 +23,7 @@ class Arrival(NamedTuple):
     id: int
     request: Request
     submission: int
-    sent: Mapping[int, list[int]]
+    sent: Mapping[int, Collection[int]]
     """The samples to run, each with the tokens that it has sent already."""
 
 
@@ -31,44 +33,32 @@ class JobFactory:
     scheduler: Scheduler
     prefix_caching: bool
 
-    def is_slow(self, arrival: Arrival) -> bool:
-        """Whether `build` may take a second, as it may to compile a grammar."""
-        return arrival.request.grammar is not None
-
-    def build(self, arrival: Arrival) -> Job:
-        """May raise `GrammarError`. It leaves the scheduler alone, so any thread may call it."""
-        answering = self._answering(arrival)
+    def build(self, arrival: Arrival, tasks: TaskGroup) -> Job:
+        """Reads the request once. What each sample needs is left to the job's tasks."""
+        answering = self._answering(arrival, tasks)
         top_logprobs = arrival.request.params.prompt_logprobs
         if top_logprobs is None:
             return answering
         return Scoring(answering, top_logprobs)
 
-    def _answering(self, arrival: Arrival) -> Job:
+    def _answering(self, arrival: Arrival, tasks: TaskGroup) -> Job:
         request = arrival.request
-        salt = self._salt(arrival)
-        samples = (self._sample(arrival, index, salt) for index in arrival.sent)
-        first_sequence, first_state = next(samples)
-        if request.params.beam_width > 1 and first_state.limit:
-            return BeamSearch(request, first_sequence, first_state, self.scheduler)
-        return Sampling(request, {first_sequence: first_state, **dict(samples)}, self.scheduler)
+        matcher = None
+        if request.grammar:
+            matcher = self.vocabulary.grammars.open(arrival.id, arrival.submission, request.grammar.source)
+        start = SampleState(request, self.vocabulary, matcher)
+        prompt = Tokens(request.prompt, self._salt(arrival))
 
-    def _sample(self, arrival: Arrival, index: int, salt: bytes) -> tuple[Sequence, SampleState]:
-        """One sample's sequence and state, after the tokens that it has sent."""
-        prompt = arrival.request.prompt
-        state = SampleState(arrival.request, index, self.vocabulary)
-        for token in arrival.sent[index]:
-            state.accept(token, None)
-        sequence = Sequence(
-            arrival.id,
-            tokens=[*prompt, *arrival.sent[index]],
-            prompt_length=len(prompt),
-            max_length=len(prompt) + state.limit,
-            salt=salt,
-            submission=arrival.submission,
-        )
-        return sequence, state
+        def sequence(sent: Collection[int]) -> Sequence:
+            max_length = len(prompt) + start.limit
+            return Sequence(arrival.id, prompt.fork(sent), len(prompt), max_length, arrival.submission)
+
+        if request.params.beam_width > 1 and start.limit:
+            return BeamSearch(request.params, sequence(()), start, arrival.sent, self.scheduler, tasks)
+        indices = {sequence(sent): index for index, sent in arrival.sent.items()}
+        return Sampling(indices, start, self.scheduler, tasks)
 
     def _salt(self, arrival: Arrival) -> bytes:
         # Without the prefix cache, the samples of one request still share their prompt.
-        scope = arrival.request.params.cache_salt if self.prefix_caching else arrival.id
-        return hashlib.blake2b(repr(scope).encode(), digest_size=32).digest()
+        salt = arrival.request.params.cache_salt if self.prefix_caching else str(arrival.id)
+        return hashlib.blake2b((salt or "").encode(), digest_size=32).digest()

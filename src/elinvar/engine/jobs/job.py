@@ -11,22 +11,23 @@ from elinvar.request.events import Event, FinishReason
 class Job(Protocol):
     """One request in the engine.
 
-    The engine gives the job's first sequences to the scheduler. From then on the job adds, extends
-    and removes them, and ends each of the request's samples with exactly one event.
+    It gives its sequences to the scheduler, extends and removes them, and ends each of the request's
+    samples with exactly one event. Work that grows with the request belongs in its tasks, which may
+    send events too.
 
-    For each chunk, the engine calls `wants` and then `accept`, and does so again for as long as
-    the job wants more of that step's logits.
+    For each chunk, the engine calls `wants` and then `accept`. If the chunk has a draft, it does so
+    again for as long as the job wants more of that step's logits.
     """
 
     @property
     def sequences(self) -> list[Sequence]:
-        """Those that it is working on."""
+        """Those that it is working on, whether or not the scheduler has them yet."""
 
     @property
     def is_done(self) -> bool: ...
 
     def wants(self, chunk: ScheduledChunk) -> list[SampleRequest]:
-        """What to read from the chunk's logits. It is first asked before the model runs."""
+        """What to read from the chunk's logits. It may be asked before the model runs, or after."""
 
     def accept(self, chunk: ScheduledChunk, results: list[SampleResult]) -> list[Event]:
         """Takes a result for each thing that it wanted. The logits behind them were finite."""

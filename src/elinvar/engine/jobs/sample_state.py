@@ -1,21 +1,27 @@
 """One sample's state: the one place that decides its text, and when and why it ends."""
 
+import bisect
 import copy
-from collections.abc import Collection
+from array import array
+from concurrent.futures import Future
 from dataclasses import dataclass
+from functools import partial
 from typing import Self
 
-from elinvar.backend.base import SampleRequest
-from elinvar.request.events import Event, FinishReason, Logprob
+import numpy as np
+from numpy.typing import NDArray
+
+from elinvar.backend.base import Ids, SampleRequest
+from elinvar.engine.grammars.matcher import Matcher
+from elinvar.engine.grammars.pool import GrammarPool
+from elinvar.request.events import GRAMMAR_FAILED, Event, FinishReason, Logprob
 from elinvar.request.request import Request
-from elinvar.sampling.matcher import Matchers
-from elinvar.sampling.rules import LogitRules
+from elinvar.sampling.matcher import PackedVocabulary
+from elinvar.sampling.rules import NO_IDS, LogitRules, as_ids
 from elinvar.sampling.seeds import derived_seed
 from elinvar.text.detokenizer import Detokenizer
 from elinvar.text.stops import StopScanner
 from elinvar.text.tokenizer import Tokenizer
-
-NOTHING_ALLOWED = "the sampling settings forbid every token"
 
 
 @dataclass(frozen=True)
@@ -24,43 +30,53 @@ class Vocabulary:
 
     tokenizer: Tokenizer
     end_ids: frozenset[int]
-    textless_ids: tuple[int, ...]
+    textless_ids: Ids
     max_model_len: int
-    matchers: Matchers
+    grammars: GrammarPool
 
     @classmethod
     def of(cls, tokenizer: Tokenizer, vocab_size: int, max_model_len: int) -> "Vocabulary":
         end_ids = frozenset(token for token in tokenizer.end_ids if 0 <= token < vocab_size)
-        textless = tuple(token for token in range(vocab_size) if tokenizer.piece(token) is None)
-        return cls(tokenizer, end_ids, textless, max_model_len, Matchers(tokenizer, vocab_size, end_ids))
+        textless = as_ids([token for token in range(vocab_size) if tokenizer.piece(token) is None])
+        grammars = GrammarPool(partial(PackedVocabulary.of, tokenizer, vocab_size, end_ids))
+        return cls(tokenizer, end_ids, textless, max_model_len, grammars)
 
 
 class SampleState:
-    """A sample's penalties, grammar and text: a function of the request and of its tokens so far."""
+    """A sample's penalties, grammar and text: a function of the request and of its tokens so far.
 
-    def __init__(self, request: Request, index: int, vocabulary: Vocabulary) -> None:
-        """With a grammar this may take a second, and may raise `GrammarError`."""
+    A request is read once, into the state that all its samples start from. They share what it made of
+    the prompt and the settings, and do not keep the request, whose Python objects are far larger.
+    """
+
+    def __init__(self, request: Request, vocabulary: Vocabulary, matcher: Matcher | None) -> None:
+        """`matcher` is at the start of the request's grammar."""
         params = request.params
-        self._params = params
         self.length = 0
-        self._index = index
-        self._seed = derived_seed(request.seed, index)
+        self.top_logprobs = params.logprobs
+        self.compiled = matcher.followed if matcher else None
+        """With a grammar, nothing may be sampled or forked until this is done."""
+        self._index = 0
+        self._request_seed = request.seed
+        self._seed = request.seed
         self._rules = LogitRules(
             params,
-            self._seed,
             request.prompt,
             vocabulary.textless_ids,
             request.bad_sequences,
+            request.stop_sequences,
             request.counting,
         )
         self._detokenizer = Detokenizer(
             vocabulary.tokenizer, params.skip_special_tokens, request.prompt, request.shown_ids
         )
-        self._matcher = vocabulary.matchers.start(request.grammar.source) if request.grammar else None
+        self._matcher = matcher
         self._has_prose = not request.grammar or request.grammar.has_prose
         self._stops = StopScanner(params.stop, params.include_stop_str_in_output)
-        self.end_ids = {*params.stop_token_ids, *(() if params.ignore_eos else vocabulary.end_ids)}
-        self._stop_sequences = request.stop_sequences
+        self._shows_end = params.include_stop_str_in_output
+        model_ends = () if params.ignore_eos else vocabulary.end_ids
+        self.end_ids = array("i", sorted({*params.stop_token_ids, *model_ends}))
+        self._min_tokens = params.min_tokens
         self._needs_visible_text = not request.allow_empty
         self.limit = vocabulary.max_model_len - len(request.prompt)
         """The most tokens in the answer."""
@@ -70,16 +86,23 @@ class SampleState:
             self._limit_name = "max_tokens"
 
     @property
-    def forbidden(self) -> Collection[int]:
+    def forbidden(self) -> Ids:
         """The end tokens, while it is too early for them."""
-        if self._matcher and (self._matcher.must_end or not self._matcher.may_end):
-            return ()
-        return self.end_ids if self._needs_visible_text or self.length < self._params.min_tokens else ()
+        if not self._may_end or (self._matcher and self._matcher.status.must_end):
+            return NO_IDS
+        if self._needs_visible_text or self.length < self._min_tokens:
+            return np.frombuffer(self.end_ids, np.int32)
+        return NO_IDS
+
+    def is_end(self, token: int) -> bool:
+        """Whether it would end the sample as an end token."""
+        at = bisect.bisect_left(self.end_ids, token)
+        return at < len(self.end_ids) and self.end_ids[at] == token and self._may_end
 
     def sample_request(self, row: int, masked: bool = True) -> SampleRequest:
         """How to sample its next token. Unless `masked`, the `forbidden` tokens stay possible."""
-        request = self._rules.sample_request(row, self.forbidden if masked else ())
-        return request._replace(allowed=self._matcher.allowed(self.end_ids)) if self._matcher else request
+        forbidden = self.forbidden if masked else NO_IDS
+        return self._rules.sample_request(row, self._seed, forbidden, self._allowed())
 
     def fork(self) -> Self:
         other = copy.copy(self)
@@ -89,22 +112,35 @@ class SampleState:
         other._matcher = self._matcher and self._matcher.fork()
         return other
 
+    def for_sample(self, index: int) -> Self:
+        other = self.fork()
+        other._index = index
+        other._seed = derived_seed(self._request_seed, index)
+        return other
+
+    def follow(self, token: int) -> Future[None] | None:
+        """Shows a token to the grammar, if that needs to see it. `accept` must wait for the future."""
+        return self.follow_all([token]) if self._matcher and not self.is_end(token) else None
+
+    def follow_all(self, tokens: list[int]) -> Future[None] | None:
+        """The same for several tokens, none of which ends the sample."""
+        return self._matcher.follow(tokens) if self._matcher else None
+
     def accept(self, token: int, logprob: Logprob | None) -> Event:
         self.length += 1
         self._rules.accept(token)
-        matcher = self._matcher
-        could_end = not matcher or matcher.may_end
-        is_end = could_end and token in self.end_ids
-        if matcher and not is_end:
-            matcher.accept(token)
-            if matcher.problem:
-                return self.end("error", matcher.problem)
+        could_end = self._may_end
+        is_end = self.is_end(token)
+        if self._matcher and not is_end:
+            self._matcher.accept()
+            if problem := self._matcher.status.problem:
+                return self.end("error", GRAMMAR_FAILED + problem)
         # Only its grammar ends formatted text, or an answer could stop and not be valid.
-        in_prose = self._has_prose and could_end and (not matcher or matcher.may_end)
-        may_stop = in_prose and self.length >= self._params.min_tokens
+        in_prose = self._has_prose and could_end and self._may_end
+        may_stop = in_prose and self.length >= self._min_tokens
         ending = self._ending(token, is_end, may_stop)
 
-        is_shown = not is_end or self._params.include_stop_str_in_output
+        is_shown = not is_end or self._shows_end
         text = self._detokenizer.push(token) if is_shown else ""
         if ending:
             text += self._detokenizer.flush()
@@ -126,17 +162,34 @@ class SampleState:
         text = self._stops.flush() + self._detokenizer.flush()
         return Event(index=self._index, seed=self._seed, text=text, finish_reason=reason, stop_reason=detail)
 
+    def empty_ending(self, index: int, reason: FinishReason, detail: str | None) -> Event:
+        """Ends any of the request's samples, without a token or any text."""
+        seed = derived_seed(self._request_seed, index)
+        return Event(index=index, seed=seed, finish_reason=reason, stop_reason=detail)
+
+    @property
+    def _may_end(self) -> bool:
+        return not self._matcher or self._matcher.status.may_end
+
+    def _allowed(self) -> NDArray[np.uint8] | None:
+        """The grammar's mask, with the request's end tokens wherever the answer may end."""
+        if not self._matcher:
+            return None
+        mask = np.frombuffer(self._matcher.mask, np.uint8)
+        if not self._may_end:
+            return mask
+        is_end = np.zeros(8 * len(mask), bool)
+        is_end[np.frombuffer(self.end_ids, np.int32)] = True
+        return mask | np.packbits(is_end, bitorder="little")
+
     def _ending(
         self, token: int, is_end: bool, may_stop: bool
     ) -> tuple[FinishReason, int | str | None] | None:
         """The finish and stop reasons, if the token just accepted is the last. Stop strings come later."""
-        if is_end or (may_stop and self._ends_with_stop_sequence()):
+        if is_end or (may_stop and self._rules.at_stop_sequence):
             return "stop", token
-        if self._matcher and self._matcher.must_end:
+        if self._matcher and self._matcher.status.must_end:
             return "stop", None
         if self.length == self.limit:
             return "length", self._limit_name
         return None
-
-    def _ends_with_stop_sequence(self) -> bool:
-        return any(self._rules.answer[-len(run) :] == list(run) for run in self._stop_sequences)

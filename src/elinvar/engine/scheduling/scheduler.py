@@ -2,10 +2,13 @@
 
 import itertools
 from collections import Counter
+from collections.abc import Iterator
 
 from elinvar.engine.cache.manager import CacheManager
+from elinvar.engine.scheduling.allowances import Allowances, usage
 from elinvar.engine.scheduling.batch import Batch, ScheduledChunk
 from elinvar.engine.scheduling.pacer import MIN_SLICE, Pacer
+from elinvar.engine.scheduling.waiting import Rank, WaitingQueue
 from elinvar.engine.sequence import Sequence
 from elinvar.engine.speculation.proposer import Proposer
 from elinvar.request.events import Stats
@@ -29,8 +32,11 @@ class Scheduler:
     def __init__(
         self, options: EngineOptions, cache: CacheManager, pacer: Pacer, proposer: Proposer | None = None
     ) -> None:
-        self.waiting: dict[Sequence, None] = {}
         self.running: dict[Sequence, None] = {}
+        self._slots: Counter[int] = Counter()
+        """How many sequences of each submission are running."""
+        self.waiting = WaitingQueue(self._slots, self._rank)
+        self._allowances = Allowances(self._slots, self.waiting)
         self._stats = Stats(total_blocks=cache.total_blocks)
         self._max_tokens = options.max_num_batched_tokens
         self._max_running = min(options.max_num_seqs, options.max_num_batched_tokens)
@@ -40,7 +46,10 @@ class Scheduler:
         self._proposer = proposer
         self._clock = itertools.count(1)
         self._prefill_steps = 0
+        self._promoted: Sequence | None = None
+        """The oldest sequence, when it last went first."""
         self._next_to_admit: Sequence | None = None
+        """One whose turn came when it did not fit. Freed blocks are kept for it."""
 
     @property
     def stats(self) -> Stats:
@@ -51,13 +60,16 @@ class Scheduler:
 
     def add(self, sequence: Sequence) -> None:
         sequence.arrival = next(self._clock)
-        self.waiting[sequence] = None
+        self.waiting.add(sequence)
 
     def remove(self, sequence: Sequence, faulty: bool = False, for_children: bool = False) -> None:
         """A faulty sequence leaves nothing in the cache, and one with children leaves everything."""
         self._cache.release(sequence, faulty, for_children)
-        self.running.pop(sequence, None)
-        self.waiting.pop(sequence, None)
+        if sequence in self.running:
+            del self.running[sequence]
+            self._count_slot(sequence, -1)
+        elif sequence in self.waiting:
+            self.waiting.remove(sequence)
 
     def forget_parent(self, sequence: Sequence) -> None:
         """Notes that this sequence and its siblings have run, so their parent's tail has no more use."""
@@ -65,20 +77,17 @@ class Scheduler:
             self._cache.forget_tail(sequence.parent_tail)
 
     def schedule(self) -> Batch:
-        """The next step's work. It is never empty while there is a sequence."""
+        """The next step's work. It is empty only if every running sequence is waiting for its grammar."""
         if self.waiting and self.running:
             self._share_fairly()
         self._make_room()
-        decodes = [
-            ScheduledChunk(sequence, sequence.computed, 1)
-            for sequence in self.running
-            if sequence.remaining == 1
-        ]
+        decodes = self._schedule_decodes()
         wants_prefill = self.waiting or len(decodes) < len(self.running)
         prefills = self._schedule_prefills(decodes) if wants_prefill else []
         if not prefills:
             self._add_drafts(decodes)
-        self._stats.steps += 1
+        if decodes or prefills:
+            self._stats.steps += 1
         if decodes and prefills:
             self._stats.mixed_steps += 1
         return Batch(decodes + prefills, self._cache.take_copies())
@@ -97,10 +106,11 @@ class Scheduler:
             chunk.accepted += 1
             self._cache.commit(chunk.sequence, 1)
 
-    def observe(self, batch: Batch, seconds: float) -> None:
-        """Learns from a finished step: how long the model took, and how its drafts fared."""
+    def observe(self, batch: Batch, model_seconds: float, step_seconds: float) -> None:
+        """Learns from a finished step: how long the model and all of it took, and how its drafts fared."""
+        self._allowances.observe(batch.chunks, step_seconds)
         if sum(chunk.count for chunk in batch.chunks if chunk.count > 1) >= MIN_SLICE:
-            self._pacer.observe(self._work(batch.chunks), seconds)
+            self._pacer.observe(self._work(batch.chunks), model_seconds)
         if not self._proposer:
             return
         for chunk in batch.chunks:
@@ -108,26 +118,42 @@ class Scheduler:
                 self._proposer.observe(chunk.sequence, len(chunk.draft), chunk.accepted)
                 self._stats.drafted_tokens += len(chunk.draft)
                 self._stats.accepted_drafts += chunk.accepted
+                chunk.draft = []  # Its logits are gone, so a token that comes late cannot use it.
 
-    def _slots(self) -> Counter[int]:
-        """How many sequences of each submission are running."""
-        return Counter(sequence.submission for sequence in self.running)
+    def _count_slot(self, sequence: Sequence, change: int) -> None:
+        submission = sequence.submission
+        self._slots[submission] += change
+        if not self._slots[submission]:
+            del self._slots[submission]
+        self.waiting.slots_changed(submission)
 
     def _share_fairly(self) -> None:
         """Takes a slot from the submission with the most, for one that has far fewer and cannot get in."""
-        slots = self._slots()
-        ((richest, most),) = slots.most_common(1)
-        if most < 2:
-            return
-        poorest = min(self.waiting, key=lambda sequence: slots[sequence.submission])
-        if slots[poorest.submission] + 2 <= most and not self._fits(poorest):
+        ((richest, most),) = self._slots.most_common(1)
+        poorest = self.waiting.oldest()
+        if poorest and self._slots[poorest.submission] + 2 <= most and not self._fits(poorest):
             self._preempt(_newest([sequence for sequence in self.running if sequence.submission == richest]))
+            self._next_to_admit = poorest
 
     def _make_room(self) -> None:
         """Gives every running sequence room for its next chunk, before any other is admitted."""
         for sequence in list(self.running):
             while sequence in self.running and not self._cache.reserve(sequence, len(sequence.tokens)):
                 self._preempt(_newest(list(self.running)))
+
+    def _schedule_decodes(self) -> list[ScheduledChunk]:
+        """The sequences of a submission that is over its allowance take turns."""
+        decoding = [sequence for sequence in self.running if sequence.remaining == 1]
+        for submission, count in self._slots.items():
+            if not self._allowances.allows_more(submission, count - 1):
+                own = [sequence for sequence in decoding if sequence.submission == submission]
+                own.sort(key=lambda sequence: sequence.last_turn)
+                allowance = int(self._allowances.of(submission))
+                for sequence in own[:allowance]:
+                    sequence.last_turn = next(self._clock)
+                resting = set(own[allowance:])
+                decoding = [sequence for sequence in decoding if sequence not in resting]
+        return [ScheduledChunk(sequence, sequence.computed, 1) for sequence in decoding]
 
     def _schedule_prefills(self, decodes: list[ScheduledChunk]) -> list[ScheduledChunk]:
         tokens_left = self._max_tokens - len(decodes)
@@ -136,28 +162,27 @@ class Scheduler:
         # However slow decoding is, prefill gets about half of the step.
         guaranteed = max(MIN_SLICE, len(decodes))
         prefilling = [sequence for sequence in self.running if sequence.remaining > 1]
-        candidates = self._in_order(prefilling)
-        turn = max(MIN_SLICE, tokens_left // max(1, len(candidates))) if self._takes_turns else tokens_left
+        has_streams = len(prefilling) < len(self.running)
+        used = usage(decodes)
 
         chunks: list[ScheduledChunk] = []
-        is_admitting = True
-        for sequence in candidates:
-            is_out_of_time = decodes and guaranteed <= 0 and work_left < 1
+        for sequence in self._in_order(prefilling):
+            is_out_of_time = has_streams and guaranteed <= 0 and work_left < 1
             if tokens_left <= 0 or is_out_of_time:
                 break
             needs_outputs = sequence.outputs_from is not None
             if needs_outputs and outputs_left <= 0:
+                self._pass_over(sequence)
                 continue
+            turn = self._turn(sequence, prefilling, len(decodes)) if self._takes_turns else tokens_left
             if sequence in self.waiting:
-                if not is_admitting or self._must_wait(sequence, prefilling):
+                if not self._try_to_admit(sequence, prefilling, used[sequence.submission]):
                     continue
-                if not self._admit(sequence):
-                    is_admitting = False
-                    continue
-                prefilling.append(sequence)
+                if sequence.remaining > 1:
+                    prefilling.append(sequence)
 
             count = min(sequence.remaining, tokens_left, turn)
-            if decodes:
+            if has_streams:
                 in_time = self._pacer.tokens_within(sequence.computed, work_left)
                 count = min(count, max(1, guaranteed, in_time))
             if needs_outputs:
@@ -165,53 +190,92 @@ class Scheduler:
                 outputs_left -= count
             chunks.append(ScheduledChunk(sequence, sequence.computed, count))
             sequence.last_turn = next(self._clock)
+            used[sequence.submission] += sequence.weight
             tokens_left -= count
             guaranteed -= count
             work_left -= self._pacer.work(sequence.computed, count)
+        self.waiting.reopen()
         if chunks:
             self._prefill_steps += 1
         return chunks
 
-    def _in_order(self, prefilling: list[Sequence]) -> list[Sequence]:
-        """The sequences that want prefill, the most deserving first."""
-        candidates = list(prefilling)
+    def _turn(self, sequence: Sequence, prefilling: list[Sequence], decodes: int) -> int:
+        """Its tokens under the fair policy: submissions share the step, and their prompts each share."""
+        prompts = Counter(each.submission for each in prefilling)
+        own = prompts[sequence.submission]
+        submissions = len(prompts)
         if self._has_free_slot:
-            candidates += self.waiting
-        slots = self._slots()
+            own += self.waiting.count(sequence.submission)
+            submissions = len(self.waiting.submissions) + sum(
+                not self.waiting.count(each) for each in prompts
+            )
+        return max(MIN_SLICE, (self._max_tokens - decodes) // (submissions * own))
 
-        def priority(sequence: Sequence) -> tuple[int, ...]:
-            """Submissions with few slots, then preempted streams, which someone sees stand still."""
-            by_policy = sequence.last_turn if self._takes_turns else self._uncached(sequence)
-            return max(1, slots[sequence.submission]), not sequence.is_streaming, by_policy, sequence.arrival
+    def _in_order(self, prefilling: list[Sequence]) -> Iterator[Sequence]:
+        """The sequences that want prefill, the most deserving first.
 
-        candidates.sort(key=priority)
-        if self._next_to_admit not in self.waiting:
-            self._next_to_admit = None
-        if candidates and self._prefill_steps % _OLDEST_EVERY == _OLDEST_EVERY - 1:
-            self._promote_oldest(candidates, slots)
-        return candidates
+        The caller admits or passes over each waiting one. Every admission lowers its submission's priority,
+        so submissions take turns even within a step.
+        """
+        running = sorted(prefilling, key=self._priority, reverse=True)
+        if self._has_free_slot:
+            self.waiting.rerank_some()
+        self._promoted = None
+        if self._prefill_steps % _OLDEST_EVERY == _OLDEST_EVERY - 1:
+            oldest_waiting = self.waiting.oldest() if self._has_free_slot else None
+            if eligible := _with(running, oldest_waiting):
+                self._promoted = min(eligible, key=lambda sequence: sequence.arrival)
+                running = [sequence for sequence in running if sequence is not self._promoted]
+                yield self._promoted
+        while candidates := _with(running[-1:], self._next_waiting()):
+            best = min(candidates, key=self._priority)
+            yield running.pop() if best in self.running else best
 
-    def _promote_oldest(self, candidates: list[Sequence], slots: Counter[int]) -> None:
-        """Of those that wait, only the submissions with the fewest slots count."""
-        fewest = min((slots[each.submission] for each in candidates if each in self.waiting), default=0)
-        eligible = [each for each in candidates if each in self.running or slots[each.submission] == fewest]
-        oldest = min(eligible, key=lambda sequence: sequence.arrival)
-        candidates.remove(oldest)
-        candidates.insert(0, oldest)
-        if oldest in self.waiting:
-            # Freed blocks are kept for it, or small prompts would take them for ever.
-            self._next_to_admit = oldest
+    def _next_waiting(self) -> Sequence | None:
+        if not self.waiting.is_open or not self._has_free_slot:
+            return None
+        first = self.waiting.first()
+        reserved = self._next_to_admit
+        if not first or not reserved or reserved not in self.waiting:
+            return first
+        return first if self._slots[first.submission] < self._slots[reserved.submission] else reserved
+
+    def _priority(self, sequence: Sequence) -> tuple[int, Rank]:
+        rank = self.waiting.rank_of(sequence) if sequence in self.waiting else self._rank(sequence)
+        return max(1, self._slots[sequence.submission]), rank
+
+    def _rank(self, sequence: Sequence) -> Rank:
+        """Preempted streams, which someone sees stand still, go before the policy's choice."""
+        by_policy = sequence.last_turn if self._takes_turns else self._uncached(sequence)
+        return not sequence.is_streaming, by_policy, sequence.arrival
 
     def _uncached(self, sequence: Sequence) -> int:
         if sequence in self.running:
             return sequence.remaining
         return len(sequence.tokens) - self._cache.estimate_match(sequence)
 
-    def _must_wait(self, sequence: Sequence, prefilling: list[Sequence]) -> bool:
-        """Whether another is to be admitted first, or is computing a prefix that this one can share."""
-        if self._next_to_admit not in (None, sequence):
+    def _try_to_admit(self, sequence: Sequence, prefilling: list[Sequence], used: int) -> bool:
+        """Admits a waiting sequence, or else notes whom this step need not try again."""
+        if not self._allowances.allows_more(sequence.submission, used):
+            self._pass_over(sequence)
+            self.waiting.pass_over_submission(sequence.submission)
+        elif prefilling and self._cache.match_will_grow(sequence, prefilling):
+            self._pass_over(sequence)
+        elif self._admit(sequence):
             return True
-        return self._cache.match_will_grow(sequence, prefilling)
+        else:
+            self.waiting.is_open = False
+            if sequence is self._promoted:
+                self._next_to_admit = sequence
+        return False
+
+    def _pass_over(self, sequence: Sequence) -> None:
+        if sequence in self.waiting:
+            self.waiting.pass_over(sequence)
+            if sequence is self._promoted:
+                self.waiting.is_open = False  # Its turn goes to those that it waits for.
+        if sequence is self._next_to_admit:
+            self._next_to_admit = None
 
     @property
     def _has_free_slot(self) -> bool:
@@ -232,8 +296,9 @@ class Scheduler:
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
             self._stats.cached_tokens += sequence.computed
-        del self.waiting[sequence]
+        self.waiting.remove(sequence)
         self.running[sequence] = None
+        self._count_slot(sequence, +1)
         if self._next_to_admit is sequence:
             self._next_to_admit = None
         return True
@@ -251,7 +316,7 @@ class Scheduler:
     def _preempt(self, sequence: Sequence) -> None:
         """Its tokens are its whole state, so its keys and values are simply computed again."""
         self.remove(sequence)
-        self.waiting[sequence] = None
+        self.waiting.add(sequence)
         self._stats.preemptions += 1
 
     def _work(self, chunks: list[ScheduledChunk]) -> float:
@@ -260,3 +325,7 @@ class Scheduler:
 
 def _newest(sequences: list[Sequence]) -> Sequence:
     return max(sequences, key=lambda sequence: sequence.arrival)
+
+
+def _with(sequences: list[Sequence], other: Sequence | None) -> list[Sequence]:
+    return [*sequences, other] if other else sequences

@@ -2,9 +2,14 @@
 
 from weakref import WeakKeyDictionary
 
-from elinvar.engine.sequence import Sequence
+import numpy as np
 
-_GRAM_SIZES = (4, 2)
+from elinvar.backend.base import Ids
+from elinvar.engine.sequence import Sequence
+from elinvar.engine.tokens import Tokens
+
+_SHORT_GRAM = 2
+_LONG_GRAM = 4
 _MIN_DRAFT = 2
 _MAX_DRAFT = 11
 _MAX_REST = 32
@@ -39,28 +44,20 @@ class _Drafter:
     """
 
     def __init__(self) -> None:
-        self._follows: dict[tuple[int, ...], int] = {}
-        """The position after each n-gram's last occurrence."""
-        self._indexed = 0
         self._length = _MIN_DRAFT
         self._rest = 0
         self._next_rest = 0
 
-    def propose(self, tokens: list[int], limit: int) -> list[int]:
+    def propose(self, tokens: Tokens, limit: int) -> list[int]:
         if self._rest:
             self._rest -= 1
             return []
-        for end in range(self._indexed, len(tokens)):
-            for size in _GRAM_SIZES:
-                if end >= size:
-                    self._follows[tuple(tokens[end - size : end])] = end
-        self._indexed = len(tokens)
-        for size in _GRAM_SIZES:
-            if (start := self._follows.get(tuple(tokens[-size:]))) is not None:
-                # A match close to the end is a loop, which the draft goes round again.
-                loop = tokens[start : start + _MAX_DRAFT]
-                return [loop[i % len(loop)] for i in range(min(self._length, limit))]
-        return []
+        start = _after_last_occurrence(tokens.as_ids())
+        if start is None:
+            return []
+        # A match close to the end is a loop, which the draft goes round again.
+        loop = tokens[start : start + _MAX_DRAFT]
+        return [loop[i % len(loop)] for i in range(min(self._length, limit))]
 
     def observe(self, drafted: int, accepted: int) -> None:
         if accepted == drafted:
@@ -72,3 +69,20 @@ class _Drafter:
         else:
             self._rest = self._next_rest
             self._next_rest = min(2 * self._next_rest + 1, _MAX_REST)
+
+
+def _after_last_occurrence(tokens: Ids) -> int | None:
+    """The position after the last earlier occurrence of the text's long ending, or else of its short one.
+
+    Scanning the text takes far less time than attending to it, so there is no index to build and keep.
+    """
+    found = None
+    follows = np.flatnonzero(tokens[:-1] == tokens[-1]) + 1
+    for size in range(2, min(_LONG_GRAM, len(tokens)) + 1):
+        follows = follows[follows >= size]
+        follows = follows[tokens[follows - size] == tokens[-size]]
+        if not len(follows):
+            break
+        if size in (_SHORT_GRAM, _LONG_GRAM):
+            found = int(follows[-1])
+    return found

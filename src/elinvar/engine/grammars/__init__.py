@@ -1,0 +1,1 @@
+"""Runs the grammars of requests in sandbox processes, beside the steps."""

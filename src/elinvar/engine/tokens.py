@@ -1,0 +1,95 @@
+"""A sequence's tokens. They are packed, and all samples and beams of a request share its prompt."""
+
+import hashlib
+from array import array
+from collections.abc import Iterable, Iterator
+from typing import overload
+
+import numpy as np
+
+from elinvar.backend.base import BLOCK_SIZE, Ids
+
+
+class Tokens:
+    """Reads like a list of the prompt and the answer so far, and names its blocks for the prefix cache."""
+
+    __slots__ = ("_answer", "_answer_keys", "_length", "_prompt", "_prompt_keys", "_salt")
+
+    def __init__(self, prompt: Iterable[int], salt: bytes = b"") -> None:
+        """Only tokens with the same salt have the same keys."""
+        self._salt = salt
+        self._prompt = array("i", prompt)
+        self._prompt_keys: list[bytes] = []
+        """Of the blocks that lie within the prompt, as far as any fork has asked for them."""
+        self._answer = array("i")
+        self._answer_keys: list[bytes] = []
+        self._length = len(self._prompt)
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self[:])
+
+    @overload
+    def __getitem__(self, index: int) -> int: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> list[int]: ...
+
+    def __getitem__(self, index: int | slice) -> int | list[int]:
+        if isinstance(index, slice):
+            start, stop, _ = index.indices(self._length)
+            return self._between(start, stop).tolist()
+        position = range(self._length)[index]
+        return self._between(position, position + 1)[0]
+
+    def as_ids(self) -> Ids:
+        return np.frombuffer(self._prompt + self._answer, np.int32)
+
+    def append(self, token: int) -> None:
+        self._answer.append(token)
+        self._length += 1
+
+    def fork(self, more: Iterable[int] = ()) -> "Tokens":
+        """A copy that goes on with `more`."""
+        other = Tokens((), self._salt)
+        other._prompt = self._prompt
+        other._prompt_keys = self._prompt_keys
+        other._answer = self._answer + array("i", more)
+        other._answer_keys = list(self._answer_keys)
+        other._length = len(self._prompt) + len(other._answer)
+        return other
+
+    def key(self, block: int) -> bytes:
+        """The key of a full block."""
+        prompt_blocks = len(self._prompt) // BLOCK_SIZE
+        if block < prompt_blocks:
+            keys = self._prompt_keys
+            first = 0
+        else:
+            keys = self._answer_keys
+            first = prompt_blocks
+        while first + len(keys) <= block:
+            keys.append(self._hash(first + len(keys)))
+        return keys[block - first]
+
+    @property
+    def tail_key(self) -> bytes:
+        """The key of the unfinished block at the end."""
+        return self._hash(self._length // BLOCK_SIZE)
+
+    def _hash(self, block: int) -> bytes:
+        """Names a block by its tokens and all that comes before them.
+
+        Nobody can craft a collision of this hash, so a hit needs no comparison of tokens.
+        """
+        parent = self.key(block - 1) if block else self._salt
+        tokens = self._between(block * BLOCK_SIZE, (block + 1) * BLOCK_SIZE)
+        return hashlib.blake2b(parent + tokens.tobytes(), digest_size=32).digest()
+
+    def _between(self, start: int, stop: int) -> "array[int]":
+        split = len(self._prompt)
+        if start >= split:
+            return self._answer[start - split : max(0, stop - split)]
+        return self._prompt[start:stop] + self._answer[: max(0, stop - split)]
