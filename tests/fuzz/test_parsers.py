@@ -63,6 +63,7 @@ def overwritten(after, skipped, new):
         ((b"attn_q.weight", 4, struct.pack("<Q", 0)), "the shape"),
         ((b"attn_q.weight", 4, struct.pack("<QQ", 1 << 32, 1 << 32)), "ends after the file"),
         ((b"attn_q.weight", 20, b"\xc8"), "unknown type 200"),
+        ((b"attn_q.weight", 24, b"\x01"), "is not aligned"),
         ((b"rope_freqs.weight", 12, b"\x1a"), "not a short vector of floats"),
     ],
 )

@@ -76,6 +76,8 @@ class LayoutReader:
         for name, entry in tensors.items():
             if entry.offset + entry.size > self._size:
                 raise damaged(self._path, f"the tensor {name[:80]!r} ends after the file does")
+            if entry.offset % max(alignment, 2):  # The kernels read a block's scale as two bytes.
+                raise damaged(self._path, f"the tensor {name[:80]!r} is not aligned")
         return values, tensors
 
     def _check_version(self) -> None:
