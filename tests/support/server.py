@@ -33,6 +33,14 @@ def wait_until(condition, seconds=60):
     return result
 
 
+def lines_of(response):
+    """A stream's lines. httpx's own also end at U+0085 and U+2028, which a model may write."""
+    rest = b""
+    for chunk in response.iter_bytes():
+        *lines, rest = (rest + chunk).split(b"\n")
+        yield from (line.decode() for line in lines)
+
+
 class Server:
     def __init__(self, process, log):
         self.process = process
@@ -90,7 +98,7 @@ class Server:
         """Yields each chunk, and checks that [DONE] ends them."""
         with self.http.stream("POST", path, json=body | {"stream": True}) as response:
             assert response.status_code == 200, response.read()
-            for line in response.iter_lines():
+            for line in lines_of(response):
                 if line == "data: [DONE]":
                     return
                 if line.startswith("data: "):

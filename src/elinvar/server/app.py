@@ -45,7 +45,13 @@ def create_app(service: Service, triton_requests: LiveRequests) -> ASGIApp:
         exception_handlers={HTTPException: _no_such_route},
     )
     if origins := service.options.allowed_origins:
-        return CORSMiddleware(app, allow_origins=origins, allow_methods=["*"], allow_headers=["*"])
+        return CORSMiddleware(
+            app,
+            allow_origins=origins,
+            allow_methods=["*"],
+            allow_headers=["*"],
+            expose_headers=["X-Request-Id"],
+        )
     return app
 
 

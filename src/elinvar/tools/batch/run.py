@@ -166,7 +166,10 @@ def _seekable(path: Path) -> Iterator[IO[bytes]]:
         file = path.open("rb")
     except OSError as error:
         raise SetupError(f"{path} cannot be read: {error.strerror}") from error
-    with file, tempfile.TemporaryFile() as spool:
-        if not file.seekable():
+    with file:
+        if file.seekable():
+            yield file
+            return
+        with tempfile.TemporaryFile() as spool:
             shutil.copyfileobj(file, spool)
-        yield file if file.seekable() else spool
+            yield spool

@@ -1,0 +1,262 @@
+"""Single requests that try to harm the others: one or more of each kind, on every protocol.
+
+They are for `write_model`'s model, on a server with the default limits.
+"""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import grpc
+import numpy as np
+from tritonclient.grpc import service_pb2
+
+from tests.support import tiny
+
+CONTEXT = 1 << 17
+BODY = 32 << 20
+CHAT = "/v1/chat/completions"
+COMPLETIONS = "/v1/completions"
+TRITON = "/v2/models/ensemble/generate"
+INFER = "/inference.GRPCInferenceService/ModelInfer"
+DECODE = "/jetstream_proto.Orchestrator/Decode"
+# The model's template does whatever a request's variables ask for, as a careless one might.
+TEMPLATE = (
+    "{% if spin %}{% for i in range(99999) %}{% for j in range(99999) %}{% endfor %}{% endfor %}{% endif %}"
+    "{% if grow %}{{ 'x' * grow }}{% endif %}" + tiny.TEMPLATE
+)
+_GRPC_STATUSES = {grpc.StatusCode.INVALID_ARGUMENT: 400, grpc.StatusCode.RESOURCE_EXHAUSTED: 429}
+
+
+def write_model(folder):
+    tiny.write_model(folder, max_position_embeddings=CONTEXT, num_hidden_layers=1)
+    tiny.edit_json(folder / "tokenizer_config.json", chat_template=TEMPLATE)
+    return folder
+
+
+@dataclass(frozen=True)
+class Case:
+    path: str
+    make_body: Callable[[], dict | bytes]
+    cause: str | None = None
+    """A pattern that its 400 matches. Without one, it is answered."""
+    is_slow: bool = False
+
+    def body(self):
+        body = self.make_body()
+        return body if isinstance(body, bytes) else json.dumps(body, separators=(",", ":")).encode()
+
+
+def send(server, path, body):
+    """The status, the reply's last bytes, and its size. The rest is not kept."""
+    if path not in (INFER, DECODE):
+        with server.http.stream("POST", path, content=body) as response:
+            return response.status_code, *_tail(response.iter_raw())
+    with grpc.insecure_channel(server.grpc_address, [("grpc.max_receive_message_length", -1)]) as channel:
+        try:
+            return 200, *_tail(channel.unary_stream(path)(body))
+        except grpc.RpcError as error:
+            return _GRPC_STATUSES.get(error.code(), 500), error.details(), 0
+
+
+def _tail(chunks):
+    tail, size = b"", 0
+    for chunk in chunks:
+        tail = (tail + chunk)[-2000:]
+        size += len(chunk)
+    return tail.decode(errors="replace"), size
+
+
+def chained_schema(links=1500):
+    """It is flat as JSON, and overflows llguidance's stack."""
+    chain = {f"d{i}": {"allOf": [{"$ref": f"#/$defs/d{i + 1}"}]} for i in range(links)}
+    return {"$defs": chain | {f"d{links}": {"type": "object"}}, "$ref": "#/$defs/d0"}
+
+
+def chat(**fields):
+    return {"messages": [{"role": "user", "content": "one"}], "max_tokens": 8, "seed": 1} | fields
+
+
+def completion(**fields):
+    return {"prompt": "one", "max_tokens": 8, "seed": 1, "ignore_eos": True} | fields
+
+
+def text(length):
+    return ("the one in two " * (length // 15 + 1))[:length]
+
+
+def ids(length, start=0):
+    return [3 + (start + 7 * i + i // 251) % 256 for i in range(length)]
+
+
+def infer(model="ensemble", **tensors):
+    request = service_pb2.ModelInferRequest(model_name=model)
+    for name, value in tensors.items():
+        if isinstance(value, str):
+            request.inputs.add(name=name, datatype="BYTES", shape=[1, 1])
+            request.raw_input_contents.append(len(value).to_bytes(4, "little") + value.encode())
+        else:
+            array = np.array(value, np.int32, ndmin=2)
+            request.inputs.add(name=name, datatype="INT32", shape=array.shape)
+            request.raw_input_contents.append(array.tobytes())
+    return request.SerializeToString()
+
+
+def _filled(start, item, end):
+    return start + item * ((BODY - 100) // len(item)) + end
+
+
+def _long_words(count=256):
+    return [f"{i:04}" + "a" * 1020 for i in range(count)]
+
+
+def _schema_format():
+    return {"type": "json_schema", "json_schema": {"schema": chained_schema()}}
+
+
+def _tool(key):
+    return {"name": "f", key: chained_schema(), "strict": True}
+
+
+_CRASH = "crashed the library that read it"
+_MEMORY = "needed too much memory .--max-request-mb"
+_COST = "where --max-request-mb allows 200"
+_GRAMMAR = "the grammar failed|is invalid or not supported"
+_LOGPROBS = {"n": 16, "max_tokens": 500, "logprobs": True, "top_logprobs": 100, "ignore_eos": True}
+
+CASES = {
+    # Libraries
+    "crashing schema": Case(
+        CHAT, lambda: chat(response_format=_schema_format()), f"response_format {_CRASH}"
+    ),
+    "crashing tool, Responses": Case(
+        "/v1/responses", lambda: {"input": "one", "tools": [_tool("parameters")]}, rf"tools \(f\) {_CRASH}"
+    ),
+    "crashing tool, Messages": Case(
+        "/v1/messages", lambda: chat(tools=[_tool("input_schema")]), rf"tools \(f\) {_CRASH}"
+    ),
+    "crashing schema, TGI": Case(
+        "/generate",
+        lambda: {"inputs": "one", "parameters": {"grammar": {"type": "json", "value": chained_schema()}}},
+        f"grammar {_CRASH}",
+    ),
+    "crashing schema, Triton": Case(
+        INFER,
+        lambda: infer(
+            text_input="one",
+            max_tokens=8,
+            guided_decoding_guide_type="json_schema",
+            guided_decoding_guide=json.dumps(chained_schema()),
+        ),
+        f"guided_decoding_guide {_CRASH}",
+    ),
+    "deep grammar": Case(
+        COMPLETIONS,
+        lambda: completion(guided_grammar="root ::= " + "(" * 50_000 + '"a"' + ")" * 50_000),
+        "guided_grammar",
+    ),
+    "exploding regex": Case(COMPLETIONS, lambda: completion(guided_regex="((a{1000}){1000}){1000}")),
+    "ambiguous grammar": Case(
+        COMPLETIONS,
+        lambda: completion(guided_grammar="start: s\ns: s s | C\nC: /[a-z]/", n=4, max_tokens=2000),
+        _GRAMMAR,
+        is_slow=True,
+    ),
+    "endless template": Case(
+        CHAT,
+        lambda: chat(chat_template_kwargs={"spin": True}),
+        "messages took too long .--max-prepare-seconds",
+        is_slow=True,
+    ),
+    "swelling template": Case(
+        CHAT, lambda: chat(chat_template_kwargs={"grow": 10**10}), f"messages {_MEMORY}"
+    ),
+    # Bodies
+    "32 MiB of objects": Case(COMPLETIONS, lambda: _filled(b'{"user":[', b"{},", b"{}]}"), _MEMORY, True),
+    "32 MiB of brackets": Case("/invocations", lambda: b"[" * BODY, "--max-json-depth", True),
+    "32 MiB of token ids": Case("/detokenize", lambda: _filled(b'{"tokens":[', b"5,", b"5]}"), _MEMORY, True),
+    "32 MiB of tensors, gRPC": Case(INFER, lambda: _filled(b"", b"\x2a\x00", b""), _MEMORY, True),
+    "32 MiB of token ids, JetStream": Case(
+        DECODE,
+        lambda: b"\x20\x08\x32\x85\x80\x80\x0f\x0a\x80\x80\x80\x0f" + b"\x05" * (30 << 20),
+        _MEMORY,
+        is_slow=True,
+    ),
+    "30 MB of metadata, repeated": Case(
+        "/v1/responses",
+        lambda: {"input": "one", "max_output_tokens": 8, "stream": True, "metadata": {"a": text(30 * 10**6)}},
+        is_slow=True,
+    ),
+    "4M characters": Case(COMPLETIONS, lambda: completion(prompt=text(4 << 20)), "has at least .* tokens"),
+    "4M characters, truncated": Case(
+        COMPLETIONS, lambda: completion(prompt=text(4 << 20), truncate_prompt_tokens=100), is_slow=True
+    ),
+    "4M characters, TGI's tokenize": Case("/tokenize", lambda: {"inputs": text(4 << 20)}, is_slow=True),
+    "80,000 messages": Case(
+        "/v1/messages/count_tokens",
+        lambda: {"messages": [{"role": "user", "content": "one"}] * 80_000},
+        is_slow=True,
+    ),
+    # Replies
+    "800,000 log-probabilities": Case(CHAT, lambda: chat(**_LOGPROBS), is_slow=True),
+    "800,000 log-probabilities, streamed": Case(CHAT, lambda: chat(**_LOGPROBS, stream=True), is_slow=True),
+    "10M log-probabilities": Case(
+        COMPLETIONS, lambda: completion(n=200, max_tokens=500, logprobs=100), is_slow=True
+    ),
+    "1.6M log-probabilities of a prompt": Case(
+        COMPLETIONS,
+        lambda: completion(prompt=ids(16_000), echo=True, logprobs=100, stream=True),
+        is_slow=True,
+    ),
+    "TGI's best of 64, in detail": Case(
+        "/generate",
+        lambda: {
+            "inputs": text(4000),
+            "parameters": {"best_of": 64, "do_sample": True, "seed": 1, "max_new_tokens": 200}
+            | {"top_n_tokens": 100, "decoder_input_details": True},
+        },
+        is_slow=True,
+    ),
+    "1,024 rows of 4 sequences, Triton": Case(
+        INFER,
+        lambda: infer(
+            "tensorrt_llm", input_ids=[ids(1000)] * 1024, request_output_len=8, num_return_sequences=4
+        ),
+        is_slow=True,
+    ),
+    # Cost
+    "13G log-probabilities": Case(CHAT, lambda: chat(**_LOGPROBS | {"n": 256, "max_tokens": 10**5}), _COST),
+    "1,024 prompts with long bad words": Case(
+        COMPLETIONS, lambda: completion(prompt=["one"] * 1024, bad_words=_long_words()), _COST
+    ),
+    "256 prompts of 256 beams": Case(
+        COMPLETIONS, lambda: completion(prompt=["one"] * 256, beam_width=256), "--max-queued-requests"
+    ),
+    "256 beams of 100,000 tokens": Case(
+        TRITON, lambda: {"text_input": "one", "max_tokens": 10**5, "beam_width": 256}, _COST
+    ),
+    "1,024 prompts of 2,500 tokens": Case(
+        COMPLETIONS, lambda: completion(prompt=[text(5600)] * 1024, max_tokens=1), is_slow=True
+    ),
+    # Steps
+    "4,096 samples": Case(COMPLETIONS, lambda: completion(prompt=["one"] * 16, n=256), is_slow=True),
+    "16 prompts of 256 beams": Case(
+        COMPLETIONS, lambda: completion(prompt=["one"] * 16, beam_width=256), is_slow=True
+    ),
+    "256 beams of 150 tokens": Case(
+        COMPLETIONS, lambda: completion(n=256, beam_width=256, max_tokens=150), is_slow=True
+    ),
+    "256 samples of 30,000 tokens' prompt": Case(
+        COMPLETIONS, lambda: completion(prompt=ids(30_000), n=256, repetition_penalty=1.1), is_slow=True
+    ),
+    "beams with 4,000 stop tokens": Case(
+        COMPLETIONS, lambda: completion(beam_width=4, stop_token_ids=ids(200) * 20, min_tokens=8)
+    ),
+    "256 long stop strings": Case(
+        COMPLETIONS, lambda: completion(stop=_long_words(), n=64, max_tokens=50), is_slow=True
+    ),
+    "256 long bad words": Case(
+        COMPLETIONS, lambda: completion(bad_words=_long_words(), n=64, max_tokens=50), is_slow=True
+    ),
+    "30 MB of cache salt": Case(COMPLETIONS, lambda: completion(cache_salt=text(30 * 10**6)), is_slow=True),
+}
