@@ -41,6 +41,7 @@ class Case:
     cause: str | None = None
     """A pattern that its 400 matches. Without one, it is answered."""
     is_slow: bool = False
+    """Only the benchmark sends it."""
 
     def body(self):
         body = self.make_body()
@@ -155,31 +156,33 @@ CASES = {
         lambda: completion(guided_grammar="root ::= " + "(" * 50_000 + '"a"' + ")" * 50_000),
         "guided_grammar",
     ),
-    "exploding regex": Case(COMPLETIONS, lambda: completion(guided_regex="((a{1000}){1000}){1000}")),
+    "exploding regex": Case(
+        COMPLETIONS, lambda: completion(guided_regex="((a{1000}){1000}){1000}"), _GRAMMAR, is_slow=True
+    ),
     "ambiguous grammar": Case(
         COMPLETIONS,
         lambda: completion(guided_grammar="start: s\ns: s s | C\nC: /[a-z]/", n=4, max_tokens=2000),
         _GRAMMAR,
-        is_slow=True,
     ),
     "endless template": Case(
         CHAT,
         lambda: chat(chat_template_kwargs={"spin": True}),
         "messages took too long .--max-prepare-seconds",
-        is_slow=True,
     ),
     "swelling template": Case(
         CHAT, lambda: chat(chat_template_kwargs={"grow": 10**10}), f"messages {_MEMORY}"
     ),
     # Bodies
-    "32 MiB of objects": Case(COMPLETIONS, lambda: _filled(b'{"user":[', b"{},", b"{}]}"), _MEMORY, True),
-    "32 MiB of brackets": Case("/invocations", lambda: b"[" * BODY, "--max-json-depth", True),
-    "32 MiB of token ids": Case("/detokenize", lambda: _filled(b'{"tokens":[', b"5,", b"5]}"), _MEMORY, True),
-    "32 MiB of tensors, gRPC": Case(INFER, lambda: _filled(b"", b"\x2a\x00", b""), _MEMORY, True),
+    "32 MiB of objects": Case(COMPLETIONS, lambda: _filled(b'{"user":[', b"{},", b"{}]}"), _MEMORY),
+    "32 MiB of brackets": Case("/invocations", lambda: b"[" * BODY, "--max-json-depth"),
+    "32 MiB of token ids": Case(
+        "/detokenize", lambda: _filled(b'{"tokens":[', b"5,", b"5]}"), _MEMORY, is_slow=True
+    ),
+    "32 MiB of tensors, gRPC": Case(INFER, lambda: _filled(b"", b"\x2a\x00", b""), "too many parts"),
     "32 MiB of token ids, JetStream": Case(
         DECODE,
         lambda: b"\x20\x08\x32\x85\x80\x80\x0f\x0a\x80\x80\x80\x0f" + b"\x05" * (30 << 20),
-        _MEMORY,
+        f"{_MEMORY}|too large",
         is_slow=True,
     ),
     "30 MB of metadata, repeated": Case(
@@ -198,7 +201,7 @@ CASES = {
         is_slow=True,
     ),
     # Replies
-    "800,000 log-probabilities": Case(CHAT, lambda: chat(**_LOGPROBS), is_slow=True),
+    "800,000 log-probabilities": Case(CHAT, lambda: chat(**_LOGPROBS)),
     "800,000 log-probabilities, streamed": Case(CHAT, lambda: chat(**_LOGPROBS, stream=True), is_slow=True),
     "10M log-probabilities": Case(
         COMPLETIONS, lambda: completion(n=200, max_tokens=500, logprobs=100), is_slow=True

@@ -35,7 +35,7 @@ def batch(
         input: JSON Lines or a JSON array of prompts, of messages, or in OpenAI's batch format.
         output: The results, one line for each row, in the input's order.
         max_request_mb: The most memory that one row may take.
-        max_prepare_seconds: The most CPU time for preparing one row; as much again for each 2 MiB.
+        max_prepare_seconds: The most CPU time for preparing one row; as much again for each MiB.
     """
     from elinvar.tools.batch.results import template_date_of
     from elinvar.tools.batch.run import run_batch

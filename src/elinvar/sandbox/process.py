@@ -16,7 +16,7 @@ Cause: TypeAlias = Literal["time", "memory", "crash", "lost"]
 _PROBLEMS: dict[Cause, str] = {
     "time": "took too long",
     "memory": "needed too much memory",
-    "crash": "crashed the library that read it, as too deep a nesting does",
+    "crash": "crashed the library that read it; it may be too deeply nested, or too large",
     "lost": "was lost with a process that was ended from outside",
 }
 # By exit code. Rust aborts when an allocation fails.

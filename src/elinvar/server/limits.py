@@ -29,7 +29,7 @@ class Limits:
     max_request_mb: int = 200
     """The most memory that one request may take: while it is prepared, and by its cost after that."""
     max_prepare_seconds: int = 5
-    """The most CPU time for parsing, rendering and tokenizing a request; as much again for each 2 MiB."""
+    """The most CPU time for parsing, rendering and tokenizing a request; as much again for each MiB."""
 
     def __post_init__(self) -> None:
         for limit in fields(self):

@@ -22,7 +22,7 @@ Reader: TypeAlias = Callable[Concatenate[ServedModel, bytes | bytearray, _P], _T
 
 LARGE_BODY_BYTES = 1 << 16
 # A body gets --max-prepare-seconds once, and again for each so many bytes.
-_BYTES_PER_ALLOWANCE = 2 << 20
+_BYTES_PER_ALLOWANCE = 1 << 20
 _FLAGS = {"time": " (--max-prepare-seconds)", "memory": " (--max-request-mb)"}
 
 

@@ -27,5 +27,5 @@ def decode(kind: Any, data: bytes | bytearray) -> Any:
     """A message of the class `kind`."""
     try:
         return kind.FromString(bytes(data))
-    except DecodeError as error:
-        raise ApiError(400, f"the request is not a valid message: {error}") from None
+    except DecodeError as error:  # It raises this for a lack of memory too.
+        raise ApiError(400, f"the request is not a valid message, or has too many parts: {error}") from None

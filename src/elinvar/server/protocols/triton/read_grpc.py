@@ -42,7 +42,7 @@ def read_message(served: ServedModel, data: Data) -> Prepared:
         raise RequestError("raw_input_contents", f"has {len(raw)} entries for {len(message.inputs)} inputs")
     decoded = {}
     for index, given in enumerate(message.inputs):
-        name = given.name[:100]
+        name = given.name[:100] or "an input without a name"
         shape = list(given.shape)
         if name in decoded:
             raise RequestError(name, "is given twice")

@@ -79,7 +79,7 @@ def _read_inputs(body: _InferBody, binary: memoryview) -> dict[str, codec.Tensor
     decoded = {}
     at = 0
     for given in body.inputs:
-        name = given.name[:100]
+        name = given.name[:100] or "an input without a name"
         size = given.parameters.binary_data_size if given.parameters else None
         if name in decoded:
             raise RequestError(name, "is given twice")

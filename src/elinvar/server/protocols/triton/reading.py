@@ -54,7 +54,8 @@ def read_tensors(
     inputs = Inputs(model, tensors)
     for name in wanted:
         if name not in model.outputs:
-            raise RequestError(name[:100], f"is not an output of {model.name}: {', '.join(model.outputs)}")
+            field_name = name[:100] or "an empty name"
+            raise RequestError(field_name, f"is not an output of {model.name}: {', '.join(model.outputs)}")
     if inputs.value("stop"):
         return Prepared(request_id, model.name)
     outputs = list(dict.fromkeys(wanted)) or [
