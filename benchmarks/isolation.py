@@ -21,6 +21,7 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 
 import httpx
@@ -98,7 +99,7 @@ def _stream(client: httpx.Client) -> tuple[list[object], float, float]:
             if line.startswith("data: {"):
                 choices.append(json.loads(line[6:]).get("choices"))
                 times.append(time.monotonic())
-    first, *pauses = (later - earlier for earlier, later in zip(times, times[1:], strict=False))
+    first, *pauses = (later - earlier for earlier, later in pairwise(times))
     return choices, first, max(pauses)
 
 

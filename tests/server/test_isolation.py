@@ -131,7 +131,7 @@ def test_a_sandbox_that_is_killed_from_outside_fails_nobody(server):
 
 
 def test_a_stream_may_be_larger_than_the_limit_unless_it_is_left_unread(patient):
-    """15,000 tokens with 100 alternatives each are over 20 MB."""
+    """17,000 tokens with 100 alternatives each are over 20 MB."""
     body = completion(n=2, max_tokens=8500, logprobs=100)
     refusal = patient.http.post(COMPLETIONS, json=body)
     assert refusal.status_code == 400 and "--max-request-mb allows 20" in refusal.text
