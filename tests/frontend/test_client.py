@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import signal
 
 import psutil
 import pytest
@@ -10,11 +11,18 @@ from elinvar import SamplingParams
 from elinvar.frontend.blame import CrashRecord
 from elinvar.frontend.client import EngineClient
 from elinvar.request.options import EngineOptions
+from elinvar.worker import launcher
 from elinvar.worker.launcher import Exit
 from elinvar.worker.messages import Turn
 
 KILL = Exit("was killed by signal 9", is_fault=False)
 FAULT = Exit("was killed by signal 11", is_fault=True)
+
+
+async def endings(subscription):
+    return [
+        event.finish_reason async for events in subscription for _, event in events if event.finish_reason
+    ]
 
 
 @pytest.mark.slow
@@ -23,24 +31,24 @@ def test_beams_count_and_a_small_submission_passes_a_large_one(tiny_model):
         def submit(prompts, **settings):
             return client.submit(client.input_processor.completions(prompts, SamplingParams(**settings)))
 
-        beams = submit(["a", "b"], beam_width=5, n=2, max_tokens=3)
+        beams = submit(["a", "b"], beam_width=5, n=2, max_tokens=3, ignore_eos=True)
         assert client.unfinished == 10
-        await beams.collect()
+        assert await endings(beams) == ["length"] * 4
         assert client.unfinished == 0
 
         (replica,) = client.replicas
         worker = psutil.Process(replica._worker._process.pid)
         worker.suspend()
         large = submit([[200] * 2000] * 1500, max_tokens=1)
-        small = submit(["a"], max_tokens=1)
+        small = submit(["a"], max_tokens=1, ignore_eos=True)
         while not replica.is_congested:
             await asyncio.sleep(0.01)
         assert max(replica.requests) == 1502 and client.pending > 1000
         large.cancel()
         assert client.pending == 0
         worker.resume()
-        assert (await small.collect())[0].outputs[0].finish_reason == "length"
-        await large.collect()
+        assert await endings(small) == ["length"]
+        assert len(await endings(large)) == 1500
         assert client.unfinished == 0
 
     async def run():
@@ -53,6 +61,32 @@ def test_beams_count_and_a_small_submission_passes_a_large_one(tiny_model):
             await client.wait_closed()
 
     asyncio.run(run())
+
+
+@pytest.mark.parametrize(
+    ("blow", "oom_kills", "is_fault"),
+    [
+        (signal.SIGKILL, 0, False),
+        (signal.SIGTERM, 1, False),
+        (signal.SIGKILL, 1, True),
+        (signal.SIGSEGV, 0, True),
+    ],
+)
+def test_how_a_worker_ended_tells_a_fault_from_a_kill(monkeypatch, blow, oom_kills, is_fault):
+    monkeypatch.setattr(launcher, "_oom_kills", iter([0, oom_kills]).__next__)
+
+    async def run():
+        ended = asyncio.get_running_loop().create_future()
+        worker = launcher.WorkerProcess(print, ended.set_result)
+        await worker.connect()
+        assert not worker.may_be_stopped
+        worker._process.send_signal(blow)
+        try:
+            return await ended
+        finally:
+            worker.kill()
+
+    assert asyncio.run(run()).is_fault == is_fault
 
 
 def test_kills_blame_a_request_only_when_they_keep_coming_at_the_same_tokens():

@@ -78,7 +78,10 @@ class CrashRecord:
             self.num_own_faults += 1
             if self.num_own_faults < _MAX_OWN_FAULTS:
                 return None
-            return f"this request keeps ending the worker process, which {worker_exit.how} while it ran alone"
+            return (
+                f"this request keeps ending the worker process, which {worker_exit.how} "
+                "while it ran nothing else"
+            )
         shared = range(max(self.killed_at.start, turn.first), min(self.killed_at.stop, turn.last + 1))
         self.num_own_kills = self.num_own_kills + 1 if shared else 1
         self.killed_at = shared or range(turn.first, turn.last + 1)
@@ -86,5 +89,5 @@ class CrashRecord:
             return None
         return (
             f"the worker {worker_exit.how} {_MAX_OWN_KILLS} times in a row at the same tokens of this "
-            "request, which ran alone; memory may be short"
+            "request, while it ran nothing else; memory may be short"
         )

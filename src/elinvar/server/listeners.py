@@ -32,7 +32,7 @@ from elinvar.server.service import Service
 
 # Once draining is over, how long clients get to read their last events.
 _FLUSH_SECONDS = 2
-# Beyond a full queue there is room for as many connections or calls, which are idle or being refused.
+# Beyond a full queue there is room for this many connections or calls, which are idle or being refused.
 _SPARE_REQUESTS = 1024
 # gRPC's connections leave the rest of the room to HTTP's, and so to the probes.
 _GRPC_SHARE = 0.75

@@ -1,6 +1,8 @@
 """gRPC mechanics that the services share: decoding, the API key, and errors as statuses."""
 
 import asyncio
+import math
+import time
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Collection, Mapping
 from contextlib import ExitStack, aclosing
 from typing import Any, TypeAlias
@@ -65,22 +67,29 @@ def _method_handler(
             raise ApiError(400, f"{described.name} takes a message of at most {LARGE_BODY_BYTES} bytes")
         return decode(request_class, data)
 
-    async def answer(connection: RpcConnection, context: Context) -> None:
-        if described.client_streaming:
-            with ExitStack() as serving:
-                requests = (read(each) async for each in _stream(connection, context, serving))
-                await _write_all(service, context, method(requests, context), reply_class)
-            return
-        data = await connection.read(context, is_only=True)
-        if data is None:
-            raise ApiError(400, "the call has no message, or one that is too large (--max-body-bytes)")
+    async def unary(connection: RpcConnection, context: Context) -> bytes:
+        data = await _only_message(connection, context)
         with connection.serving():
-            if described.server_streaming:
-                await _write_all(service, context, method(read(data), context), reply_class)
-            else:
-                await _write(service, context, reply_class(**await method(read(data), context)))
+            return bytes(reply_class(**await method(read(data), context)).SerializeToString())
 
-    return _guarded(service, f"/{described.containing_service.full_name}/{described.name}", answer, public)
+    async def server_streaming(connection: RpcConnection, context: Context) -> None:
+        data = await _only_message(connection, context)
+        with connection.serving():
+            await _Writer(service, context, reply_class).write_all(method(read(data), context))
+
+    async def bidirectional(connection: RpcConnection, context: Context) -> None:
+        with ExitStack() as serving:
+            requests = (read(each) async for each in _stream(connection, context, serving))
+            await _Writer(service, context, reply_class).write_all(method(requests, context))
+
+    # To gRPC every method takes a stream, which is the same on the wire. Otherwise it would read a whole
+    # message before the key is checked, and wait for ever for one that never comes.
+    route = f"/{described.containing_service.full_name}/{described.name}"
+    if described.client_streaming:
+        return grpc.stream_stream_rpc_method_handler(_guarded(service, route, bidirectional, public))
+    if described.server_streaming:
+        return grpc.stream_stream_rpc_method_handler(_guarded(service, route, server_streaming, public))
+    return grpc.stream_unary_rpc_method_handler(_guarded(service, route, unary, public))
 
 
 class UnknownMethods(grpc.GenericRpcHandler):
@@ -93,19 +102,16 @@ class UnknownMethods(grpc.GenericRpcHandler):
         async def refuse(connection: RpcConnection, context: Context) -> None:
             raise ApiError(501, "the server has no such method")
 
-        return _guarded(self._service, handler_call_details.method, refuse, public=True)
+        handle = _guarded(self._service, handler_call_details.method, refuse, public=True)
+        return grpc.stream_stream_rpc_method_handler(handle)
 
 
 def _guarded(
-    service: Service, route: str, answer: Callable[[RpcConnection, Context], Awaitable[None]], public: bool
+    service: Service, route: str, answer: Callable[[RpcConnection, Context], Awaitable[Any]], public: bool
 ) -> Any:
-    """The handler of one method.
+    """Surrounds a method with its request id, the check of the key, and the status of an error."""
 
-    To gRPC each is a stream both ways, which is the same on the wire. Otherwise it would read a whole
-    message before the key is checked, and wait for ever for one that never comes.
-    """
-
-    async def handle(messages: object, context: Context) -> None:
+    async def handle(messages: object, context: Context) -> Any:
         metadata = context.invocation_metadata() or ()
         call = begin_call(route, None, metadata)
         try:
@@ -115,13 +121,13 @@ def _guarded(
                 await context.send_initial_metadata([(REQUEST_ID, call.request_id)])
             if not public:
                 service.authorize(metadata)
-            await answer(connection, context)
+            return await answer(connection, context)
         except Exception as error:
             failure = as_api_error(error)
             record_refusal(service, failure)
             await _abort(context, failure)
 
-    return grpc.stream_stream_rpc_method_handler(handle)
+    return handle
 
 
 async def _abort(context: Context, error: ApiError) -> None:
@@ -130,6 +136,13 @@ async def _abort(context: Context, error: ApiError) -> None:
     except grpc.aio.InternalError:
         # The client has gone. gRPC would log anything else as a failure of the server.
         raise asyncio.CancelledError from None
+
+
+async def _only_message(connection: RpcConnection, context: Context) -> bytes:
+    data = await connection.read(context, is_only=True)
+    if data is None:
+        raise ApiError(400, "the call has no message, or one that is too large (--max-body-bytes)")
+    return data
 
 
 async def _stream(connection: RpcConnection, context: Context, serving: ExitStack) -> AsyncIterator[bytes]:
@@ -142,21 +155,41 @@ async def _stream(connection: RpcConnection, context: Context, serving: ExitStac
         data = await connection.read(context, is_only=False)
 
 
-async def _write_all(
-    service: Service, context: Context, replies: AsyncGenerator[Any, None], reply_class: Any
-) -> None:
-    async with aclosing(replies):
-        async for reply in replies:
-            await _write(service, context, reply_class(**reply))
+class _Writer:
+    """Writes a call's replies, and gives up on a client that has stopped reading them.
 
+    One timer checks the deadline now and then, since a timer for each token would slow streams.
+    """
 
-async def _write(service: Service, context: Context, reply: Any) -> None:
-    data = reply.SerializeToString()
-    seconds = UNREAD_TIMEOUTS * service.options.client_timeout + len(data) / _SLOW_BYTES_PER_SECOND
-    try:
-        async with asyncio.timeout(seconds):
-            await context.write(data)
-    except TimeoutError:
-        raise ApiError(408, "the client has stopped reading (--client-timeout)") from None
-    except Exception as error:  # gRPC has no public type for a client that has gone.
-        raise ApiError(CANCELLED, "the client has gone") from error
+    def __init__(self, service: Service, context: Context, reply_class: Any) -> None:
+        self._context = context
+        self._reply_class = reply_class
+        self._timeout = service.options.client_timeout
+        self._deadline = math.inf
+        self._limit = asyncio.timeout(None)
+
+    async def write_all(self, replies: AsyncGenerator[Any, None]) -> None:
+        self._check_deadline()
+        try:
+            async with self._limit, aclosing(replies):
+                async for reply in replies:
+                    await self._write(self._reply_class(**reply).SerializeToString())
+        except TimeoutError:
+            raise ApiError(408, "the client has stopped reading (--client-timeout)") from None
+        finally:
+            self._timer.cancel()
+
+    async def _write(self, data: bytes) -> None:
+        seconds = UNREAD_TIMEOUTS * self._timeout + len(data) / _SLOW_BYTES_PER_SECOND
+        self._deadline = time.monotonic() + seconds
+        try:
+            await self._context.write(data)
+        except Exception as error:  # gRPC has no public type for a client that has gone.
+            raise ApiError(CANCELLED, "the client has gone") from error
+        self._deadline = math.inf
+
+    def _check_deadline(self) -> None:
+        if time.monotonic() > self._deadline:
+            self._limit.reschedule(0)
+        else:
+            self._timer = asyncio.get_running_loop().call_later(self._timeout, self._check_deadline)

@@ -1,7 +1,7 @@
 """One gRPC connection, which is relayed to the gRPC server's private socket.
 
-gRPC tells nothing about its connections, cannot close one to make room, and in Python has no bound on
-the memory of messages that are still arriving. With the bytes passing through here, all three exist.
+gRPC for Python cannot list its connections, close one to make room, or bound the memory of messages
+that are still arriving. The relay sees each connection's bytes, and so can do all three.
 """
 
 import asyncio
