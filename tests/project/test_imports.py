@@ -5,8 +5,8 @@ import re
 from pathlib import Path
 
 SOURCE = Path(__file__).parents[2] / "src"
-# `python -m` starts this in a process of its own.
-PROGRAMS = {"elinvar.worker"}
+# `python -m` starts these in processes of their own.
+PROGRAMS = {"elinvar.sandbox", "elinvar.worker"}
 
 
 def is_module(text):
