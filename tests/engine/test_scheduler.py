@@ -7,6 +7,7 @@ import random
 import pytest
 
 from elinvar.backend.base import BLOCK_SIZE
+from elinvar.engine.scheduling import scheduler
 from elinvar.engine.scheduling.pacer import TARGET_PAUSE
 from elinvar.engine.speculation.ngram import NgramProposer
 from tests.support.scheduling import SECONDS_PER_TOKEN, Rig
@@ -202,3 +203,12 @@ def test_submissions_of_one_size_are_not_held_back():
     for index in range(120):
         rig.add(5, 400, submission=index % 2)
     assert [rig.step() for _ in range(60)][-1] == 120
+
+
+def test_samples_of_a_long_prompt_are_admitted_a_few_at_a_time(monkeypatch):
+    monkeypatch.setattr(scheduler, "_MAX_MATCHED_TOKENS", 10 * 320)
+    rig = Rig()
+    rig.cached_tokens(range(321))
+    for _ in range(25):
+        rig.add(range(321), 9)
+    assert [rig.step() for _ in range(4)] == [10, 20, 25, 25]

@@ -46,16 +46,16 @@ class Sequence:
 
     @property
     def remaining(self) -> int:
-        return len(self.tokens) - self.computed
+        return self.tokens.length - self.computed
 
     @property
     def is_streaming(self) -> bool:
-        return len(self.tokens) > self.prompt_length
+        return self.tokens.length > self.prompt_length
 
     @property
     def first_output(self) -> int:
         """The first position whose logits are still needed. It cannot come from the cache."""
-        return len(self.tokens) - 1 if self.outputs_from is None else self.outputs_from
+        return self.tokens.length - 1 if self.outputs_from is None else self.outputs_from
 
     def child(self, token: int) -> "Sequence":
         """A new sequence that goes on from this one, on its blocks if they are still in the cache."""
@@ -66,7 +66,7 @@ class Sequence:
             self.max_length,
             self.submission,
             parent_tail=self.tokens.tail_key,
-            known_hits=len(self.tokens) // BLOCK_SIZE,
+            known_hits=self.tokens.length // BLOCK_SIZE,
             cached_tokens=0,
             last_turn=self.last_turn,
         )

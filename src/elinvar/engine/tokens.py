@@ -13,7 +13,7 @@ from elinvar.backend.base import BLOCK_SIZE, Ids
 class Tokens:
     """Reads like a list of the prompt and the answer so far, and names its blocks for the prefix cache."""
 
-    __slots__ = ("_answer", "_answer_keys", "_length", "_prompt", "_prompt_keys", "_salt")
+    __slots__ = ("_answer", "_answer_keys", "_prompt", "_prompt_keys", "_salt", "length")
 
     def __init__(self, prompt: Iterable[int], salt: bytes = b"") -> None:
         """Only tokens with the same salt have the same keys."""
@@ -23,10 +23,11 @@ class Tokens:
         """Of the blocks that lie within the prompt, as far as any fork has asked for them."""
         self._answer = array("i")
         self._answer_keys: list[bytes] = []
-        self._length = len(self._prompt)
+        self.length = len(self._prompt)
+        """Quicker to read than `len`, for code that runs for every sequence in every step."""
 
     def __len__(self) -> int:
-        return self._length
+        return self.length
 
     def __iter__(self) -> Iterator[int]:
         return iter(self[:])
@@ -39,9 +40,9 @@ class Tokens:
 
     def __getitem__(self, index: int | slice) -> int | list[int]:
         if isinstance(index, slice):
-            start, stop, _ = index.indices(self._length)
+            start, stop, _ = index.indices(self.length)
             return self._between(start, stop).tolist()
-        position = range(self._length)[index]
+        position = range(self.length)[index]
         return self._between(position, position + 1)[0]
 
     def as_ids(self) -> Ids:
@@ -49,7 +50,7 @@ class Tokens:
 
     def append(self, token: int) -> None:
         self._answer.append(token)
-        self._length += 1
+        self.length += 1
 
     def fork(self, more: Iterable[int] = ()) -> "Tokens":
         """A copy that goes on with `more`."""
@@ -58,7 +59,7 @@ class Tokens:
         other._prompt_keys = self._prompt_keys
         other._answer = self._answer + array("i", more)
         other._answer_keys = list(self._answer_keys)
-        other._length = len(self._prompt) + len(other._answer)
+        other.length = len(self._prompt) + len(other._answer)
         return other
 
     def key(self, block: int) -> bytes:
@@ -77,7 +78,7 @@ class Tokens:
     @property
     def tail_key(self) -> bytes:
         """The key of the unfinished block at the end."""
-        return self._hash(self._length // BLOCK_SIZE)
+        return self._hash(self.length // BLOCK_SIZE)
 
     def _hash(self, block: int) -> bytes:
         """Names a block by its tokens and all that comes before them.

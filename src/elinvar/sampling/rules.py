@@ -4,7 +4,7 @@ import copy
 from array import array
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
-from typing import Any, Literal, Self, TypeAlias
+from typing import Literal, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -86,26 +86,31 @@ class LogitRules:
         self, row: int, seed: int, forbidden: Ids, allowed: NDArray[np.uint8] | None
     ) -> SampleRequest:
         """How to sample the next token from this row of the logits, leaving out `forbidden` tokens."""
-        biased = [self._biased]
-        biases = [self._biases]
-        if self._penalizes_counts:
-            penalized, penalties = self._penalties()
-            biased.append(penalized)
-            biases.append(penalties)
-        for banned in (self._textless_ids, forbidden, self._completing_ids()):
-            if len(banned):
-                biased.append(banned)
-                biases.append(np.full(len(banned), -np.inf, np.float32))
-        repeated = [self._prompt_ids, as_ids(self._counts)] if self._penalizes_repeats else []
+        biased, biases = self._all_biases(forbidden)
+        repeated = (
+            np.concatenate([self._prompt_ids, as_ids(self._counts)]) if self._penalizes_repeats else None
+        )
         return self._template._replace(
             row=row,
             seed=seed % 2**64,
             position=self._position,
-            repeated=_joined(repeated),
-            biased=_joined(biased),
-            biases=_joined(biases),
+            repeated=repeated,
+            biased=biased,
+            biases=biases,
             allowed=allowed,
         )
+
+    def _all_biases(self, forbidden: Ids) -> tuple[Ids | None, Floats | None]:
+        """The request's own biases, then the penalties, then the bans."""
+        parts = [(self._biased, self._biases)] if len(self._biased) else []
+        if self._penalizes_counts:
+            parts.append(self._penalties())
+        for banned in (self._textless_ids, forbidden, self._completing_ids()):
+            if len(banned):
+                parts.append((banned, np.full(len(banned), -np.inf, np.float32)))
+        if len(parts) <= 1:
+            return parts[0] if parts else (None, None)
+        return np.concatenate([ids for ids, _ in parts]), np.concatenate([biases for _, biases in parts])
 
     def _penalties(self) -> tuple[Ids, Floats]:
         """The presence and frequency penalties, as a bias for each token that has occurred."""
@@ -150,11 +155,3 @@ def _template(params: SamplingParams) -> SampleRequest:
 
 def _packed(tokens: Iterable[int]) -> bytes:
     return array("i", tokens).tobytes()
-
-
-def _joined(parts: list[NDArray[Any]]) -> NDArray[Any] | None:
-    """The arrays end to end, or None if all are empty."""
-    parts = [part for part in parts if len(part)]
-    if len(parts) > 1:
-        return np.concatenate(parts)
-    return parts[0] if parts else None

@@ -9,13 +9,12 @@ Requests with the same grammar share a process, and one call a step. A failed ca
 Everyone else's matchers are rebuilt from their tokens in a new process.
 """
 
+import select
 import time
 from collections.abc import Callable
 from concurrent import futures
 from contextlib import suppress
 from functools import cache
-from multiprocessing import connection
-from typing import Any
 
 from elinvar.engine.grammars.matcher import GrammarError, Matcher
 from elinvar.engine.grammars.process import GrammarProcess
@@ -217,5 +216,8 @@ class GrammarPool:
 
 
 def _readable(processes: list[GrammarProcess], seconds: float) -> list[GrammarProcess]:
-    waitable: list[Any] = processes
-    return list[Any](connection.wait(waitable, seconds))
+    poll = select.poll()
+    by_descriptor = {process.fileno(): process for process in processes}
+    for descriptor in by_descriptor:
+        poll.register(descriptor, select.POLLIN)
+    return [by_descriptor[descriptor] for descriptor, _ in poll.poll(1000 * seconds)]

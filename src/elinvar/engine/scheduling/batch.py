@@ -29,7 +29,7 @@ class ScheduledChunk:
     @property
     def reaches_end(self) -> bool:
         """Whether the step has the logits that decide the sequence's next token."""
-        return self.end == len(self.sequence.tokens)
+        return self.end == self.sequence.tokens.length
 
     def row(self, position: int) -> int:
         """The step's row of logits for a position at or after the sequence's `first_output`."""

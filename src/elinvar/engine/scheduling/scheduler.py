@@ -16,6 +16,8 @@ from elinvar.request.options import EngineOptions
 
 # Prompt tokens in a step that may each get a row of logits, which is up to a megabyte.
 _MAX_PROMPT_OUTPUTS = 96
+# A step admits no more once it has looked up this many cached tokens, which takes some milliseconds.
+_MAX_MATCHED_TOKENS = 2**19
 # In one prefill step of this many the oldest prompt goes first, so that short ones cannot starve it.
 _OLDEST_EVERY = 4
 # Drafts fill a step up to this many rows. Beyond it a row is no longer nearly free.
@@ -138,7 +140,7 @@ class Scheduler:
     def _make_room(self) -> None:
         """Gives every running sequence room for its next chunk, before any other is admitted."""
         for sequence in list(self.running):
-            while sequence in self.running and not self._cache.reserve(sequence, len(sequence.tokens)):
+            while sequence in self.running and not self._cache.reserve(sequence, sequence.tokens.length):
                 self._preempt(_newest(list(self.running)))
 
     def _schedule_decodes(self) -> list[ScheduledChunk]:
@@ -159,6 +161,7 @@ class Scheduler:
         tokens_left = self._max_tokens - len(decodes)
         work_left = self._pacer.budget() - self._work(decodes)
         outputs_left = _MAX_PROMPT_OUTPUTS
+        matched = 0
         # However slow decoding is, prefill gets about half of the step.
         guaranteed = max(MIN_SLICE, len(decodes))
         prefilling = [sequence for sequence in self.running if sequence.remaining > 1]
@@ -180,6 +183,9 @@ class Scheduler:
                     continue
                 if sequence.remaining > 1:
                     prefilling.append(sequence)
+                matched += sequence.computed
+                if matched >= _MAX_MATCHED_TOKENS:
+                    self.waiting.is_open = False
 
             count = min(sequence.remaining, tokens_left, turn)
             if has_streams:

@@ -72,8 +72,9 @@ class WaitingQueue:
         return self._ranks[sequence]
 
     def slots_changed(self, submission: int) -> None:
-        self._by_rank.update(submission)
-        self._by_age.update(submission)
+        if submission in self._by_age.lanes:
+            self._by_rank.update(submission)
+            self._by_age.update(submission)
 
     def rerank_some(self) -> None:
         for sequence in list(itertools.islice(self._ranks, _RERANKED_PER_STEP)):
