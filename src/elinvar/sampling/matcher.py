@@ -7,6 +7,7 @@ import zlib
 from functools import lru_cache
 from typing import NamedTuple
 
+import msgspec
 from llguidance import LLMatcher, LLTokenizer
 
 from elinvar.sampling.grammar import LIMITS
@@ -38,7 +39,11 @@ class PackedVocabulary(NamedTuple):
         return cls(compressed, max(vocab_size, size), usable_ends)
 
 
-class Status(NamedTuple):
+class _Message(msgspec.Struct, array_like=True, frozen=True):
+    """Crosses as MessagePack. For each token that is far quicker than a pickle, which names its classes."""
+
+
+class Status(_Message, frozen=True):
     """Where an answer stands in its grammar."""
 
     may_end: bool = False
@@ -47,7 +52,7 @@ class Status(NamedTuple):
     """The grammar cannot be compiled, or has run into one of llguidance's limits."""
 
 
-class Order(NamedTuple):
+class Order(_Message, frozen=True):
     """Asks for a matcher to consume tokens."""
 
     matcher_id: int
@@ -56,7 +61,13 @@ class Order(NamedTuple):
     tokens: list[int]
 
 
-class Progress(NamedTuple):
+class Call(_Message, frozen=True):
+    dropped_ids: list[int]
+    """Of matchers that are needed no more."""
+    orders: list[Order]
+
+
+class Progress(_Message, frozen=True):
     """How far an order has got."""
 
     statuses: list[Status]
@@ -67,11 +78,14 @@ class Progress(NamedTuple):
     """In CPU seconds."""
 
 
-class Reply(NamedTuple):
+class Reply(_Message, frozen=True):
     progress: list[Progress]
     """Of the first orders. The last of those may be unfinished."""
     touched_bytes: int
     """About how much memory the process has used so far."""
+
+
+_call_decoder = msgspec.msgpack.Decoder(Call)
 
 
 class MatcherHost:
@@ -85,6 +99,7 @@ class MatcherHost:
         self._end_ids = vocabulary.end_ids
         self._matchers: dict[int, LLMatcher] = {}
         self._compiled = lru_cache(_KEPT_GRAMMARS)(self._compile)
+        self._clock = 0.0
         self._problem: str | None = None
         try:
             text = zlib.decompress(vocabulary.compressed_json).decode()
@@ -96,16 +111,26 @@ class MatcherHost:
         """Lets the model's threads have a core that they share with this process."""
         os.nice(_SLOW_NICENESS)
 
-    def advance(self, dropped_ids: list[int], orders: list[Order]) -> Reply:
-        deadline = time.thread_time() + _CALL_SECONDS
-        for matcher_id in dropped_ids:
+    def advance(self, encoded_call: bytes) -> bytes:
+        """Answers a `Call` with a `Reply`."""
+        call = _call_decoder.decode(encoded_call)
+        for matcher_id in call.dropped_ids:
             self._matchers.pop(matcher_id, None)
+        self._clock = time.thread_time()
+        deadline = self._clock + _CALL_SECONDS
         progress = []
-        for order in orders:
+        for order in call.orders:
             progress.append(self._carry_out(order, deadline))
-            if time.thread_time() > deadline:
+            if self._clock > deadline:
                 break
-        return Reply(progress, resource.getrusage(resource.RUSAGE_SELF).ru_minflt * resource.getpagesize())
+        touched_pages = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        return msgspec.msgpack.encode(Reply(progress, touched_pages * resource.getpagesize()))
+
+    def _lap(self) -> float:
+        """The CPU time since the last lap."""
+        before = self._clock
+        self._clock = time.thread_time()
+        return self._clock - before
 
     def _carry_out(self, order: Order, deadline: float) -> Progress:
         if self._problem:
@@ -114,19 +139,18 @@ class MatcherHost:
         if isinstance(order.origin, str):
             start, mask = self._compiled(order.origin)
             self._matchers[order.matcher_id] = start.deep_copy()
+            self._lap()
         elif order.origin is not None:
             self._matchers[order.matcher_id] = self._matchers[order.origin].deep_copy()
         matcher = self._matchers[order.matcher_id]
         statuses = [_status(matcher)]
         slowest = 0.0
         for token in order.tokens:
-            started = time.thread_time()
             matcher.consume_token(token)
             mask = matcher.compute_bitmask()
             statuses.append(_status(matcher))
-            finished = time.thread_time()
-            slowest = max(slowest, finished - started)
-            if finished > deadline:
+            slowest = max(slowest, self._lap())
+            if self._clock > deadline:
                 break
         return Progress(statuses, self._without_end_ids(mask), slowest)
 

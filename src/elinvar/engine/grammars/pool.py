@@ -102,6 +102,8 @@ class GrammarPool:
             _readable(calling, seconds)
 
     def _send(self) -> None:
+        if not self._turns:
+            return
         asking: dict[GrammarProcess, list[Tenant]] = {}
         for tenant in list(self._turns):
             if tenant.causes:

@@ -3,11 +3,14 @@
 import time
 from collections import deque
 from concurrent.futures import Future
+from functools import cached_property
 from typing import NamedTuple
+
+import msgspec
 
 from elinvar.engine.grammars.matcher import Home, Matcher
 from elinvar.engine.grammars.tenant import Tenant
-from elinvar.sampling.matcher import MatcherHost, Reply
+from elinvar.sampling.matcher import Call, MatcherHost, Reply
 from elinvar.sandbox import SandboxError, SandboxProcess
 
 # The CPU time of one call. A private process gets more, since running out there fails a request.
@@ -20,6 +23,8 @@ _ORDERS_PER_CALL = 256
 _SLOW_TOKEN_SECONDS = 0.05
 # A process that has used more memory is not kept idle.
 _MAX_IDLE_BYTES = 32 * 2**20
+
+_reply_decoder = msgspec.msgpack.Decoder(Reply)
 
 
 class Asked(NamedTuple):
@@ -43,12 +48,16 @@ class GrammarProcess:
         self._home = Home()
         self._sent_at = 0.0
 
+    @cached_property
+    def _process(self) -> SandboxProcess:
+        return self.forked.result()
+
     def fileno(self) -> int:
-        return self.forked.result().fileno()
+        return self._process.fileno()
 
     def send(self, asking: list[Tenant]) -> None:
         """Starts a call for some of its tenants. It raises if the process could not be forked."""
-        process = self.forked.result()
+        process = self._process
         self.call = _next_call(asking)
         for tenant in dict.fromkeys(tenant for tenant, _ in self.call):
             tenant.end_turn()
@@ -56,18 +65,18 @@ class GrammarProcess:
         self._home.dropped_ids = []
         orders = [matcher.order(self._home) for _, matcher in self.call]
         seconds = _PRIVATE_SECONDS if self.is_private else _SHARED_SECONDS
-        process.send(MatcherHost.advance, dropped_ids, orders, seconds=seconds)
+        process.send(MatcherHost.advance, msgspec.msgpack.encode(Call(dropped_ids, orders)), seconds=seconds)
         self.is_prompt = not self.is_private
         self._sent_at = time.monotonic()
 
     def kill_if_silent(self) -> None:
         if self.call and time.monotonic() - self._sent_at > _SILENT_SECONDS:
-            self.forked.result().kill()
+            self._process.kill()
 
     def receive(self) -> list[Asked]:
         """Returns the matchers that have followed all their tokens. It may raise `SandboxError`."""
         try:
-            reply: Reply = self.forked.result().receive()
+            reply = _reply_decoder.decode(self._process.receive())
         except RuntimeError as error:  # llguidance raised, and has left its matchers in an unknown state.
             raise SandboxError("crash") from error
         self.is_large = reply.touched_bytes > _MAX_IDLE_BYTES
