@@ -7,7 +7,9 @@ import pytest
 
 from elinvar.engine.grammars import pool, process
 from elinvar.request.events import GRAMMAR_FAILED
+from tests.support.crashes import streams
 from tests.support.processes import has_ended
+from tests.support.server import serving
 from tests.support.stepping import Stepper
 
 LINKS = {f"d{index}": {"allOf": [{"$ref": f"#/$defs/d{index + 1}"}]} for index in range(5000)}
@@ -34,9 +36,10 @@ def begin_all(stepper):
     return request_ids
 
 
-def processes_since(before):
-    """The sandbox's children, of an LLM that was made after `before` was listed."""
-    (fork_server,) = set(psutil.Process().children()) - set(before)
+def sandbox_of(stepper):
+    """The fork server of an engine's grammars, and its children."""
+    _, _, (started, *_), _ = stepper.engine.vocabulary.grammars._sandbox._server.end.peek()
+    fork_server = psutil.Process(started.pid)
     return fork_server, fork_server.children()
 
 
@@ -74,8 +77,8 @@ def test_a_crash_spares_the_rest_of_its_submission(stepper, expected):
     assert list(map(stepper.finish, others)) == expected
 
 
+@pytest.mark.slow
 def test_a_slow_grammar_moves_to_a_process_of_its_own_with_the_same_answer(tiny_model, monkeypatch):
-    before = psutil.Process().children()
     stepper = Stepper(tiny_model)
     settings = {"grammar": "start: s\ns: s s | C\nC: /./", "ignore_eos": True, "n": 4}
     expected = stepper.answer(**settings)
@@ -85,7 +88,7 @@ def test_a_slow_grammar_moves_to_a_process_of_its_own_with_the_same_answer(tiny_
     monkeypatch.setattr(process, "_SLOW_TOKEN_SECONDS", 0)
     while len(stepper.events[request_id]) < 60:
         stepper.step()
-    fork_server, processes = processes_since(before)
+    fork_server, processes = sandbox_of(stepper)
     assert sum(each.nice() > fork_server.nice() for each in processes) == 1
     assert stepper.finish(request_id) == expected
 
@@ -93,23 +96,22 @@ def test_a_slow_grammar_moves_to_a_process_of_its_own_with_the_same_answer(tiny_
 @pytest.mark.slow
 @pytest.mark.parametrize("victim", ["processes", "fork server"])
 def test_processes_that_are_killed_change_no_answer(tiny_model, expected, victim):
-    before = psutil.Process().children()
     stepper = Stepper(tiny_model)
     request_ids = begin_all(stepper)
-    fork_server, processes = processes_since(before)
+    fork_server, processes = sandbox_of(stepper)
     for each in processes if victim == "processes" else [fork_server, *processes]:
         each.kill()
     assert list(map(stepper.finish, request_ids)) == expected
 
 
+@pytest.mark.slow
 def test_a_late_mask_holds_up_nobody_else_and_survives_preemption(tiny_model, expected):
-    before = psutil.Process().children()
     stepper = Stepper(tiny_model, max_num_seqs=3)
     stalled = stepper.add(**KINDS[0])
     cancelled = stepper.add(**KINDS[1])
     while len(stepper.events[stalled]) < 6:
         stepper.step()
-    _, (stopped,) = processes_since(before)
+    _, (stopped,) = sandbox_of(stepper)
     stopped.suspend()
     try:
         assert [stepper.answer(**settings) for settings in KINDS[2:]] == expected[2:]
@@ -128,6 +130,7 @@ def test_a_request_resumes_from_the_tokens_that_it_has_sent(stepper, expected, k
     assert stepper.answer(sent=sent, **KINDS[kind]) == events[7:]
 
 
+@pytest.mark.slow
 def test_processes_are_few_and_end_with_their_llm(tiny_model, monkeypatch):
     monkeypatch.setattr(pool, "_MAX_SHARED", 3)
     before = psutil.Process().children()
@@ -137,8 +140,22 @@ def test_processes_are_few_and_end_with_their_llm(tiny_model, monkeypatch):
     request_ids = [stepper.add(regex=f"{index}x") for index in range(40)]
     texts = ["".join(event.text for event in stepper.finish(each)) for each in request_ids]
     assert texts == [f"{index}x" for index in range(40)]
-    fork_server, processes = processes_since(before)
+    fork_server, processes = sandbox_of(stepper)
     assert 1 <= len(processes) <= 3
     del stepper
     while not all(map(has_ended, [fork_server, *processes])):
         time.sleep(0.01)
+
+
+@pytest.mark.slow
+def test_a_killed_worker_takes_its_processes_along_and_formatted_streams_go_on(tiny_model):
+    bodies = [{"prompt": "one", "seed": 1, "n": 2, "max_tokens": 700, "guided_regex": "([a-z]+ ){2000}"}]
+    orphans = []
+    with serving(tiny_model) as server:
+
+        def kill_worker():
+            orphans.extend(server.worker().children(recursive=True))
+            server.worker().kill()
+
+        assert streams(server, kill_worker, bodies) == streams(server, None, bodies)
+        assert len(orphans) >= 2 and all(map(has_ended, orphans))
