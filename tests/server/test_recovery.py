@@ -20,7 +20,8 @@ from tests.support.server import serving, wait_until
 LONG = [body | {"max_tokens": 2500} for body in BODIES]
 BEAMS = {"prompt": "a", "use_beam_search": True, "n": 3, "seed": 0, "max_tokens": 600, "ignore_eos": True}
 # Python runs this in the server and in each worker. A forward pass then crashes if it has the
-# position FROM or a later one of a sequence whose prompt is three times token 77.
+# position FROM or a later one of a sequence whose prompt is three times token 77. With token 78, the
+# task that starts its sample does.
 POISON = """
 import ctypes, os, signal, sys
 if "elinvar.worker" in sys.orig_argv:
@@ -31,6 +32,13 @@ if "elinvar.worker" in sys.orig_argv:
             CRASH
         return run(self, batch, *rest)
     Engine._run = poisoned
+    from elinvar.engine.jobs.sampling import Sampling
+    begin = Sampling._begin
+    def poisoned_task(self, sequence):
+        if list(sequence.tokens[:3]) == [78] * 3:
+            CRASH
+        yield from begin(self, sequence)
+    Sampling._begin = poisoned_task
 """
 # A server whose /livez never returns.
 STUCK = """
@@ -88,17 +96,24 @@ def restarts(server):
     ("crash", "position", "change", "cause", "most_restarts"),
     [
         ("os._exit(9)", 0, {}, "keeps ending the worker process, which exited with status 9", 3),
+        ("os._exit(9)", 0, {"prompt": [78] * 3}, "exited with status 9", 3),
         ("ctypes.string_at(0)", 200, {"n": 2}, "was killed by signal 11", 4),
         ("ctypes.PyDLL(None).sleep(1000)", 0, {}, "fell silent", 3),
-        ("os.kill(os.getpid(), signal.SIGKILL)", 50, BEAMS, "signal 9 4 times in a row at the same", 6),
+        (
+            "os.kill(os.getpid(), signal.SIGKILL)",
+            50,
+            BEAMS | {"prompt": [77] * 3},
+            "signal 9 4 times in a row at the same",
+            6,
+        ),
     ],
-    ids=["exit", "late fault", "hang", "kill in a beam search"],
+    ids=["exit", "between steps", "late fault", "hang", "kill in a beam search"],
 )
 def test_a_request_that_keeps_killing_workers_fails_alone(
     tiny_model, tiny_server, undisturbed, tmp_path, crash, position, change, cause, most_restarts
 ):
     (tmp_path / "sitecustomize.py").write_text(POISON.replace("CRASH", crash).replace("FROM", str(position)))
-    poison = {"max_tokens": 300, "ignore_eos": True} | change | {"prompt": [77] * 3}
+    poison = {"prompt": [77] * 3, "max_tokens": 300, "ignore_eos": True} | change
     with (
         serving(tiny_model, "--worker-timeout", 2, env={"PYTHONPATH": str(tmp_path)}) as server,
         ThreadPoolExecutor(2) as pool,

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from typing import TypeAlias
 
 from elinvar.backend.base import NOT_FINITE, Program, SampleRequest, SampleResult
@@ -66,6 +67,10 @@ class Engine:
         sent = sent or dict.fromkeys(range(request.params.n), ())
         tasks = self._task_groups[request_id] = TaskGroup(self._tasks, request_id, submission)
         self._jobs[request_id] = self._factory.build(Arrival(request_id, request, submission, sent), tasks)
+
+    def surround_tasks(self, around: Callable[[int], AbstractContextManager[object]]) -> None:
+        """Has the work that a job does between steps run inside `around(request_id)`."""
+        self._tasks.around = around
 
     def cancel(self, request_id: int) -> Events:
         if request_id in self._jobs:

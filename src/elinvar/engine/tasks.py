@@ -1,8 +1,9 @@
 """Work that jobs do between steps, in slices: starting samples, replaying tokens, choosing beams."""
 
 import time
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple, TypeAlias
 
 from elinvar.engine.round_robin import RoundRobin
@@ -38,6 +39,8 @@ class Tasks:
 
     def __init__(self) -> None:
         self.ready: RoundRobin[_Turn] = RoundRobin()
+        self.around: Callable[[int], AbstractContextManager[object]] = nullcontext
+        """Surrounds each slice, given the id of its request."""
         self._events: list[tuple[int, Event]] = []
         self._output = 0
 
@@ -47,7 +50,8 @@ class Tasks:
         self._output = 0
         while self.ready and self._output < _OUTPUT_PER_STEP and time.thread_time() < deadline:
             group, task, error = self.ready.pop()
-            group.resume(task, error)
+            with self.around(group.request_id):
+                group.resume(task, error)
 
     def emit(self, request_id: int, events: Iterable[Event]) -> None:
         for event in events:
@@ -65,7 +69,7 @@ class TaskGroup:
 
     def __init__(self, tasks: Tasks, request_id: int, submission: int) -> None:
         self._tasks = tasks
-        self._request_id = request_id
+        self.request_id = request_id
         self._submission = submission
         self._unfinished: set[Task] = set()
 
@@ -75,7 +79,7 @@ class TaskGroup:
         self._tasks.ready.push(self._submission, _Turn(self, task))
 
     def emit(self, events: Iterable[Event]) -> None:
-        self._tasks.emit(self._request_id, events)
+        self._tasks.emit(self.request_id, events)
 
     def close(self) -> None:
         """Ends its tasks where they are."""

@@ -1,7 +1,7 @@
 """Runs requests that may have crashed a worker by themselves, so that the next crash shows which did."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 from elinvar.engine.engine import Engine, Events
 from elinvar.engine.scheduling.batch import Batch, ScheduledChunk
@@ -19,17 +19,15 @@ class Suspects:
         self._send = send
         self._tokens_left: dict[int, int] = {}
         """By request id, the tokens that a suspect must generate before it joins the others."""
+        self._last_turns: dict[int, Turn] = {}
+        engine.surround_tasks(self._turn)
 
-    @contextmanager
-    def adding(self, request_id: int, isolated_tokens: int) -> Iterator[None]:
+    def adding(self, request_id: int, isolated_tokens: int) -> AbstractContextManager[None]:
         """Surrounds a request's arrival in the engine, which may crash it too."""
-        if not isolated_tokens:
-            yield
-            return
-        self._tokens_left[request_id] = isolated_tokens
-        self._send(Working(Turn(request_id, 0, 0)))
-        yield
-        self._send(Working(None))
+        if isolated_tokens:
+            self._tokens_left[request_id] = isolated_tokens
+            self._last_turns[request_id] = Turn(request_id, 0, 0)
+        return self._turn(request_id)
 
     def split(self, batch: Batch) -> Iterator[Batch]:
         """A batch of all that is not suspected, and then one for each suspect."""
@@ -50,11 +48,10 @@ class Suspects:
         for request_id, chunks in isolated.items():
             first = min(chunk.start for chunk in chunks)
             last = max(chunk.end for chunk in chunks) - 1
-            self._send(Working(Turn(request_id, first, last)))
-            yield Batch(chunks, copies)
+            self._last_turns[request_id] = Turn(request_id, first, last)
+            with self._turn(request_id):
+                yield Batch(chunks, copies)
             copies = []
-        if isolated:
-            self._send(Working(None))
 
     def observe(self, events: Events) -> None:
         """Releases the suspects that have generated their tokens, or have ended."""
@@ -67,3 +64,14 @@ class Suspects:
                 self._tokens_left[request_id] -= 1
             if not self._tokens_left[request_id] or request_id not in self._engine:
                 del self._tokens_left[request_id]
+                del self._last_turns[request_id]
+
+    @contextmanager
+    def _turn(self, request_id: int) -> Iterator[None]:
+        """Surrounds work for one request. After an exception the turn stays open, as evidence."""
+        turn = self._last_turns.get(request_id)
+        if turn:
+            self._send(Working(turn))
+        yield
+        if turn:
+            self._send(Working(None))
