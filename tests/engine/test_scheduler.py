@@ -212,3 +212,12 @@ def test_samples_of_a_long_prompt_are_admitted_a_few_at_a_time(monkeypatch):
     for _ in range(25):
         rig.add(range(321), 9)
     assert [rig.step() for _ in range(4)] == [10, 20, 25, 25]
+
+
+def test_a_preempted_sample_that_does_not_fit_holds_up_no_other_submission():
+    rig = Rig(blocks=24)
+    for _ in range(2):
+        rig.add(340, 400, submission=1)
+    while not rig.scheduler.stats.preemptions:
+        rig.step()
+    assert steps_to_first_token(rig) <= 2

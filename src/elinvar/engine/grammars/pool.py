@@ -6,7 +6,8 @@ Requests with the same grammar share a process, and one call a step. A failed ca
     one request                     its submission's grammar moves to a private process
     one request, in private         that request fails
 
-Everyone else's matchers are rebuilt from their tokens in a new process.
+Everyone else's matchers are rebuilt from their tokens in a new process. A grammar that is only slow
+moves to a private process too, which has a low priority, and which no step waits for.
 """
 
 import select
@@ -130,8 +131,10 @@ class GrammarPool:
             self._discard(process)
             return
         for tenant in called:
-            if tenant.needs_privacy and not process.is_private:
+            if tenant.is_slow and tenant.request_ids and not process.is_private and self._has_private_room:
+                tenant.needs_privacy = True
                 self._evict(tenant)
+                self._place(tenant)
         for tenant, matcher in finished:
             if matcher.request_id not in tenant.request_ids:
                 continue
@@ -156,6 +159,10 @@ class GrammarPool:
             else:
                 tenant.causes |= dict.fromkeys(request_ids, f"{GRAMMAR_FAILED}it {error}")
 
+    @property
+    def _has_private_room(self) -> bool:
+        return len([process for process in self._processes if process.is_private]) < _MAX_PRIVATE
+
     def _place(self, tenant: Tenant) -> GrammarProcess | None:
         if process := self._process_for(tenant):
             self._process_of[tenant] = process
@@ -164,8 +171,7 @@ class GrammarPool:
 
     def _process_for(self, tenant: Tenant) -> GrammarProcess | None:
         if tenant.needs_privacy:
-            private = sum(process.is_private for process in self._processes)
-            return self._start(tenant) if private < _MAX_PRIVATE else None
+            return self._start(tenant) if self._has_private_room else None
         shared = [process for process in self._processes if not process.is_private]
         for process in shared:
             if process.source == tenant.source:

@@ -85,7 +85,7 @@ class GrammarProcess:
         for asked, progress in zip(self.call, reply.progress, strict=False):
             asked.tenant.losses = 0
             if progress.slowest_token > _SLOW_TOKEN_SECONDS:
-                asked.tenant.needs_privacy = True
+                asked.tenant.is_slow = True
             if asked.matcher.record(self._home, progress):
                 finished.append(asked)
             else:

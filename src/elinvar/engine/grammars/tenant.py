@@ -19,8 +19,10 @@ class Tenant:
         self.asking: deque[Matcher] = deque()
         self.goes_alone = False
         """It was in a call that failed, so each of its requests gets calls of its own."""
+        self.is_slow = False
+        """One of its tokens took long, so it moves to a process of its own if one is free."""
         self.needs_privacy = False
-        """It was slow, or alone in a call that failed, so it gets a process of its own."""
+        """It runs only in a process of its own."""
         self.losses = 0
         """Its processes in a row that were ended from outside."""
         self.causes: dict[int, str] = {}

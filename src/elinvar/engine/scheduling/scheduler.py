@@ -206,15 +206,14 @@ class Scheduler:
         return chunks
 
     def _turn(self, sequence: Sequence, prefilling: list[Sequence], decodes: int) -> int:
-        """Its tokens under the fair policy: submissions share the step, and their prompts each share."""
+        """Its tokens under the fair policy: an even part of its submission's even part of the step."""
         prompts = Counter(each.submission for each in prefilling)
         own = prompts[sequence.submission]
         submissions = len(prompts)
         if self._has_free_slot:
             own += self.waiting.count(sequence.submission)
-            submissions = len(self.waiting.submissions) + sum(
-                not self.waiting.count(each) for each in prompts
-            )
+            not_waiting = [each for each in prompts if each not in self.waiting.submissions]
+            submissions = len(not_waiting) + len(self.waiting.submissions)
         return max(MIN_SLICE, (self._max_tokens - decodes) // (submissions * own))
 
     def _in_order(self, prefilling: list[Sequence]) -> Iterator[Sequence]:
@@ -263,17 +262,22 @@ class Scheduler:
     def _try_to_admit(self, sequence: Sequence, prefilling: list[Sequence], used: int) -> bool:
         """Admits a waiting sequence, or else notes whom this step need not try again."""
         if not self._allowances.allows_more(sequence.submission, used):
-            self._pass_over(sequence)
-            self.waiting.pass_over_submission(sequence.submission)
+            self._pass_over_submission(sequence)
         elif prefilling and self._cache.match_will_grow(sequence, prefilling):
             self._pass_over(sequence)
         elif self._admit(sequence):
             return True
+        elif self._slots[sequence.submission] > self.waiting.fewest_slots:
+            self._pass_over_submission(sequence)
         else:
             self.waiting.is_open = False
             if sequence is self._promoted:
                 self._next_to_admit = sequence
         return False
+
+    def _pass_over_submission(self, sequence: Sequence) -> None:
+        self._pass_over(sequence)
+        self.waiting.pass_over_submission(sequence.submission)
 
     def _pass_over(self, sequence: Sequence) -> None:
         if sequence in self.waiting:

@@ -28,6 +28,7 @@ class WaitingQueue:
 
     def __init__(self, slots: Counter[int], rank: Callable[[Sequence], Rank]) -> None:
         """`slots` counts each submission's running sequences. Call `slots_changed` after changing it."""
+        self._slots = slots
         self._rank = rank
         self._ranks: OrderedDict[Sequence, Rank] = OrderedDict()
         self._by_rank = _FairOrder(lambda submission: max(1, slots[submission]))
@@ -59,11 +60,18 @@ class WaitingQueue:
         return self._by_rank.first()
 
     def oldest(self) -> Sequence | None:
+        """Of the submissions with the fewest running sequences."""
         return self._by_age.first()
 
     @property
     def submissions(self) -> KeysView[int]:
         return self._by_age.lanes.keys()
+
+    @property
+    def fewest_slots(self) -> int:
+        """Of any submission that is waiting."""
+        oldest = self.oldest()
+        return self._slots[oldest.submission] if oldest else 0
 
     def count(self, submission: int) -> int:
         return len(self._by_age.lanes.get(submission, ()))
