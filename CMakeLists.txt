@@ -4,6 +4,7 @@ project(elinvar LANGUAGES CXX)
 option(ELINVAR_WERROR "Treat warnings as errors" OFF)
 option(ELINVAR_CHECK_ONLY "Build the stand-alone kernel check instead of the Python module" OFF)
 option(ELINVAR_EMULATE_AVX512 "Build the AVX-512 set over SIMDe, to check it on AVX2" OFF)
+option(ELINVAR_SANITIZE "Stop at the first fault that ASan or UBSan finds" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -20,6 +21,14 @@ target_compile_options(arithmetic INTERFACE
   -Wall -Wextra $<$<BOOL:${ELINVAR_WERROR}>:-Werror>)
 if(ELINVAR_EMULATE_AVX512)
   target_compile_definitions(arithmetic INTERFACE ELINVAR_EMULATE_AVX512)
+endif()
+if(ELINVAR_SANITIZE)
+  set(sanitizers -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)
+  # Inlined, unrolled kernels with a check at every access would take minutes each to compile.
+  target_compile_options(arithmetic INTERFACE ${sanitizers} -Og -g1 -fno-sanitize-address-use-after-scope
+    --param=asan-instrumentation-with-call-threshold=0)
+  target_compile_definitions(arithmetic INTERFACE always_inline=unused _GLIBCXX_ASSERTIONS)
+  target_link_options(arithmetic INTERFACE ${sanitizers})
 endif()
 
 file(GLOB op_sources CONFIGURE_DEPENDS csrc/ops/*.cpp)
