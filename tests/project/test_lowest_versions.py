@@ -13,7 +13,7 @@ from tests.support.environments import ROOT, environment_with_elinvar
 from tests.support.gguf_files import write_gguf
 from tests.support.hub import serving_hub
 from tests.support.server import COMMAND, serving
-from tests.support.triton import decode, infer
+from tests.support.triton import decode, infer, streaming
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
@@ -56,6 +56,9 @@ def answers_of(server):
     chunks = server.stream("/v1/chat/completions", messages=HELLO, **seeded)
     response = server.post("/v1/responses", input="Hello", temperature=0, max_output_tokens=16)
     refused = server.http.post("/v1/completions", json={"prompt": "one", "temperature": "hot"})
+    with streaming(server) as stream:
+        stream.send("a", text_input="one", max_tokens=8, seed=1, stream=True)
+        streamed = stream.until_final()
     assert server.metrics() and server.http.get("/ui").status_code == 200
     return {
         "fingerprint": server.complete(prompt="one", **seeded)["system_fingerprint"],
@@ -73,6 +76,7 @@ def answers_of(server):
         "tgi": server.post("/generate", inputs="one", parameters={"max_new_tokens": 8}),
         "triton": server.post("/v2/models/ensemble/generate", text_input="one", max_tokens=8)["text_output"],
         "triton's gRPC": infer(server, text_input="one", max_tokens=8, seed=1),
+        "triton's stream": "".join(response["text_output"][0] for response in streamed),
         "jetstream": decode(server, "one"),
     }
 
