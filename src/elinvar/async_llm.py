@@ -63,7 +63,7 @@ class AsyncLLM:
 
     @property
     def fingerprint(self) -> str:
-        """Names the weights and the arithmetic. Equal fingerprints give equal logits."""
+        """Names all that decides an answer besides its request."""
         if not hasattr(self._engine, "input_processor"):
             raise UnavailableError("the fingerprint is known once the engine has started")
         return self._engine.input_processor.info.fingerprint

@@ -48,7 +48,7 @@ class LLM:
 
     @property
     def fingerprint(self) -> str:
-        """Names the weights and the arithmetic. Equal fingerprints give equal logits."""
+        """Names all that decides an answer besides its request."""
         return self._engine.info.fingerprint
 
     def sampling_params(self, **settings: Any) -> SamplingParams:
