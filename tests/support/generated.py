@@ -11,7 +11,7 @@ import typing
 
 import numpy as np
 
-from elinvar.server.parsing import Body
+from elinvar.server.preparation.parsing import Body
 from elinvar.server.protocols.anthropic.bodies import MessagesBody, PromptBody
 from elinvar.server.protocols.openai.bodies import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from elinvar.server.protocols.openai.response_input import ResponseBody

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from elinvar.server.errors import ApiError
 from elinvar.server.limits import Limits
-from elinvar.server.preparer import LARGE_BODY_BYTES
+from elinvar.server.preparation.preparer import LARGE_BODY_BYTES
 
 # The bodies that are held at once may be as large as so many of the largest.
 _LARGEST_BODIES = 4

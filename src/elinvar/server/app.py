@@ -11,6 +11,7 @@ from starlette.types import ASGIApp
 from elinvar.server.errors import ApiError
 from elinvar.server.http import peek
 from elinvar.server.playground.routes import playground_routes
+from elinvar.server.preparation.shared_paths import read_kind
 from elinvar.server.protocols.anthropic.routes import anthropic_routes
 from elinvar.server.protocols.openai import routes as openai
 from elinvar.server.protocols.openai.chat import chat
@@ -21,7 +22,6 @@ from elinvar.server.protocols.triton.http import triton_routes
 from elinvar.server.protocols.triton.inference import LiveRequests
 from elinvar.server.routing import routes
 from elinvar.server.service import Service
-from elinvar.server.shared_paths import read_kind
 
 
 def create_app(service: Service, triton_requests: LiveRequests) -> ASGIApp:

@@ -13,7 +13,7 @@ from starlette.types import Receive, Scope, Send
 from elinvar.frontend.answers import Answer
 from elinvar.server.errors import ApiError
 from elinvar.server.generation import Generation
-from elinvar.server.preparer import Reader
+from elinvar.server.preparation.preparer import Reader
 from elinvar.server.serializing import CHUNK_BYTES, Pieces, chunks, encode, sliced
 from elinvar.server.service import Service
 

@@ -15,19 +15,18 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.server import ServerState
 
 from elinvar.errors import SetupError
-from elinvar.server import rpc_connection
 from elinvar.server.app import create_app
 from elinvar.server.browsers import check_host
-from elinvar.server.connections import KEEP_ALIVE_SECONDS, Connections, Listener, Phase
+from elinvar.server.connections.accepting import KEEP_ALIVE_SECONDS, Connections, Listener, Phase
+from elinvar.server.connections.grpc import DESCRIPTORS, Relay, RpcConnection
+from elinvar.server.connections.http import HttpConnection
 from elinvar.server.errors import ApiError
-from elinvar.server.http_connection import HttpConnection
 from elinvar.server.ports import Ports
 from elinvar.server.protocols.jetstream.grpc import jetstream_handler
 from elinvar.server.protocols.triton.grpc import triton_handler
 from elinvar.server.protocols.triton.inference import LiveRequests
 from elinvar.server.refusals import record_refusal, with_calls
 from elinvar.server.rpc import UnknownMethods
-from elinvar.server.rpc_connection import Relay, RpcConnection
 from elinvar.server.service import Service
 
 # Once draining is over, how long clients get to read their last events.
@@ -45,9 +44,7 @@ async def listening(service: Service, ports: Ports) -> AsyncIterator[None]:
     """Serves HTTP and gRPC. Leaving drains: new requests are refused, and open ones get a deadline."""
     options = service.options
     max_requests = service.model.capacity + _SPARE_REQUESTS
-    connections = Connections(
-        int(max_requests * rpc_connection.DESCRIPTORS / _GRPC_SHARE), options.client_timeout
-    )
+    connections = Connections(int(max_requests * DESCRIPTORS / _GRPC_SHARE), options.client_timeout)
     http = ServerState()
     relay = Relay(service)
     triton_requests = LiveRequests()
@@ -60,7 +57,7 @@ async def listening(service: Service, ports: Ports) -> AsyncIterator[None]:
         listeners.append(("--metrics-port", listener))
     if ports.grpc:
         make_protocol = partial(RpcConnection, relay)
-        listener = Listener(ports.grpc, make_protocol, None, rpc_connection.DESCRIPTORS, _GRPC_SHARE)
+        listener = Listener(ports.grpc, make_protocol, None, DESCRIPTORS, _GRPC_SHARE)
         listeners.append(("--grpc-port", listener))
 
     rpc = _rpc_server(service, triton_requests, relay, max_requests)

@@ -10,12 +10,12 @@ from typing import Any, TypeAlias
 import grpc
 
 from elinvar.server.calls import REQUEST_ID, begin_call
-from elinvar.server.connections import UNREAD_TIMEOUTS
+from elinvar.server.connections.accepting import UNREAD_TIMEOUTS
+from elinvar.server.connections.grpc import RpcConnection
 from elinvar.server.errors import CANCELLED, ApiError, as_api_error
-from elinvar.server.preparer import LARGE_BODY_BYTES
+from elinvar.server.preparation.preparer import LARGE_BODY_BYTES
 from elinvar.server.protos import POOL, decode, message_class
 from elinvar.server.refusals import record_refusal
-from elinvar.server.rpc_connection import RpcConnection
 from elinvar.server.service import Service
 
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"

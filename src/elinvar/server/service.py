@@ -16,8 +16,8 @@ from elinvar.server.generation import Generation
 from elinvar.server.limits import Limits
 from elinvar.server.monitor import Monitor
 from elinvar.server.options import ServerOptions
-from elinvar.server.preparer import Preparer, Reader
-from elinvar.server.served_model import ServedModel
+from elinvar.server.preparation.preparer import Preparer, Reader
+from elinvar.server.preparation.served_model import ServedModel
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")

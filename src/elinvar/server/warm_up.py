@@ -3,8 +3,8 @@
 
 def warm_up() -> None:
     """Imports every protocol's readers, and builds the validators of their bodies."""
-    from elinvar.server import shared_paths  # noqa: F401
-    from elinvar.server.parsing import Body
+    from elinvar.server.preparation import shared_paths  # noqa: F401
+    from elinvar.server.preparation.parsing import Body
     from elinvar.server.protocols.anthropic import bodies as anthropic  # noqa: F401
     from elinvar.server.protocols.jetstream import reading as jetstream  # noqa: F401
     from elinvar.server.protocols.openai import reading as openai  # noqa: F401

@@ -7,9 +7,9 @@ from elinvar.errors import RequestError
 from elinvar.frontend.fields import renamed_fields
 from elinvar.request.request import Request
 from elinvar.sampling import checks
-from elinvar.server.parsing import Data
+from elinvar.server.preparation.parsing import Data
+from elinvar.server.preparation.served_model import ServedModel
 from elinvar.server.protos import POOL, decode, message_class
-from elinvar.server.served_model import ServedModel
 
 _DecodeRequest = message_class(POOL.FindMessageTypeByName("jetstream_proto.DecodeRequest"))
 

@@ -6,11 +6,11 @@ from elinvar.errors import RequestError
 from elinvar.frontend.chat_request import Chat
 from elinvar.sampling import checks
 from elinvar.sampling.params import SamplingParams
-from elinvar.server.bodies import Harmless, ModelBody
-from elinvar.server.parsing import Body
+from elinvar.server.preparation.bodies import Harmless, ModelBody
+from elinvar.server.preparation.parsing import Body
+from elinvar.server.preparation.served_model import ServedModel
+from elinvar.server.preparation.structured_output import ANY_OBJECT, format_settings
 from elinvar.server.serializing import Json
-from elinvar.server.served_model import ServedModel
-from elinvar.server.structured_output import ANY_OBJECT, format_settings
 from elinvar.text.chat.tools import read_tools
 
 _VLLM_FORMATS = {"json": "json_schema", "regex": "regex", "choice": "choice", "grammar": "grammar"}

@@ -12,7 +12,9 @@ from elinvar.frontend.inputs import Prompt
 from elinvar.request.request import Request
 from elinvar.sampling import checks
 from elinvar.sampling.params import MAX_TOP_LOGPROBS, SamplingParams
-from elinvar.server.parsing import Data, parse
+from elinvar.server.preparation.parsing import Data, parse
+from elinvar.server.preparation.served_model import ServedModel
+from elinvar.server.preparation.structured_output import format_named
 from elinvar.server.protocols.openai.bodies import (
     ChatBody,
     CompletionBody,
@@ -22,8 +24,6 @@ from elinvar.server.protocols.openai.bodies import (
     TokenizeBody,
 )
 from elinvar.server.serializing import scalars
-from elinvar.server.served_model import ServedModel
-from elinvar.server.structured_output import format_named
 from elinvar.text.detokenizer import Detokenizer, decode
 
 _DEFAULT_MAX_TOKENS = 16

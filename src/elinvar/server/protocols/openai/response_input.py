@@ -7,12 +7,12 @@ from elinvar.errors import RequestError
 from elinvar.frontend.chat_request import Chat, ChatRequest
 from elinvar.frontend.fields import renamed_fields
 from elinvar.sampling import checks
-from elinvar.server.bodies import Harmless, ModelBody
-from elinvar.server.parsing import Body, Data, parse
+from elinvar.server.preparation.bodies import Harmless, ModelBody
+from elinvar.server.preparation.parsing import Body, Data, parse
+from elinvar.server.preparation.served_model import ServedModel
+from elinvar.server.preparation.structured_output import format_named, format_settings
 from elinvar.server.protocols.openai.bodies import effort_kwargs
 from elinvar.server.serializing import Encoded, Json
-from elinvar.server.served_model import ServedModel
-from elinvar.server.structured_output import format_named, format_settings
 from elinvar.text.chat.messages import text_of
 from elinvar.text.chat.tools import read_tools
 

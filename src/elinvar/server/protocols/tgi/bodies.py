@@ -6,9 +6,9 @@ from elinvar.errors import RequestError
 from elinvar.frontend.fields import renamed_fields
 from elinvar.request.request import Request
 from elinvar.sampling import checks
-from elinvar.server.parsing import Body
-from elinvar.server.served_model import ServedModel
-from elinvar.server.structured_output import format_named, format_settings
+from elinvar.server.preparation.parsing import Body
+from elinvar.server.preparation.served_model import ServedModel
+from elinvar.server.preparation.structured_output import format_named, format_settings
 
 _FIELDS = {"n": "best_of", "logprobs": "top_n_tokens"}
 

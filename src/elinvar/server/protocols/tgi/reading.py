@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 from elinvar.errors import RequestError
 from elinvar.request.request import Request
-from elinvar.server.parsing import Data, parse
+from elinvar.server.preparation.parsing import Data, parse
+from elinvar.server.preparation.served_model import ServedModel
 from elinvar.server.protocols.openai.bodies import ChatBody
 from elinvar.server.protocols.tgi.bodies import GenerateBody
 from elinvar.server.serializing import Json, LazyList
-from elinvar.server.served_model import ServedModel
 
 _SPANS_PER_PIECE = 1024
 

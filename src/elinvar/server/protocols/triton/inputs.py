@@ -8,10 +8,10 @@ from elinvar.errors import RequestError
 from elinvar.frontend.fields import renamed_fields
 from elinvar.request.request import Request
 from elinvar.sampling import checks
+from elinvar.server.preparation.served_model import ServedModel
+from elinvar.server.preparation.structured_output import ANY_OBJECT, format_named
 from elinvar.server.protocols.triton.codec import DTYPES, Tensor, datatype_of
 from elinvar.server.protocols.triton.models import UNSUPPORTED, Model, Spec
-from elinvar.server.served_model import ServedModel
-from elinvar.server.structured_output import ANY_OBJECT, format_named
 
 _MAX_BIAS = 100
 _GUIDES = {"json_schema": "json_schema", "regex": "regex", "ebnf_grammar": "grammar"}

@@ -3,11 +3,11 @@
 from typing import NamedTuple
 
 from elinvar.errors import RequestError
-from elinvar.server.parsing import Data
+from elinvar.server.preparation.parsing import Data
+from elinvar.server.preparation.served_model import ServedModel
 from elinvar.server.protocols.triton import codec, models
 from elinvar.server.protocols.triton.reading import MAX_ID_CHARS, Prepared, read_tensors
 from elinvar.server.protos import POOL, decode, message_class
-from elinvar.server.served_model import ServedModel
 
 _InferRequest = message_class(POOL.FindMessageTypeByName("inference.InferRequest"))
 _CONTENTS = {

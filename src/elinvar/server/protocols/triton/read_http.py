@@ -5,12 +5,12 @@ from typing import Any
 import pydantic
 
 from elinvar.errors import RequestError
-from elinvar.server.parsing import Body, Data, parse
+from elinvar.server.preparation.parsing import Body, Data, parse
+from elinvar.server.preparation.served_model import ServedModel
 from elinvar.server.protocols.triton import codec, models
 from elinvar.server.protocols.triton.models import Model
 from elinvar.server.protocols.triton.reading import Prepared, read_tensors
 from elinvar.server.serializing import Json
-from elinvar.server.served_model import ServedModel
 
 HEADER_LENGTH = "Inference-Header-Content-Length"
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 
 from elinvar.errors import RequestError
 from elinvar.request.request import Request
+from elinvar.server.preparation.served_model import ServedModel
 from elinvar.server.protocols.triton.codec import Tensor
 from elinvar.server.protocols.triton.inputs import Inputs
 from elinvar.server.protocols.triton.models import Model
-from elinvar.server.served_model import ServedModel
 
 # Each of a stream's responses repeats it.
 MAX_ID_CHARS = 1024

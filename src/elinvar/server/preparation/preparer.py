@@ -12,7 +12,7 @@ from elinvar.errors import RequestError
 from elinvar.sandbox import Sandbox, SandboxError
 from elinvar.sandbox.pool import SandboxPool
 from elinvar.server.limits import Limits
-from elinvar.server.served_model import ServedModel
+from elinvar.server.preparation.served_model import ServedModel
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")

@@ -7,7 +7,7 @@ import numpy as np
 import pydantic
 
 from elinvar.errors import RequestError
-from elinvar.server.served_model import ServedModel
+from elinvar.server.preparation.served_model import ServedModel
 
 Data: TypeAlias = bytes | bytearray
 

@@ -14,7 +14,7 @@ from weakref import WeakValueDictionary
 
 import grpc
 
-from elinvar.server.connections import MIN_BYTES_PER_SECOND, Connection, Phase
+from elinvar.server.connections.accepting import MIN_BYTES_PER_SECOND, Connection, Phase
 from elinvar.server.errors import CANCELLED, ApiError
 from elinvar.server.service import Service
 

@@ -2,8 +2,8 @@
 
 from typing import Any, Literal
 
-from elinvar.server.parsing import Body, Data, parse
-from elinvar.server.served_model import ServedModel
+from elinvar.server.preparation.parsing import Body, Data, parse
+from elinvar.server.preparation.served_model import ServedModel
 
 
 class _Probe(Body):

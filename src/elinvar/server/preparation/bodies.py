@@ -5,7 +5,7 @@ from typing import ClassVar, TypeAlias
 import pydantic
 
 from elinvar.errors import RequestError
-from elinvar.server.parsing import Body
+from elinvar.server.preparation.parsing import Body
 
 Harmless: TypeAlias = dict[str, tuple[object, ...]]
 """By field: the values that change nothing."""

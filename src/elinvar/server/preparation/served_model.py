@@ -7,10 +7,10 @@ from typing import Self
 from elinvar.errors import RequestError
 from elinvar.frontend.inputs import InputProcessor
 from elinvar.request.events import EngineInfo
-from elinvar.server.cost import CostMeter
 from elinvar.server.errors import ApiError
 from elinvar.server.limits import Limits
 from elinvar.server.options import ServerOptions
+from elinvar.server.preparation.cost import CostMeter
 from elinvar.server.serializing import chunks, json_pieces
 from elinvar.text.tokenizer import Tokenizer
 

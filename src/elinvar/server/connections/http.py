@@ -11,7 +11,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResp
 from uvicorn.server import ServerState
 
 from elinvar.server.calls import begin_call
-from elinvar.server.connections import Connection, Phase
+from elinvar.server.connections.accepting import Connection, Phase
 from elinvar.server.errors import ApiError
 from elinvar.server.refusals import record_refusal
 from elinvar.server.service import Service

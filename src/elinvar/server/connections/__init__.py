@@ -1,0 +1,1 @@
+"""Connections on every port, with their deadlines and their cap."""
