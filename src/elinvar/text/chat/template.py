@@ -64,6 +64,8 @@ class ChatTemplate:
         for attempt in (fitted, with_one_system(fitted), alternating(fitted)):
             try:
                 return self._template.render(context | {"messages": attempt})
+            except MemoryError:
+                raise
             except Exception as error:  # A template is a program, and can fail in any way.
                 first_error = first_error or error
         problem = f"were refused by the model's chat template: {first_error}"
