@@ -226,5 +226,6 @@ if __name__ == "__main__":
         tempfile.TemporaryDirectory() as scratch,
         ProcessPoolExecutor(3, multiprocessing.get_context("spawn")) as watchers,
     ):
+        list(watchers.map(time.sleep, [1] * 3))  # They start now, and not during a measurement.
         run = growth if arguments.growth else isolation
         sys.exit(not run(watchers, hostile.write_model(Path(scratch)), arguments.only))

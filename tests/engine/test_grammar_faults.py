@@ -5,7 +5,7 @@ import time
 import psutil
 import pytest
 
-from elinvar.engine.grammars import pool, process
+from elinvar.engine.grammars import pool, process, tenant
 from elinvar.request.events import GRAMMAR_FAILED
 from tests.support.crashes import streams
 from tests.support.processes import has_ended
@@ -91,6 +91,13 @@ def test_a_slow_grammar_moves_to_a_process_of_its_own_with_the_same_answer(tiny_
     fork_server, processes = sandbox_of(stepper)
     assert sum(each.nice() > fork_server.nice() for each in processes) == 1
     assert stepper.finish(request_id) == expected
+
+
+def test_a_grammar_whose_tokens_keep_taking_too_long_fails(stepper, monkeypatch):
+    monkeypatch.setattr(process, "_SLOW_TOKEN_SECONDS", -1)  # So each token overruns by a second.
+    monkeypatch.setattr(tenant, "_MAX_OVERRUN_SECONDS", 4.5)
+    *tokens, ending = stepper.answer(**WORDS)
+    assert len(tokens) == 4 and ending.stop_reason.startswith(GRAMMAR_FAILED + "it is too slow")
 
 
 @pytest.mark.slow

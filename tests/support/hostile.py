@@ -163,6 +163,7 @@ CASES = {
         COMPLETIONS,
         lambda: completion(guided_grammar="start: s\ns: s s | C\nC: /[a-z]/", n=4, max_tokens=2000),
         _GRAMMAR,
+        is_slow=True,
     ),
     "endless template": Case(
         CHAT,

@@ -16,7 +16,7 @@ from elinvar.text.tokenizer import Tokenizer
 _KEPT_GRAMMARS = 8
 # A call returns what it has after this much CPU time, so that other requests get their turn.
 _CALL_SECONDS = 0.05
-_SLOW_NICENESS = 10
+_SLOW_NICENESS = 5
 
 
 class PackedVocabulary(NamedTuple):

@@ -7,7 +7,8 @@ Requests with the same grammar share a process, and one call a step. A failed ca
     one request, in private         that request fails
 
 Everyone else's matchers are rebuilt from their tokens in a new process. A grammar that is only slow
-moves to a private process too, which has a low priority, and which no step waits for.
+moves to a private process too, which has a low priority, and which no step waits for. If its tokens
+keep taking too long, its request fails.
 """
 
 import select

@@ -19,8 +19,8 @@ _PRIVATE_SECONDS = 3
 # A process that is silent for this long has been stopped from outside.
 _SILENT_SECONDS = 120
 _ORDERS_PER_CALL = 256
-# A token that takes this long would hold up the others in a process.
-_SLOW_TOKEN_SECONDS = 0.05
+# A token that takes this long would hold up the others in a process. Longer ones are charged.
+_SLOW_TOKEN_SECONDS = 0.02
 # A process that has used more memory is not kept idle.
 _MAX_IDLE_BYTES = 32 * 2**20
 
@@ -86,6 +86,7 @@ class GrammarProcess:
             asked.tenant.losses = 0
             if progress.slowest_token > _SLOW_TOKEN_SECONDS:
                 asked.tenant.is_slow = True
+            asked.tenant.charge(asked.matcher.request_id, progress.slowest_token - _SLOW_TOKEN_SECONDS)
             if asked.matcher.record(self._home, progress):
                 finished.append(asked)
             else:

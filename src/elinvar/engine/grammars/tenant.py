@@ -4,6 +4,9 @@ from collections import deque
 from typing import TypeAlias
 
 from elinvar.engine.grammars.matcher import GrammarError, Matcher
+from elinvar.request.events import GRAMMAR_FAILED
+
+_MAX_OVERRUN_SECONDS = 3
 
 Turns: TypeAlias = "dict[Tenant, None]"
 """The tenants that may have a matcher asking, in the order in which they are served."""
@@ -27,6 +30,7 @@ class Tenant:
         """Its processes in a row that were ended from outside."""
         self.causes: dict[int, str] = {}
         """Why each of its failed requests failed."""
+        self._overruns: dict[int, float] = {}
         self._turns = turns
 
     def ask(self, matcher: Matcher, first: bool = False) -> None:
@@ -36,9 +40,19 @@ class Tenant:
             self.asking.append(matcher)
         self._turns[self] = None
 
+    def charge(self, request_id: int, overrun: float) -> None:
+        """Fails a request whose tokens keep taking too long. A quick token's overrun is negative."""
+        if request_id not in self.request_ids:
+            return
+        total = max(0, self._overruns.get(request_id, 0) + overrun)
+        self._overruns[request_id] = total
+        if total > _MAX_OVERRUN_SECONDS:
+            self.causes[request_id] = f"{GRAMMAR_FAILED}it is too slow to follow; it may be ambiguous"
+
     def forget(self, request_id: int) -> None:
         self.request_ids.remove(request_id)
         self.causes.pop(request_id, None)
+        self._overruns.pop(request_id, None)
         self.asking = deque(matcher for matcher in self.asking if matcher.request_id != request_id)
 
     def end_turn(self) -> None:
