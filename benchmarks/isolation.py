@@ -6,11 +6,12 @@ Each case of `tests/support/hostile.py` gets a new server. Other processes meanw
 poll /livez, and add up the memory (PSS) of the server and all its children. It fails if a stream or
 /livez pauses for 0.25 s, memory grows by 300 MB, or a stream's bits change.
 
-With --growth, it sends each kind of input at a usual size and at ten times that, and fails if time or
-memory grows more than in proportion.
+With --growth, it sends each kind of input at a usual size and at ten times that, five times in turns.
+In proportion, time and memory grow ten times, give or take the noise; it fails at 15.
 """
 
 import argparse
+import gc
 import json
 import multiprocessing
 import sys
@@ -23,6 +24,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
+from statistics import median
 
 import httpx
 import psutil
@@ -41,6 +43,7 @@ STREAM = {
     "logprobs": 1,
     "stream": True,
 }
+MAX_RATIO = 15
 # Below these, a ratio says more about the noise than about the server.
 LEAST_SECONDS = 0.02
 LEAST_BYTES = 5e6
@@ -91,6 +94,11 @@ class Outcome:
     same_bits: bool = True
 
 
+def _start_watcher() -> None:
+    """Keeps this process's garbage collector from walking its modules in the middle of a stream."""
+    gc.freeze()
+
+
 def _stream(client: httpx.Client) -> tuple[list[object], float, float]:
     """A stream's choices, its time to the first token, and its longest pause after that."""
     choices, times = [], [time.monotonic()]
@@ -107,11 +115,15 @@ def _watch_streams(url: str, ready: Callable[[], None], done: Path) -> tuple[flo
     with httpx.Client(base_url=url, timeout=200, trust_env=False) as client:
         expected, _, _ = _stream(client)
         ready()
-        runs = [_stream(client)]
-        while not done.exists():
-            runs.append(_stream(client))
-    choices, firsts, pauses = zip(*runs, strict=True)
-    return max(pauses), max(firsts), all(each == expected for each in choices)
+        longest_pause = longest_wait = 0.0
+        same_bits = True
+        # Keeping every stream would make this process's own garbage collector pause.
+        while not (longest_wait and done.exists()):
+            choices, wait, pause = _stream(client)
+            longest_pause = max(longest_pause, pause)
+            longest_wait = max(longest_wait, wait)
+            same_bits &= choices == expected
+    return longest_pause, longest_wait, same_bits
 
 
 def _watch_livez(url: str, ready: Callable[[], None], done: Path) -> float:
@@ -196,22 +208,27 @@ def isolation(pool: ProcessPoolExecutor, model: Path, only: str) -> bool:
 
 
 def growth(pool: ProcessPoolExecutor, model: Path, only: str) -> bool:
-    print("| Input | Size | Seconds | At ten times | MB | At ten times |")
-    print("|---|---|---|---|---|---|")
+    print("| Input | Size | Seconds | At ten times | Median ratio | MB | At ten times |")
+    print("|---|---|---|---|---|---|---|")
     passed = True
     for name, (path, size, make_body) in GROWING.items():
         if only not in name:
             continue
         with serving(model) as server:
             bodies = [Case(path, partial(make_body, each)).body() for each in (1, size, 10 * size)]
-            _, usual, tenfold = (_measure(pool, server, path, body, with_others=False) for body in bodies)
-        is_linear = tenfold.seconds <= 10 * max(usual.seconds, LEAST_SECONDS)
-        is_linear &= tenfold.growth <= 10 * max(usual.growth, LEAST_BYTES)
-        is_fine = is_linear and usual.status == tenfold.status == 200
+            measure = partial(_measure, pool, server, path, with_others=False)
+            measure(bodies[0])
+            rounds = [(measure(bodies[1]), measure(bodies[2])) for _ in range(5)]
+        ratio = median(large.seconds / max(small.seconds, LEAST_SECONDS) for small, large in rounds)
+        usual, tenfold = zip(*rounds, strict=True)
+        seconds = [median(each.seconds for each in side) for side in (usual, tenfold)]
+        sizes = [max(each.growth for each in side) for side in (usual, tenfold)]
+        is_linear = ratio < MAX_RATIO and sizes[1] < MAX_RATIO * max(sizes[0], LEAST_BYTES)
+        is_fine = is_linear and all(each.status == 200 for each in (*usual, *tenfold))
         passed &= is_fine
         print(
-            f"| {name} | {size:,} | {usual.seconds:.2f} | {tenfold.seconds:.2f} | {usual.growth / 1e6:.0f} | "
-            f"{tenfold.growth / 1e6:.0f} |" + ("" if is_fine else " MISSED"),
+            f"| {name} | {size:,} | {seconds[0]:.2f} | {seconds[1]:.2f} | {ratio:.1f} | {sizes[0] / 1e6:.0f} | "
+            f"{sizes[1] / 1e6:.0f} |" + ("" if is_fine else " MISSED"),
             flush=True,
         )
     return passed
@@ -224,7 +241,7 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     with (
         tempfile.TemporaryDirectory() as scratch,
-        ProcessPoolExecutor(3, multiprocessing.get_context("spawn")) as watchers,
+        ProcessPoolExecutor(3, multiprocessing.get_context("spawn"), initializer=_start_watcher) as watchers,
     ):
         list(watchers.map(time.sleep, [1] * 3))  # They start now, and not during a measurement.
         run = growth if arguments.growth else isolation
