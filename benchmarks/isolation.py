@@ -60,7 +60,8 @@ def _tools(count: int) -> list[dict]:
 
 
 def _schema(count: int) -> dict:
-    return {"type": "object", "properties": {f"p{i}": {"type": "string"} for i in range(count)}}
+    properties = {f"p{i}": {"type": "string"} for i in range(count)}
+    return {"type": "object", "properties": properties, "required": list(properties)}
 
 
 # By name: a path, a usual size, and the body for a size.
@@ -227,8 +228,8 @@ def growth(pool: ProcessPoolExecutor, model: Path, only: str) -> bool:
         is_fine = is_linear and all(each.status == 200 for each in (*usual, *tenfold))
         passed &= is_fine
         print(
-            f"| {name} | {size:,} | {seconds[0]:.2f} | {seconds[1]:.2f} | {ratio:.1f} | {sizes[0] / 1e6:.0f} | "
-            f"{sizes[1] / 1e6:.0f} |" + ("" if is_fine else " MISSED"),
+            f"| {name} | {size:,} | {seconds[0]:.2f} | {seconds[1]:.2f} | {ratio:.1f} | "
+            f"{sizes[0] / 1e6:.0f} | {sizes[1] / 1e6:.0f} |" + ("" if is_fine else " MISSED"),
             flush=True,
         )
     return passed

@@ -1,5 +1,6 @@
 """Inside a sandbox process: runs calls, within limits that the kernel enforces."""
 
+import gc
 import os
 import resource
 import signal
@@ -18,6 +19,9 @@ LET_GO = 0
 OUT_OF_MEMORY = 70
 OUT_OF_STACK = 71
 
+# A large input is many objects that stay alive, and frequent collections would walk them again and again.
+_OBJECTS_PER_COLLECTION = 50_000
+
 
 def outcome(function: Callable[..., Any], *arguments: Any) -> tuple[Any, Exception | None]:
     """A call's result, or else its error, in a form that can be sent."""
@@ -35,6 +39,7 @@ def serve_calls(channel: Channel, state: Any, memory_bytes: int) -> NoReturn:
     status = 1
     try:
         _confine(memory_bytes)
+        gc.set_threshold(_OBJECTS_PER_COLLECTION)
         while True:
             _serve_call(channel, state)
     except (EOFError, ConnectionError):
