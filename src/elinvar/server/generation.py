@@ -108,7 +108,9 @@ class Generation:
             self._on_event(position, event)
         if not subscription.unfinished:
             subscription.listener = None  # That breaks a cycle, so the answers are freed without the GC.
-        elif self._kept_bytes + subscription.unread_bytes > self._limits.max_request_bytes:
+            return
+        held_bytes = self._kept_bytes + subscription.unread_bytes
+        if held_bytes > self._limits.max_request_bytes and not self._has_overflowed:
             self._has_overflowed = True
             # The engine's client is in the middle of delivering.
             asyncio.get_running_loop().call_soon(subscription.close)

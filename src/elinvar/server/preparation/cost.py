@@ -1,6 +1,6 @@
 """The one measure of a request's cost: the memory that it takes, in all processes, until it is answered.
 
-The weights are what `benchmarks.isolation` finds for each part, rounded up.
+The constants are bytes. `benchmarks.isolation` measures requests whose cost is near the limit.
 """
 
 import msgspec
