@@ -44,7 +44,7 @@ def run_round(model: str, quantization: str, programs: dict[str, list[str]]) -> 
 
 
 def peak_resident_bytes(pid: int) -> int:
-    """Summed over a server and its children. The kernel keeps the peaks, so no sampling disturbs the timing."""
+    """Summed over a server and its children. The kernel keeps the peaks, so nothing is sampled."""
     total = 0
     for process in [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]:
         (kilobytes,) = re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())

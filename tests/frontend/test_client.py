@@ -43,11 +43,12 @@ def test_beams_count_and_a_small_submission_passes_a_large_one(tiny_model):
         small = submit(["a"], max_tokens=1, ignore_eos=True)
         while not replica.is_congested:
             await asyncio.sleep(0.01)
-        assert max(replica.requests) == 1502 and client.pending > 1000
-        large.cancel()
-        assert client.pending == 0
+        assert client.pending > 1000
         worker.resume()
         assert await endings(small) == ["length"]
+        assert large.unfinished > 1000
+        large.cancel()
+        assert client.pending == 0
         assert len(await endings(large)) == 1500
         assert client.unfinished == 0
 

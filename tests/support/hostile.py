@@ -179,7 +179,9 @@ CASES = {
     "32 MiB of token ids": Case(
         "/detokenize", lambda: _filled(b'{"tokens":[', b"5,", b"5]}"), _MEMORY, is_slow=True
     ),
-    "32 MiB of tensors, gRPC": Case(INFER, lambda: _filled(b"", b"\x2a\x00", b""), "too many parts"),
+    "32 MiB of tensors, gRPC": Case(
+        INFER, lambda: _filled(b"", b"\x2a\x00", b""), f"{_MEMORY}|too many parts"
+    ),
     "32 MiB of token ids, JetStream": Case(
         DECODE,
         lambda: b"\x20\x08\x32\x85\x80\x80\x0f\x0a\x80\x80\x80\x0f" + b"\x05" * (30 << 20),

@@ -5,8 +5,9 @@ from functools import partial
 import pytest
 
 from elinvar.checkpoint.locate import locate
+from elinvar.checkpoint.templates import read_template
 from elinvar.text.chat.lark import LarkWriter
-from elinvar.text.chat.template import ChatTemplate, read_template
+from elinvar.text.chat.template import ChatTemplate
 from elinvar.text.chat.tools import read_tools
 from elinvar.text.tokenizer import Tokenizer
 from tests.support.tool_models import FORMATS, write_tool_model

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 import transformers
 
-from elinvar.checkpoint.hub import find_files
+from elinvar.checkpoint.hub import find_folder
 from tests.support import tiny
 from tests.support.server import serving
 
@@ -34,7 +34,7 @@ WRITTEN_HISTORY = [*HISTORY[:2], {"role": "assistant", "content": f"\nI will loo
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     folder = tiny.write_model(tmp_path_factory.mktemp("smollm3"), vocab_size=128256, eos_token_id=END)
-    source = find_files("HuggingFaceTB/SmolLM3-3B", FILES, None).parent
+    source = find_folder("HuggingFaceTB/SmolLM3-3B", revision=None, before_weights=None)
     for name in FILES:
         shutil.copyfile(source / name, folder / name)
     return folder
