@@ -62,6 +62,7 @@ def behaviour(llm):
 
 @pytest.mark.parametrize("write", [write_source, write_converted, write_as_gguf])
 @pytest.mark.parametrize("change", [overwrite, replace, lambda path: os.truncate(path, 0), os.unlink])
+@pytest.mark.slow
 def test_a_loaded_model_keeps_its_answers(tmp_path, write, change):
     model = write(tmp_path / "model")
     expected = behaviour(LLM(model))

@@ -41,7 +41,12 @@ def test_log_probabilities(model):
 
 
 @pytest.mark.parametrize(
-    ("quantization", "kv_cache_dtype"), [("none", "f16"), ("int8", "int8"), ("int4", "f16")]
+    ("quantization", "kv_cache_dtype"),
+    [
+        pytest.param("none", "f16", marks=pytest.mark.slow),
+        ("int8", "int8"),
+        pytest.param("int4", "f16", marks=pytest.mark.slow),
+    ],
 )
 def test_neither_neighbours_nor_shards_nor_converting_change_a_bit(
     model, tmp_path, quantization, kv_cache_dtype

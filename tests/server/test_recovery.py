@@ -219,6 +219,7 @@ def test_sigterm_drains_until_its_deadline(tiny_model, deadline, finishes):
 
 
 @pytest.mark.parametrize("streamed", [True, False])
+@pytest.mark.slow
 def test_draining_waits_for_a_client_that_is_behind(tiny_model, streamed):
     # Far more than the sockets hold, so the server is still writing when the engine is done.
     body = {"prompt": "a", "n": 16, "max_tokens": 1000, "ignore_eos": True, "logprobs": 40}
