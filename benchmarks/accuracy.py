@@ -74,9 +74,10 @@ def elinvar_logits(
 @torch.no_grad()
 def reference_logits(model: str, tokens: list[int], weights: Rounding | None = None) -> torch.Tensor:
     """With `weights`, simulates llama.cpp: 8-bit activations, and an 8-bit embedding table."""
-    network = transformers.AutoModelForCausalLM.from_pretrained(
-        locate(model).path, dtype=torch.float32, attn_implementation="eager"
-    )
+    path = locate(model).path
+    is_wrapper = getattr(transformers.AutoConfig.from_pretrained(path), "text_config", None) is not None
+    loader = transformers.AutoModelForImageTextToText if is_wrapper else transformers.AutoModelForCausalLM
+    network = loader.from_pretrained(path, dtype=torch.float32, attn_implementation="eager")
     for name, module in network.named_modules():
         if weights and isinstance(module, torch.nn.Linear):
             module.weight.copy_((q8_0 if name == "lm_head" else weights)(module.weight))

@@ -1,4 +1,4 @@
-// One layer's attention, divided among threads. `Attention` in backend/ops.py describes the attributes.
+// One layer's attention, divided among threads. `Attention` in backend/ops/ describes the attributes.
 #include "kernels/attention.h"
 
 #include "runtime/op.h"
@@ -16,11 +16,6 @@ struct Job {
   bool stores;  // One of the jobs that share tokens and a KV head stores their keys and values.
 };
 
-KvCache& find_cache(Context& context, int group) {
-  require(group >= 0 && static_cast<size_t>(group) < context.caches.size(), "no such cache group");
-  return context.caches[group];
-}
-
 int window_or_all(int window) { return window > 0 ? window : kMaxDimension; }
 
 class Attention : public Op {
@@ -30,7 +25,7 @@ class Attention : public Op {
         qkv_(node.input("qkv")),
         angles_(node.optional_input("angles")),
         group_(node.attribute<int>("group")),
-        cache_(find_cache(node.context, group_)),
+        cache_(node.context.cache<KvCache>(group_)),
         layer_(node.attribute<int>("layer")),
         heads_(node.attribute<int>("heads")),
         window_(window_or_all(node.attribute<int>("window"))),

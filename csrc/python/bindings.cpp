@@ -70,7 +70,7 @@ struct Matrix {
 };
 
 // The named tuples of backend/spans.py and backend/sampling.py.
-using SpanFields = std::tuple<std::vector<int32_t>, int, int, std::vector<std::vector<int32_t>>>;
+using SpanFields = std::tuple<std::vector<int32_t>, int, int, std::vector<std::vector<int32_t>>, std::vector<int32_t>, int>;
 using RequestFields = std::tuple<int, int, float, int, float, float, float, uint64_t, int, int, bool, float,
                                  nb::object, nb::object, nb::object, nb::object>;
 using ResultFields = std::tuple<int, float, std::vector<std::pair<int, float>>>;
@@ -85,6 +85,11 @@ class BoundProgram : public Program {
     Program::add_cache({{format, layers, kv_heads, head_dim}, {pool.data(), pool.size()}});
   }
 
+  void add_state(Array<uint8_t> pool, const StateShape& shape) {
+    pools_.push_back(pool);
+    Program::add_state({shape, {pool.data(), pool.size()}});
+  }
+
   void add_node(std::string op, int out, std::map<std::string, int> inputs, nb::dict attributes) {
     Node node{std::move(op), out, std::move(inputs)};
     for (const auto [name, value] : attributes) node.attributes[nb::cast<std::string>(name)] = convert(value);
@@ -93,8 +98,8 @@ class BoundProgram : public Program {
 
   std::vector<int> run(std::vector<SpanFields> fields) {
     std::vector<Span> spans;
-    for (auto& [tokens, position, outputs, tables] : fields)
-      spans.push_back({std::move(tokens), position, outputs, std::move(tables)});
+    for (auto& [tokens, position, outputs, tables, checkpoints, drafts] : fields)
+      spans.push_back({std::move(tokens), position, outputs, std::move(tables), std::move(checkpoints), drafts});
     const WithoutGil released;
     return Program::run(std::move(spans));
   }
@@ -209,10 +214,15 @@ NB_MODULE(_kernels, module) {
           },
           "data"_a.noconvert(), "format"_a, "outputs"_a, "inputs"_a);
 
+  nb::class_<StateShape>(module, "StateShape")
+      .def(nb::init<int, int, int, int, int, int, int>())
+      .def("block_bytes", [](const StateShape& shape) { return block_bytes(shape); });
+
   nb::class_<BoundProgram>(module, "Program")
       .def(nb::init<Device&>(), nb::keep_alive<1, 2>())
       .def("add_cache", &BoundProgram::add_cache, "pool"_a.noconvert(), "format"_a, "layers"_a, "kv_heads"_a,
            "head_dim"_a)
+      .def("add_state", &BoundProgram::add_state, "pool"_a.noconvert(), "shape"_a)
       .def("add_slot", &BoundProgram::add_slot)
       .def("add_node", &BoundProgram::add_node)
       .def("add_pause", &BoundProgram::add_pause)

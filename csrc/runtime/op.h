@@ -20,7 +20,7 @@ namespace elinvar {
 using Attribute =
     std::variant<int, float, std::string, std::vector<float>, MatrixView, std::vector<MatrixView>>;
 
-// One node of the graph that backend/ops.py records, on numbered slots.
+// One node of the graph that backend/ops/ records, on numbered slots.
 struct Node {
   std::string op;
   int out;
@@ -32,7 +32,7 @@ struct Node {
 struct Context {
   Device& device;
   std::deque<Rows> slots = {};
-  std::deque<KvCache> caches = {};
+  std::deque<Cache> caches = {};
   // Every run's tokens and positions are checked against these, which an operation may lower.
   int vocabulary = kMaxDimension;
   int max_positions = kMaxDimension;
@@ -40,6 +40,12 @@ struct Context {
   Scratch workspace[2] = {};  // For any operation, until its `run` returns.
 
   Rows& slot(int index);
+
+  template <class Kind> Kind& cache(int group) {
+    require(group >= 0 && static_cast<size_t>(group) < caches.size(), "no such cache group");
+    require(std::holds_alternative<Kind>(caches[group]), "the cache group is for another kind of layer");
+    return std::get<Kind>(caches[group]);
+  }
 };
 
 // Hands a node's arguments to its operation, each once. It throws for one that is absent, unless that

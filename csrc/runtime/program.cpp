@@ -10,14 +10,42 @@ constexpr int kMaxFanout = 256;
 
 // Checks the entries that the span can see, and points the earlier ones at a live block: attention
 // scores whole chunks of keys, so it may read one block before the first that it uses.
-void prepare_table(const KvCache& cache, int position, int64_t end, std::vector<int32_t>& table) {
+void prepare_table(const KvCache& cache, const Span& span, std::vector<int32_t>& table) {
   if (cache.window == 0) return;
+  const int64_t end = span.position + span.tokens.size();
   require(end <= static_cast<int64_t>(table.size()) * kBlock, "a span has too few blocks");
   const int64_t pool = cache.memory.size() / cache.shape.block_bytes();
-  const size_t first = greater(0, position + 1 - cache.window) / kBlock;
+  const size_t first = greater(0, span.position + 1 - cache.window) / kBlock;
   for (size_t i = first; i < table.size(); ++i)
     require(table[i] >= 0 && table[i] < pool, "a block index is outside the cache");
   std::fill_n(table.begin(), first, table[first]);
+}
+
+// Checks [source, *snapshots, target]. At position 0 the source is not read, and becomes the target.
+void prepare_table(const StateCache& cache, const Span& span, std::vector<int32_t>& table) {
+  if (cache.shape.layers == 0) return;
+  require(table.size() == span.checkpoints.size() + 2,
+          "a span needs a block of state to read, one for each checkpoint, and one to write");
+  require(span.drafts <= cache.shape.max_drafts, "a span has more drafts than its state can take back");
+  if (span.position == 0) table.front() = table.back();
+  const int64_t pool = cache.memory.size() / block_bytes(cache.shape);
+  for (const int32_t block : table) require(block >= 0 && block < pool, "a block index is outside the cache");
+}
+
+void check_checkpoints(const Span& span) {
+  const int count = span.tokens.size();
+  require(span.drafts >= 0 && span.drafts < count, "a span needs a token that is not a draft");
+  int previous = span.position;
+  for (const int checkpoint : span.checkpoints) {
+    require(checkpoint > previous && checkpoint <= span.position + count - span.drafts,
+            "a span's checkpoints must rise within it, and cover no draft");
+    previous = checkpoint;
+  }
+}
+
+void require_pool(std::span<const uint8_t> memory, size_t block_bytes) {
+  require(block_bytes == 0 || memory.size() % block_bytes == 0, "the cache must be a whole number of blocks");
+  require(reinterpret_cast<uintptr_t>(memory.data()) % alignof(float) == 0, "the cache is not aligned");
 }
 
 Batch make_batch(std::vector<Span> spans) {
@@ -39,10 +67,14 @@ Batch make_batch(std::vector<Span> spans) {
 
 void Program::add_cache(const KvCache& cache) {
   const Device::Lock lock(context_.device);
-  const size_t block_bytes = cache.shape.block_bytes();
-  require(block_bytes == 0 || cache.memory.size() % block_bytes == 0,
-          "the cache must be a whole number of blocks");
-  require(reinterpret_cast<uintptr_t>(cache.memory.data()) % alignof(float) == 0, "the cache is not aligned");
+  require_pool(cache.memory, cache.shape.block_bytes());
+  paused_at_.reset();
+  context_.caches.push_back(cache);
+}
+
+void Program::add_state(const StateCache& cache) {
+  const Device::Lock lock(context_.device);
+  require_pool(cache.memory, block_bytes(cache.shape));
   paused_at_.reset();
   context_.caches.push_back(cache);
 }
@@ -78,8 +110,11 @@ void Program::prepare(std::span<Span> spans) const {
     require(span.outputs >= 0 && span.outputs <= count, "a span has more outputs than tokens");
     require(span.tables.size() == context_.caches.size(),
             "a span needs one block table for each cache group");
-    for (size_t group = 0; group < span.tables.size(); ++group)
-      prepare_table(context_.caches[group], span.position, end, span.tables[group]);
+    check_checkpoints(span);
+    for (size_t group = 0; group < span.tables.size(); ++group) {
+      const auto prepare = [&](const auto& cache) { prepare_table(cache, span, span.tables[group]); };
+      std::visit(prepare, context_.caches[group]);
+    }
     for (int token : span.tokens)
       require(token >= 0 && token < context_.vocabulary, "a token id is outside the vocabulary");
     rows += count;

@@ -19,6 +19,7 @@ class Program {
   Isa isa() const { return context_.device.isa; }
 
   void add_cache(const KvCache& cache);
+  void add_state(const StateCache& cache);
   int add_slot(int width, bool outputs_only = false, int fanout = 1);
   void add_node(Node node);
   // A run stops here, so that its caller can exchange rows with other machines.

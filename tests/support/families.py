@@ -6,17 +6,8 @@ import torch
 import transformers
 
 from tests.support import tiny
+from tests.support.configs import SIZES, TOKENS, all_configs
 
-SIZES = {
-    "vocab_size": tiny.TOKENS,
-    "hidden_size": 96,
-    "intermediate_size": 160,
-    "num_hidden_layers": 3,
-    "num_attention_heads": 6,
-    "num_key_value_heads": 3,
-    "max_position_embeddings": 512,
-}
-TOKENS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": tiny.END}
 GEMMA = {"head_dim": 24, "query_pre_attn_scalar": 20, "sliding_window": 37}
 GEMMA3 = GEMMA | {"sliding_window_pattern": 2, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}
 FAMILIES = {
@@ -62,20 +53,38 @@ VISION = {
 }
 
 
-def network(family, **changes):
-    settings = SIZES | TOKENS | FAMILIES[family] | changes
+def _whole(family):
+    settings = SIZES | TOKENS | FAMILIES[family]
     if family == "gpt2":
         del settings["intermediate_size"], settings["num_key_value_heads"]
     elif family == "gemma3":
         settings = {"text_config": settings, "vision_config": VISION, "mm_tokens_per_image": 4}
+    return settings
+
+
+CONFIGS = {family: _whole(family) for family in FAMILIES} | all_configs()
+
+
+def network(family, **changes):
+    """`changes` go to the text model's settings. A multimodal family gets its whole wrapper."""
+    settings = copy.deepcopy(CONFIGS[family])
+    settings.get("text_config", settings).update(copy.deepcopy(changes))
+    config = transformers.AutoConfig.for_model(family, **settings)
     torch.manual_seed(0)
-    made = transformers.AutoModelForCausalLM.from_config(
-        transformers.AutoConfig.for_model(family, **copy.deepcopy(settings))
-    )
-    # Norms and biases start at one and zero, where a mistake in them would not show.
-    for weights in made.parameters():
+    made = auto_class(config).from_config(config)
+    # Norms, biases, gates and sinks start at values where a mistake in them would not show.
+    stored = made.state_dict()
+    buffers = [
+        buffer for name, buffer in made.named_buffers() if name in stored and buffer.is_floating_point()
+    ]
+    for weights in (*made.parameters(), *buffers):
         weights.data += torch.randn_like(weights) * (0.1 if weights.ndim > 1 else 0.2)
     return made
+
+
+def auto_class(config):
+    is_wrapper = getattr(config, "text_config", None) is not None
+    return transformers.AutoModelForImageTextToText if is_wrapper else transformers.AutoModelForCausalLM
 
 
 def save(made, folder, **options):

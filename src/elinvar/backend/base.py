@@ -10,9 +10,12 @@ from typing import Any, Protocol
 from numpy.typing import NDArray
 
 from elinvar.backend.graph import Rows
-from elinvar.backend.ops import Activation, Attention, Collective, DeviceRows, Ops
+from elinvar.backend.ops import Ops
+from elinvar.backend.ops.attention import Attention
+from elinvar.backend.ops.exchanges import Collective, DeviceRows
+from elinvar.backend.ops.linear import Activation
 from elinvar.backend.sampling import ALL_MASKED, NOT_FINITE, Ids, SampleRequest, SampleResult
-from elinvar.backend.spans import BLOCK_SIZE, NO_BLOCK, CacheShape, KvDtype, Span, first_visible_block
+from elinvar.backend.spans import BLOCK_SIZE, NO_BLOCK, CacheShape, CacheSlot, GroupShape, KvDtype, Span, StateShape, first_visible_block
 from elinvar.backend.weights import PANEL, Floats, PackedMatrix, Quantization
 
 __all__ = [
@@ -25,9 +28,11 @@ __all__ = [
     "Attention",
     "Backend",
     "CacheShape",
+    "CacheSlot",
     "Collective",
     "DeviceRows",
     "Floats",
+    "GroupShape",
     "Ids",
     "KvDtype",
     "LocalProgram",
@@ -39,6 +44,7 @@ __all__ = [
     "SampleRequest",
     "SampleResult",
     "Span",
+    "StateShape",
     "first_visible_block",
 ]
 
@@ -50,7 +56,7 @@ class Program(Protocol):
         self, spans: Sequence[Span], requests: Sequence[SampleRequest]
     ) -> tuple[list[int], list[SampleResult]]:
         """Runs the spans and samples their logits, in one trip to the device or the cluster. Also
-        returns the batch's indices of the tokens whose keys or values were not finite."""
+        returns the batch's indices of the tokens whose keys, values or state were not finite."""
 
     def copy_block(self, group: int, source: int, target: int) -> None:
         """Copies one block of a cache group's pool over another."""
@@ -83,7 +89,7 @@ class Backend(Protocol):
     def free_bytes(self) -> int:
         """Memory that is still available for weights and the KV cache."""
 
-    def block_bytes(self, shape: CacheShape) -> int:
+    def block_bytes(self, shape: GroupShape) -> int:
         """The size of one block of a cache group."""
 
     def pack(
@@ -106,7 +112,7 @@ class Backend(Protocol):
         """Takes a matrix that the CPU back end has packed."""
 
     def compile(
-        self, forward: Callable[[Ops], Rows], shapes: Sequence[CacheShape], blocks: Sequence[int]
+        self, forward: Callable[[Ops], Rows], shapes: Sequence[GroupShape], blocks: Sequence[int]
     ) -> LocalProgram:
         """Records `forward`, which is called once and returns the logits. Cache group `i` gets a pool of
         `blocks[i]` blocks of `shapes[i]`. Raises ValueError for an operation that it cannot run."""

@@ -1,4 +1,4 @@
-"""What a step runs: spans of tokens, and the shape of the KV cache that their block tables point into."""
+"""What a step runs: spans of tokens, and the shapes of the caches that their tables point into."""
 
 from dataclasses import dataclass
 from typing import Final, Literal, NamedTuple, TypeAlias
@@ -23,6 +23,34 @@ class CacheShape:
     head_dim: int
 
 
+@dataclass(frozen=True)
+class StateShape:
+    """The layout of a group of recurrent layers. One block is a sequence's whole state at one position."""
+
+    layers: int
+    """May be 0, as in `CacheShape`."""
+    channels: int
+    taps: int
+    """Of each layer's convolution."""
+    heads: int
+    """Each has a matrix of `[key_dim, value_dim]` floats. A layer that only convolves has none."""
+    key_dim: int
+    value_dim: int
+    max_drafts: int = 0
+    """The most tokens that a block can take back."""
+
+
+GroupShape: TypeAlias = CacheShape | StateShape
+
+
+class CacheSlot(NamedTuple):
+    """Where a layer keeps its state."""
+
+    group: int
+    layer: int
+    """Among the layers of the group that this shard holds."""
+
+
 class Span(NamedTuple):
     """Consecutive tokens of one sequence."""
 
@@ -33,7 +61,17 @@ class Span(NamedTuple):
     """How many of the last tokens get a row of logits. Rows are numbered through the batch."""
     tables: list[list[int]]
     """A block table for each cache group, indexed by `position // BLOCK_SIZE`. It may be longer than the
-    span needs. Entries before `first_visible_block` do not matter, and may be NO_BLOCK."""
+    span needs. Entries before `first_visible_block` do not matter, and may be NO_BLOCK.
+
+    A recurrent group's table is `[source, *snapshots, target]`. The source has the state at `position`,
+    and is not read at position 0. Each snapshot gets the state at one of `checkpoints`, and the target
+    that at the span's end. The target may be the source. No other span of the batch may use a block that
+    this one writes."""
+    checkpoints: tuple[int, ...] = ()
+    """Counts of the sequence's tokens. They rise, lie after `position`, and cover no draft."""
+    drafts: int = 0
+    """How many of the last tokens may be rejected; fewer than all. The target can then be the source of
+    a span that starts at any of them, or at the end."""
 
 
 def first_visible_block(position: int, window: int) -> int:

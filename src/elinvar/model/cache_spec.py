@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from elinvar.backend.base import CacheShape, KvDtype, StateShape
+from elinvar.model.parallel import Shard
+
 
 @dataclass(frozen=True)
 class PagedKv:
@@ -13,6 +16,34 @@ class PagedKv:
     window: int = 0
     """The most positions that a token sees, itself included; 0 for all."""
 
+    @property
+    def units(self) -> int:
+        """How many parts ranks can share out."""
+        return self.kv_heads
 
-CacheSpec: TypeAlias = PagedKv
+    def shape(self, layers: int, shard: Shard, dtype: KvDtype) -> CacheShape:
+        own_heads = len(shard.split_heads(self.kv_heads, self.kv_heads).own)
+        return CacheShape(dtype, layers, own_heads, self.head_dim)
+
+
+@dataclass(frozen=True)
+class RecurrentState:
+    """A convolution's last inputs, and a matrix for each head. Its size does not grow with the sequence."""
+
+    channels: int
+    taps: int
+    heads: int = 0
+    key_dim: int = 0
+    value_dim: int = 0
+    units: int = 1
+    """How many parts ranks can share out. Each has an equal share of the channels and the heads."""
+
+    def shape(self, layers: int, shard: Shard, max_drafts: int) -> StateShape:
+        own = len(shard.split_heads(self.units, self.units).own)
+        channels = self.channels // self.units * own
+        heads = self.heads // self.units * own
+        return StateShape(layers, channels, self.taps, heads, self.key_dim, self.value_dim, max_drafts)
+
+
+CacheSpec: TypeAlias = PagedKv | RecurrentState
 """Layers with equal specs form a cache group: they share a pool of blocks and a block table."""

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
-from elinvar.backend.base import CacheShape, Collective, KvDtype, Ops, Rows
+from elinvar.backend.base import CacheSlot, Collective, GroupShape, KvDtype, Ops, Rows
 from elinvar.errors import SetupError
-from elinvar.model.cache_spec import CacheSpec
+from elinvar.model.cache_spec import CacheSpec, PagedKv
 from elinvar.model.layers import Embedding, Layer, LmHead, Norm
-from elinvar.model.layers.context import CacheSlot, Description, Forward, ForwardPass, Scope
+from elinvar.model.layers.context import Description, Forward, ForwardPass, Scope
 from elinvar.model.layers.sublayer import Mixer
 from elinvar.model.layers.weights import Weights
 from elinvar.model.names import Aliases, no_aliases
@@ -43,9 +43,9 @@ class Decoder:
 
     @property
     def caches(self) -> list[CacheSpec]:
-        """The spec of each cache group. Those that keep every position come first."""
+        """The spec of each cache group. Those that keep every position come first, and recurrent ones last."""
         specs = dict.fromkeys(mixer.cache for mixer in self.mixers() if mixer.cache)
-        return sorted(specs, key=lambda spec: spec.window > 0)
+        return sorted(specs, key=lambda spec: spec.window > 0 if isinstance(spec, PagedKv) else 2)
 
     @property
     def layer_parameters(self) -> int:
@@ -60,17 +60,18 @@ class Decoder:
             for sublayer in self.layers[index]:
                 yield sublayer.mixer
 
-    def cache_shapes(self, dtype: KvDtype, shard: Shard = WHOLE) -> list[CacheShape]:
+    def cache_shapes(self, dtype: KvDtype, shard: Shard = WHOLE, max_drafts: int = 0) -> list[GroupShape]:
         """A shard's part of each cache group. It may have none of a group's layers."""
         layers = Counter(mixer.cache for mixer in self.mixers(shard))
-        shapes = []
-        for spec in self.caches:
-            own_heads = len(shard.split_heads(spec.kv_heads, spec.kv_heads).own)
-            shapes.append(CacheShape(dtype, layers[spec], own_heads, spec.head_dim))
-        return shapes
+        return [
+            spec.shape(layers[spec], shard, dtype)
+            if isinstance(spec, PagedKv)
+            else spec.shape(layers[spec], shard, max_drafts)
+            for spec in self.caches
+        ]
 
     def check_layout(self, ranks: int, stages: int) -> None:
-        kv_heads = min(spec.kv_heads for spec in self.caches)
+        kv_heads = min(spec.units for spec in self.caches)
         if ranks > kv_heads:
             raise SetupError(
                 f"--tensor-parallel-size is {ranks}, but the model has only {kv_heads} KV heads to share out"

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from elinvar.backend.base import CacheShape, Ops, PackedMatrix, Quantization, Rows
+from elinvar.backend.base import GroupShape, Ops, PackedMatrix, Quantization, Rows
 from elinvar.backend.cpu import _kernels, machine, memory
 from elinvar.backend.cpu.isa import choose_kernel_set
 from elinvar.backend.cpu.program import CpuProgram, block_bytes
@@ -33,7 +33,7 @@ class CpuBackend:
     def free_bytes(self) -> int:
         return machine.available_memory()
 
-    def block_bytes(self, shape: CacheShape) -> int:
+    def block_bytes(self, shape: GroupShape) -> int:
         return block_bytes(shape)
 
     def pack(
@@ -57,7 +57,7 @@ class CpuBackend:
         return matrix
 
     def compile(
-        self, forward: Callable[[Ops], Rows], shapes: Sequence[CacheShape], blocks: Sequence[int]
+        self, forward: Callable[[Ops], Rows], shapes: Sequence[GroupShape], blocks: Sequence[int]
     ) -> CpuProgram:
         return CpuProgram(self._device, record(forward, shapes), shapes, blocks)
 

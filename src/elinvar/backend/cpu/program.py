@@ -2,21 +2,22 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import astuple
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from elinvar.backend.base import CacheShape, Floats, PackedMatrix, SampleRequest, SampleResult, Span
+from elinvar.backend.base import CacheShape, Floats, GroupShape, PackedMatrix, SampleRequest, SampleResult, Span, StateShape
 from elinvar.backend.cpu import _kernels, memory
 from elinvar.backend.graph import Graph, Node, Shape
-from elinvar.backend.ops import is_exchange
+from elinvar.backend.ops.exchanges import is_exchange
 from elinvar.backend.weights import stored_outputs
 
 
 class CpuProgram:
     def __init__(
-        self, device: _kernels.Device, graph: Graph, shapes: Sequence[CacheShape], blocks: Sequence[int]
+        self, device: _kernels.Device, graph: Graph, shapes: Sequence[GroupShape], blocks: Sequence[int]
     ) -> None:
         self._program = _kernels.Program(device)
         self.pools = [self._add_pool(shape, count) for shape, count in zip(shapes, blocks, strict=True)]
@@ -49,10 +50,13 @@ class CpuProgram:
     def set_logits(self, logits: Floats) -> None:
         self._program.replace(self._logits, logits)
 
-    def _add_pool(self, shape: CacheShape, blocks: int) -> NDArray[np.uint8]:
+    def _add_pool(self, shape: GroupShape, blocks: int) -> NDArray[np.uint8]:
         size = block_bytes(shape)
         pool = memory.reserve(blocks * size)
-        self._program.add_cache(pool, *_layout(shape))
+        if isinstance(shape, StateShape):
+            self._program.add_state(pool, _kernels.StateShape(*astuple(shape)))
+        else:
+            self._program.add_cache(pool, *_layout(shape))
         return pool.reshape(blocks, size)
 
     def _assign_slots(self, graph: Graph) -> dict[Node, int]:
@@ -93,7 +97,9 @@ class CpuProgram:
         return self._program.read(self._slots[node])
 
 
-def block_bytes(shape: CacheShape) -> int:
+def block_bytes(shape: GroupShape) -> int:
+    if isinstance(shape, StateShape):
+        return _kernels.StateShape(*astuple(shape)).block_bytes()
     return _kernels.block_bytes(*_layout(shape))
 
 

@@ -8,7 +8,7 @@ import torch
 import triton
 from numpy.typing import NDArray
 
-from elinvar.backend.base import CacheShape, Ops, PackedMatrix, Quantization, Rows
+from elinvar.backend.base import CacheShape, GroupShape, Ops, PackedMatrix, Quantization, Rows
 from elinvar.backend.cpu import CpuBackend
 from elinvar.backend.cuda import cache, launching
 from elinvar.backend.cuda.matrix import upload
@@ -37,8 +37,8 @@ class CudaBackend:
         torch.cuda.empty_cache()
         return int(torch.cuda.mem_get_info()[0])
 
-    def block_bytes(self, shape: CacheShape) -> int:
-        return cache.block_bytes(shape)
+    def block_bytes(self, shape: GroupShape) -> int:
+        return cache.block_bytes(_paged(shape))
 
     def pack(
         self,
@@ -58,9 +58,16 @@ class CudaBackend:
             ) from error
 
     def compile(
-        self, forward: Callable[[Ops], Rows], shapes: Sequence[CacheShape], blocks: Sequence[int]
+        self, forward: Callable[[Ops], Rows], shapes: Sequence[GroupShape], blocks: Sequence[int]
     ) -> CudaProgram:
-        return CudaProgram(self._device, record(forward, shapes), shapes, blocks)
+        paged = [_paged(shape) for shape in shapes]
+        return CudaProgram(self._device, record(forward, paged), paged, blocks)
+
+
+def _paged(shape: GroupShape) -> CacheShape:
+    if not isinstance(shape, CacheShape):
+        raise SetupError("the CUDA back end does not run recurrent layers; use --device cpu")
+    return shape
 
 
 def _find_device() -> tuple[Any, str, str]:

@@ -17,7 +17,7 @@ from elinvar.backend.cuda.ops.attention import tile_rows
 from elinvar.backend.cuda.staging import Staging
 from elinvar.backend.cuda.step import Constants, Step, Tensor, as_tensor
 from elinvar.backend.graph import Graph, Node
-from elinvar.backend.ops import is_exchange
+from elinvar.backend.ops.exchanges import is_exchange
 
 _UNLIMITED = 1 << 24
 

@@ -5,7 +5,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from elinvar.model.decoder import Decoder
+from elinvar.model.families.family import Family
 from elinvar.model.families.llama import LlamaConfig
+from elinvar.model.fingerprint import describe_v1
 from elinvar.model.layers import Embedding, Layer, LmHead, RmsNorm, Sublayer
 from elinvar.model.settings import Settings
 
@@ -44,3 +46,6 @@ def decoder(config: LlamaConfig, layers: Sequence[Layer], logit_cap: float = 0.0
         lm_head=LmHead(config.tied_head, logit_cap),
         max_positions=config.max_positions,
     )
+
+
+FAMILIES = {"gemma": Family(build, describe_v1)}

@@ -5,7 +5,9 @@ from dataclasses import replace
 
 from elinvar.model.decoder import Decoder
 from elinvar.model.families import gemma
+from elinvar.model.families.family import Family
 from elinvar.model.families.llama import LlamaConfig, read_windows
+from elinvar.model.fingerprint import describe_v1
 from elinvar.model.layers import Layer, SelfAttention, Sublayer
 from elinvar.model.settings import Settings
 
@@ -49,3 +51,6 @@ def layer(config: LlamaConfig, attention: SelfAttention) -> Layer:
 
 def read_attention_scale(settings: Settings) -> float:
     return 1 / math.sqrt(settings.number("query_pre_attn_scalar", 256))
+
+
+FAMILIES = {"gemma2": Family(build, describe_v1)}

@@ -4,7 +4,9 @@ from dataclasses import replace
 
 from elinvar.model.decoder import Decoder
 from elinvar.model.families import gemma, gemma2
+from elinvar.model.families.family import Family
 from elinvar.model.families.llama import read_windows
+from elinvar.model.fingerprint import describe_v1
 from elinvar.model.layers.rotary import Rotary, read_rotary
 from elinvar.model.settings import Settings
 
@@ -45,3 +47,6 @@ def _read_sliding_rotary(settings: Settings, head_dim: int) -> Rotary:
     )
     rotary, _ = read_rotary(sliding, head_dim)
     return rotary
+
+
+FAMILIES = {"gemma3": Family(build_multimodal, describe_v1), "gemma3_text": Family(build, describe_v1)}

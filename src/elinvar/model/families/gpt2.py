@@ -5,7 +5,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from elinvar.model.decoder import Decoder
+from elinvar.model.families.family import Family
 from elinvar.model.families.llama import ACTIVATIONS
+from elinvar.model.fingerprint import describe_v1
 from elinvar.model.layers import Embedding, LayerNorm, LmHead, Mlp, SelfAttention, Sublayer
 from elinvar.model.names import Source, fused, renamed
 from elinvar.model.settings import Settings
@@ -75,3 +77,6 @@ def _read_attention_scales(settings: Settings, head_dim: float) -> list[float]:
     if settings.flag("scale_attn_by_inverse_layer_idx", False):
         return [scale / (index + 1) for index in range(layers)]
     return [scale] * layers
+
+
+FAMILIES = {"gpt2": Family(build, describe_v1)}

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from elinvar.backend.base import Activation
 from elinvar.errors import SetupError
 from elinvar.model.decoder import Decoder
+from elinvar.model.families.family import Family
+from elinvar.model.fingerprint import describe_v1
 from elinvar.model.layers import Embedding, Layer, LmHead, Mlp, RmsNorm, SelfAttention, Sublayer
 from elinvar.model.layers.rotary import Rotary, read_rotary
 from elinvar.model.settings import Settings
@@ -121,3 +123,6 @@ def read_windows(settings: Settings, slides: Callable[[int], bool] = lambda laye
     if settings.get("sliding_window") is None:
         return [0] * layers
     return [settings.size("sliding_window") if has_window else 0 for has_window in sliding]
+
+
+FAMILIES = {"llama": Family(build, describe_v1)}

@@ -1,7 +1,9 @@
 """Mistral and Ministral: Llama with a sliding window."""
 
 from elinvar.model.decoder import Decoder
+from elinvar.model.families.family import Family
 from elinvar.model.families.llama import LlamaConfig, read_windows
+from elinvar.model.fingerprint import describe_v1
 from elinvar.model.layers import Sublayer
 from elinvar.model.settings import Settings
 
@@ -17,3 +19,6 @@ def build(settings: Settings) -> Decoder:
         for window in read_windows(settings)
     ]
     return config.decoder(layers)
+
+
+FAMILIES = {"ministral": Family(build, describe_v1), "mistral": Family(build, describe_v1)}

@@ -4,7 +4,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from elinvar.model.decoder import Decoder
+from elinvar.model.families.family import Family
 from elinvar.model.families.llama import LlamaConfig, read_windows
+from elinvar.model.fingerprint import describe_v1
 from elinvar.model.layers import Moe, Sublayer
 from elinvar.model.names import Source, renamed, stacked_experts
 from elinvar.model.settings import Settings
@@ -36,3 +38,6 @@ def build(settings: Settings) -> Decoder:
         yield Source(renamed(name, _NAMES))
 
     return replace(config.decoder(layers), aliases=aliases)
+
+
+FAMILIES = {"mixtral": Family(build, describe_v1)}

@@ -4,7 +4,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from elinvar.model.decoder import Decoder
+from elinvar.model.families.family import Family
 from elinvar.model.families.llama import LlamaConfig, read_windows
+from elinvar.model.fingerprint import describe_v1
 from elinvar.model.layers import Sublayer
 from elinvar.model.layers.rotary import rotary_section
 from elinvar.model.names import Source, fused
@@ -37,3 +39,6 @@ def build(settings: Settings) -> Decoder:
         yield from fused(name, "gate_up_proj", gate_proj=intermediate, up_proj=intermediate)
 
     return replace(config.decoder(layers), aliases=aliases)
+
+
+FAMILIES = {"phi3": Family(build, describe_v1)}

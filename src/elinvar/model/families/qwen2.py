@@ -3,7 +3,9 @@
 from dataclasses import replace
 
 from elinvar.model.decoder import Decoder
+from elinvar.model.families.family import Family
 from elinvar.model.families.llama import LlamaConfig, read_windows
+from elinvar.model.fingerprint import describe_v1
 from elinvar.model.layers import Sublayer
 from elinvar.model.settings import Settings
 
@@ -30,3 +32,6 @@ def read_config(settings: Settings) -> tuple[LlamaConfig, list[int]]:
         return config, [0] * config.layers
     full_layers = 0 if settings.get("max_window_layers") == 0 else settings.size("max_window_layers", 28)
     return config, read_windows(settings, lambda layer: layer >= full_layers)
+
+
+FAMILIES = {"qwen2": Family(build, describe_v1)}

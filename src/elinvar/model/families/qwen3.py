@@ -4,6 +4,8 @@ from dataclasses import replace
 
 from elinvar.model.decoder import Decoder
 from elinvar.model.families import qwen2
+from elinvar.model.families.family import Family
+from elinvar.model.fingerprint import describe_v1
 from elinvar.model.layers import Sublayer
 from elinvar.model.settings import Settings
 
@@ -19,3 +21,6 @@ def build(settings: Settings) -> Decoder:
         for window in windows
     ]
     return config.decoder(layers)
+
+
+FAMILIES = {"qwen3": Family(build, describe_v1)}

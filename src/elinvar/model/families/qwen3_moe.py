@@ -4,7 +4,8 @@ from dataclasses import replace
 
 from elinvar.model.decoder import Decoder
 from elinvar.model.families import qwen2
-from elinvar.model.fingerprint import describe_mixture_v1
+from elinvar.model.families.family import Family
+from elinvar.model.fingerprint import describe_mixture_v1, describe_v1
 from elinvar.model.layers import Moe, Sublayer
 from elinvar.model.names import stacked_experts
 from elinvar.model.settings import Settings
@@ -37,3 +38,6 @@ def build(settings: Settings) -> Decoder:
             "mixture": describe_mixture_v1(moe, sparse),
         },
     )
+
+
+FAMILIES = {"qwen3_moe": Family(build, describe_v1)}

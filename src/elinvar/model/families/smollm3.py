@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from elinvar.errors import SetupError
 from elinvar.model.decoder import Decoder
+from elinvar.model.families.family import Family
 from elinvar.model.families.llama import LlamaConfig, read_windows
 from elinvar.model.layers import Sublayer
 from elinvar.model.settings import Settings
@@ -49,3 +50,6 @@ def _read_rotating_layers(settings: Settings, layers: int) -> list[bool]:
     if len(marks) < layers or any(mark not in (0, 1) for mark in marks):
         raise SetupError(f"no_rope_layers in config.json must have a 0 or a 1 for each of {layers} layers")
     return [bool(mark) for mark in marks]
+
+
+FAMILIES = {"smollm3": Family(build)}

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from elinvar.backend.base import Collective, Ops, Rows
+from elinvar.backend.base import CacheSlot, Collective, Ops, Rows
 from elinvar.model.layers.rotary import Rotary
 from elinvar.model.layers.weights import Weights
 from elinvar.model.parallel import Shard, Split
@@ -17,14 +17,6 @@ Description: TypeAlias = dict[str, Any]
 Its keys are written out and never change. A setting that is added later is left out where it
 has no effect, so that existing fingerprints stay.
 """
-
-
-class CacheSlot(NamedTuple):
-    """Where a layer keeps its state."""
-
-    group: int
-    layer: int
-    """Among the layers of the group that this shard holds."""
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,8 @@ from elinvar.checkpoint.locate import locate
 from elinvar.checkpoint.tensors import Checkpoint, Tensors
 from elinvar.errors import SetupError
 from elinvar.model.decoder import Decoder, ModelForward
-from elinvar.model.families import FAMILIES, Family
+from elinvar.model.families import FAMILIES
+from elinvar.model.families.family import Family
 from elinvar.model.layers.weights import Weights
 from elinvar.model.loading.converted import ConvertedWeights
 from elinvar.model.loading.host import Host

@@ -1,4 +1,4 @@
-"""The operations of backend/ops.py on a GPU. Importing a module here registers those that it has."""
+"""The operations of backend/ops/ on a GPU. Importing a module here registers those that it has."""
 
 from elinvar.backend.cuda.ops import attention, exchanges, experts, linear, rows
 from elinvar.backend.cuda.step import IMPLEMENTATIONS, Implementation

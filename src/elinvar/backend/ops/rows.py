@@ -1,0 +1,39 @@
+"""Operations that treat each row by itself, without a matrix product."""
+
+from elinvar.backend.graph import Rows, Shape
+from elinvar.backend.ops.recorder import Recorder
+from elinvar.backend.weights import Floats, PackedMatrix
+
+
+class RowOps(Recorder):
+    def embed(self, table: PackedMatrix, scale: float = 1.0, positions: PackedMatrix | None = None) -> Rows:
+        """Each token's row of the table, times `scale`, plus its position's row."""
+        return self._add(
+            "embed", Shape(table.inputs), {}, table=table, scale=float(scale), positions=positions
+        )
+
+    def norm(
+        self,
+        x: Rows,
+        weight: Floats,
+        epsilon: float,
+        bias: Floats | None = None,
+        residual: Rows | None = None,
+    ) -> Rows:
+        """An RMS norm, or with a bias a layer norm; then `+ residual`."""
+        inputs = {"x": x, "residual": residual}
+        return self._add("norm", x.shape, inputs, weight=weight, bias=bias, epsilon=float(epsilon))
+
+    def soft_cap(self, x: Rows, cap: float) -> Rows:
+        """`cap * tanh(x / cap)`"""
+        return self._add("soft_cap", x.shape, {"x": x}, cap=float(cap))
+
+    def output_rows(self, x: Rows) -> Rows:
+        """The rows of the tokens that get logits."""
+        return self._add("output_rows", Shape(x.width, outputs_only=True), {"x": x})
+
+    def columns(self, x: Rows, start: int, stop: int) -> Rows:
+        """`x[:, start:stop]`"""
+        return self._add(
+            "columns", x.shape._replace(width=stop - start), {"x": x}, start=int(start), stop=int(stop)
+        )

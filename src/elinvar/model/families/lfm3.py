@@ -1,0 +1,5 @@
+"""The place of lfm3, which has no family yet."""
+
+from elinvar.model.families.family import Family
+
+FAMILIES: dict[str, Family] = {}
