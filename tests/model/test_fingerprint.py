@@ -80,7 +80,12 @@ def test_every_setting_of_a_part_is_in_its_description(part):
         assert json.dumps(other.describe()) != json.dumps(part.describe()), field.name
 
 
-@pytest.mark.parametrize("name", sorted(name for name, family in FAMILIES.items() if family.describe is not describe_v2 and name != "gemma3"))
+@pytest.mark.parametrize(
+    "name",
+    sorted(
+        name for name, family in FAMILIES.items() if family.describe is not describe_v2 and name != "gemma3"
+    ),
+)
 def test_a_setting_that_changes_a_layer_changes_the_familys_description(name):
     family = FAMILIES[name]
     config = seeded.SIZES | seeded.SETTINGS[name]

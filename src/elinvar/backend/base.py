@@ -15,7 +15,17 @@ from elinvar.backend.ops.attention import Attention
 from elinvar.backend.ops.exchanges import Collective, DeviceRows
 from elinvar.backend.ops.linear import Activation
 from elinvar.backend.sampling import ALL_MASKED, NOT_FINITE, Ids, SampleRequest, SampleResult
-from elinvar.backend.spans import BLOCK_SIZE, NO_BLOCK, CacheShape, CacheSlot, GroupShape, KvDtype, Span, StateShape, first_visible_block
+from elinvar.backend.spans import (
+    BLOCK_SIZE,
+    NO_BLOCK,
+    CacheShape,
+    CacheSlot,
+    GroupShape,
+    KvDtype,
+    Span,
+    StateShape,
+    first_visible_block,
+)
 from elinvar.backend.weights import PANEL, Floats, PackedMatrix, Quantization
 
 __all__ = [

@@ -24,7 +24,7 @@ def micro_batches(spans: Sequence[Span], count: int) -> list[list[Span]]:
     size = math.ceil(sum(len(span.tokens) for span in spans) / count)
     batches: list[list[Span]] = []
     room = 0
-    for tokens, position, outputs, tables in spans:
+    for tokens, position, outputs, tables, *_ in spans:
         while tokens:
             if not room:
                 batches.append([])

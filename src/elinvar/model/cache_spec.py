@@ -37,10 +37,12 @@ class RecurrentState:
     value_dim: int = 0
     units: int = 1
     """How many parts ranks can share out. Each has an equal share of the channels and the heads."""
+    shared_channels: int = 0
+    """Those of the channels that every rank has, as Mamba-2's B and C if there is one group."""
 
     def shape(self, layers: int, shard: Shard, max_drafts: int) -> StateShape:
         own = len(shard.split_heads(self.units, self.units).own)
-        channels = self.channels // self.units * own
+        channels = (self.channels - self.shared_channels) // self.units * own + self.shared_channels
         heads = self.heads // self.units * own
         return StateShape(layers, channels, self.taps, heads, self.key_dim, self.value_dim, max_drafts)
 

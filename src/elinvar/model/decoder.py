@@ -43,7 +43,7 @@ class Decoder:
 
     @property
     def caches(self) -> list[CacheSpec]:
-        """The spec of each cache group. Those that keep every position come first, and recurrent ones last."""
+        """Each cache group's spec. Those that keep every position come first, and recurrent ones last."""
         specs = dict.fromkeys(mixer.cache for mixer in self.mixers() if mixer.cache)
         return sorted(specs, key=lambda spec: spec.window > 0 if isinstance(spec, PagedKv) else 2)
 

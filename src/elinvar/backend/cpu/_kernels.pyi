@@ -42,7 +42,15 @@ class Matrix:
 
 class StateShape:
     def __init__(
-        self, layers: int, channels: int, taps: int, heads: int, key_dim: int, value_dim: int, max_drafts: int, /
+        self,
+        layers: int,
+        channels: int,
+        taps: int,
+        heads: int,
+        key_dim: int,
+        value_dim: int,
+        max_drafts: int,
+        /,
     ) -> None: ...
     def block_bytes(self) -> int: ...
 

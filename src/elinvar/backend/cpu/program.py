@@ -8,7 +8,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from elinvar.backend.base import CacheShape, Floats, GroupShape, PackedMatrix, SampleRequest, SampleResult, Span, StateShape
+from elinvar.backend.base import (
+    CacheShape,
+    Floats,
+    GroupShape,
+    PackedMatrix,
+    SampleRequest,
+    SampleResult,
+    Span,
+    StateShape,
+)
 from elinvar.backend.cpu import _kernels, memory
 from elinvar.backend.graph import Graph, Node, Shape
 from elinvar.backend.ops.exchanges import is_exchange

@@ -68,7 +68,7 @@ class Limits(NamedTuple):
     def check(self, spans: Sequence[Span]) -> None:
         if not spans:
             raise ValueError("a batch needs a span")
-        for tokens, position, outputs, tables in spans:
+        for tokens, position, outputs, tables, *_ in spans:
             end = position + len(tokens)
             if not 0 <= position < end <= self.positions:
                 raise ValueError("a span needs tokens, at positions that the model has")
@@ -89,7 +89,7 @@ def is_decoding(spans: Sequence[Span]) -> bool:
 def arrange(spans: Sequence[Span], tile_tokens: int) -> tuple[BatchShape, BatchLists]:
     """Lays spans out as lists. Decode steps are padded to a few shapes, each of which gets a CUDA graph."""
     lists = BatchLists([], [], [], [], [[] for _ in spans[0].tables], [])
-    for tokens, position, outputs, tables in spans:
+    for tokens, position, outputs, tables, *_ in spans:
         first = len(lists.tokens)
         count = len(tokens)
         lists.tokens.extend(tokens)

@@ -27,7 +27,7 @@ class CudaProgram:
         self, device: Any, graph: Graph, shapes: Sequence[CacheShape], blocks: Sequence[int]
     ) -> None:
         self._device = device
-        self._plan = [(node, find_implementation(node.op), finished) for node, finished in graph.schedule()]
+        self._plan = [(node, find_implementation(node), finished) for node, finished in graph.schedule()]
         self._output = graph.output
         self._limits = _find_limits(graph, blocks)
         self._tile_tokens = _tile_tokens(graph, shapes)

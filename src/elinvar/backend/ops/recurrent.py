@@ -25,7 +25,9 @@ class RecurrentOps(Recorder):
         """
         shape = Shape(self._cache(slot.group, StateShape).channels)
         by_tap = np.ascontiguousarray(weight.T).reshape(-1)
-        return self._add("causal_conv", shape, {"x": x}, **slot._asdict(), weight=by_tap, bias=bias, kind=kind)
+        return self._add(
+            "causal_conv", shape, {"x": x}, **slot._asdict(), weight=by_tap, bias=bias, kind=kind
+        )
 
     def delta_rule(
         self, qkv: Rows, gates: Rows, slot: CacheSlot, key_heads: int, rates: Floats, step_bias: Floats
@@ -81,7 +83,14 @@ class RecurrentOps(Recorder):
         )
 
     def gated_norm(
-        self, x: Rows, gate: Rows, gate_start: int, weight: Floats, size: int, epsilon: float, gate_first: bool
+        self,
+        x: Rows,
+        gate: Rows,
+        gate_start: int,
+        weight: Floats,
+        size: int,
+        epsilon: float,
+        gate_first: bool,
     ) -> Rows:
         """An RMS norm of each run of `size` columns, gated by `z = gate[:, gate_start:][:, :x.width]`.
 
