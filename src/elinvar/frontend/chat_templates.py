@@ -7,6 +7,7 @@ from elinvar.checkpoint.templates import read_template
 from elinvar.errors import RequestError, SetupError
 from elinvar.request.options import EngineOptions
 from elinvar.text.chat.template import ChatTemplate
+from elinvar.text.chat.turns import Turns
 from elinvar.text.tokenizer import Tokenizer
 
 
@@ -14,9 +15,10 @@ class ChatTemplates:
     """A fault in --chat-template stops start-up. One in the model's own refuses only chats."""
 
     def __init__(self, folder: ModelFolder, tokenizer: Tokenizer, options: EngineOptions) -> None:
-        self._special_tokens = tokenizer.special_tokens
+        self._tokenizer = tokenizer
         self._date = options.pinned_date()
         self._compiled: dict[str, ChatTemplate] = {}
+        self._turns: dict[ChatTemplate, Turns] = {}
         self._sources: dict[str, str | SetupError] = {}
         """By name: each template's source, or why it cannot be read."""
         if options.chat_template:
@@ -34,7 +36,7 @@ class ChatTemplates:
         return bool(self._sources.get("default"))
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_compiled": {}}
+        return vars(self) | {"_compiled": {}, "_turns": {}}
 
     def choose(self, has_tools: bool) -> ChatTemplate:
         name = "tool_use" if has_tools and "tool_use" in self._sources else "default"
@@ -48,10 +50,15 @@ class ChatTemplates:
         except SetupError as error:
             raise RequestError("messages", f"cannot be rendered: {error}") from error
 
+    def turns(self, template: ChatTemplate) -> Turns:
+        if template not in self._turns:
+            self._turns[template] = Turns(template, self._tokenizer)
+        return self._turns[template]
+
     def _compile(self, name: str) -> ChatTemplate:
         if name not in self._compiled:
             source = self._sources[name]
             if isinstance(source, SetupError):
                 raise SetupError(str(source))
-            self._compiled[name] = ChatTemplate(source, self._special_tokens, self._date)
+            self._compiled[name] = ChatTemplate(source, self._tokenizer.special_tokens, self._date)
         return self._compiled[name]

@@ -138,12 +138,16 @@ class InputProcessor:
         """The request that answers a chat. `keep_last` truncates its prompt to that many tokens."""
         text = self.render(chat)
         ids = self._prompt_ids(text, "messages", chat.add_special_tokens, keep_last)
+        with blaming("messages"):
+            points = self.templates.turns(self._template_for(chat)).branch_points(ids)
         if chat.plain_reply:
-            return ChatRequest(self._request(ids, params, "messages"), ReplySpec())
+            return ChatRequest(self._request(ids, params, "messages", branch_points=points), ReplySpec())
         answer_format = self._answer_format(params)
         spec = self._reply_spec(chat, text, is_structured=answer_format is not None)
         grammar = reply_grammar(self.tokenizer, self._guard, spec, chat.tool_use, answer_format)
-        request = self._request(ids, params, "messages", grammar=grammar, markers=spec.markers)
+        request = self._request(
+            ids, params, "messages", grammar=grammar, markers=spec.markers, branch_points=points
+        )
         return ChatRequest(request, spec)
 
     def completions(self, prompts: Prompt | Sequence[Prompt], params: Params) -> list[Request]:
@@ -197,6 +201,7 @@ class InputProcessor:
         bad_sequences: Iterable[Sequence[int]] = (),
         grammar: Grammar | None = None,
         markers: Iterable[str] = (),
+        branch_points: tuple[int, ...] = (),
     ) -> Request:
         """The last stage. A `grammar` must include any format that `params` ask for."""
         self._check_limit("max_input_tokens", field, len(prompt))
@@ -217,6 +222,7 @@ class InputProcessor:
             counting=counting,
             grammar=grammar,
             shown_ids=tuple(token for token in marker_ids if token is not None),
+            branch_points=branch_points,
         )
         if self._limits:
             self._limits.admit(request)

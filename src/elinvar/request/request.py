@@ -31,6 +31,9 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     grammar: Grammar | None = None
     shown_ids: TokenIds = ()
     """Special tokens that stay in the text, for a parser to find."""
+    branch_points: tuple[int, ...] = ()
+    """Rising token counts, within the prompt, at which a later request may part from it: the starts of
+    messages, and last the start of the generation prompt. They are hints, and change no answer."""
 
     @property
     def sequences(self) -> int:

@@ -127,6 +127,9 @@ class Tokenizer:
         """The token for a marker, if it is one that a grammar cannot spell as text."""
         return self._controls.get(text)
 
+    def is_control(self, token: int) -> bool:
+        return self._controls.get(self.piece(token) or "") == token
+
     def to_json(self, spare_end: bool) -> str:
         """The tokenizer's JSON, for llguidance.
 
