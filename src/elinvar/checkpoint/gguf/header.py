@@ -51,7 +51,7 @@ def _read_once(path: Path, *version: int) -> Header:
 
 
 def _parse(path: Path) -> Header:
-    from elinvar.checkpoint.gguf import metadata
+    from elinvar.checkpoint.gguf import metadata, vocabulary
 
     with path.open("rb") as file:
         values, tensors = LayoutReader(path, file).read()
@@ -64,7 +64,7 @@ def _parse(path: Path) -> Header:
     names = {*tensors}.union(*(read_header(path.with_name(name)).tensors for name in others))
     files = {"config.json": json.dumps(metadata.model_config(path, values, names, rope_factors))}
     try:
-        return Header(files | metadata.tokenizer_files(values), None, tensors)
+        return Header(files | vocabulary.tokenizer_files(values), None, tensors)
     except Exception as error:  # The tokenizers library raises nothing more specific.
         cause = " ".join(str(error)[:200].split())
         cure = "name the original model with --tokenizer"

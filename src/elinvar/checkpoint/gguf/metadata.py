@@ -1,6 +1,5 @@
 """Translates GGUF's metadata into a folder's small files."""
 
-import json
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -26,22 +25,11 @@ _SETTINGS = {
     "expert_used_count": "num_experts_per_tok",
     "expert_feed_forward_length": "moe_intermediate_size",
 }
-_PRE_TOKENIZERS = {
-    **dict.fromkeys(["default", "gpt-2"], "gpt2"),
-    **dict.fromkeys(["llama3", "llama-v3", "llama-bpe", "falcon3"], "llama3"),
-    **dict.fromkeys(["qwen2", "deepseek-r1-qwen"], "qwen2"),
-    "smollm": "smollm",
-    "tekken": "tekken",
-}
 # Converters record only one end token, though chat models have several.
 _END_PIECES = ("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|end|>")
 # The work of building a decoder grows with these, before any tensor can show them to be wrong.
 _MAX_SIZES = {"block_count": 1 << 12, "attention.key_length": 1 << 13, "expert_count": 1 << 14}
 _REQUIRED_SIZES = ("embedding_length", "block_count", "attention.head_count")
-# Deriving a piece's merges takes time that is quadratic in its length.
-_MAX_PIECE_CHARS = 1 << 12
-_ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
-"""GGUF's names for special tokens, by Transformers' names."""
 _TOKENIZER_TYPES = {"tokens": str, "merges": str, "token_type": int, "scores": float}
 """The type of each array's items."""
 
@@ -64,9 +52,9 @@ def model_config(
     """
     architecture = str(values.get("general.architecture"))
     check_architecture(path, architecture, values.get("general.type", "model"))
-    own = _within(values, architecture)
+    own = within(values, architecture)
     _check_sizes(path, architecture, own)
-    _check_arrays(path, _within(values, "tokenizer.ggml"))
+    _check_arrays(path, within(values, "tokenizer.ggml"))
     config: dict[str, Any] = {name: own.get(key) for key, name in _SETTINGS.items()}
     config["head_dim"] = _head_dim(own)
     model_type = _MODEL_TYPES[architecture]
@@ -115,7 +103,7 @@ def _check_arrays(path: Path, own: Mapping[str, Any]) -> None:
 
 
 def _eos_token_ids(values: Mapping[str, Any]) -> list[int]:
-    own = _within(values, "tokenizer.ggml")
+    own = within(values, "tokenizer.ggml")
     pieces = zip(own.get("tokens", ()), own.get("token_type", ()), strict=False)
     by_text = [
         token
@@ -129,7 +117,7 @@ def _eos_token_ids(values: Mapping[str, Any]) -> list[int]:
 def _rotary_scaling(own: Mapping[str, Any], rope_factors: list[float] | None) -> dict[str, Any] | None:
     if rope_factors:
         return {"rope_type": "longrope", "short_factor": rope_factors, "long_factor": rope_factors}
-    scaling = _within(own, "rope.scaling")
+    scaling = within(own, "rope.scaling")
     factor = scaling.get("factor", own.get("rope.scale_linear"))
     if not factor or scaling.get("type") == "none":
         return None
@@ -141,58 +129,7 @@ def _rotary_scaling(own: Mapping[str, Any], rope_factors: list[float] | None) ->
     }
 
 
-def tokenizer_files(values: Mapping[str, Any]) -> dict[str, str]:
-    """The texts of the tokenizer.json and tokenizer_config.json that a file's metadata stands for."""
-    own = _within(values, "tokenizer.ggml")
-    model = own.get("model")
-    pre_tokenizer = _PRE_TOKENIZERS.get(str(own.get("pre", "default")))
-    if model == "llama":
-        _check_vocabulary(own, "scores")
-        tokenizer = tokenizer_builders.sentencepiece(
-            own["tokens"], own["scores"], own["token_type"], leading_space=own.get("add_space_prefix", True)
-        )
-    elif model == "gpt2" and pre_tokenizer:
-        _check_vocabulary(own, "merges")
-        # Unused pieces only pad the vocabulary, and must not be sampled.
-        pieces = enumerate(zip(own["tokens"], own["token_type"], strict=True))
-        ids = {piece: token for token, (piece, kind) in pieces if kind != tokenizer_builders.PieceType.UNUSED}
-        tokenizer = tokenizer_builders.byte_level_bpe(ids, own["merges"], pre_tokenizer)
-        tokenizer_builders.add_special_pieces(tokenizer, own["tokens"], own["token_type"])
-    else:
-        raise ValueError(f"its kind is {model!r}, split as {own.get('pre')!r}")
-    adds_bos_by_default = model == "llama" or pre_tokenizer in ("llama3", "tekken")
-    if "bos_token_id" in own and own.get("add_bos_token", adds_bos_by_default):
-        tokenizer_builders.add_bos_token(tokenizer, own["bos_token_id"])
-
-    settings = {
-        f"{role}_token": own["tokens"][own[key]]
-        for role, name in _ROLES.items()
-        if (key := f"{name}_token_id") in own
-    }
-    templates = {
-        "default": values.get("tokenizer.chat_template"),
-        **_within(values, "tokenizer.chat_template"),
-    }
-    settings["chat_template"] = [{"name": name, "template": text} for name, text in templates.items() if text]
-    return {"tokenizer.json": tokenizer.to_str(), "tokenizer_config.json": json.dumps(settings)}
-
-
-def _check_vocabulary(own: Mapping[str, Any], needed: str) -> None:
-    for key in ("tokens", "token_type", needed):
-        if key not in own:
-            raise ValueError(f"tokenizer.ggml.{key} is missing")
-    count = len(own["tokens"])
-    for key in {"token_type", needed} - {"merges"}:
-        if len(own[key]) != count:
-            raise ValueError(f"tokenizer.ggml.{key} has {len(own[key])} items, for {count} tokens")
-    for key in (f"{name}_token_id" for name in _ROLES.values()):
-        if key in own and (type(own[key]) is not int or not 0 <= own[key] < count):
-            raise ValueError(f"tokenizer.ggml.{key} is not one of its {count} tokens")
-    if max(map(len, own["tokens"]), default=0) > _MAX_PIECE_CHARS:
-        raise ValueError(f"it has a token of over {_MAX_PIECE_CHARS} characters")
-
-
-def _within(values: Mapping[str, Any], section: str) -> dict[str, Any]:
+def within(values: Mapping[str, Any], section: str) -> dict[str, Any]:
     """The values under a dotted prefix, without it."""
     return {
         key.removeprefix(f"{section}."): value
