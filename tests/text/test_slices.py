@@ -8,7 +8,7 @@ import pytest
 import tokenizers
 from tokenizers import AddedToken, Regex, pre_tokenizers, processors
 
-from elinvar.checkpoint import tokenizer_builders
+from elinvar.checkpoint.gguf.vocabulary import SPLITTERS
 from elinvar.checkpoint.locate import locate, locate_tokenizer
 from elinvar.checkpoint.tokenizer_files import tokenizer_json
 from elinvar.text import slices
@@ -59,7 +59,7 @@ def pair(request, small_model, tmp_path_factory):
             inner.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=True)
             inner.post_processor = processors.RobertaProcessing(("<|im_end|>", 2), ("<|im_start|>", 1))
         elif kind != "smollm":
-            split = pre_tokenizers.Split(Regex(tokenizer_builders._SPLIT_PATTERNS[kind]), "isolated")
+            split = pre_tokenizers.Split(Regex(SPLITTERS[kind].patterns[0]), "isolated")
             to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
             inner.pre_tokenizer = pre_tokenizers.Sequence([split, to_bytes])
             inner.normalizer = tokenizers.normalizers.NFC() if kind == "qwen2" else None

@@ -13,6 +13,7 @@ VOCABULARY_FILES = (
     "tokenizer.model",
     "vocab.json",
     "merges.txt",
+    "tekken.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",

@@ -1,22 +1,19 @@
 """Builds a tokenizer from a bare vocabulary, as SentencePiece, GGUF and older folders store it."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Collection, Iterable, Sequence
 from enum import IntEnum
+from typing import TypeAlias
 
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+
+from elinvar.checkpoint.splitters import Splitter
 
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
-_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
-_LEAD = r"[^\r\n\p{L}\p{N}]?"
-_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
-_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_SYMBOLS = r" ?[^\s\p{L}\p{N}]+"
-_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_SPLIT_PATTERNS = {
-    "llama3": rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|\p{{N}}{{1,3}}|{_SYMBOLS}[\r\n]*|{_SPACES}",
-    "qwen2": rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|\p{{N}}|{_SYMBOLS}[\r\n]*|{_SPACES}",
-    "tekken": rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}|{_SYMBOLS}[\r\n/]*|{_SPACES}",
-}
+MAX_PIECE_CHARS = 1 << 12
+"""Deriving a piece's merges takes time that is quadratic in its length."""
+
+Merge: TypeAlias = tuple[str, str]
 
 
 class PieceType(IntEnum):
@@ -30,22 +27,49 @@ class PieceType(IntEnum):
     BYTE = 6
 
 
-def byte_level_bpe(vocabulary: dict[str, int], merges: Sequence[str], pre_tokenizer: str) -> Tokenizer:
-    """A byte-level BPE tokenizer. `pre_tokenizer` is gpt2, smollm, llama3, qwen2 or tekken."""
-    pairs = [(left, right) for left, _, right in (merge.partition(" ") for merge in merges)]
-    tokenizer = Tokenizer(models.BPE(vocabulary, pairs, ignore_merges=pre_tokenizer in ("llama3", "tekken")))
-    steps: list[pre_tokenizers.PreTokenizer] = [
-        pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=pre_tokenizer not in _SPLIT_PATTERNS)
-    ]
-    if pre_tokenizer in _SPLIT_PATTERNS:
-        steps.insert(0, pre_tokenizers.Split(Regex(_SPLIT_PATTERNS[pre_tokenizer]), "isolated"))
-    elif pre_tokenizer == "smollm":
-        steps.insert(0, pre_tokenizers.Digits(individual_digits=True))
-    if pre_tokenizer == "qwen2":
+def byte_level_bpe(vocabulary: dict[str, int], merges: list[Merge], splitter: Splitter) -> Tokenizer:
+    """A BPE tokenizer whose pieces spell bytes as GPT-2's do."""
+    tokenizer = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=splitter.whole_words))
+    if splitter.nfc:
         tokenizer.normalizer = normalizers.NFC()
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
+    tokenizer.pre_tokenizer = splitter.pre_tokenizer()
     tokenizer.decoder = decoders.ByteLevel()
     return tokenizer
+
+
+def character_bpe(vocabulary: dict[str, int], merges: list[Merge]) -> Tokenizer:
+    """A BPE tokenizer with SentencePiece's spelling and its own merges, as Gemma 4 has. It cuts no words."""
+    tokenizer = Tokenizer(models.BPE(vocabulary, merges, byte_fallback=True))
+    tokenizer.normalizer = normalizers.Replace(" ", _SPACE)
+    tokenizer.decoder = decoders.Sequence(_sentencepiece_decoders())
+    return tokenizer
+
+
+def byte_letters() -> list[str]:
+    """GPT-2's letter for each byte: printable ones as themselves, the others from U+0100 on."""
+    printable = {*range(33, 127), *range(161, 173), *range(174, 256)}
+    spare = itertools.count(256)
+    return [chr(byte if byte in printable else next(spare)) for byte in range(256)]
+
+
+def parse_merges(lines: Iterable[str]) -> list[Merge]:
+    """Merges that are written as "left right"."""
+    return [(left, right) for left, _, right in (line.partition(" ") for line in lines)]
+
+
+def derive_merges(pieces: Sequence[str]) -> list[Merge]:
+    """The merges of a tokenizer that joins whichever neighbours make the earliest of `pieces`.
+
+    Among the ways to make one piece it takes the leftmost pair, which in a run of one character is the
+    longest left half.
+    """
+    known = set(pieces)
+    return [
+        (piece[:cut], piece[cut:])
+        for piece in pieces
+        for cut in range(len(piece) - 1, 0, -1)
+        if piece[:cut] in known and piece[cut:] in known
+    ]
 
 
 def sentencepiece(
@@ -57,11 +81,13 @@ def sentencepiece(
     after_special_tokens: bool = True,
     unigram: bool = False,
     normalization: Sequence[normalizers.Normalizer] = (),
+    stripping: Collection[str] = (),
 ) -> Tokenizer:
     """A tokenizer that acts as SentencePiece's BPE or `unigram` model does.
 
     With `leading_space`, a text gets a space at its start. With `after_special_tokens` as well, it
-    gets one after each special token, which is Transformers' legacy behaviour.
+    gets one after each special token, which is Transformers' legacy behaviour. The special tokens in
+    `stripping` swallow the white space after them.
     """
     unknown = piece_types.index(PieceType.UNKNOWN) if PieceType.UNKNOWN in piece_types else None
     byte_fallback = PieceType.BYTE in piece_types
@@ -81,39 +107,35 @@ def sentencepiece(
     elif leading_space:
         steps.append(normalizers.Prepend(_SPACE))
     tokenizer.normalizer = normalizers.Sequence([*steps, normalizers.Replace(" ", _SPACE)])
-    decoding = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     strip = decoders.Strip(" ", 1 if leading_space else 0, 0)
-    tokenizer.decoder = decoders.Sequence([*decoding, strip])
-    add_special_pieces(tokenizer, pieces, piece_types)
+    tokenizer.decoder = decoders.Sequence([*_sentencepiece_decoders(), strip])
+    add_special_pieces(tokenizer, pieces, piece_types, stripping)
     return tokenizer
 
 
-def _merges(
-    pieces: Sequence[str], scores: Sequence[float], piece_types: Sequence[int]
-) -> list[tuple[str, str]]:
-    """BPE merges, best first, derived from the pieces' scores.
+def _sentencepiece_decoders() -> list[decoders.Decoder]:
+    return [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
 
-    SentencePiece joins whichever neighbours make the best-scored piece. Among the ways to make one
-    piece it takes the leftmost pair, which in a run of one character is the longest left half.
-    """
+
+def _merges(pieces: Sequence[str], scores: Sequence[float], piece_types: Sequence[int]) -> list[Merge]:
+    """SentencePiece joins whichever neighbours make the best-scored piece."""
     score_of = {
         piece: score
         for piece, score, kind in zip(pieces, scores, piece_types, strict=True)
         if kind == PieceType.NORMAL
     }
-    return [
-        (piece[:cut], piece[cut:])
-        for piece in sorted(score_of, key=score_of.__getitem__, reverse=True)
-        for cut in range(len(piece) - 1, 0, -1)
-        if piece[:cut] in score_of and piece[cut:] in score_of
-    ]
+    return derive_merges(sorted(score_of, key=score_of.__getitem__, reverse=True))
 
 
-def add_special_pieces(tokenizer: Tokenizer, pieces: Sequence[str], piece_types: Sequence[int]) -> None:
+def add_special_pieces(
+    tokenizer: Tokenizer, pieces: Sequence[str], piece_types: Sequence[int], stripping: Collection[str] = ()
+) -> None:
     """Makes control and user-defined pieces added tokens, which are matched before a text is split."""
     tokenizer.add_tokens(
         [
-            AddedToken(piece, normalized=False, special=kind != PieceType.USER_DEFINED)
+            AddedToken(
+                piece, rstrip=piece in stripping, normalized=False, special=kind != PieceType.USER_DEFINED
+            )
             for piece, kind in zip(pieces, piece_types, strict=True)
             if kind in (PieceType.UNKNOWN, PieceType.CONTROL, PieceType.USER_DEFINED)
         ]

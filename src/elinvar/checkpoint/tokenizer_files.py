@@ -1,25 +1,36 @@
 """Gives a folder's tokenizer as the text of a tokenizer.json, whichever files it is kept in."""
 
+import logging
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from tokenizers import AddedToken, Regex, Tokenizer, normalizers
 
-from elinvar.checkpoint import tokenizer_builders
+from elinvar.checkpoint import splitters, tokenizer_builders
 from elinvar.checkpoint.disk_cache import cached_by_key
 from elinvar.checkpoint.folder import VOCABULARY_FILES, ModelFolder
+from elinvar.checkpoint.tekken_file import read_tekken
 from elinvar.errors import SetupError
+
+_log = logging.getLogger(__name__)
 
 # All that a converted tokenizer depends on.
 _SOURCE_FILES = (*VOCABULARY_FILES, "config.json")
 
 
 def tokenizer_json(folder: ModelFolder) -> str:
-    """The folder's own tokenizer.json, or one that is converted from its older files."""
+    """The folder's own tokenizer.json, or one that is converted from its other files."""
     if (text := folder.read_text("tokenizer.json")) is not None:
+        if warning := folder.tokenizer_config.get("elinvar_warning"):
+            _warn_once(f"{folder.file('tokenizer.json').parent} {warning}")
         return text
-    for name, build in (("tokenizer.model", _from_sentencepiece), ("merges.txt", _from_merges)):
+    builders = {
+        "tokenizer.model": _from_sentencepiece,
+        "merges.txt": _from_merges,
+        "tekken.json": _from_tekken,
+    }
+    for name, build in builders.items():
         if not folder.has(name):
             continue
         try:
@@ -33,8 +44,8 @@ def tokenizer_json(folder: ModelFolder) -> str:
                 "another with --tokenizer"
             ) from error
     raise SetupError(
-        f"{folder.file('tokenizer.json').parent} has no tokenizer.json, tokenizer.model or merges.txt; name "
-        "a tokenizer with --tokenizer"
+        f"{folder.file('tokenizer.json').parent} has no tokenizer.json, tokenizer.model, merges.txt or "
+        "tekken.json; name a tokenizer with --tokenizer"
     )
 
 
@@ -48,12 +59,23 @@ def named_tokens(folder: ModelFolder) -> dict[str, str]:
         named = {"bos_token": "<s>", "eos_token": "</s>"}
     elif folder.has("merges.txt") and not folder.has("tokenizer.json"):
         named = {"eos_token": "<|endoftext|>"}
+    elif folder.has("tekken.json") and not folder.has("tokenizer.json"):
+        named = {"bos_token": "<s>", "eos_token": "</s>"}
     for source in (folder.read_json("special_tokens_map.json"), folder.tokenizer_config):
         for role, value in source.items():
             text = value.get("content") if isinstance(value, dict) else value
             if role.endswith("_token") and isinstance(text, str):
                 named[role] = text
     return named
+
+
+@cache
+def _warn_once(text: str) -> None:
+    _log.warning("%s", text)
+
+
+def _from_tekken(folder: ModelFolder) -> Tokenizer:
+    return read_tekken(folder.read_text("tekken.json") or "")
 
 
 def _from_sentencepiece(folder: ModelFolder) -> Tokenizer:
@@ -88,16 +110,16 @@ def _from_sentencepiece(folder: ModelFolder) -> Tokenizer:
 
 
 def _from_merges(folder: ModelFolder) -> Tokenizer:
-    merges = [
+    merges = tokenizer_builders.parse_merges(
         line
         for line in (folder.read_text("merges.txt") or "").splitlines()
         if line and not line.startswith("#version")
-    ]
+    )
     class_name = folder.tokenizer_config.get("tokenizer_class") or folder.read_json("config.json").get(
         "model_type"
     )
-    pre_tokenizer = "qwen2" if "qwen" in str(class_name).lower() else "gpt2"
-    return tokenizer_builders.byte_level_bpe(folder.read_json("vocab.json"), merges, pre_tokenizer)
+    splitter = splitters.QWEN2 if "qwen" in str(class_name).lower() else splitters.GPT2
+    return tokenizer_builders.byte_level_bpe(folder.read_json("vocab.json"), merges, splitter)
 
 
 def _added_tokens(folder: ModelFolder) -> dict[int, dict[str, Any]]:
