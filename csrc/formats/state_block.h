@@ -11,6 +11,8 @@ namespace elinvar {
 // Values of a head's matrix that are stored together: one cache line for each key.
 constexpr int kStrip = 16;
 
+constexpr int kMaxTaps = 64;
+
 struct StateShape {
   int layers, channels, taps, heads, key_dim, value_dim, max_drafts;
 };
@@ -26,6 +28,7 @@ struct StateLayout {
   size_t padded_channels, padded_keys, padded_values;
   size_t matrix_at, log_at;  // Within a head.
   size_t update;             // One row of the log: the decay, the key and the change of the values.
+  size_t key_at, change_at;  // Within such a row.
   size_t heads_at, head;     // Within a layer.
   size_t layer;
 };
@@ -38,7 +41,9 @@ static constexpr StateLayout state_layout(const StateShape& shape) {
   layout.padded_values = round_up(shape.value_dim, kStrip);
   layout.matrix_at = kStrip;
   layout.log_at = layout.matrix_at + shape.key_dim * layout.padded_values;
-  layout.update = kStrip + layout.padded_keys + layout.padded_values;
+  layout.key_at = kStrip;
+  layout.change_at = layout.key_at + layout.padded_keys;
+  layout.update = layout.change_at + layout.padded_values;
   layout.heads_at = layout.ring_rows * layout.padded_channels;
   layout.head = layout.log_at + shape.max_drafts * layout.update;
   layout.layer = layout.heads_at + shape.heads * layout.head;

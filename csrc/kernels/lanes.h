@@ -49,6 +49,15 @@ ELINVAR_INLINE Floats load_until(const float* x, int at, int count, float filler
   return lane_indices(at) < count ? loaded : splat(filler);
 }
 
+// Stores at `x[at]`, and leaves the floats from `count` on as they are: they may be another thread's.
+ELINVAR_INLINE void store_until(float* x, int at, int count, Floats values) {
+  if (at + kWidth <= count) {
+    store(x + at, values);
+  } else if (at < count) {
+    __builtin_memcpy(x + at, &values, (count - at) * sizeof(float));
+  }
+}
+
 ELINVAR_INLINE float lane_of(Floats x, int lane) {
   return load<float>(reinterpret_cast<const float*>(&x) + lane);
 }

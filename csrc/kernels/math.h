@@ -46,6 +46,13 @@ ELINVAR_INLINE Floats logarithm(Floats x) {
   return fused(twos, splat(kLn2High), small);
 }
 
+// log(1 + exp(x)). Adding the 1 first would lose the digits of a small result.
+ELINVAR_INLINE Floats softplus(Floats x) {
+  const Floats small = exp_of_negative(-magnitude(x));
+  const Floats rest = small < 0.4f ? twice_atanh(small / (small + 2.0f)) : logarithm(small + 1.0f);
+  return larger(Floats{}, x) + rest + poison(x);
+}
+
 // x * sigmoid(gate)
 ELINVAR_INLINE Floats times_sigmoid(Floats x, Floats gate) {
   const Floats decay = exp_of_negative(-magnitude(gate));

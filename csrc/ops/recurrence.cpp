@@ -1,0 +1,155 @@
+// The gated delta rule and Mamba-2's selective scan. backend/ops/recurrent.py describes the attributes.
+//
+// A head's matrix advances only over tokens that are sure. Drafts run on a copy and leave their updates
+// in a log, of which the next span applies those that were accepted.
+#include "kernels/recurrence.h"
+
+#include <algorithm>
+#include <atomic>
+#include <cstring>
+
+#include "runtime/state_slot.h"
+
+namespace elinvar {
+namespace {
+
+StateHeader read_header(const float* head) {
+  StateHeader header;
+  std::memcpy(&header, head, sizeof header);
+  return header;
+}
+
+void write_header(float* head, StateHeader header) { std::memcpy(head, &header, sizeof header); }
+
+template <Recurrence Rule> class RecurrentHeads : public Op {
+ public:
+  explicit RecurrentHeads(Arguments& node)
+      : out_(node.output()),
+        x_(node.input("x")),
+        gates_(node.input("gates")),
+        state_(node),
+        shape_(state_.shape()),
+        layout_(state_layout(shape_)),
+        key_heads_(node.attribute<int>("key_heads")),
+        rates_(node.row("rates", shape_.heads)),
+        step_bias_(node.row("step_bias", shape_.heads)) {
+    if (!kIsDelta) {
+      skip_ = node.row("skip", shape_.heads);
+      min_step_ = node.attribute<float>("min_step");
+      max_step_ = node.attribute<float>("max_step");
+    }
+    require(has_every_token(out_) && has_every_token(x_) && has_every_token(gates_),
+            "a recurrence needs every row");
+    require(shape_.heads > 0 && key_heads_ > 0 && shape_.heads % key_heads_ == 0,
+            "the value heads must be a multiple of the key heads");
+    require(out_.width == shape_.heads * shape_.value_dim &&
+                x_.width == out_.width + 2 * key_heads_ * shape_.key_dim &&
+                gates_.width >= (kIsDelta ? 2 : 1) * shape_.heads,
+            "the slots do not fit the recurrent heads");
+  }
+
+  void run(Context& context) const override {
+    Device& device = context.device;
+    Batch& batch = context.batch;
+    const std::vector<int> rows = first_rows(batch);
+    device.reserve_scratch(recurrence_scratch_floats(shape_) + matrix_floats());
+    std::atomic<bool> misplaced = false;
+    device.pool.for_each(batch.spans.size() * shape_.heads, [&](int item, int thread) {
+      const int span = item / shape_.heads;
+      const int head = item % shape_.heads;
+      const HeadTask task = describe(rows[span], head, batch);
+      float* scratch = device.scratch[thread].data<float>();
+      if (!run_head(device.isa, task, batch.spans[span], head, scratch)) misplaced = true;
+    });
+    require(!misplaced, "a span's source does not have the state at its position");
+  }
+
+ private:
+  static constexpr bool kIsDelta = Rule == Recurrence::delta_rule;
+
+  size_t matrix_floats() const { return layout_.log_at - layout_.matrix_at; }
+
+  // The columns are [queries, keys, values] and [b, a] for the delta rule, and [x, B, C] for Mamba-2.
+  HeadTask describe(int row, int head, Batch& batch) const {
+    const int all_keys = key_heads_ * shape_.key_dim;
+    const int own_keys = head / (shape_.heads / key_heads_) * shape_.key_dim;
+    const int own_values = head * shape_.value_dim;
+    const float* x = x_.row(row);
+    const float* gates = gates_.row(row) + head;
+    return {.rule = Rule,
+            .shape = shape_,
+            .queries = x + own_keys + (kIsDelta ? 0 : out_.width + all_keys),
+            .keys = x + own_keys + (kIsDelta ? all_keys : out_.width),
+            .values = x + own_values + (kIsDelta ? 2 * all_keys : 0),
+            .stride = x_.stride(),
+            .steps = kIsDelta ? gates + shape_.heads : gates,
+            .strengths = kIsDelta ? gates : nullptr,
+            .gate_stride = gates_.stride(),
+            .out = out_.row(row) + own_values,
+            .out_stride = out_.stride(),
+            .faults = &batch.faults[row],
+            .rate = rates_[head],
+            .step_bias = step_bias_[head],
+            .skip = kIsDelta ? 0 : skip_[head],
+            .min_step = min_step_,
+            .max_step = max_step_};
+  }
+
+  // The matrix at the span's position, which is `spare` if it had to be made. Null if the source lacks it.
+  const float* starting_matrix(Isa isa, const Span& span, const float* source, float* spare) const {
+    if (span.position == 0) {
+      std::fill_n(spare, matrix_floats(), 0.0f);
+      return spare;
+    }
+    const StateHeader header = read_header(source);
+    const int64_t accepted = int64_t{span.position} - header.position;
+    if (accepted == 0) return source + layout_.matrix_at;
+    if (accepted < 0 || accepted > lesser(header.logged, shape_.max_drafts)) return nullptr;
+    kernels::replay_head(isa, shape_, source + layout_.log_at, accepted, source + layout_.matrix_at, spare);
+    return spare;
+  }
+
+  bool run_head(Isa isa, const HeadTask& task, const Span& span, int head, float* scratch) const {
+    const size_t offset = layout_.heads_at + head * layout_.head;
+    float* target = state_.target(span) + offset;
+    float* matrix = target + layout_.matrix_at;
+    const float* current = starting_matrix(isa, span, state_.source(span) + offset, matrix);
+    if (!current) return false;
+
+    int done = 0;
+    for (size_t i = 0; i < span.checkpoints.size(); ++i) {
+      const int stop = span.checkpoints[i] - span.position;
+      kernels::advance_head(isa, task, done, stop, current, matrix, nullptr, scratch);
+      current = matrix;
+      done = stop;
+      float* snapshot = state_.snapshot(span, i) + offset;
+      write_header(snapshot, {span.checkpoints[i], 0});
+      std::memmove(snapshot + layout_.matrix_at, matrix, matrix_floats() * sizeof(float));
+    }
+
+    const int count = span.tokens.size();
+    const int sure = count - span.drafts;
+    kernels::advance_head(isa, task, done, sure, current, matrix, nullptr, scratch);
+    write_header(target, {span.position + sure, span.drafts});
+    float* copy = scratch + recurrence_scratch_floats(shape_);
+    kernels::advance_head(isa, task, sure, count, matrix, copy, target + layout_.log_at, scratch);
+    return true;
+  }
+
+  Rows& out_;
+  const Rows& x_;
+  const Rows& gates_;
+  const StateSlot state_;
+  const StateShape shape_;
+  const StateLayout layout_;
+  const int key_heads_;
+  const std::vector<float> rates_, step_bias_;
+  std::vector<float> skip_;
+  float min_step_ = 0, max_step_ = 0;
+};
+
+const RegisterOp<RecurrentHeads<Recurrence::delta_rule>> delta_rule("delta_rule");
+const RegisterOp<RecurrentHeads<Recurrence::selective_scan>> selective_scan("selective_scan");
+
+}  // namespace
+}  // namespace elinvar
