@@ -19,7 +19,8 @@ from statistics import median
 import torch
 
 from benchmarks.machine import work_path
-from benchmarks.random_model import LLAMA_3_8B, random_prompts, write_random_model
+from benchmarks.random_model import random_prompts, write_random_model
+from benchmarks.shapes import LLAMA_3_8B
 from elinvar.checkpoint.folder import ModelFolder
 from elinvar.model.loading.loader import read_decoder
 

@@ -16,6 +16,7 @@ CONFIG = {
     "model_type": "ministral",
     "vocab_size": 1000,
     "hidden_size": 1024,
+    "head_dim": 256,
     "intermediate_size": 64,
     "num_hidden_layers": LAYERS,
     "num_attention_heads": 4,

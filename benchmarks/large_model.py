@@ -9,7 +9,8 @@ import sys
 import time
 
 from benchmarks.machine import work_path
-from benchmarks.random_model import LLAMA_2_7B, random_prompts, write_random_model
+from benchmarks.random_model import random_prompts, write_random_model
+from benchmarks.shapes import LLAMA_2_7B
 from elinvar import LLM, SamplingParams
 
 BATCH, TOKENS = 32, 17

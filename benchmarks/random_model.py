@@ -1,78 +1,86 @@
-"""Writes a Llama checkpoint of a real model's shape, with random weights, a layer at a time."""
+"""Writes a checkpoint of a real model's shape with random weights, a part at a time."""
 
 import json
 import math
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import ml_dtypes
 import numpy as np
+import torch
+import transformers
 from safetensors.numpy import save_file
-from tokenizers import Tokenizer, decoders, models
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers.core_model_loading import revert_weight_conversion
 
-_SHARED = {"hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32, "rms_norm_eps": 1e-5}
-LLAMA_2_7B = _SHARED | {
-    "vocab_size": 32000,
-    "intermediate_size": 11008,
-    "num_key_value_heads": 32,
-    "max_position_embeddings": 4096,
-}
-LLAMA_3_8B = _SHARED | {
-    "vocab_size": 128256,
-    "intermediate_size": 14336,
-    "num_key_value_heads": 8,
-    "max_position_embeddings": 8192,
-    "rope_theta": 500000.0,
-}
+from elinvar.tools.bench.prompts import sample_text
+
+_SHARD_WEIGHTS = 1 << 28
+
+Shapes = dict[str, tuple[int, ...]]
 
 
-def write_random_model(folder: Path, config: dict) -> Path:
+def write_random_model(folder: Path, settings: dict[str, Any]) -> Path:
     """A folder that is already complete is kept."""
     if (folder / "config.json").exists():
         return folder
     folder.mkdir(parents=True, exist_ok=True)
-    hidden, inner, vocabulary = config["hidden_size"], config["intermediate_size"], config["vocab_size"]
-    keys = hidden // config["num_attention_heads"] * config["num_key_value_heads"]
-    layer = {
-        **{
-            f"self_attn.{name}_proj": (rows, hidden)
-            for name, rows in zip("qkvo", (hidden, keys, keys, hidden), strict=True)
-        },
-        **dict.fromkeys(["mlp.gate_proj", "mlp.up_proj"], (inner, hidden)),
-        "mlp.down_proj": (hidden, inner),
-        **dict.fromkeys(["input_layernorm", "post_attention_layernorm"], (hidden,)),
-    }
-    shards = [
-        {"model.embed_tokens": (vocabulary, hidden), "model.norm": (hidden,), "lm_head": (vocabulary, hidden)}
-    ]
-    shards += [
-        {f"model.layers.{index}.{name}": shape for name, shape in layer.items()}
-        for index in range(config["num_hidden_layers"])
-    ]
+    config = transformers.AutoConfig.for_model(**settings, dtype="bfloat16")
+    with torch.device("meta"):
+        network = transformers.AutoModelForCausalLM.from_config(config)
+    _write_weights(folder, _stored_shapes(network))
+    _write_tokenizer(folder, config.vocab_size)
+    config.architectures = [type(network).__name__]
+    config.save_pretrained(folder)
+    return folder
 
-    generator, owners = np.random.default_rng(0), {}
+
+def _stored_shapes(network: transformers.PreTrainedModel) -> Shapes:
+    """The tensors that Transformers would save."""
+    tensors = network.state_dict()
+    if network.config.tie_word_embeddings:
+        del tensors["lm_head.weight"]
+    return {name: tuple(each.shape) for name, each in revert_weight_conversion(network, tensors).items()}
+
+
+def _write_weights(folder: Path, shapes: Shapes) -> None:
+    generator = np.random.default_rng(0)
     # Drawing billions of numbers would take minutes. A prime number of them is repeated instead.
-    pool = (generator.standard_normal(1_000_003, np.float32) / math.sqrt(hidden)).astype(ml_dtypes.bfloat16)
-    for index, shard in enumerate(shards):
-        tensors = {
-            f"{name}.weight": np.resize(np.roll(pool, generator.integers(len(pool))), shape)
-            if len(shape) == 2
-            else np.ones(shape, pool.dtype)
-            for name, shape in shard.items()
-        }
-        save_file(tensors, folder / f"model-{index}.safetensors", {"format": "pt"})
-        owners |= dict.fromkeys(tensors, f"model-{index}.safetensors")
+    pool = generator.standard_normal(1_000_003, np.float32)
+
+    def tensor(shape: tuple[int, ...]) -> np.ndarray:
+        if len(shape) < 2:
+            return np.ones(shape, ml_dtypes.bfloat16)
+        values = np.roll(pool, generator.integers(len(pool))) / math.sqrt(shape[-1])
+        return np.resize(values.astype(ml_dtypes.bfloat16), shape)
+
+    owners: dict[str, str] = {}
+    for index, shard in enumerate(_shards(shapes)):
+        file = f"model-{index}.safetensors"
+        save_file({name: tensor(shape) for name, shape in shard.items()}, folder / file, {"format": "pt"})
+        owners |= dict.fromkeys(shard, file)
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": owners}))
-    tokenizer = Tokenizer(models.WordLevel({f"w{token}": token for token in range(vocabulary)}, "w0"))
+
+
+def _shards(shapes: Shapes) -> Iterator[Shapes]:
+    shard: Shapes = {}
+    for name, shape in shapes.items():
+        if sum(map(math.prod, shard.values())) >= _SHARD_WEIGHTS:
+            yield shard
+            shard = {}
+        shard[name] = shape
+    yield shard
+
+
+def _write_tokenizer(folder: Path, size: int) -> None:
+    """A token for each word of the sample text, so that prompts repeat tokens as real ones do."""
+    known = dict.fromkeys(word for word in sample_text().split() if word.isascii())
+    words = ["<unknown>", "<start>", "<end>", *known, *(f"<{token}>" for token in range(size))][:size]
+    tokenizer = Tokenizer(models.WordLevel({word: token for token, word in enumerate(words)}, words[0]))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.save(str(folder / "tokenizer.json"))
-    kind = {
-        "model_type": "llama",
-        "architectures": ["LlamaForCausalLM"],
-        "dtype": "bfloat16",
-        "tie_word_embeddings": False,
-    }
-    (folder / "config.json").write_text(json.dumps(kind | config))
-    return folder
 
 
 def random_prompts(count: int, length: int, vocabulary: int) -> list[list[int]]:
