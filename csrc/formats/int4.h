@@ -14,6 +14,7 @@ struct Int4 {
       .input_scales = true,
   };
   using Tile = IntegerTile<Int4>;
+  using Scale = uint16_t;
   static constexpr int kBits = 4;
   static constexpr int kScaleRun = kGroup;
   static constexpr bool kRotated = true;

@@ -13,6 +13,7 @@ struct Int8 {
       .channel_scales = true,
   };
   using Tile = IntegerTile<Int8>;
+  using Scale = float;
   static constexpr int kBits = 8;
   static constexpr int kScaleRun = kGroup;
   static constexpr bool kRotated = true;

@@ -13,6 +13,7 @@ struct Q4_0 {
       .source = {.weights = 32, .bytes = 18, .scales_begin = 0, .scales_end = 2},
   };
   using Tile = IntegerTile<Q4_0>;
+  using Scale = uint16_t;
   static constexpr int kBits = 4;
   static constexpr int kScaleRun = 32;
   static constexpr bool kRotated = false;

@@ -13,6 +13,7 @@ struct Q8_0 {
       .source = {.weights = 32, .bytes = 34, .scales_begin = 0, .scales_end = 2},
   };
   using Tile = IntegerTile<Q8_0>;
+  using Scale = uint16_t;
   static constexpr int kBits = 8;
   static constexpr int kScaleRun = 32;
   static constexpr bool kRotated = false;

@@ -19,7 +19,7 @@ struct SourceBlock {
   int weights = 0;
   int bytes = 0;
   FloatType float_type = FloatType::none;
-  // Where a GGUF block's f16 scales lie, in bytes. Any bits are valid in the rest of it.
+  // Where a GGUF block's scales lie, in bytes: f16s, or one byte of exponent. Any bits are valid in the rest.
   int scales_begin = 0, scales_end = 0;
 };
 
@@ -57,27 +57,40 @@ struct InputScale {
 // The shortest such run in any format.
 constexpr int kMinScaleRun = 32;
 
-// A linear layer's input, in the form that its format multiplies: at most 4 bytes an input.
+// A block of a linear layer's input, in the form that its format multiplies: at most 4 bytes an input.
 struct PackedRows {
   void* values;        // [tile][row][input]
   InputScale* scales;  // [tile][row][run]
   int rows;
 };
 
+// The place of one row in such a block.
+struct PackedRow {
+  const PackedRows* block;
+  int row;
+};
+
 // Rows that pass over a tile of weights together. Their 24 KiB of sums stay in the L1 cache.
 constexpr int kRowBlock = 96;
 
-// `gelu` is the tanh form.
-enum class Activation { none, silu, gelu };
+// `gelu` is the tanh form, and `relu2` is ReLU, squared.
+enum class Activation { none, silu, gelu, relu2 };
 
-// One panel of a linear layer, for at most `kRowBlock` rows.
+// Turns a gated SiLU into gpt-oss's: with gates at most `limit` and values within it,
+// gate * sigmoid(alpha * gate) * (value + 1).
+struct Clamp {
+  float limit, alpha;
+};
+
+// One panel of a linear layer, for a block of at most `kRowBlock` rows.
 struct PanelTask {
   MatrixView matrix;
   PackedRows input;
-  int panel, first_row, rows;
+  int panel;
   bool gated;             // The panel holds 32 gates, then the 32 values that they gate.
   Activation activation;  // Of the gates, or else of every output.
-  const int* out_rows;    // Optional: where each input row's results go.
+  const Clamp* clamp;     // Optional.
+  const int* out_rows;    // Where each input row's results go.
   const float* bias;      // Optional, in the matrix's order.
   const float* residual;  // Optional, laid out as `out`.
   float* out;
@@ -92,7 +105,8 @@ struct WeightFormat : FormatLayout {
   void (*pack_panel)(const SourceRows& source, const MatrixView& matrix, uint8_t* panel);
   // Unpacks one row, for an embedding table.
   void (*read_row)(const MatrixView& matrix, int row, float* out);
-  void (*pack_input)(const float* x, const MatrixView& matrix, const PackedRows& packed, int row);
+  // Packs one row of activations, and stores it in `count` places.
+  void (*pack_input)(const float* x, const MatrixView& matrix, const PackedRow* places, int count);
   void (*multiply_panel)(const PanelTask& task);
 };
 
@@ -102,6 +116,11 @@ struct FormatList {
 };
 
 ELINVAR_KERNEL(list_formats, FormatList());
+
+// The index of a row's part of one tile, within its block.
+static constexpr size_t slot_of(const PackedRow& place, int tile) {
+  return static_cast<size_t>(tile) * place.block->rows + place.row;
+}
 
 static constexpr bool quantizes(const FormatLayout& format) { return format.source.weights == 0; }
 

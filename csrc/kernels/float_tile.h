@@ -14,13 +14,13 @@ template <class Format> struct FloatTile {
   static constexpr int kRows = kFloatTileRows;
   static constexpr int kSteps = kGroup / 2;
 
-  static void pack_input(const float* x, const MatrixView& matrix, const PackedRows& packed, int row) {
+  static void pack_input(const float* x, const MatrixView& matrix, const PackedRow* places, int count) {
     const int width = matrix.inputs;
     for (int g = 0; g < ceil_div(width, kGroup); ++g) {
-      const size_t slot = static_cast<size_t>(g) * packed.rows + row;
       Group group;
       load_group(x, g * kGroup, width, group);
-      store_group(static_cast<float*>(packed.values) + slot * kGroup, group);
+      for (int i = 0; i < count; ++i)
+        store_group(static_cast<float*>(places[i].block->values) + slot_of(places[i], g) * kGroup, group);
     }
   }
 

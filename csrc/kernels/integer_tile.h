@@ -1,7 +1,7 @@
 // The arithmetic of integer weights. Inputs are rounded to int8 in runs that share a scale. Each run's
 // int32 sum is exact, and runs are joined in order by fused multiply-adds. See panel.h.
 //
-// A tile is its values, then 16-bit scales as [run][output] unless the format has channel scales:
+// A tile is its values, then scales as [run][output] unless the format has channel scales:
 //   8 bits   [input / 4][output][4], plus 128
 //   4 bits   [input / 8][output][4], with inputs 4 to 7 in the high nibbles
 //
@@ -10,7 +10,8 @@
 //   kScaleRun       inputs that share a scale: 64 or 32
 //   kRotated        whether weights and inputs go through the Hadamard transform (groups.h)
 //   level(nibble)   with 4 bits, the integer that a nibble stands for
-//   load_scales     widens a vector of the tile's scales, if it has any
+//   Scale           the type of the tile's scales
+//   load_scales     widens a vector of those, if it has any
 #pragma once
 
 #include "formats/weight_format.h"
@@ -51,24 +52,33 @@ template <int Vectors> ELINVAR_INLINE InputScale round_inputs(const Floats* part
 }
 
 template <class Format> struct IntegerTile {
+  using Scale = typename Format::Scale;
   static constexpr int kRows = kIntTileRows;
   static constexpr int kSteps = kGroup / 4;
   static constexpr size_t kScalesAt = kPanel * kGroup * Format::kBits / 8;
 
-  static void pack_input(const float* x, const MatrixView& matrix, const PackedRows& packed, int row) {
+  static void pack_input(const float* x, const MatrixView& matrix, const PackedRow* places, int count) {
     const int width = matrix.inputs;
     [[maybe_unused]] const float* factors = input_scales(matrix);
+    const PackedRows first = *places[0].block;
     for (int g = 0; g < ceil_div(width, kGroup); ++g) {
-      const size_t slot = static_cast<size_t>(g) * packed.rows + row;
-      int8_t* bytes = static_cast<int8_t*>(packed.values) + slot * kInputBytes;
+      const size_t slot = slot_of({&first, places[0].row}, g);
+      int8_t* bytes = static_cast<int8_t*>(first.values) + slot * kInputBytes;
+      InputScale scales[kRuns];
       Group group;
       load_group(x, g * kGroup, width, group);
       if constexpr (Format::kLayout.input_scales) scale_group(group, factors + g * kGroup);
       if constexpr (Format::kRotated) hadamard(group);
       ELINVAR_UNROLL
       for (int run = 0; run < kRuns; ++run) {
-        packed.scales[slot * kRuns + run] =
-            round_inputs<kRunVectors>(group + run * kRunVectors, bytes + run * kRun);
+        scales[run] = round_inputs<kRunVectors>(group + run * kRunVectors, bytes + run * kRun);
+        first.scales[slot * kRuns + run] = scales[run];
+      }
+      for (int i = 1; i < count; ++i) {
+        const PackedRows& block = *places[i].block;
+        const size_t copy = slot_of(places[i], g);
+        __builtin_memcpy(static_cast<int8_t*>(block.values) + copy * kInputBytes, bytes, kInputBytes);
+        for (int run = 0; run < kRuns; ++run) block.scales[copy * kRuns + run] = scales[run];
       }
     }
   }
@@ -78,7 +88,7 @@ template <class Format> struct IntegerTile {
                                       const RowTiles<kRows>& row_tiles, PanelSums* sums, Prefetcher& ahead) {
     alignas(64) uint8_t widened[kPanel * kGroup];
     if constexpr (kNibbles) widen_nibbles(tile, widened);
-    const auto* weight_scales = reinterpret_cast<const uint16_t*>(tile + kScalesAt);
+    const auto* weight_scales = reinterpret_cast<const Scale*>(tile + kScalesAt);
     const int8_t* inputs = static_cast<const int8_t*>(input.values) + slot * kInputBytes;
     const InputScale* scales = input.scales + slot * kRuns;
     row_tiles.each([&]<int Rows>(int row) ELINVAR_LAMBDA {
@@ -104,7 +114,7 @@ template <class Format> struct IntegerTile {
     if constexpr (Format::kRotated) hadamard(group);
     if constexpr (kTileScales) {
       const int lane = output % kWidth;
-      const auto* scales = reinterpret_cast<const uint16_t*>(tile + kScalesAt) + output - lane;
+      const auto* scales = reinterpret_cast<const Scale*>(tile + kScalesAt) + output - lane;
       for (int i = 0; i < kGroupVectors; ++i)
         group[i] *= lane_of(Format::load_scales(scales + i / kRunVectors * kPanel), lane);
     }
@@ -118,7 +128,7 @@ template <class Format> struct IntegerTile {
   static constexpr int kRuns = kGroup / kRun;
   static constexpr int kRunVectors = kRun / kWidth;
   static_assert(kRun >= kMinScaleRun && Format::kLayout.tile_inputs == kGroup);
-  static_assert(Format::kLayout.tile_bytes == kScalesAt + (kTileScales ? kRuns * kPanel * 2 : 0));
+  static_assert(Format::kLayout.tile_bytes == kScalesAt + (kTileScales ? kRuns * kPanel * sizeof(Scale) : 0));
 
   // Turns a tile of nibbles into a tile of bytes, once for all rows.
   static ELINVAR_INLINE void widen_nibbles(const uint8_t* tile, uint8_t* widened) {
@@ -137,7 +147,7 @@ template <class Format> struct IntegerTile {
 
   // bytes: [kRun / 4][output][4], inputs: [Rows][plane][64], scales: [Rows][kRuns]
   template <int Rows, int Lines>
-  static ELINVAR_INLINE void multiply_run(const uint8_t* bytes, const uint16_t* weight_scales,
+  static ELINVAR_INLINE void multiply_run(const uint8_t* bytes, const Scale* weight_scales,
                                           const int8_t* inputs, const InputScale* scales, PanelSums* sums,
                                           Prefetcher& ahead) {
     constexpr int kVectors = tile_vectors(Rows, kIntTileSums);

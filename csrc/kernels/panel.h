@@ -28,10 +28,10 @@ template <class Format, int Lines>
 static __attribute__((noinline)) void sum_panel(const PanelTask& task, const uint8_t* tile, PanelSums* sums) {
   using Tile = typename Format::Tile;
   constexpr size_t kTileBytes = Format::kLayout.tile_bytes;
-  const RowTiles<Tile::kRows> row_tiles(task.rows);
+  const RowTiles<Tile::kRows> row_tiles(task.input.rows);
   const int tiles = ceil_div(task.matrix.inputs, Format::kLayout.tile_inputs);
   for (int index = 0; index < tiles; ++index, tile += kTileBytes) {
-    const size_t slot = static_cast<size_t>(index) * task.input.rows + task.first_row;
+    const size_t slot = static_cast<size_t>(index) * task.input.rows;
     Prefetcher ahead(tile + greater(kPrefetchDistance, kTileBytes), kTileBytes);
     Tile::template multiply<Lines>(tile, task.input, slot, row_tiles, sums, ahead);
   }
@@ -42,33 +42,46 @@ template <class Format>
 ELINVAR_INLINE void sum_panel(const PanelTask& task, const uint8_t* panel, PanelSums* sums) {
   using Tile = typename Format::Tile;
   constexpr int kLines = ceil_div<int>(Format::kLayout.tile_bytes / kCacheLine, Tile::kSteps);
-  if (task.rows <= Tile::kRows) return sum_panel<Format, kLines>(task, panel, sums);
-  if (task.rows <= 3 * Tile::kRows) return sum_panel<Format, ceil_div(kLines, 2)>(task, panel, sums);
+  if (task.input.rows <= Tile::kRows) return sum_panel<Format, kLines>(task, panel, sums);
+  if (task.input.rows <= 3 * Tile::kRows) return sum_panel<Format, ceil_div(kLines, 2)>(task, panel, sums);
   sum_panel<Format, ceil_div(kLines, 4)>(task, panel, sums);
 }
 
 ELINVAR_INLINE Floats activated(Floats x, Activation activation) {
+  if (activation == Activation::relu2) return (x < 0.0f ? Floats{} : x * x) + poison(x);
   // (1 + tanh(u)) / 2 is sigmoid(2 u), and GELU's u is sqrt(2 / pi) (x + 0.044715 x^3).
   constexpr float kSlope = 1.5957691f, kCubic = 0.071354816f;
   return times_sigmoid(x, activation == Activation::gelu ? x * polynomial(x * x, kSlope, kCubic) : x);
+}
+
+// An infinite gate or value gives NaN, or the limit would hide an overflow.
+ELINVAR_INLINE Floats clamped_swiglu(Floats gate, Floats value, Clamp clamp) {
+  const Floats fault = poison(gate) + poison(value);
+  const Floats limit = splat(clamp.limit);
+  gate = gate > limit ? limit : gate;
+  value = larger(value > limit ? limit : value, -limit);
+  return times_sigmoid(gate, gate * clamp.alpha) * (value + 1.0f) + fault;
 }
 
 // Applies the channel scales, the bias, the activation, the gate and the residual, in that order.
 inline void finish_panel(const PanelTask& task, const uint8_t* channel_scales, const PanelSums* sums) {
   const int width = task.gated ? kPanel / 2 : kPanel;
   const float* bias = task.bias ? task.bias + task.panel * kPanel : nullptr;
-  for (int row = 0; row < task.rows; ++row) {
+  for (int row = 0; row < task.input.rows; ++row) {
     const auto output = [&](int at) ELINVAR_LAMBDA {
       Floats x = load(&sums[row][at]);
       if (channel_scales) x *= load(channel_scales + 4 * at);
       return bias ? x + load(bias + at) : x;
     };
-    const int out_row = task.out_rows ? task.out_rows[task.first_row + row] : task.first_row + row;
-    const size_t start = out_row * task.stride + task.panel * width;
+    const size_t start = task.out_rows[row] * task.stride + task.panel * width;
     for (int at = 0; at < width; at += kWidth) {
       Floats x = output(at);
-      if (task.activation != Activation::none) x = activated(x, task.activation);
-      if (task.gated) x *= output(width + at);
+      if (task.clamp) {
+        x = clamped_swiglu(x, output(width + at), *task.clamp);
+      } else {
+        if (task.activation != Activation::none) x = activated(x, task.activation);
+        if (task.gated) x *= output(width + at);
+      }
       if (task.residual) x += load(task.residual + start + at);
       store(task.out + start + at, x);
     }
@@ -79,7 +92,7 @@ template <class Format> void multiply_panel(const PanelTask& task) {
   const size_t size = panel_bytes(Format::kLayout, task.matrix.inputs);
   const uint8_t* panel = task.matrix.data + task.panel * size;
   alignas(64) PanelSums sums[kRowBlock];
-  __builtin_memset(sums, 0, task.rows * sizeof(PanelSums));
+  __builtin_memset(sums, 0, task.input.rows * sizeof(PanelSums));
   const uint8_t* channel_scales = nullptr;
   if constexpr (Format::kLayout.channel_scales) {
     channel_scales = panel + size - sizeof(PanelSums);

@@ -3,6 +3,7 @@
 // With routes (route.cpp) there is a matrix for each expert. Each row of the output then comes from its
 // expert's matrix, and all of an expert's rows pass over that matrix together.
 #include <numeric>
+#include <optional>
 
 #include "runtime/op.h"
 
@@ -13,27 +14,44 @@ Activation find_activation(const std::string& name) {
   if (name == "none") return Activation::none;
   if (name == "silu") return Activation::silu;
   if (name == "gelu") return Activation::gelu;
+  if (name == "relu2") return Activation::relu2;
   throw std::invalid_argument("there is no activation " + name);
 }
 
-// Consecutive packed rows that one matrix multiplies.
+// Rows that one matrix multiplies together. Their packed inputs lie side by side, so that a panel reads
+// them as one stream, and not at a stride that a large batch would map to few sets of the cache.
 struct RowBlock {
-  const MatrixView* matrix;
-  int first_row, rows;
+  int matrix;
+  int first_row;  // In the order of `Plan::out_rows`.
+  PackedRows input;
 };
 
 // The order in which one run's rows are packed and multiplied.
 struct Plan {
+  std::vector<int> out_rows;  // The output's rows, sorted by matrix.
   std::vector<RowBlock> blocks;
-  std::vector<int> experts;   // With routes, each output row's expert.
-  std::vector<int> out_rows;  // With routes, each packed row's output row.
+  std::vector<PackedRow> places;  // Of each output row's input.
 
-  void add_blocks(const MatrixView& matrix, int first_row, int rows) {
+  void add_blocks(int matrix, int first_row, int rows) {
     if (rows == 0) return;
     // Whole tiles in every block but the last: 12 is a multiple of each set's tallest tile.
     const int height = round_up(ceil_div(rows, ceil_div(rows, kRowBlock)), 12);
     for (int row = 0; row < rows; row += height)
-      blocks.push_back({&matrix, first_row + row, lesser(height, rows - row)});
+      blocks.push_back({matrix, first_row + row, {nullptr, nullptr, lesser(height, rows - row)}});
+  }
+
+  // Divides the workspace among the blocks.
+  void place_inputs(Context& context, size_t stride) {
+    const size_t items = out_rows.size() * stride;
+    float* const values = context.workspace[0].reserve<float>(items);
+    InputScale* const scales = context.workspace[1].reserve<InputScale>(items / kMinScaleRun);
+    places.resize(out_rows.size());
+    for (RowBlock& block : blocks) {
+      block.input.values = values + block.first_row * stride;
+      block.input.scales = scales + block.first_row * stride / kMinScaleRun;
+      for (int row = 0; row < block.input.rows; ++row)
+        places[out_rows[block.first_row + row]] = {&block.input, row};
+    }
   }
 };
 
@@ -59,78 +77,82 @@ class Linear : public Op {
       require(x_.width == matrix.inputs, "the input does not fit the matrix");
       require(matrix.outputs == stored_outputs, "the output does not fit the matrix");
     }
-    bias_ = node.optional_row("bias", stored_outputs);
+    bias_stride_ = round_up(stored_outputs, kPanel);
+    if (routes_) {
+      require(bias_stride_ * matrices_.size() <= INT32_MAX, "the experts have too many outputs");
+      biases_ = node.optional_row("expert_biases", bias_stride_ * matrices_.size());
+    } else {
+      biases_ = node.optional_row("bias", stored_outputs);
+    }
+    if (node.has("limit")) {
+      clamp_ = Clamp{node.attribute<float>("limit"), node.attribute<float>("alpha")};
+      require(gated_ && activation_ == Activation::silu, "only a gated SiLU can be clamped");
+    }
   }
 
   void run(Context& context) const override {
     Plan plan;
+    plan.out_rows.resize(out_.count);
     if (routes_) {
       sort_by_expert(plan);
     } else {
-      plan.add_blocks(matrices_[0], 0, out_.count);
+      std::iota(plan.out_rows.begin(), plan.out_rows.end(), 0);
+      plan.add_blocks(0, 0, out_.count);
     }
-    multiply(context.device, plan, pack_inputs(context, plan));
+    plan.place_inputs(context, x_.stride());
+    pack_inputs(context.device, plan);
+    multiply(context.device, plan);
   }
 
  private:
-  int expert_of(int row) const {
-    const int top_k = out_.fanout;
-    const float index = routes_->row(row / top_k)[row % top_k];
-    require(index >= 0 && index < matrices_.size(), "a route names no expert");
-    return static_cast<int>(index);
-  }
+  float route_of(int row) const { return routes_->row(row / out_.fanout)[row % out_.fanout]; }
+
+  int matrix_of(int row) const { return routes_ ? static_cast<int>(route_of(row)) : 0; }
 
   // A counting sort of the output's rows.
   void sort_by_expert(Plan& plan) const {
-    plan.experts.resize(out_.count);
-    plan.out_rows.resize(out_.count);
     std::vector<int> starts(matrices_.size() + 1);
     for (int row = 0; row < out_.count; ++row) {
-      plan.experts[row] = expert_of(row);
-      ++starts[plan.experts[row] + 1];
+      require(route_of(row) >= 0 && route_of(row) < matrices_.size(), "a route names no expert");
+      ++starts[matrix_of(row) + 1];
     }
     std::partial_sum(starts.begin(), starts.end(), starts.begin());
     for (size_t expert = 0; expert < matrices_.size(); ++expert)
-      plan.add_blocks(matrices_[expert], starts[expert], starts[expert + 1] - starts[expert]);
+      plan.add_blocks(expert, starts[expert], starts[expert + 1] - starts[expert]);
     for (int row = 0; row < out_.count; ++row) {
-      int& next = starts[plan.experts[row]];
+      int& next = starts[matrix_of(row)];
       plan.out_rows[next++] = row;
     }
   }
 
-  PackedRows pack_inputs(Context& context, const Plan& plan) const {
-    const size_t items = out_.count * x_.stride();
-    const PackedRows input{
-        .values = context.workspace[0].reserve<float>(items),
-        .scales = context.workspace[1].reserve<InputScale>(items / kMinScaleRun),
-        .rows = out_.count,
-    };
-    const int copies = out_.fanout / x_.fanout;
-    context.device.for_each_row(out_.count, [&](int packed) {
-      const int row = routes_ ? plan.out_rows[packed] : packed;
-      const MatrixView& matrix = matrices_[routes_ ? plan.experts[row] : 0];
-      matrix.format->pack_input(x_.row(row / copies), matrix, input, packed);
+  // A token's row is packed once for all of its experts, unless each has input scales of its own.
+  void pack_inputs(Device& device, const Plan& plan) const {
+    const WeightFormat& format = *matrices_[0].format;
+    const int readers = out_.fanout / x_.fanout;
+    const int copies = format.input_scales ? 1 : readers;
+    device.for_each_row(out_.count / copies, [&](int item) {
+      const int row = item * copies;
+      format.pack_input(x_.row(row / readers), matrices_[matrix_of(row)], &plan.places[row], copies);
     });
-    return input;
   }
 
-  void multiply(Device& device, const Plan& plan, const PackedRows& input) const {
+  void multiply(Device& device, const Plan& plan) const {
     const int panels = ceil_div(matrices_[0].outputs, kPanel);
     const int blocks = plan.blocks.size();
     require(int64_t{panels} * blocks <= INT32_MAX, "the batch is too large for this matrix");
     // A thread's next item shares its weights, or else follows them in memory.
     device.pool.for_each(panels * blocks, [&](int item, int) {
       const RowBlock& block = plan.blocks[routes_ ? item / panels : item % blocks];
-      block.matrix->format->multiply_panel({
-          .matrix = *block.matrix,
-          .input = input,
+      const MatrixView& matrix = matrices_[block.matrix];
+      matrix.format->multiply_panel({
+          .matrix = matrix,
+          .input = block.input,
           .panel = routes_ ? item % panels : item / blocks,
-          .first_row = block.first_row,
-          .rows = block.rows,
           .gated = gated_,
           .activation = activation_,
-          .out_rows = data_or_null(plan.out_rows),
-          .bias = data_or_null(bias_),
+          .clamp = clamp_ ? &*clamp_ : nullptr,
+          .out_rows = &plan.out_rows[block.first_row],
+          .bias = biases_.empty() ? nullptr : &biases_[block.matrix * bias_stride_],
           .residual = residual_ ? residual_->data : nullptr,
           .out = out_.data,
           .stride = out_.stride(),
@@ -145,7 +167,9 @@ class Linear : public Op {
   const std::vector<MatrixView> matrices_;  // All of one shape and format.
   const bool gated_;
   const Activation activation_;
-  std::vector<float> bias_;  // In the order of the matrix's stored rows, or empty.
+  std::optional<Clamp> clamp_;
+  std::vector<float> biases_;  // [matrix][bias_stride_], in the order of the stored rows, or empty.
+  size_t bias_stride_;
 };
 
 const RegisterOp<Linear> registered("linear");

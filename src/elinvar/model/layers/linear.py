@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from elinvar.backend.base import Activation, Floats, Ops, PackedMatrix, Rows
+from elinvar.backend.ops.linear import Clamp
 
 
 @dataclass(frozen=True)
@@ -11,6 +12,11 @@ class Linear:
     bias: Floats | None = None
 
     def __call__(
-        self, ops: Ops, x: Rows, residual: Rows | None = None, activation: Activation = "none"
+        self,
+        ops: Ops,
+        x: Rows,
+        residual: Rows | None = None,
+        activation: Activation = "none",
+        clamp: Clamp | None = None,
     ) -> Rows:
-        return ops.linear(x, self.matrix, self.bias, residual, activation)
+        return ops.linear(x, self.matrix, self.bias, residual, activation, clamp)

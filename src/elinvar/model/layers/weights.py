@@ -1,14 +1,43 @@
 """How a part asks for its weights, and the precision that each kind of matrix keeps."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import xxhash
+from numpy.typing import NDArray
 
 from elinvar.backend.base import Floats, PackedMatrix, Quantization
 from elinvar.model.layers.linear import Linear
 from elinvar.model.parallel import WHOLE, Split
+
+
+@dataclass(frozen=True)
+class Part:
+    """The rows that one module gives to a matrix."""
+
+    module: str
+    outputs: int
+    """The rows that the module has."""
+    split: Split
+    """Of the rows that are meant."""
+    rows: Sequence[int] | None = None
+    """Those, in order, unless they are all of them."""
+
+    @property
+    def label(self) -> str:
+        """The name of a matrix that begins with this part."""
+        return f"{self.module}.weight" + (f"[{self.rows[0]}:]" if self.rows else "")
+
+    def select(self, tensor: NDArray[Any]) -> NDArray[Any]:
+        """The rows that are meant, of the module's weight or bias."""
+        if self.rows is None:
+            return tensor
+        if isinstance(self.rows, range) and self.rows.step == 1:
+            return tensor[self.rows.start : self.rows.stop]
+        return tensor[np.asarray(self.rows)]
 
 
 class Weights(ABC):
@@ -26,13 +55,17 @@ class Weights(ABC):
         """Lets go of the model's files. What was loaded does not depend on them."""
 
     @abstractmethod
-    def vector(self, name: str, size: int) -> Floats: ...
+    def floats(self, name: str, shape: tuple[int, ...]) -> Floats:
+        """A small tensor, whole."""
 
     @abstractmethod
     def matrix(
-        self, parts: Mapping[str, Split], inputs: int, quantization: Quantization, gated: bool
+        self, parts: Sequence[Part], inputs: int, quantization: Quantization, gated: bool
     ) -> PackedMatrix:
-        """Stacks the named `[outputs, inputs]` tensors, of which only the own rows are kept."""
+        """Stacks the parts, of which only the own rows are kept."""
+
+    def vector(self, name: str, size: int) -> Floats:
+        return self.floats(name, (size,))
 
     def linear(
         self,
@@ -43,24 +76,34 @@ class Weights(ABC):
         min_bits: int = 4,
     ) -> Linear:
         """Fuses modules that read the same input."""
-        parts = {f"{module}.weight": rows for module, rows in modules.items()}
+        parts = [Part(module, rows.total, rows) for module, rows in modules.items()]
+        return self.stacked(parts, inputs, bias, gated, min_bits)
+
+    def stacked(
+        self, parts: Sequence[Part], inputs: int, bias: bool = False, gated: bool = False, min_bits: int = 4
+    ) -> Linear:
+        """Fuses any rows of modules that read the same input. Above 8 `min_bits`, nothing is quantized."""
         matrix = self.matrix(parts, inputs, self._with_at_least(min_bits), gated)
         if not bias:
             return Linear(matrix)
-        biases = [self.vector(f"{module}.bias", rows.total)[rows.own] for module, rows in modules.items()]
+        biases = [
+            part.select(self.vector(f"{part.module}.bias", part.outputs))[part.split.own] for part in parts
+        ]
         return Linear(matrix, np.concatenate(biases))
 
     def table(self, name: str, rows: Split, inputs: int) -> PackedMatrix:
         """An embedding table or `lm_head`. It keeps 8 bits, as its errors reach the logits undamped."""
-        return self.matrix({name: rows}, inputs, self._with_at_least(8), gated=False)
+        return self.linear({name.removesuffix(".weight"): rows}, inputs, min_bits=8).matrix
 
     def unquantized(self, name: str, outputs: int, inputs: int) -> PackedMatrix:
         """A small matrix that much depends on, such as a router. Every rank has all of it."""
-        return self.matrix({name: WHOLE.split(outputs)}, inputs, "none", gated=False)
+        return self.linear({name.removesuffix(".weight"): WHOLE.split(outputs)}, inputs, min_bits=16).matrix
 
     def _record_served(self, name: str, served: Floats | PackedMatrix) -> None:
         format = served.format if isinstance(served, PackedMatrix) else "f32"
         self.served[name] = f"{format}:{xxhash.xxh3_128_hexdigest(served.data)}"
 
     def _with_at_least(self, bits: int) -> Quantization:
+        if bits > 8:
+            return "none"
         return "int8" if self.quantization == "int4" and bits > 4 else self.quantization

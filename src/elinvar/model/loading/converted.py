@@ -1,7 +1,8 @@
 """Weights that were packed once and stored. docs/formats.md describes the file."""
 
 import json
-from collections.abc import Mapping
+import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import cast, get_args
 
@@ -10,10 +11,9 @@ import numpy as np
 from elinvar.backend.base import Backend, Floats, PackedMatrix, Quantization
 from elinvar.checkpoint.tensors import TensorFile, write_aligned
 from elinvar.errors import SetupError
-from elinvar.model.layers.weights import Weights
+from elinvar.model.layers.weights import Part, Weights
 from elinvar.model.loading.host import Host
 from elinvar.model.loading.packing import CheckpointWeights
-from elinvar.model.parallel import Split
 
 FORMAT_VERSION = 1
 
@@ -21,7 +21,7 @@ FORMAT_VERSION = 1
 def save(weights: CheckpointWeights, path: Path) -> None:
     # Matrices are whole cache lines, so they go first and all stay aligned.
     tensors = {name: matrix.data for name, matrix in weights.matrices.items()}
-    tensors |= {name: vector.view(np.uint8) for name, vector in weights.vectors.items()}
+    tensors |= {name: vector.ravel().view(np.uint8) for name, vector in weights.vectors.items()}
     matrices = {name: [m.format, m.outputs, m.inputs] for name, m in weights.matrices.items()}
     metadata = {
         "elinvar_format": str(FORMAT_VERSION),
@@ -62,23 +62,23 @@ class ConvertedWeights(Weights):
     def close(self) -> None:
         del self._file, self._allocate
 
-    def vector(self, name: str, size: int) -> Floats:
+    def floats(self, name: str, shape: tuple[int, ...]) -> Floats:
         data = self._file.read(name, self._allocate)
-        if data.shape != (4 * size,):
+        if data.shape != (4 * math.prod(shape),):
             raise self._mismatch(name)
-        vector = data.view(np.float32)
+        vector = data.view(np.float32).reshape(shape)
         self._record_served(name, vector)
         return vector
 
     def matrix(
-        self, parts: Mapping[str, Split], inputs: int, quantization: Quantization, gated: bool
+        self, parts: Sequence[Part], inputs: int, quantization: Quantization, gated: bool
     ) -> PackedMatrix:
-        name = next(iter(parts))
-        if not parts[name].is_whole:
+        name = parts[0].label
+        if not parts[0].split.is_whole:
             raise SetupError(
                 "--tensor-parallel-size needs the original model; a converted one cannot be split that way"
             )
-        outputs = parts[name].total if gated else sum(rows.total for rows in parts.values())
+        outputs = parts[0].split.total if gated else sum(part.split.total for part in parts)
         match self._matrices.get(name):
             case [str(stored), *shape] if shape == [outputs, inputs]:
                 matrix = PackedMatrix(self._file.read(name, self._allocate), stored, outputs, inputs, gated)

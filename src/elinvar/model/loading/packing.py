@@ -1,7 +1,7 @@
 """Weights that are packed from a checkpoint while they load."""
 
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from elinvar.backend.base import Backend, Floats, PackedMatrix, Quantization
 from elinvar.checkpoint import quantized
 from elinvar.errors import SetupError
-from elinvar.model.layers.weights import Weights
+from elinvar.model.layers.weights import Part, Weights
 from elinvar.model.loading.named_tensors import NamedTensors
-from elinvar.model.parallel import Shard, Split
+from elinvar.model.parallel import Shard
 
 
 class CheckpointWeights(Weights):
@@ -44,15 +44,17 @@ class CheckpointWeights(Weights):
     def close(self) -> None:
         del self._checkpoint, self._packer
 
-    def vector(self, name: str, size: int) -> Floats:
-        self.vectors[name] = quantized.to_floats(self._read(name, (size,)))
+    def floats(self, name: str, shape: tuple[int, ...]) -> Floats:
+        self.vectors[name] = quantized.to_floats(self._read(name, shape))
         self._record_served(name, self.vectors[name])
         return self.vectors[name]
 
     def matrix(
-        self, parts: Mapping[str, Split], inputs: int, quantization: Quantization, gated: bool
+        self, parts: Sequence[Part], inputs: int, quantization: Quantization, gated: bool
     ) -> PackedMatrix:
-        tensors = [self._read(name, (rows.total, inputs)) for name, rows in parts.items()]
+        modules = {part.module: part.outputs for part in parts}
+        stored = {module: self._read(f"{module}.weight", (rows, inputs)) for module, rows in modules.items()}
+        tensors = [part.select(stored[part.module]) for part in parts]
         types = {quantized.block_type(tensor) for tensor in tensors}
         if quantization == "none" and None not in types:
             self.widened.update(kind for kind in types if kind and kind not in quantized.KEPT)
@@ -64,7 +66,7 @@ class CheckpointWeights(Weights):
         is_requantized = quantization != "none" and any(types)
         if is_mixed or is_requantized:
             tensors = [quantized.to_floats(tensor) for tensor in tensors]
-        name = next(iter(parts))
+        name = parts[0].label
         if self._shard.ranks == 1:
             whole = self._packer.pack(tensors, quantization, gated)
             self._record_served(name, whole)
@@ -73,10 +75,10 @@ class CheckpointWeights(Weights):
             # A digest must not depend on the split, so the ranks take turns to pack a whole matrix.
             if next(self._turns) == self._shard.rank:
                 self._record_served(name, self._packer.pack(tensors, quantization, gated))
-            matrix = self._backend.pack(tensors, quantization, gated, [rows.own for rows in parts.values()])
+            matrix = self._backend.pack(tensors, quantization, gated, [part.split.own for part in parts])
         self.matrices[name] = matrix
         self._checkpoint.stored.release()
-        self._on_packed(inputs * sum(rows.total for rows in parts.values()))
+        self._on_packed(inputs * sum(part.split.total for part in parts))
         return matrix
 
     def _read(self, name: str, shape: tuple[int, ...]) -> NDArray[Any]:

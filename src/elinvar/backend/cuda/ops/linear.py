@@ -33,6 +33,8 @@ def linear(
     bias: Floats | None,
     activation: Activation,
 ) -> Tensor:
+    if activation not in ("none", "silu", "gelu"):
+        raise ValueError(f"the CUDA back end has no activation {activation}; use --device cpu")
     first = matrices[0]
     format = FORMATS[first.format]
     weights, scales, _ = first.data
