@@ -63,6 +63,16 @@ ELINVAR_INLINE float* value_scales(const AttentionTask& task, int block) {
 ELINVAR_INLINE Floats load_items(const uint16_t* from) { return load_f16(from); }
 ELINVAR_INLINE Floats load_items(const int8_t* from) { return load_int8(from); }
 
+template <class Item>
+void finish_token(const AttentionTask& task, int token, float key_scale, float value_scale, uint8_t* faults) {
+  if constexpr (sizeof(Item) == 1) {
+    const int position = task.position + token;
+    key_scales(task, position / kBlock)[position % kBlock] = key_scale;
+    value_scales(task, position / kBlock)[position % kBlock] = value_scale;
+  }
+  if (poison(key_scale + value_scale) != 0.0f) __atomic_store_n(faults + token, 1, __ATOMIC_RELAXED);
+}
+
 template <class Item> void store_tokens(const AttentionTask& task, float* scratch, uint8_t* faults) {
   const PageLayout& layout = task.layout;
   float* head = scratch;
@@ -77,14 +87,55 @@ template <class Item> void store_tokens(const AttentionTask& task, float* scratc
     const float key_scale = round_head(head, layout.padded_dim, rounded_key);
     for (int d = 0; d < layout.head_dim; ++d) keys[d * kBlock + slot] = rounded_key[d];
 
-    __builtin_memcpy(head, task.values + token * task.qkv_stride, layout.head_dim * sizeof(float));
+    const float* value = task.values + token * task.qkv_stride;
+    if (task.value_weight) {
+      rms_norm(value, task.value_weight, layout.head_dim, task.epsilon, head);
+      for (int d = layout.head_dim; d < layout.padded_dim; ++d) head[d] = 0.0f;
+    } else {
+      __builtin_memcpy(head, value, layout.head_dim * sizeof(float));
+    }
     const float value_scale = round_head(head, layout.padded_dim, values + slot * layout.padded_dim);
 
-    if constexpr (sizeof(Item) == 1) {
-      key_scales(task, block)[slot] = key_scale;
-      value_scales(task, block)[slot] = value_scale;
+    finish_token<Item>(task, token, key_scale, value_scale, faults);
+  }
+}
+
+// A latent key's rotated part and its value differ in size, so each has a scale of its own.
+template <class Item> void store_latents(const AttentionTask& task, float* scratch, uint8_t* faults) {
+  const PageLayout& layout = task.layout;
+  float* head = scratch;
+  float* part = head + layout.padded_dim;
+  Item* rounded = reinterpret_cast<Item*>(part + layout.padded_dim);
+  for (int token = 0; token < task.tokens; ++token) {
+    const int position = task.position + token;
+    Item* key =
+        reinterpret_cast<Item*>(page_of(task, position / kBlock)) + position % kBlock * layout.padded_dim;
+    const auto store_part = [&](int begin, int end) {
+      const int padded = round_up(end - begin, kSumLanes);
+      for (int d = 0; d < padded; ++d) part[d] = begin + d < end ? head[begin + d] : 0.0f;
+      const float scale = round_head(part, padded, rounded);
+      __builtin_memcpy(key + begin, rounded, padded * sizeof(Item));
+      return scale;
+    };
+    prepare_head(task, token, task.keys + token * task.qkv_stride, task.key_weight, 1.0f, head);
+    const float key_scale = store_part(0, layout.head_dim - layout.value_dim);
+    const float value_scale = store_part(layout.head_dim - layout.value_dim, layout.head_dim);
+    finish_token<Item>(task, token, key_scale, value_scale, faults);
+  }
+}
+
+// Turns a square of vectors over, so that lane j of vector i becomes lane i of vector j.
+template <int Distance = 1> ELINVAR_INLINE void transpose(Floats (&square)[kWidth]) {
+  if constexpr (Distance < kWidth) {
+    const auto is_low = (lane_indices(0) & Distance) == 0;
+    ELINVAR_UNROLL
+    for (int i = 0; i < kWidth; ++i) {
+      if (i & Distance) continue;
+      const Floats low = square[i], high = square[i + Distance];
+      square[i] = is_low ? low : exchange_lanes<Distance>(high);
+      square[i + Distance] = is_low ? exchange_lanes<Distance>(low) : high;
     }
-    if (poison(key_scale + value_scale) != 0.0f) __atomic_store_n(faults + token, 1, __ATOMIC_RELAXED);
+    transpose<2 * Distance>(square);
   }
 }
 
@@ -102,30 +153,54 @@ template <class Item> class Attention {
         scores_(scratch),
         queries_(scores_ + rows_ * stride_),
         mixed_(queries_ + rows_ * dim_),
-        totals_(mixed_ + rows_ * dim_) {}
+        totals_(mixed_ + rows_ * dim_),
+        widened_(totals_ + round_up(rows_, kSumLanes)) {}
 
   void run() {
-    const int head_dim = task_.layout.head_dim;
     for (int row = 0; row < rows_; ++row) {
       const int token = row / task_.heads;
       const int head = row % task_.heads;
-      prepare_head(task_, token, task_.queries + token * task_.qkv_stride + head * head_dim,
-                   task_.query_weight, task_.scale, queries_ + row * dim_);
+      prepare_head(task_, token, task_.queries + token * task_.qkv_stride + head * task_.query_stride,
+                   task_.query_weight, query_scale(token), queries_ + row * dim_);
     }
-    score_keys();
-    for (int row = 0; row < rows_; ++row)
-      totals_[row] = weigh(scores_ + row * stride_, first_seen(row), end_seen(row));
-    mix_values();
+    if (task_.layout.latent) {
+      score_latents();
+    } else {
+      score_keys();
+    }
     for (int row = 0; row < rows_; ++row) {
-      float* mixed = mixed_ + row * dim_;
-      for (int d = 0; d < dim_; d += kWidth) store(mixed + d, load(mixed + d) / totals_[row]);
-      float* out = task_.out + row / task_.heads * task_.out_stride + row % task_.heads * head_dim;
-      __builtin_memcpy(out, mixed, head_dim * sizeof(float));
+      const float* sink = task_.sinks ? task_.sinks + row % task_.heads : nullptr;
+      totals_[row] = weigh(scores_ + row * stride_, first_seen(row), end_seen(row), sink);
     }
+    mix_values();
+    for (int row = 0; row < rows_; ++row) finish(row);
   }
 
  private:
   static constexpr bool kScaled = sizeof(Item) == 1;
+
+  float query_scale(int token) const {
+    if (task_.position_beta == 0) return task_.scale;
+    const float periods = (task_.position + token) / task_.position_period;
+    return task_.scale * (1.0f + task_.position_beta * lane_of(logarithm(splat(1.0f + periods)), 0));
+  }
+
+  // Divides a row by its total, gates it, and writes it out.
+  void finish(int row) const {
+    const int token = row / task_.heads;
+    const int head = row % task_.heads;
+    const int value_dim = task_.layout.value_dim;
+    float* mixed = mixed_ + row * dim_;
+    for (int d = 0; d < value_dim; d += kWidth) store(mixed + d, load(mixed + d) / totals_[row]);
+    if (task_.gates) {
+      const float* gates = task_.gates + token * task_.qkv_stride + head * task_.gate_stride;
+      for (int d = 0; d < value_dim; d += kWidth)
+        store(mixed + d,
+              times_sigmoid(load(mixed + d), task_.gate_stride == 1 ? splat(*gates) : load(gates + d)));
+    }
+    __builtin_memcpy(task_.out + token * task_.out_stride + head * value_dim, mixed,
+                     value_dim * sizeof(float));
+  }
 
   // A row sees the positions from `first_seen` up to, and without, `end_seen`.
   int end_seen(int row) const { return task_.position + row / task_.heads + 1; }
@@ -134,9 +209,9 @@ template <class Item> class Attention {
   // Memory is read as the keys of every block, then their values. This is part `index` of that.
   Prefetcher prefetch_part(int index) const {
     const PageLayout& layout = task_.layout;
-    if (index < blocks_) return {page_of(task_, index), layout.values_at};
+    if (index < blocks_) return {page_of(task_, index), layout.part_bytes};
     const int block = index - blocks_ + first_block_;
-    if (block < blocks_) return {page_of(task_, block) + layout.values_at, layout.values_at};
+    if (block < blocks_) return {page_of(task_, block) + layout.values_at, layout.part_bytes};
     return {};
   }
 
@@ -153,36 +228,83 @@ template <class Item> class Attention {
         for (int next = block + 2; next < block + 4; ++next)
           Prefetcher(key_scales(task_, next), 1).advance<4>();
       }
-      row_tiles.each([&]<int Rows>(int row) ELINVAR_LAMBDA {
-        constexpr int kVectors = tile_vectors(Rows, kFloatTileSums);
-        ELINVAR_UNROLL
-        for (int first = 0; first < kKeyChunk; first += kVectors * kWidth) {
-          Floats sums[Rows][kVectors] = {};
-          const float* queries = queries_ + row * dim_;
-          const int head_dim = task_.layout.head_dim;
-          ELINVAR_NO_UNROLL
-          for (int d = 0; d < head_dim; ++d) {
-            ahead[0].template advance<1>();
-            ahead[1].template advance<1>();
-            add_outer_product(sums, queries + d, dim_, [&](int v) ELINVAR_LAMBDA {
-              const int at = first + v * kWidth;
-              return load_items(keys[at / kBlock] + d * kBlock + at % kBlock);
-            });
-          }
-          float* scores = scores_ + row * stride_ + block * kBlock;
-          const size_t stride = stride_;
-          each_vector<Rows, kVectors>([&](int r, int v) ELINVAR_LAMBDA {
-            const int at = first + v * kWidth;
-            if constexpr (kScaled) sums[r][v] *= load(key_scales(task_, pair[at / kBlock]) + at % kBlock);
-            store(scores + r * stride + at, sums[r][v]);
+      score_chunk(
+          row_tiles, block, ahead,
+          [&](int d, int at)
+              ELINVAR_LAMBDA { return load_items(keys[at / kBlock] + d * kBlock + at % kBlock); },
+          [&](Floats sums, int at) ELINVAR_LAMBDA {
+            return kScaled ? sums * load(key_scales(task_, pair[at / kBlock]) + at % kBlock) : sums;
           });
-        }
-      });
     }
   }
 
+  // Latent keys are stored by position, as values are, so each chunk is first turned over.
+  __attribute__((noinline)) void score_latents() {
+    const RowTiles<kFloatTileRows> row_tiles(rows_);
+    for (int block = first_block_; block < blocks_; block += 2) {
+      const int second = lesser(block + 1, blocks_ - 1);
+      widen_latents(block, widened_);
+      widen_latents(second, widened_ + kBlock);
+      Prefetcher ahead[2] = {prefetch_part(second + 1), prefetch_part(second + 2)};
+      score_chunk(
+          row_tiles, block, ahead,
+          [&](int d, int at) ELINVAR_LAMBDA { return load(widened_ + d * kKeyChunk + at); },
+          [](Floats sums, int) ELINVAR_LAMBDA { return sums; });
+    }
+  }
+
+  // Writes a block's keys as floats, [dimension][kKeyChunk].
+  void widen_latents(int block, float* out) const {
+    const Item* keys = reinterpret_cast<Item*>(page_of(task_, block));
+    const int value_start = task_.layout.head_dim - task_.layout.value_dim;
+    for (int first = 0; first < kBlock; first += kWidth) {
+      for (int d = 0; d < task_.layout.head_dim; d += kWidth) {
+        Floats square[kWidth];
+        ELINVAR_UNROLL
+        for (int i = 0; i < kWidth; ++i) square[i] = load_items(keys + (first + i) * dim_ + d);
+        transpose(square);
+        ELINVAR_UNROLL
+        for (int i = 0; i < kWidth; ++i) {
+          if constexpr (kScaled)
+            square[i] *=
+                load((d + i < value_start ? key_scales(task_, block) : value_scales(task_, block)) + first);
+          store(out + (d + i) * kKeyChunk + first, square[i]);
+        }
+      }
+    }
+  }
+
+  // Scores two blocks. `keys(d, at)` gives a dimension of the positions from `at` in the chunk, and
+  // `scaled(sums, at)` turns their sums into scores.
+  template <class Keys, class Scaled>
+  ELINVAR_INLINE void score_chunk(const RowTiles<kFloatTileRows>& row_tiles, int block,
+                                  Prefetcher (&ahead)[2], Keys keys, Scaled scaled) const {
+    row_tiles.each([&]<int Rows>(int row) ELINVAR_LAMBDA {
+      constexpr int kVectors = tile_vectors(Rows, kFloatTileSums);
+      ELINVAR_UNROLL
+      for (int first = 0; first < kKeyChunk; first += kVectors * kWidth) {
+        Floats sums[Rows][kVectors] = {};
+        const float* queries = queries_ + row * dim_;
+        const int head_dim = task_.layout.head_dim;
+        ELINVAR_NO_UNROLL
+        for (int d = 0; d < head_dim; ++d) {
+          ahead[0].template advance<1>();
+          ahead[1].template advance<1>();
+          add_outer_product(sums, queries + d, dim_,
+                            [&](int v) ELINVAR_LAMBDA { return keys(d, first + v * kWidth); });
+        }
+        float* scores = scores_ + row * stride_ + block * kBlock;
+        const size_t stride = stride_;
+        each_vector<Rows, kVectors>([&](int r, int v) ELINVAR_LAMBDA {
+          const int at = first + v * kWidth;
+          store(scores + r * stride + at, scaled(sums[r][v], at));
+        });
+      }
+    });
+  }
+
   // Turns scores into the values' weights, and returns what the mixed values are divided by.
-  __attribute__((noinline)) float weigh(float* all_scores, int begin, int end) const {
+  __attribute__((noinline)) float weigh(float* all_scores, int begin, int end, const float* sink) const {
     constexpr int kChains = kKeyChunk / kSumLanes;
     const int skipped = begin / kKeyChunk * kKeyChunk;
     const int count = end - skipped;
@@ -199,13 +321,15 @@ template <class Item> class Attention {
     for (int at = 0; at < count; at += kChains * kWidth) {
       for (int i = 0; i < kChains; ++i) peaks[i] = larger(peaks[i], load(scores + at + i * kWidth));
     }
-    const float peak = largest_lane(larger(larger(peaks[0], peaks[1]), larger(peaks[2], peaks[3])));
-    return sum_row(count, [&](Floats sum, int at) ELINVAR_LAMBDA {
+    float peak = largest_lane(larger(larger(peaks[0], peaks[1]), larger(peaks[2], peaks[3])));
+    if (sink) peak = greater(peak, *sink);
+    const float total = sum_row(count, [&](Floats sum, int at) ELINVAR_LAMBDA {
       const Floats weights = exp_of_negative(load(scores + at) - peak);
       store(scores + at,
             kScaled ? weights * load(value_scales(task_, (skipped + at) / kBlock) + at % kBlock) : weights);
       return sum + weights;
     });
+    return sink ? total + lane_of(exp_of_negative(splat(*sink - peak)), 0) : total;
   }
 
   // Lanes are dimensions. All rows go together over the positions that all see; before and after
@@ -223,6 +347,7 @@ template <class Item> class Attention {
 
   __attribute__((noinline)) void mix_range(int first_row, int rows, int begin, int end) {
     const RowTiles<kFloatTileRows> row_tiles(rows);
+    const int value_dim = round_up(task_.layout.value_dim, kSumLanes);
     while (begin < end) {
       const int block = begin / kBlock;
       const int count = lesser(end - begin, kBlock - begin % kBlock);
@@ -234,9 +359,9 @@ template <class Item> class Attention {
         const float* weights = scores_ + (first_row + row) * stride_ + begin;
         float* mixed = mixed_ + (first_row + row) * dim_;
         int d = 0;
-        for (; d + kVectors * kWidth <= dim_; d += kVectors * kWidth)
+        for (; d + kVectors * kWidth <= value_dim; d += kVectors * kWidth)
           mix_tile<Rows, kVectors>(weights, values + d, count, mixed + d, ahead);
-        for (; d < dim_; d += kWidth) mix_tile<Rows, 1>(weights, values + d, count, mixed + d, ahead);
+        for (; d < value_dim; d += kWidth) mix_tile<Rows, 1>(weights, values + d, count, mixed + d, ahead);
       });
       begin += count;
     }
@@ -267,13 +392,16 @@ template <class Item> class Attention {
   float* const queries_;  // [rows][dim_]
   float* const mixed_;    // [rows][dim_]
   float* const totals_;   // [rows]
+  float* const widened_;  // [dim_][kKeyChunk], for latent keys.
 };
 
 }  // namespace
 
 void store_kv(const AttentionTask& task, float* scratch, uint8_t* faults) {
-  if (task.layout.format == KvFormat::f16) return store_tokens<uint16_t>(task, scratch, faults);
-  store_tokens<int8_t>(task, scratch, faults);
+  const bool is_f16 = task.layout.format == KvFormat::f16;
+  if (task.layout.latent)
+    return (is_f16 ? store_latents<uint16_t> : store_latents<int8_t>)(task, scratch, faults);
+  (is_f16 ? store_tokens<uint16_t> : store_tokens<int8_t>)(task, scratch, faults);
 }
 
 void attend(const AttentionTask& task, float* scratch) {

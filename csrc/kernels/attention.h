@@ -15,16 +15,23 @@ struct AttentionTask {
   const int32_t* table;  // Valid from the start of the chunk that holds the first visible position.
   int position, tokens, heads;
   const float *queries, *keys, *values;  // Of the first token, before rotation.
-  size_t qkv_stride;
-  const float* angles;  // A token's cosines, then its sines.
+  size_t qkv_stride;                     // From a token to the next.
+  size_t query_stride;                   // From a head to the next.
+  const float* angles;                   // A token's cosines, then its sines.
   size_t angle_stride;
-  int rotated;                             // Leading dimensions of a head that are rotated.
-  const float *query_weight, *key_weight;  // Optional: each head is normalized before it is rotated.
+  int rotated;  // Leading dimensions of a head that are rotated.
+  // Optional: each head is normalized, before any rotation.
+  const float *query_weight, *key_weight, *value_weight;
   float epsilon;
   float scale;
-  float cap;   // 0 for none.
-  int window;  // The most positions that a token sees, itself included.
-  float* out;  // [tokens][heads * head_dim]
+  float position_beta;  // If not 0, queries grow by 1 + beta * log(1 + position / period).
+  int position_period;
+  const float* sinks;  // Optional, [heads]: a score that joins the softmax, and has no value.
+  const float* gates;  // Optional, in the rows of the queries: their sigmoids multiply the results.
+  size_t gate_stride;  // From a head to the next. If it is 1, a head has one gate for all its dimensions.
+  float cap;           // 0 for none.
+  int window;          // The most positions that a token sees, itself included.
+  float* out;          // [tokens][heads * value_dim]
   size_t out_stride;
 };
 
@@ -36,7 +43,8 @@ static constexpr size_t score_stride(int context) { return round_up(context, kKe
 
 static constexpr size_t attention_scratch_floats(const AttentionTask& task) {
   const size_t row = score_stride(task.position + task.tokens) + 2 * task.layout.padded_dim + 1;
-  return row * task.tokens * task.heads + 2 * task.layout.padded_dim;
+  const size_t keys = task.layout.latent ? kKeyChunk + 3 : 2;
+  return row * task.tokens * task.heads + keys * task.layout.padded_dim;
 }
 
 // Sets `faults[token]` when that token's key or value is not finite as stored.

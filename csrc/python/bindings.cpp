@@ -81,9 +81,10 @@ class BoundProgram : public Program {
  public:
   using Program::Program;
 
-  void add_cache(Array<uint8_t> pool, KvFormat format, int layers, int kv_heads, int head_dim) {
+  void add_cache(Array<uint8_t> pool, KvFormat format, int layers, int kv_heads, int head_dim,
+                 int latent_dim) {
     pools_.push_back(pool);
-    Program::add_cache({{format, layers, kv_heads, head_dim}, {pool.data(), pool.size()}});
+    Program::add_cache({{format, layers, kv_heads, head_dim, latent_dim}, {pool.data(), pool.size()}});
   }
 
   void add_state(Array<uint8_t> pool, const StateShape& shape) {
@@ -196,9 +197,12 @@ NB_MODULE(_kernels, module) {
     require(is_dimension(outputs) && is_dimension(inputs), "a matrix's sizes must be from 1 to 2^24");
     return matrix_bytes({nullptr, &find_format(Isa::scalar, format), outputs, inputs});
   });
-  module.def("block_bytes", [](KvFormat format, int layers, int kv_heads, int head_dim) {
-    return CacheShape{format, layers, kv_heads, head_dim}.block_bytes();
-  });
+  module.def(
+      "block_bytes",
+      [](KvFormat format, int layers, int kv_heads, int head_dim, int latent_dim) {
+        return CacheShape{format, layers, kv_heads, head_dim, latent_dim}.block_bytes();
+      },
+      "format"_a, "layers"_a, "kv_heads"_a, "head_dim"_a, "latent_dim"_a = 0);
 
   nb::class_<Device>(module, "Device")
       .def("__init__", [](Device* self, const std::string& isa,
@@ -223,7 +227,7 @@ NB_MODULE(_kernels, module) {
   nb::class_<BoundProgram>(module, "Program")
       .def(nb::init<Device&>(), nb::keep_alive<1, 2>())
       .def("add_cache", &BoundProgram::add_cache, "pool"_a.noconvert(), "format"_a, "layers"_a, "kv_heads"_a,
-           "head_dim"_a)
+           "head_dim"_a, "latent_dim"_a = 0)
       .def("add_state", &BoundProgram::add_state, "pool"_a.noconvert(), "shape"_a)
       .def("add_slot", &BoundProgram::add_slot)
       .def("add_node", &BoundProgram::add_node)

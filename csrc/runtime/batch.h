@@ -33,6 +33,9 @@ struct Batch {
 struct CacheShape {
   KvFormat format;
   int layers, kv_heads, head_dim;
+  int latent_dim = 0;  // If not 0, a key's last dimensions are its value.
+
+  PageLayout page() const { return page_layout(format, head_dim, latent_dim); }
 
   // A block holds all its layers' pages, so memory is touched only as blocks are used. The count
   // of pages is made odd, or one head's pages would all compete for the same cache sets.
@@ -41,8 +44,9 @@ struct CacheShape {
             "bad number of layers or KV heads");
     require(head_dim > 0 && head_dim <= 4096 && head_dim % 2 == 0,
             "the head size must be even, and at most 4096");
+    require(latent_dim >= 0 && latent_dim < head_dim, "a latent value must be smaller than its key");
     if (layers == 0) return 0;
-    return (static_cast<size_t>(layers) * kv_heads | 1) * page_layout(format, head_dim).bytes;
+    return (static_cast<size_t>(layers) * kv_heads | 1) * page().bytes;
   }
 };
 

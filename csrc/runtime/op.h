@@ -67,6 +67,10 @@ class Arguments {
     return std::move(*value);
   }
 
+  template <class T> T attribute_or(const char* name, T fallback) {
+    return has(name) ? attribute<T>(name) : fallback;
+  }
+
   // An array of `width` floats, padded as rows are. An optional one that is absent is empty.
   std::vector<float> row(const char* name, int width);
   std::vector<float> optional_row(const char* name, int width);

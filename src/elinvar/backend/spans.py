@@ -21,6 +21,8 @@ class CacheShape:
     """May be 0, in a pipeline stage that has none of the group's layers."""
     kv_heads: int
     head_dim: int
+    latent_dim: int = 0
+    """If not 0, a key's last `latent_dim` dimensions are also its value, and are stored once."""
 
 
 @dataclass(frozen=True)

@@ -15,15 +15,23 @@ class PagedKv:
     head_dim: int
     window: int = 0
     """The most positions that a token sees, itself included; 0 for all."""
+    latent_dim: int = 0
+    """If not 0, a key's last `latent_dim` dimensions are also its value, and are stored once."""
+    query_heads: int = 0
+    """Given where there is one KV head. Ranks then share out the queries, and each keeps the whole cache."""
 
     @property
     def units(self) -> int:
         """How many parts ranks can share out."""
-        return self.kv_heads
+        return self.query_heads or self.kv_heads
+
+    @property
+    def unit_name(self) -> str:
+        return "attention heads" if self.query_heads else "KV heads"
 
     def shape(self, layers: int, shard: Shard, dtype: KvDtype) -> CacheShape:
-        own_heads = len(shard.split_heads(self.kv_heads, self.kv_heads).own)
-        return CacheShape(dtype, layers, own_heads, self.head_dim)
+        own_heads = 1 if self.query_heads else len(shard.split_heads(self.kv_heads, self.kv_heads).own)
+        return CacheShape(dtype, layers, own_heads, self.head_dim, self.latent_dim)
 
 
 @dataclass(frozen=True)
@@ -39,6 +47,10 @@ class RecurrentState:
     """How many parts ranks can share out. Each has an equal share of the channels and the heads."""
     shared_channels: int = 0
     """Those of the channels that every rank has, as Mamba-2's B and C if there is one group."""
+
+    @property
+    def unit_name(self) -> str:
+        return "groups of recurrent heads" if self.heads else "groups of convolution channels"
 
     def shape(self, layers: int, shard: Shard, max_drafts: int) -> StateShape:
         own = len(shard.split_heads(self.units, self.units).own)

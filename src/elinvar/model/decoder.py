@@ -8,8 +8,9 @@ from typing import Any, TypeAlias
 from elinvar.backend.base import CacheSlot, Collective, GroupShape, KvDtype, Ops, Rows
 from elinvar.errors import SetupError
 from elinvar.model.cache_spec import CacheSpec, PagedKv
-from elinvar.model.layers import Embedding, Layer, LmHead, Norm
+from elinvar.model.layers import Embedding, Layer, LmHead, Norm, SelfAttention
 from elinvar.model.layers.context import Description, Forward, ForwardPass, Scope
+from elinvar.model.layers.per_layer_embedding import PerLayerEmbedding
 from elinvar.model.layers.sublayer import Mixer
 from elinvar.model.layers.weights import Weights
 from elinvar.model.names import Aliases, no_aliases
@@ -28,6 +29,7 @@ class Decoder:
     norm: Norm
     lm_head: LmHead
     max_positions: int
+    per_layer_embedding: PerLayerEmbedding | None = None
     aliases: Aliases = no_aliases
     """Where the checkpoint keeps tensors that do not have Llama's names."""
     v1_settings: Mapping[str, Any] = field(default_factory=dict)
@@ -53,10 +55,11 @@ class Decoder:
 
     @property
     def table_parameters(self) -> int:
-        return self.vocab_size * self.hidden_size * (1 if self.lm_head.tied else 2)
+        per_layer = self.per_layer_embedding.parameters if self.per_layer_embedding else 0
+        return self.vocab_size * self.hidden_size * (1 if self.lm_head.tied else 2) + per_layer
 
     def mixers(self, shard: Shard = WHOLE) -> Iterator[Mixer]:
-        for index in shard.layers(len(self.layers)):
+        for index in self._own_layers(shard):
             for sublayer in self.layers[index]:
                 yield sublayer.mixer
 
@@ -71,18 +74,24 @@ class Decoder:
         ]
 
     def check_layout(self, ranks: int, stages: int) -> None:
-        kv_heads = min(spec.units for spec in self.caches)
-        if ranks > kv_heads:
+        tightest = min(self.caches, key=lambda spec: spec.units)
+        if ranks > tightest.units:
             raise SetupError(
-                f"--tensor-parallel-size is {ranks}, but the model has only {kv_heads} KV heads to share out"
+                f"--tensor-parallel-size is {ranks}, but the model has only {tightest.units} "
+                f"{tightest.unit_name} to share out"
             )
         if stages > len(self.layers):
             raise SetupError(
                 f"--pipeline-parallel-size is {stages}, but the model has only {len(self.layers)} layers"
             )
+        if stages > (most := self._first_shared_layer + 1):
+            raise SetupError(
+                f"--pipeline-parallel-size is {stages}, but can be at most {most}: the layers from "
+                f"{most - 1} on share keys and values, so they must be in one stage"
+            )
 
     def describe(self) -> Description:
-        return {
+        description: Description = {
             "kind": "decoder",
             "embedding": self.embedding.describe(),
             "layers": [[sublayer.describe() for sublayer in layer] for layer in self.layers],
@@ -90,19 +99,32 @@ class Decoder:
             "lm_head": self.lm_head.describe(),
             "max_positions": self.max_positions,
         }
+        if self.per_layer_embedding:
+            description["per_layer_embedding"] = self.per_layer_embedding.describe()
+        return description
 
     def load(self, weights: Weights, shard: Shard, collective: Collective | None) -> ModelForward:
-        """Loads one shard. Only the first stage has the embedding, and only the last the head."""
+        """Loads one shard. The last stage has the head, and the first the embedding.
+
+        With per-layer embeddings every stage has the embedding, since they are computed from it.
+        """
         scope = Scope(weights, shard)
         sublayers = self._load_sublayers(scope)
-        table = self.embedding.load_table(scope) if shard.is_first else None
+        prepare_layer_inputs = self.per_layer_embedding.load(scope) if self.per_layer_embedding else None
+        table = self.embedding.load_table(scope) if shard.is_first or prepare_layer_inputs else None
         embed = self.embedding.load(scope, table) if table else None
         norm = self.norm.load(scope) if shard.is_last else None
         lm_head = self.lm_head.load(scope, self.embedding, table) if shard.is_last else None
+        has_state = any(mixer.cache for mixer in self.mixers(shard))
 
         def forward(ops: Ops) -> Rows:
             run = ForwardPass(ops, collective)
-            x = embed(run) if embed else ops.receive(self.hidden_size, run.collective)  # [tokens, hidden]
+            embedded = embed(run) if embed else None  # [tokens, hidden]
+            if embedded and prepare_layer_inputs:
+                prepare_layer_inputs(run, embedded)
+            x = embedded if embedded and shard.is_first else ops.receive(self.hidden_size, run.collective)
+            if shard.is_last and not has_state:
+                x = ops.output_rows(x)
             for sublayer in sublayers:
                 x = sublayer(run, x)
             if norm and lm_head:
@@ -111,17 +133,37 @@ class Decoder:
 
         return forward
 
+    @property
+    def _first_shared_layer(self) -> int:
+        """The first layer whose keys and values another reads, or else the last layer."""
+        sources = (mixer.kv_source for mixer in self.mixers() if isinstance(mixer, SelfAttention))
+        return min((index for index in sources if index is not None), default=len(self.layers) - 1)
+
+    def _own_layers(self, shard: Shard) -> range:
+        """Stages have equal shares, but the last has all layers that share keys and values."""
+        count = len(self.layers)
+        if shard.stages == 1:
+            return range(count)
+        shared = self._first_shared_layer
+        if replace(shard, stage=shard.stages - 1).layers(count).start <= shared:
+            return shard.layers(count)
+        return (
+            range(shared, count) if shard.is_last else replace(shard, stages=shard.stages - 1).layers(shared)
+        )
+
     def _load_sublayers(self, scope: Scope) -> list[Forward]:
         groups = self.caches
         sizes = Counter(mixer.cache for mixer in self.mixers(scope.shard) if mixer.cache)
         taken: Counter[CacheSpec] = Counter()
+        slots: dict[int, CacheSlot] = {}
+        scope = replace(scope, earlier_slots=slots)
         loaded = []
-        for index in scope.shard.layers(len(self.layers)):
+        for index in self._own_layers(scope.shard):
             in_layer = replace(scope.within(f"model.layers.{index}"), is_early=index < len(self.layers) // 8)
             for sublayer in self.layers[index]:
                 place = in_layer
                 if spec := sublayer.mixer.cache:
-                    slot = CacheSlot(groups.index(spec), taken[spec])
+                    slot = slots[index] = CacheSlot(groups.index(spec), taken[spec])
                     taken[spec] += 1
                     # Once all state is stored, the rows that get no logits have no further use.
                     place = replace(in_layer, slot=slot, outputs_only=scope.shard.is_last and taken == sizes)

@@ -112,8 +112,8 @@ def block_bytes(shape: GroupShape) -> int:
     return _kernels.block_bytes(*_layout(shape))
 
 
-def _layout(shape: CacheShape) -> tuple[_kernels.KvFormat, int, int, int]:
-    return _kernels.KvFormat[shape.dtype], shape.layers, shape.kv_heads, shape.head_dim
+def _layout(shape: CacheShape) -> tuple[_kernels.KvFormat, int, int, int, int]:
+    return _kernels.KvFormat[shape.dtype], shape.layers, shape.kv_heads, shape.head_dim, shape.latent_dim
 
 
 def _bind(attribute: Any) -> Any:

@@ -67,6 +67,8 @@ class CudaBackend:
 def _paged(shape: GroupShape) -> CacheShape:
     if not isinstance(shape, CacheShape):
         raise SetupError("the CUDA back end does not run recurrent layers; use --device cpu")
+    if shape.latent_dim:
+        raise SetupError("the CUDA back end does not run latent attention; use --device cpu")
     return shape
 
 

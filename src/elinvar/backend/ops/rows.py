@@ -24,6 +24,22 @@ class RowOps(Recorder):
         inputs = {"x": x, "residual": residual}
         return self._add("norm", x.shape, inputs, weight=weight, bias=bias, epsilon=float(epsilon))
 
+    def scale(self, x: Rows, factor: float, residual: Rows | None = None) -> Rows:
+        """`x * factor + residual`, rounded once."""
+        return self._add("scale", x.shape, {"x": x, "residual": residual}, factor=float(factor))
+
+    def layer_input(
+        self, gates: Rows, projected: Rows, embedded: Rows, start: int, weight: Floats, epsilon: float
+    ) -> Rows:
+        """`gates * (norm(projected) + embedded)`, of as many columns from `start` as `gates` has.
+
+        `projected` and `embedded` have every token's row, also where `gates` has only the output rows.
+        """
+        inputs = {"gates": gates, "projected": projected, "embedded": embedded}
+        return self._add(
+            "layer_input", gates.shape, inputs, start=int(start), weight=weight, epsilon=float(epsilon)
+        )
+
     def soft_cap(self, x: Rows, cap: float) -> Rows:
         """`cap * tanh(x / cap)`"""
         return self._add("soft_cap", x.shape, {"x": x}, cap=float(cap))

@@ -2,18 +2,47 @@
 
 import math
 from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
 
 from elinvar.backend.base import Attention, Rows
 from elinvar.errors import SetupError
 from elinvar.model.cache_spec import PagedKv
 from elinvar.model.layers.context import Description, ForwardPass, ResidualForward, Scope
+from elinvar.model.layers.linear import Linear
 from elinvar.model.layers.norm import RmsNorm
 from elinvar.model.layers.rotary import Rotary
+from elinvar.model.parallel import WHOLE, Shard, Split
+
+
+@dataclass(frozen=True)
+class OutputGate:
+    """Its sigmoids multiply attention's result, before the output projection."""
+
+    module: str
+    """A projection without a bias; or `q_proj`, in which each head's gates then follow its query."""
+    per_head: bool = False
+    """Whether a head has one gate, and not one for each dimension."""
+
+    @property
+    def layout(self) -> Literal["interleaved", "elements", "heads"]:
+        if self.module == "q_proj":
+            return "interleaved"
+        return "heads" if self.per_head else "elements"
+
+
+@dataclass(frozen=True)
+class PositionScale:
+    """Multiplies a query by `1 + beta * log(1 + position // period)`."""
+
+    beta: float
+    period: int
 
 
 @dataclass(frozen=True, kw_only=True)
 class SelfAttention:
-    """Ranks split it by KV heads, each with its own queries."""
+    """Ranks split it by KV heads, each with its own queries. With one KV head, they split the queries."""
 
     name: str = "self_attn"
     hidden_size: int
@@ -31,6 +60,17 @@ class SelfAttention:
     output_bias: bool = False
     qk_norms: tuple[RmsNorm, RmsNorm] | None = None
     """For each head of the queries and of the keys, before it is rotated. They share an epsilon."""
+    value_norm: bool = False
+    """Whether each head of the values is normalized too, without a weight. It needs `qk_norms`."""
+    keys_are_values: bool = False
+    """Whether `k_proj` also gives the values."""
+    kv_source: int | None = None
+    """The index of an earlier layer whose keys and values it reads. It then has none of its own."""
+    gate: OutputGate | None = None
+    sinks: bool = False
+    """Whether each head has a learned score that joins the softmax, and has no value."""
+    position_scale: PositionScale | None = None
+    output_name: str = "o_proj"
 
     def __post_init__(self) -> None:
         if self.heads % self.kv_heads:
@@ -43,12 +83,16 @@ class SelfAttention:
             )
 
     @property
-    def cache(self) -> PagedKv:
-        return PagedKv(self.kv_heads, self.head_dim, self.window)
+    def cache(self) -> PagedKv | None:
+        if self.kv_source is not None:
+            return None
+        query_heads = self.heads if self.kv_heads == 1 else 0
+        return PagedKv(self.kv_heads, self.head_dim, self.window, query_heads=query_heads)
 
     @property
     def parameters(self) -> int:
-        return 2 * self.hidden_size * (self.heads + self.kv_heads) * self.head_dim
+        projected = sum(rows.total for rows in self._projections(WHOLE).values())
+        return self.hidden_size * (projected + self.heads * self.head_dim)
 
     @property
     def active_parameters(self) -> int:
@@ -59,7 +103,7 @@ class SelfAttention:
         return 2 * self.heads * self.head_dim
 
     def describe(self) -> Description:
-        return {
+        description: Description = {
             "kind": "self_attention",
             "name": self.name,
             "hidden_size": self.hidden_size,
@@ -74,42 +118,100 @@ class SelfAttention:
             "output_bias": self.output_bias,
             "qk_norms": self.qk_norms and [norm.describe() for norm in self.qk_norms],
         }
+        later: Description = {
+            "value_norm": self.value_norm,
+            "keys_are_values": self.keys_are_values,
+            "gate": self.gate and {"module": self.gate.module, "layout": self.gate.layout},
+            "sinks": self.sinks,
+            "position_scale": self.position_scale and [self.position_scale.beta, self.position_scale.period],
+        }
+        description |= {key: value for key, value in later.items() if value}
+        if self.kv_source is not None:
+            description["kv_source"] = self.kv_source
+        if self.output_name != "o_proj":
+            description["output_name"] = self.output_name
+        return description
 
     def load(self, scope: Scope) -> ResidualForward:
         scope = scope.within(self.name)
-        queries = scope.shard.split_heads(self.kv_heads, self.heads * self.head_dim)
-        keys = scope.shard.split_heads(self.kv_heads, self.kv_heads * self.head_dim)
-        inputs = {scope.name("q_proj"): queries, scope.name("k_proj"): keys, scope.name("v_proj"): keys}
-        qkv_proj = scope.weights.linear(inputs, self.hidden_size, self.qkv_bias)
-        outputs = {scope.name("o_proj"): scope.shard.split(self.hidden_size)}
-        o_proj = scope.weights.linear(outputs, queries.total, self.output_bias)
-        attention = self._operation(scope, own_heads=len(queries.own) // self.head_dim)
+        results = self._split_queries(scope.shard, self.head_dim)
+        qkv_proj = self._load_projections(scope)
+        outputs = {scope.name(self.output_name): scope.shard.split(self.hidden_size)}
+        o_proj = scope.weights.linear(outputs, results.total, self.output_bias)
+        attention = self._operation(scope)
 
         def forward(run: ForwardPass, x: Rows, residual: Rows | None) -> Rows:
             angles = run.angles(self.rotary) if self.rotary else None
             qkv = qkv_proj(run.ops, x)  # [tokens, (own heads + 2 * own KV heads) * head_dim]
-            mixed = run.ops.attention(qkv, angles, attention)  # [tokens, own heads * head_dim]
-            if scope.outputs_only:
-                mixed = run.ops.output_rows(mixed)
-            return o_proj(run.ops, run.gather(mixed, queries), residual)  # [tokens, own hidden]
+            outputs_only = scope.outputs_only or x.shape.outputs_only
+            layer = attention._replace(outputs_only=True) if outputs_only else attention
+            mixed = run.ops.attention(qkv, angles, layer)  # [tokens, own heads * head_dim]
+            return o_proj(run.ops, run.gather(mixed, results), residual)  # [tokens, own hidden]
 
         return forward
 
-    def _operation(self, scope: Scope, own_heads: int) -> Attention:
-        assert scope.slot
+    def _split_queries(self, shard: Shard, head_width: int) -> Split:
+        return shard.split_heads(self.heads if self.kv_heads == 1 else self.kv_heads, self.heads * head_width)
+
+    def _projections(self, shard: Shard) -> dict[str, Split]:
+        """The modules that read the layer's input, in the order in which the operation takes them."""
+        layout = self.gate and self.gate.layout
+        modules = {
+            "q_proj": self._split_queries(shard, self.head_dim * (2 if layout == "interleaved" else 1))
+        }
+        if self.kv_source is None:
+            kv_shard = WHOLE if self.kv_heads == 1 else shard
+            modules["k_proj"] = kv_shard.split_heads(self.kv_heads, self.kv_heads * self.head_dim)
+            if not self.keys_are_values:
+                modules["v_proj"] = modules["k_proj"]
+        if self.gate and layout != "interleaved":
+            modules[self.gate.module] = self._split_queries(shard, 1 if self.gate.per_head else self.head_dim)
+        return modules
+
+    def _load_projections(self, scope: Scope) -> Linear:
+        modules = self._projections(scope.shard)
+        fused = scope.weights.linear(
+            {scope.name(name): rows for name, rows in modules.items()}, self.hidden_size
+        )
+        if not self.qkv_bias:
+            return fused
+        biases = {
+            name: scope.weights.vector(scope.name(f"{name}.bias"), rows.total)
+            if name in ("q_proj", "k_proj", "v_proj")
+            else np.zeros(rows.total, np.float32)
+            for name, rows in modules.items()
+        }
+        return Linear(
+            fused.matrix, np.concatenate([biases[name][rows.own] for name, rows in modules.items()])
+        )
+
+    def _operation(self, scope: Scope) -> Attention:
+        slot = scope.slot if self.kv_source is None else scope.earlier_slots[self.kv_source]
+        assert slot
+        heads = self._split_queries(scope.shard, 1).own
         attention = Attention(
-            group=scope.slot.group,
-            layer=scope.slot.layer,
-            heads=own_heads,
+            group=slot.group,
+            layer=slot.layer,
+            heads=len(heads),
             scale=self.scale or 1 / math.sqrt(self.head_dim),
             window=self.window,
             cap=self.soft_cap,
+            gate=self.gate.layout if self.gate else None,
         )
+        if self.kv_source is not None:
+            attention = attention._replace(parts="q")
+        elif self.keys_are_values:
+            attention = attention._replace(parts="qk")
+        if self.sinks:
+            attention = attention._replace(sinks=scope.weights.vector(scope.name("sinks"), self.heads)[heads])
+        if growth := self.position_scale:
+            attention = attention._replace(position_beta=growth.beta, position_period=growth.period)
         if not self.qk_norms:
             return attention
         q_norm, k_norm = self.qk_norms
         return attention._replace(
             query_weight=q_norm.load_weight(scope),
-            key_weight=k_norm.load_weight(scope),
+            key_weight=k_norm.load_weight(scope) if self.kv_source is None else None,
+            value_weight=np.ones(self.head_dim, np.float32) if self.value_norm else None,
             epsilon=q_norm.epsilon,
         )

@@ -1,7 +1,7 @@
 """What a part is given: a `Scope` when it is loaded, and a `ForwardPass` when it runs."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -32,12 +32,14 @@ class Scope:
     slot: CacheSlot | None = None
     outputs_only: bool = False
     """Whether it is the last part with state, which passes on only the rows that get logits."""
+    earlier_slots: Mapping[int, CacheSlot] = field(default_factory=dict)
+    """Where this shard's earlier layers keep their state, by the layer's index."""
 
     def name(self, suffix: str) -> str:
         return self.prefix + suffix
 
     def within(self, module: str) -> "Scope":
-        return replace(self, prefix=f"{self.prefix}{module}.")
+        return replace(self, prefix=f"{self.prefix}{module}.") if module else self
 
 
 class ForwardPass:
@@ -45,6 +47,8 @@ class ForwardPass:
 
     def __init__(self, ops: Ops, collective: Collective | None) -> None:
         self.ops = ops
+        self.layer_input: Callable[[int, Rows], Rows] | None = None
+        """With per-layer embeddings: multiplies gates by the embedding for the layer of an index."""
         self._collective = collective
         self._angles: dict[Rotary, Rows] = {}
 

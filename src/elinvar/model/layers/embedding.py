@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from elinvar.backend.base import PackedMatrix, Rows
 from elinvar.model.layers.context import Description, Forward, ForwardPass, Scope
+from elinvar.model.layers.norm import Norm
 from elinvar.model.names import EMBEDDING, HEAD, POSITIONS
 from elinvar.model.parallel import WHOLE
 
@@ -18,14 +19,19 @@ class Embedding:
     scale: float = 1.0
     learned_positions: int = 0
     """The rows of a second table, which is indexed by position and added."""
+    norm: Norm | None = None
+    """Applied last."""
 
     def describe(self) -> Description:
-        return {
+        description: Description = {
             "vocab_size": self.vocab_size,
             "hidden_size": self.hidden_size,
             "scale": self.scale,
             "learned_positions": self.learned_positions,
         }
+        if self.norm:
+            description["norm"] = self.norm.describe()
+        return description
 
     def load_table(self, scope: Scope) -> PackedMatrix:
         return scope.weights.table(EMBEDDING, WHOLE.split(self.vocab_size), self.hidden_size)
@@ -34,7 +40,13 @@ class Embedding:
         positions = None
         if self.learned_positions:
             positions = scope.weights.unquantized(POSITIONS, self.learned_positions, self.hidden_size)
-        return lambda run: run.ops.embed(table, self.scale, positions)  # [tokens, hidden]
+        norm = self.norm.load(scope) if self.norm else None
+
+        def forward(run: ForwardPass) -> Rows:
+            x = run.ops.embed(table, self.scale, positions)  # [tokens, hidden]
+            return norm(run, x, None) if norm else x
+
+        return forward
 
 
 @dataclass(frozen=True)
@@ -45,9 +57,14 @@ class LmHead:
     """Whether its matrix is the embedding's table."""
     soft_cap: float = 0.0
     """If not 0, logits become `soft_cap * tanh(logit / soft_cap)`."""
+    scale: float = 1.0
+    """Multiplies the logits, before any cap."""
 
     def describe(self) -> Description:
-        return {"tied": self.tied, "soft_cap": self.soft_cap}
+        description: Description = {"tied": self.tied, "soft_cap": self.soft_cap}
+        if self.scale != 1.0:
+            description["scale"] = self.scale
+        return description
 
     def load(self, scope: Scope, embedding: Embedding, table: PackedMatrix | None) -> Forward:
         """`table` is the embedding's, if this shard holds it. An unsplit tied head shares it."""
@@ -59,6 +76,8 @@ class LmHead:
 
         def forward(run: ForwardPass, x: Rows) -> Rows:
             logits = run.ops.linear(x, matrix)  # [output rows, own vocabulary]
+            if self.scale != 1.0:
+                logits = run.ops.scale(logits, self.scale)
             if self.soft_cap:
                 logits = run.ops.soft_cap(logits, self.soft_cap)
             return run.gather(logits, vocabulary)

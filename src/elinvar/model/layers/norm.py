@@ -11,7 +11,8 @@ from elinvar.model.layers.context import Description, ResidualForward, Scope
 
 @dataclass(frozen=True)
 class RmsNorm:
-    name: str
+    name: str | None
+    """None for a norm without a weight."""
     size: int
     epsilon: float
     offset: float = 0.0
@@ -27,6 +28,8 @@ class RmsNorm:
         }
 
     def load_weight(self, scope: Scope) -> Floats:
+        if self.name is None:
+            return np.ones(self.size, np.float32)
         weight = scope.weights.vector(scope.name(f"{self.name}.weight"), self.size)
         return weight + np.float32(self.offset) if self.offset else weight
 

@@ -56,7 +56,8 @@ def read_rotary(settings: Settings, head_dim: int) -> tuple[Rotary, int]:
             "dynamic rotary scaling makes an answer depend on how its prompt was cut into steps; "
             "remove it from config.json to serve the trained context, or use yarn"
         )
-    rotated = int(head_dim * scaling.number("partial_rotary_factor", 1))
+    is_proportional = scaling.get("rope_type") == "proportional"
+    rotated = head_dim if is_proportional else int(head_dim * scaling.number("partial_rotary_factor", 1))
     if rotated % 2 or not 0 < rotated <= head_dim:
         raise SetupError(
             f"config.json rotates {rotated} of a head's {head_dim} dimensions; that must be an even part"
@@ -75,6 +76,17 @@ def read_rotary(settings: Settings, head_dim: int) -> tuple[Rotary, int]:
 
 def _linear(frequencies: list[Decimal], scaling: Settings) -> _Scaled:
     return _Scaled([frequency / Decimal(scaling.number("factor")) for frequency in frequencies])
+
+
+def _proportional(frequencies: list[Decimal], scaling: Settings) -> _Scaled:
+    """Pairs dimensions across the whole head, and turns only the fastest of its frequencies."""
+    share = scaling.number("partial_rotary_factor", 1)
+    if share > 1:
+        raise SetupError(f"partial_rotary_factor in config.json is {share}, and must be at most 1")
+    turning = int(share * len(frequencies))
+    factor = Decimal(scaling.number("factor", 1))
+    still = [Decimal(0)] * (len(frequencies) - turning)
+    return _Scaled([frequency / factor for frequency in frequencies[:turning]] + still)
 
 
 def _llama3(frequencies: list[Decimal], scaling: Settings) -> _Scaled:
@@ -162,4 +174,5 @@ _KINDS: dict[str, Callable[[list[Decimal], Settings], _Scaled]] = {
     "llama3": _llama3,
     "yarn": _yarn,
     "longrope": _longrope,
+    "proportional": _proportional,
 }

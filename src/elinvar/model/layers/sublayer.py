@@ -1,5 +1,6 @@
 """The residual connection that layers are made of."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol, TypeAlias
 
@@ -38,30 +39,54 @@ class Mixer(Protocol):
 class Sublayer:
     """`x + mixer(norm(x))`, or `x + post_norm(mixer(norm(x)))`."""
 
-    norm: Norm
+    norm: Norm | None
+    """If None, there must be a `post_norm`."""
     mixer: Mixer
     post_norm: Norm | None = None
+    scale: float = 1.0
+    """Multiplies what is added to `x`."""
+    scalar: str | None = None
+    """The name of a tensor of one value, which multiplies the sum."""
 
     def describe(self) -> Description:
-        return {
-            "norm": self.norm.describe(),
+        description: Description = {
+            "norm": self.norm and self.norm.describe(),
             "mixer": self.mixer.describe(),
             "post_norm": self.post_norm and self.post_norm.describe(),
         }
+        if self.scale != 1.0:
+            description["scale"] = self.scale
+        if self.scalar:
+            description["scalar"] = self.scalar
+        return description
 
     def load(self, scope: Scope) -> Forward:
-        norm = self.norm.load(scope)
-        mixer = self.mixer.load(scope)
-        post_norm = self.post_norm.load(scope) if self.post_norm else None
-        hidden = scope.shard.split(self.norm.size)
+        norm = self.norm.load(scope) if self.norm else None
+        add_branch = self._load_branch(scope)
+        scalar = scope.weights.vector(scope.name(self.scalar), 1).item() if self.scalar else 1.0
 
         def forward(run: ForwardPass, x: Rows) -> Rows:
-            normed = norm(run, x, None)
-            residual = run.ops.output_rows(x) if scope.outputs_only else x
-            if post_norm:
-                mixed = run.gather(mixer(run, normed, None), hidden)
+            normed = norm(run, x, None) if norm else x
+            total = add_branch(run, normed, run.ops.output_rows(x) if scope.outputs_only else x)
+            return total if scalar == 1.0 else run.ops.scale(total, scalar)
+
+        return forward
+
+    def _load_branch(self, scope: Scope) -> Callable[[ForwardPass, Rows, Rows], Rows]:
+        """All that follows the first norm. It takes whole rows and a whole residual."""
+        mixer = self.mixer.load(scope)
+        post_norm = self.post_norm.load(scope) if self.post_norm else None
+        sized = self.norm or self.post_norm
+        assert sized, "a sublayer needs a norm"
+        hidden = scope.shard.split(sized.size)
+
+        def forward(run: ForwardPass, x: Rows, residual: Rows) -> Rows:
+            if not post_norm and self.scale == 1.0:
+                return run.gather(mixer(run, x, run.own_columns(residual, hidden)), hidden)
+            mixed = run.gather(mixer(run, x, None), hidden)
+            if post_norm and self.scale == 1.0:
                 return post_norm(run, mixed, residual)
-            return run.gather(mixer(run, normed, run.own_columns(residual, hidden)), hidden)
+            return run.ops.scale(post_norm(run, mixed, None) if post_norm else mixed, self.scale, residual)
 
         return forward
 

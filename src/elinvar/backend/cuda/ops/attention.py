@@ -7,6 +7,7 @@ from elinvar.backend.base import Floats
 from elinvar.backend.cuda import launching
 from elinvar.backend.cuda.cache import block_bytes, padded_head, page_bytes
 from elinvar.backend.cuda.kernels import attention as kernels
+from elinvar.backend.cuda.ops.rows import output_rows
 from elinvar.backend.cuda.step import Step, Tensor, data_of, operation
 
 _NO_WINDOW = 1 << 24
@@ -31,6 +32,7 @@ def attention(
     query_weight: Floats | None,
     key_weight: Floats | None,
     epsilon: float,
+    outputs_only: bool | None = None,
 ) -> Tensor:
     cache = step.caches[group]
     shape = cache.shape
@@ -104,4 +106,4 @@ def attention(
         HEAD_DIM=shape.head_dim,
         DIMS=dims,
     )
-    return out
+    return output_rows(step, out) if outputs_only else out
