@@ -65,9 +65,19 @@ template <class Run> void pack_floats(const SourceRows& source, const MatrixView
   }
 }
 
-// Packs GGUF's blocks of one f16 scale and 32 values into integer tiles, with their values unchanged.
+// Eight of a block's 32 nibbles, as a tile stores them. In the block, the first 16 are the low ones.
+inline uint32_t nibble_word(const uint8_t* values, int index) {
+  const uint8_t* eight = values + index % 2 * 8;
+  const int shift = index / 2 * 4;
+  const uint32_t low = load<uint32_t>(eight) >> shift & 0x0f0f0f0f;
+  const uint32_t high = load<uint32_t>(eight + 4) >> shift & 0x0f0f0f0f;
+  return low | high << 4;
+}
+
+// Packs GGUF's blocks of one scale and 32 values into integer tiles, with their values unchanged.
 // `Format::tile_word(values, index)` gives a block's values as the tile stores them, 4 bytes at a time.
 template <class Format> void pack_blocks(const SourceRows& source, uint8_t* panel) {
+  using Scale = typename Format::Scale;
   constexpr SourceBlock kSource = Format::kLayout.source;
   constexpr int kBlocksInTile = kGroup / kSource.weights;
   constexpr int kWords = kSource.weights * Format::kBits / 32;
@@ -78,11 +88,11 @@ template <class Format> void pack_blocks(const SourceRows& source, uint8_t* pane
     const int run = index % kBlocksInTile;
     uint8_t* tile = panel + index / kBlocksInTile * Format::kLayout.tile_bytes;
     uint8_t* words = tile + run * kWords * kPanel * 4;
-    uint8_t* scales = tile + Format::Tile::kScalesAt + run * kPanel * 2;
+    uint8_t* scales = tile + Format::Tile::kScalesAt + run * kPanel * sizeof(Scale);
     for (size_t output = 0; output < kPanel; ++output) {
       const auto* row = static_cast<const uint8_t*>(rows[output]);
       const uint8_t* block = row && index < stored_blocks ? row + index * kSource.bytes : kZeros;
-      store(scales + output * 2, load<uint16_t>(block));
+      store(scales + output * sizeof(Scale), load<Scale>(block));
       for (int word = 0; word < kWords; ++word)
         store(words + (word * kPanel + output) * 4, Format::tile_word(block + kSource.scales_end, word));
     }

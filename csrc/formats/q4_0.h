@@ -22,14 +22,7 @@ struct Q4_0 {
 
   static ELINVAR_INLINE Floats load_scales(const uint16_t* from) { return load_f16(from); }
 
-  // In a block, the first 16 inputs are the low nibbles.
-  static uint32_t tile_word(const uint8_t* values, int index) {
-    const uint8_t* eight = values + index % 2 * 8;
-    const int shift = index / 2 * 4;
-    const uint32_t low = load<uint32_t>(eight) >> shift & 0x0f0f0f0f;
-    const uint32_t high = load<uint32_t>(eight + 4) >> shift & 0x0f0f0f0f;
-    return low | high << 4;
-  }
+  static uint32_t tile_word(const uint8_t* values, int index) { return nibble_word(values, index); }
 
   static void pack_panel(const SourceRows& source, const MatrixView&, uint8_t* panel) {
     pack_blocks<Q4_0>(source, panel);

@@ -11,6 +11,7 @@
 #include "formats/f32.h"
 #include "formats/int4.h"
 #include "formats/int8.h"
+#include "formats/mxfp4.h"
 #include "formats/q4_0.h"
 #include "formats/q8_0.h"
 #include "kernels/panel.h"
@@ -28,7 +29,7 @@ template <class Format> constexpr WeightFormat describe() {
 
 constexpr WeightFormat kFormats[] = {
     describe<F32>(),  describe<F16>(),  describe<Bf16>(), describe<Int8>(),
-    describe<Int4>(), describe<Q8_0>(), describe<Q4_0>(),
+    describe<Int4>(), describe<Q8_0>(), describe<Q4_0>(), describe<Mxfp4>(),
 };
 
 }  // namespace

@@ -35,7 +35,7 @@ template <class T> std::vector<T> copy_if_given(nb::handle array) {
 using Parts = std::vector<Array<const uint8_t, 2>>;
 
 std::vector<SourcePart> view_parts(const Parts& parts, const SourceBlock& block, int inputs) {
-  const size_t alignment = block.float_type == FloatType::f32 ? 4 : 2;
+  const size_t alignment = block.float_type == FloatType::none ? 1 : block.bytes;
   std::vector<SourcePart> views;
   for (const auto& part : parts) {
     require(is_dimension(part.shape(0)) && part.shape(1) == source_bytes(block, inputs),

@@ -32,6 +32,7 @@ class Random {
   // A checkpoint's bytes: random signs and mantissas, under exponents that keep the values below 1.
   std::vector<uint8_t> weights(const SourceBlock& block, size_t bytes) {
     if (block.float_type == FloatType::f32) return as_bytes(floats(bytes / 4));
+    if (block.scales_end - block.scales_begin == 1) return with_exponents(block, bytes);
     std::vector<uint16_t> halves(bytes / 2);
     for (size_t i = 0; i < halves.size(); ++i) {
       const int offset = 2 * i % block.bytes;
@@ -44,6 +45,14 @@ class Random {
   }
 
  private:
+  // Blocks whose scale is one byte of exponent, from 2^-7 to 2^-4.
+  std::vector<uint8_t> with_exponents(const SourceBlock& block, size_t size) {
+    std::vector<uint8_t> bytes(size);
+    for (uint8_t& byte : bytes) byte = next();
+    for (size_t at = block.scales_begin; at < size; at += block.bytes) bytes[at] = 120 + bytes[at] % 4;
+    return bytes;
+  }
+
   template <class T> static std::vector<uint8_t> as_bytes(const std::vector<T>& items) {
     const auto* first = reinterpret_cast<const uint8_t*>(items.data());
     return {first, first + items.size() * sizeof(T)};
