@@ -113,6 +113,7 @@ class Trial {
       add_mlp(mixed, heads_ * head_dim, inner, x);
     } else {
       add_experts(mixed, heads_ * head_dim, x);
+      add_biased_experts(x);
     }
     const int logits = program_.add_slot(kVocabulary);
     program_.add_node(linear(logits, x, {table}));
@@ -178,6 +179,33 @@ class Trial {
     program_.add_node(experts);
     program_.add_node(
         {"mix_experts", residual, {{"results", results}, {"routes", routes}, {"residual", residual}}});
+  }
+
+  // Two experts of six, chosen by sigmoids, and a shared one. The six differ only in their biases.
+  void add_biased_experts(int x) {
+    constexpr int kExperts = 6;
+    const int routes = program_.add_slot(4);
+    Node route{"route", routes, {{"logits", x}}};
+    route.attributes = {{"experts", kExperts}, {"top_k", 2},  {"normalized", 1},
+                        {"sigmoid", 1},        {"groups", 3}, {"top_groups", 2}};
+    route.attributes["choice_bias"] = random_.floats(kExperts);
+    program_.add_node(route);
+
+    const int results = program_.add_slot(hidden_, false, 2);
+    const MatrixView expert = matrix(hidden_, hidden_, true);
+    Node experts = linear(results, x, std::vector(kExperts, expert), "silu", true);
+    experts.inputs["routes"] = routes;
+    experts.attributes["expert_biases"] = random_.floats(kExperts * expert.outputs);
+    experts.attributes["limit"] = 0.4f;
+    experts.attributes["alpha"] = 1.7f;
+    program_.add_node(experts);
+
+    const int shared = program_.add_slot(hidden_);
+    program_.add_node(linear(shared, x, {expert}, "relu2", true));
+    Node mix{"mix_experts", x};
+    mix.inputs = {
+        {"results", results}, {"routes", routes}, {"residual", x}, {"shared", shared}, {"gate", shared}};
+    program_.add_node(mix);
   }
 
   void sample(int logits, int position) {
