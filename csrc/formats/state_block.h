@@ -1,5 +1,5 @@
 // The layout of recurrent state. A block has all layers of one group for one sequence, and a layer is
-//   the convolution's last inputs: [position % ring_rows][channel]
+//   the convolution's last inputs: [run of channels][position % ring_rows][channel]
 //   for each head: a header, the matrix [strip][key][16 values], and a log of rows that may be rejected.
 // Everything is f32.
 #pragma once
@@ -11,6 +11,9 @@ namespace elinvar {
 // Values of a head's matrix that are stored together: one cache line for each key.
 constexpr int kStrip = 16;
 
+// Channels of a convolution that are stored and run together. With four taps, their weights and their
+// ring take 14 KiB, and stay in the L1 cache through a span.
+constexpr int kConvRun = 512;
 constexpr int kMaxTaps = 64;
 
 struct StateShape {

@@ -83,24 +83,31 @@ void prepare_keys(const HeadTask& task, Chunk& chunk, float* scratch) {
   }
 }
 
-// One pass over a tile: updates it, reads it with the query and, if `Recalls`, with the next token's key.
-template <int Vectors, bool Recalls>
+// What a pass over a tile does for the pass that follows.
+enum class Ahead { nothing, recall_next_key, fetch_next_tile };
+
+// One pass over a tile: updates it, and reads it with the query.
+template <int Vectors, Ahead Next>
 ELINVAR_INLINE void sweep(const Token& token, const float* next_key, int keys, const float* from, float* to,
                           const Floats (&change)[Vectors], Floats (&read)[Vectors],
                           Floats (&recalled)[Vectors]) {
+  constexpr bool kRecalls = Next == Ahead::recall_next_key;
+  const float* const next_tile = from + Vectors * kWidth * keys;
   const Floats decay = splat(token.decay);
   const float* const token_key = token.key;
   const float* const token_query = token.query;
   for (int key = 0; key < keys; ++key) {
     const Floats own = splat(token_key[key]);
     const Floats query = splat(token_query[key]);
-    const Floats next = Recalls ? splat(next_key[key]) : Floats{};
+    const Floats next = kRecalls ? splat(next_key[key]) : Floats{};
     ELINVAR_UNROLL
     for (int i = 0; i < Vectors; ++i) {
       const Floats entry = updated(load(from + place(i, key, keys)), decay, own, change[i]);
       store(to + place(i, key, keys), entry);
       read[i] = fused(entry, query, read[i]);
-      if constexpr (Recalls) recalled[i] = fused(entry, next, recalled[i]);
+      if (kRecalls) recalled[i] = fused(entry, next, recalled[i]);
+      if (Next == Ahead::fetch_next_tile && i * kWidth % kStrip == 0)
+        __builtin_prefetch(next_tile + place(i, key, keys));
     }
   }
 }
@@ -136,10 +143,11 @@ void advance_tile(const HeadTask& task, const Chunk& chunk, int first_value, con
       recalled[i] = Floats{};
       if (changes) store(changes + index * state_layout(task.shape).update + at, change[i]);
     }
-    if (kIsDelta && index + 1 < chunk.count) {
-      sweep<kVectors, true>(token, chunk.tokens[index + 1].key, keys, from, to, change, read, recalled);
+    if (index + 1 < chunk.count) {
+      constexpr Ahead kNext = kIsDelta ? Ahead::recall_next_key : Ahead::nothing;
+      sweep<kVectors, kNext>(token, chunk.tokens[index + 1].key, keys, from, to, change, read, recalled);
     } else {
-      sweep<kVectors, false>(token, nullptr, keys, from, to, change, read, recalled);
+      sweep<kVectors, Ahead::fetch_next_tile>(token, nullptr, keys, from, to, change, read, recalled);
     }
     from = to;
 

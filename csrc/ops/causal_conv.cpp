@@ -10,13 +10,12 @@ namespace elinvar {
 
 // A run of channels of one span. Pointers are to the first of them, in the span's first row.
 struct ConvTask {
-  StateShape shape;
-  int width, position;
+  int taps, ring_rows, width, position;
   const float* x;
   const float *input_gates, *output_gates;  // Both or neither. Without them, the activation is SiLU.
   size_t stride;
-  const float *weights, *bias;  // [tap][padded channel], and [padded channel].
-  float* ring;
+  const float *weights, *bias;  // [tap][width], and [width].
+  float* ring;                  // [row][width]. Here and in the weights, a row is padded to whole strips.
   float* out;
   size_t out_stride;
   uint8_t* faults;
@@ -29,25 +28,32 @@ ELINVAR_KERNEL(convolve, void(const ConvTask& task, int first, int last));
 #ifdef ELINVAR_ISA
 #include "kernels/math.h"
 
-void elinvar::ELINVAR_ISA::convolve(const ConvTask& shared, int first, int last) {
-  const ConvTask task = shared;  // Stores could change the original, as far as the compiler knows.
-  const StateLayout layout = state_layout(task.shape);
-  const size_t pitch = layout.padded_channels;
-  const int earlier = task.shape.taps - 1;
+namespace elinvar::ELINVAR_ISA {
+
+// `Taps` is 0 for a count that is known only at run time. The task is a copy, which no store can change.
+template <int Taps> static void convolve_rows(const ConvTask task, int first, int last) {
+  const size_t pitch = round_up(task.width, kStrip);
+  const int earlier = (Taps ? Taps : task.taps) - 1;
   for (int row = first; row < last; ++row) {
     const int position = task.position + row;
-    const float* history[kMaxTaps];
+    const float* history[Taps ? Taps : kMaxTaps];
     for (int tap = 0; tap < earlier; ++tap)
-      history[tap] = task.ring + (position - earlier + tap + layout.ring_rows) % layout.ring_rows * pitch;
-    float* newest = task.ring + position % layout.ring_rows * pitch;
+      history[tap] = task.ring + (position - earlier + tap + task.ring_rows) % task.ring_rows * pitch;
+    float* newest = task.ring + position % task.ring_rows * pitch;
     const size_t start = row * task.stride;
     float* out = task.out + row * task.out_stride;
 
     Floats fault = {};
     for (int at = 0; at < task.width; at += kWidth) {
+      // Rows lie too far apart for the processor to see the pattern.
+      if (row + 1 < last) {
+        __builtin_prefetch(task.x + start + task.stride + at);
+        __builtin_prefetch(out + task.out_stride + at, 1);
+      }
       Floats input = load_until(task.x + start, at, task.width, 0.0f);
       if (task.input_gates) input *= load_until(task.input_gates + start, at, task.width, 0.0f);
       Floats sum = load(task.bias + at);
+      ELINVAR_UNROLL
       for (int tap = 0; tap < earlier; ++tap)
         sum = fused(load(history[tap] + at), load(task.weights + tap * pitch + at), sum);
       sum = fused(input, load(task.weights + earlier * pitch + at), sum);
@@ -60,6 +66,14 @@ void elinvar::ELINVAR_ISA::convolve(const ConvTask& shared, int first, int last)
   }
 }
 
+void convolve(const ConvTask& task, int first, int last) {
+  if (task.taps == 3) return convolve_rows<3>(task, first, last);
+  if (task.taps == 4) return convolve_rows<4>(task, first, last);
+  convolve_rows<0>(task, first, last);
+}
+
+}  // namespace elinvar::ELINVAR_ISA
+
 #else
 #include <algorithm>
 #include <cstring>
@@ -68,9 +82,6 @@ void elinvar::ELINVAR_ISA::convolve(const ConvTask& shared, int first, int last)
 
 namespace elinvar {
 namespace {
-
-// With four taps, their weights and the ring take 14 KiB, and stay in the L1 cache through a span.
-constexpr int kTaskChannels = 512;
 
 class CausalConv : public Op {
  public:
@@ -92,56 +103,59 @@ class CausalConv : public Op {
     const auto weights = node.attribute<std::vector<float> >("weight");
     require(weights.size() == shape_.taps * channels, "the weights do not fit the convolution");
     weights_.resize(shape_.taps * layout_.padded_channels);
-    for (int tap = 0; tap < shape_.taps; ++tap)
-      std::copy_n(&weights[tap * channels], channels, &weights_[tap * layout_.padded_channels]);
+    for (int first = 0; first < shape_.channels; first += kConvRun) {
+      const int width = run_width(first);
+      float* run = &weights_[first * shape_.taps];
+      for (int tap = 0; tap < shape_.taps; ++tap)
+        std::copy_n(&weights[tap * channels + first], width, run + tap * round_up(width, kStrip));
+    }
     bias_.resize(layout_.padded_channels);
   }
 
   void run(Context& context) const override {
     Batch& batch = context.batch;
     const std::vector<int> rows = first_rows(batch);
-    const int runs = ceil_div(shape_.channels, kTaskChannels);
+    const int runs = ceil_div(shape_.channels, kConvRun);
     context.device.pool.for_each(batch.spans.size() * runs, [&](int item, int) {
       const int span = item / runs;
-      run_channels(context.device.isa, batch, batch.spans[span], rows[span], item % runs * kTaskChannels);
+      run_channels(context.device.isa, batch, batch.spans[span], rows[span], item % runs * kConvRun);
     });
   }
 
  private:
+  int run_width(int first) const { return lesser(kConvRun, shape_.channels - first); }
+
   void run_channels(Isa isa, Batch& batch, const Span& span, int row, int channel) const {
     const float* x = x_.row(row) + channel;
-    const ConvTask task{.shape = shape_,
-                        .width = lesser(kTaskChannels, shape_.channels - channel),
+    const size_t ring_at = static_cast<size_t>(channel) * layout_.ring_rows;
+    const ConvTask task{.taps = shape_.taps,
+                        .ring_rows = layout_.ring_rows,
+                        .width = run_width(channel),
                         .position = span.position,
                         .x = gated_ ? x + 2 * shape_.channels : x,
                         .input_gates = gated_ ? x : nullptr,
                         .output_gates = gated_ ? x + shape_.channels : nullptr,
                         .stride = x_.stride(),
-                        .weights = &weights_[channel],
+                        .weights = &weights_[channel * shape_.taps],
                         .bias = &bias_[channel],
-                        .ring = state_.target(span) + channel,
+                        .ring = state_.target(span) + ring_at,
                         .out = out_.row(row) + channel,
                         .out_stride = out_.stride(),
                         .faults = &batch.faults[row]};
-    copy_ring(span.position == 0 ? nullptr : state_.source(span) + channel, task.ring, task.width);
+    const size_t ring_bytes = layout_.ring_rows * round_up(task.width, kStrip) * sizeof(float);
+    if (span.position == 0) {
+      std::memset(task.ring, 0, ring_bytes);
+    } else if (state_.source(span) != state_.target(span)) {
+      std::memcpy(task.ring, state_.source(span) + ring_at, ring_bytes);
+    }
     int done = 0;
     for (size_t i = 0; i < span.checkpoints.size(); ++i) {
       const int stop = span.checkpoints[i] - span.position;
       kernels::convolve(isa, task, done, stop);
-      copy_ring(task.ring, state_.snapshot(span, i) + channel, task.width);
+      std::memmove(state_.snapshot(span, i) + ring_at, task.ring, ring_bytes);
       done = stop;
     }
     kernels::convolve(isa, task, done, span.tokens.size());
-  }
-
-  // Without `from`, it writes the zeros that come before a sequence.
-  void copy_ring(const float* from, float* to, int width) const {
-    if (from == to) return;
-    const size_t bytes = round_up(width, kStrip) * sizeof(float);
-    for (int row = 0; row < layout_.ring_rows; ++row) {
-      const size_t at = row * layout_.padded_channels;
-      from ? std::memcpy(to + at, from + at, bytes) : std::memset(to + at, 0, bytes);
-    }
   }
 
   Rows& out_;

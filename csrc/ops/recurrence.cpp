@@ -31,6 +31,7 @@ template <Recurrence Rule> class RecurrentHeads : public Op {
         shape_(state_.shape()),
         layout_(state_layout(shape_)),
         key_heads_(node.attribute<int>("key_heads")),
+        gate_start_(node.attribute<int>("gate_start")),
         rates_(node.row("rates", shape_.heads)),
         step_bias_(node.row("step_bias", shape_.heads)) {
     if (!kIsDelta) {
@@ -43,8 +44,8 @@ template <Recurrence Rule> class RecurrentHeads : public Op {
     require(shape_.heads > 0 && key_heads_ > 0 && shape_.heads % key_heads_ == 0,
             "the value heads must be a multiple of the key heads");
     require(out_.width == shape_.heads * shape_.value_dim &&
-                x_.width == out_.width + 2 * key_heads_ * shape_.key_dim &&
-                gates_.width >= (kIsDelta ? 2 : 1) * shape_.heads,
+                x_.width == out_.width + 2 * key_heads_ * shape_.key_dim && gate_start_ >= 0 &&
+                gates_.width - gate_start_ >= (kIsDelta ? 2 : 1) * shape_.heads,
             "the slots do not fit the recurrent heads");
   }
 
@@ -75,7 +76,7 @@ template <Recurrence Rule> class RecurrentHeads : public Op {
     const int own_keys = head / (shape_.heads / key_heads_) * shape_.key_dim;
     const int own_values = head * shape_.value_dim;
     const float* x = x_.row(row);
-    const float* gates = gates_.row(row) + head;
+    const float* gates = gates_.row(row) + gate_start_ + head;
     return {.rule = Rule,
             .shape = shape_,
             .queries = x + own_keys + (kIsDelta ? 0 : out_.width + all_keys),
@@ -142,7 +143,7 @@ template <Recurrence Rule> class RecurrentHeads : public Op {
   const StateSlot state_;
   const StateShape shape_;
   const StateLayout layout_;
-  const int key_heads_;
+  const int key_heads_, gate_start_;
   const std::vector<float> rates_, step_bias_;
   std::vector<float> skip_;
   float min_step_ = 0, max_step_ = 0;

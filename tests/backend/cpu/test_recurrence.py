@@ -59,7 +59,7 @@ def delta_rule(x):
 def selective_scan(x):
     values = by_head(x[:, : HEADS * VALUE_DIM], VALUE_DIM)
     keys, queries = (by_head(each, KEY_DIM) for each in np.hsplit(x[:, HEADS * VALUE_DIM : CHANNELS], 2))
-    steps = np.logaddexp(0, x[:, :HEADS] + STEP_BIAS).clip(*LIMITS)
+    steps = np.logaddexp(0, x[:, 5 : 5 + HEADS] + STEP_BIAS).clip(*LIMITS)
     state = np.zeros((HEADS, KEY_DIM, VALUE_DIM))
     for query, key, value, step in zip(queries, keys, values, steps, strict=True):
         state *= np.exp(RATES * step)[:, None, None]
@@ -87,7 +87,7 @@ KINDS = {
     "selective_scan": (
         2,
         lambda ops, x: ops.selective_scan(
-            ops.columns(x, 0, CHANNELS), x, SLOT, KEY_HEADS, RATES, STEP_BIAS, SKIP, LIMITS
+            ops.columns(x, 0, CHANNELS), x, SLOT, KEY_HEADS, RATES, STEP_BIAS, SKIP, LIMITS, step_start=5
         ),
         selective_scan,
     ),

@@ -30,13 +30,20 @@ class RecurrentOps(Recorder):
         )
 
     def delta_rule(
-        self, qkv: Rows, gates: Rows, slot: CacheSlot, key_heads: int, rates: Floats, step_bias: Floats
+        self,
+        qkv: Rows,
+        gates: Rows,
+        slot: CacheSlot,
+        key_heads: int,
+        rates: Floats,
+        step_bias: Floats,
+        gate_start: int = 0,
     ) -> Rows:
         """The gated delta rule. It gives `[tokens, heads * value_dim]`.
 
         `qkv` has `key_heads` queries, as many keys, and a value for each head. Consecutive heads share a
-        query and a key, which are normalized here. `gates` begins with the columns `[b, a]`, one of each
-        for a head. `rates` is `-exp(A_log)`.
+        query and a key, which are normalized here. From `gate_start` on, `gates` has the columns
+        `[b, a]`, one of each for a head. `rates` is `-exp(A_log)`.
 
             S *= exp(rate * softplus(a + step_bias));  S += k (sigmoid(b) * (v - S'k))';  o = S'q
         """
@@ -46,6 +53,7 @@ class RecurrentOps(Recorder):
             {"x": qkv, "gates": gates},
             **slot._asdict(),
             key_heads=int(key_heads),
+            gate_start=int(gate_start),
             rates=rates,
             step_bias=step_bias,
         )
@@ -60,11 +68,13 @@ class RecurrentOps(Recorder):
         step_bias: Floats,
         skip: Floats,
         limits: tuple[float, float] = (0.0, math.inf),
+        step_start: int = 0,
     ) -> Rows:
         """Mamba-2's recurrence. It gives `[tokens, heads * value_dim]`.
 
         `xbc` has an x for each head, then a B and a C of `key_dim` for each group of consecutive heads.
-        `steps` begins with a column for each head. `rates` is `-exp(A_log)`, and `skip` is D.
+        From `step_start` on, `steps` has a column for each head.
+        `rates` is `-exp(A_log)`, and `skip` is D.
 
             dt = clip(softplus(step + step_bias), *limits);  S = S * exp(rate * dt) + B (dt * x)';
             y = S'C + skip * x
@@ -75,6 +85,7 @@ class RecurrentOps(Recorder):
             {"x": xbc, "gates": steps},
             **slot._asdict(),
             key_heads=int(groups),
+            gate_start=int(step_start),
             rates=rates,
             step_bias=step_bias,
             skip=skip,
