@@ -2,22 +2,30 @@
 
 import json
 import random
+from dataclasses import replace
 
-import numpy as np
 import pytest
 import torch
 
 from benchmarks import accuracy
 from elinvar import LLM, SamplingParams, SetupError
+from elinvar.backend.cpu import _kernels
 from elinvar.model.families import FAMILIES
 from elinvar.request.options import EngineOptions
 from elinvar.tools.convert import convert_model
 from tests.engine.test_invariance import CONTEXT, alone, random_options, random_workload, with_llm
 from tests.support import families, tiny
+from tests.support.converter import TOKENS, assert_gguf_matches
 from tests.support.shards import sharded_logits
 
-TOKENS = np.random.default_rng(0).integers(3, tiny.TOKENS, 200).tolist()
 PARAMS = SamplingParams(seed=0, max_tokens=8, logprobs=1)
+RECIPES = [
+    {"quantization": "none", "kv_cache_dtype": "f16"},
+    {"quantization": "int8", "kv_cache_dtype": "int8"},
+    {"quantization": "int4", "kv_cache_dtype": "f16"},
+]
+LAYOUTS = {"none": (2, 1), "int8": (2, 2), "int4": (2, 3)}
+"""Each recipe's ranks and stages."""
 
 
 @pytest.fixture(scope="module", params=FAMILIES)
@@ -36,29 +44,45 @@ def answer(model):
 
 
 def test_log_probabilities(model):
-    assert error(model).logprob_error <= 0.005
-    assert error(model, quantization="int8").mean_kl <= 0.02
+    expected = accuracy.reference_logits(str(model), TOKENS)
+    plain, rounded = (accuracy.elinvar_logits(str(model), TOKENS, recipe)[0] for recipe in ("none", "int8"))
+    assert accuracy.compare(expected, plain, TOKENS).logprob_error <= 0.005
+    assert accuracy.compare(expected, rounded, TOKENS).mean_kl <= 0.02
+
+
+@pytest.mark.parametrize("recipe", RECIPES, ids=lambda recipe: recipe["quantization"])
+def test_neither_shards_nor_instruction_sets_nor_converting_change_a_bit(
+    model, tmp_path, monkeypatch, recipe
+):
+    tokens = TOKENS[:70]
+    expected = sharded_logits(model, tokens, **recipe)
+    ranks, stages = LAYOUTS[recipe["quantization"]]
+    assert sharded_logits(model, tokens, ranks, stages, **recipe) == expected
+    convert_model(str(model), tmp_path, EngineOptions(quantization=recipe["quantization"], threads=1))
+    assert sharded_logits(tmp_path, tokens, 1, 2, **recipe) == expected
+    for kernel_set in _kernels.supported_sets()[1:]:
+        monkeypatch.setenv("ELINVAR_ISA", kernel_set)
+        assert sharded_logits(tmp_path, tokens, **recipe) == expected
+
+
+def test_neighbours_change_no_bit(model):
+    rng = random.Random(json.loads((model / "config.json").read_text())["model_type"])
+    recipe = rng.choice(RECIPES) | {"max_model_len": CONTEXT}
+    workload = [(prompt, replace(params, max_tokens=20)) for prompt, params in random_workload(rng, 8)]
+    expected = alone(model, recipe, workload)
+    for threads in (1, 2):
+        options = recipe | random_options(rng) | {"threads": threads}
+        assert with_llm(model, options, workload)[0] == expected
 
 
 @pytest.mark.parametrize(
-    ("quantization", "kv_cache_dtype"),
-    [
-        pytest.param("none", "f16", marks=pytest.mark.slow),
-        ("int8", "int8"),
-        pytest.param("int4", "f16", marks=pytest.mark.slow),
-    ],
+    "family", [name for name in FAMILIES if families.GGUF_CHANGES.get(name, {}) is not None]
 )
-def test_neither_neighbours_nor_shards_nor_converting_change_a_bit(
-    model, tmp_path, quantization, kv_cache_dtype
-):
-    rng = random.Random(quantization)
-    recipe = {"quantization": quantization, "kv_cache_dtype": kv_cache_dtype, "max_model_len": CONTEXT}
-    workload = random_workload(rng, 10)
-    expected = alone(model, recipe, workload)
-    convert_model(str(model), tmp_path, EngineOptions(quantization=quantization))
-    for source in (model, model, tmp_path):
-        assert with_llm(source, recipe | random_options(rng), workload)[0] == expected
-    assert sharded_logits(model, TOKENS, 2, 2, **recipe) == sharded_logits(model, TOKENS, **recipe)
+def test_gguf_from_llama_cpps_converter(tmp_path, family):
+    folder = families.write_family(tmp_path / "folder", family, **families.GGUF_CHANGES.get(family, {}))
+    file = assert_gguf_matches(folder, tmp_path, exact=family not in families.GGUF_FOLDED)
+    convert_model(str(file), tmp_path / "converted", EngineOptions(threads=1))
+    assert sharded_logits(tmp_path / "converted", TOKENS[:70]) == sharded_logits(file, TOKENS[:70], 2, 2)
 
 
 @pytest.mark.slow

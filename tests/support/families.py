@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from tests.support import tiny
-from tests.support.configs import SIZES, TOKENS, all_configs
+from tests.support.configs import SIZES, TOKENS, all_configs, all_gguf_changes, all_gguf_folded
 
 GEMMA = {"head_dim": 24, "query_pre_attn_scalar": 20, "sliding_window": 37}
 GEMMA3 = GEMMA | {"sliding_window_pattern": 2, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}
@@ -63,6 +63,19 @@ def _whole(family):
 
 
 CONFIGS = {family: _whole(family) for family in FAMILIES} | all_configs()
+_GEMMA3_IN_GGUF = {"query_pre_attn_scalar": 24, "sliding_window_pattern": 6, "num_hidden_layers": 6}
+GGUF_CHANGES = {
+    "mistral": {"sliding_window": None},
+    "ministral": None,  # The converter does not know it.
+    "mixtral": {"sliding_window": None},
+    "qwen2": {"use_sliding_window": False},
+    "qwen3_moe": {"mlp_only_layers": [], "norm_topk_prob": True},
+    "gemma2": {"query_pre_attn_scalar": 24},
+    "gemma3_text": _GEMMA3_IN_GGUF,
+    "gemma3": _GEMMA3_IN_GGUF,
+    "gpt2": {"scale_attn_by_inverse_layer_idx": False, "n_ctx": 512},
+} | all_gguf_changes()
+GGUF_FOLDED = {"phi3"} | all_gguf_folded()
 
 
 def network(family, **changes):

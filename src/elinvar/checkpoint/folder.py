@@ -60,12 +60,18 @@ def decode_text(path: Path, data: bytes) -> str:
 def decode_object(path: Path, text: str) -> dict[str, Any]:
     """A file's JSON object."""
     try:
-        content = json.loads(text)
+        content = json.loads(text, object_hook=_decode_float)
     except (ValueError, RecursionError) as error:
         raise SetupError(f"{path} is not valid JSON ({error}); download it again") from error
     if not isinstance(content, dict):
         raise SetupError(f"{path} must hold a JSON object")
     return content
+
+
+def _decode_float(value: dict[str, Any]) -> Any:
+    """Transformers writes a float that JSON lacks as an object."""
+    is_float = len(value) == 1 and value.get("__float__") in ("Infinity", "-Infinity", "NaN")
+    return float(value["__float__"]) if is_float else value
 
 
 class ModelFolder:
@@ -80,6 +86,7 @@ class ModelFolder:
         self.tokenizer_path = tokenizer_path
         """Another folder, whose tokenizer files replace this one's."""
         self.is_gguf = path.is_file()
+        self.gguf = read_header(path).contents if self.is_gguf else None
         self.is_converted = (path / PACKED_FILE).exists()
         self._contents: dict[str, bytes] = {}
         self._problems: dict[str, str] = {}

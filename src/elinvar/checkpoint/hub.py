@@ -10,6 +10,7 @@ import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import TypeAlias
 
 from elinvar.checkpoint.disk_cache import cached_by_key
 from elinvar.checkpoint.download import ask_hub
@@ -24,6 +25,9 @@ from elinvar.checkpoint.folder import (
 from elinvar.checkpoint.templates import read_template
 from elinvar.checkpoint.tensors import read_index
 from elinvar.errors import SetupError
+
+CheckArchitecture: TypeAlias = Callable[[str, str], object]
+"""Is given a GGUF file's name and its architecture before it is downloaded, and may raise."""
 
 _log = logging.getLogger(__name__)
 
@@ -55,12 +59,14 @@ def find_folder(model: str, revision: str | None, before_weights: Callable[[Path
     return folder
 
 
-def find_gguf(model: str, parts: list[str], revision: str | None) -> Path:
+def find_gguf(
+    model: str, parts: list[str], revision: str | None, check_architecture: CheckArchitecture
+) -> Path:
     """Downloads those parts of a GGUF file that are not cached, and returns the first one's path."""
     cached = [_cached(model, name, revision) for name in parts]
     if cached[0] and all(cached):
         return cached[0]
-    _check_first_bytes(model, parts[0], revision)
+    _check_first_bytes(model, parts[0], revision, check_architecture)
     path = _download(model, parts, revision) / parts[0]
     if not path.exists():
         raise SetupError(f"{model} has no file {parts[0]}")
@@ -88,14 +94,12 @@ def _add_weights(model: str, folder: Path, before_download: Callable[[Path], obj
     _download(model, missing, commit_of(folder))
 
 
-def _check_first_bytes(model: str, name: str, revision: str | None) -> None:
+def _check_first_bytes(model: str, name: str, revision: str | None, check: CheckArchitecture) -> None:
     """Refuses a GGUF file of an unsupported architecture, which converters write as the first key."""
-    from elinvar.checkpoint.gguf.metadata import check_architecture
-
     first_bytes = bytes.fromhex(ask_hub("first_bytes", model, revision, name))
     if found := _ARCHITECTURE.match(first_bytes):
         length = int.from_bytes(found["length"], "little")
-        check_architecture(f"{model}/{name}", found["rest"][:length].decode(errors="replace"))
+        check(f"{model}/{name}", found["rest"][:length].decode(errors="replace"))
 
 
 def _list_files(model: str, folder: Path, may_ask: bool) -> list[str]:

@@ -14,18 +14,28 @@ _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _HUB_FILE = re.compile(r"(\w[\w.-]*/\w[\w.-]*)/(\w.*\.gguf)")
 
 
+def _any_architecture(file: str, architecture: str) -> None:
+    pass
+
+
 def locate(
     model: str,
     revision: str | None = None,
     tokenizer: str | None = None,
     check: Callable[[ModelFolder], object] = lambda folder: None,
+    check_architecture: hub.CheckArchitecture = _any_architecture,
 ) -> ModelFolder:
     """Finds a model's files, downloading them if need be. `tokenizer` names a replacement for its own.
 
     `check` is given the small files before any weights are downloaded, and may raise.
     """
     tokenizer_path = _find_tokenizer(tokenizer) if tokenizer else None
-    path = _find(model, revision, lambda small_files: check(ModelFolder(small_files, tokenizer_path)))
+    path = _find(
+        model,
+        revision,
+        lambda small_files: check(ModelFolder(small_files, tokenizer_path)),
+        check_architecture,
+    )
     return ModelFolder(path, tokenizer_path)
 
 
@@ -38,10 +48,15 @@ def _find_tokenizer(name: str) -> Path:
     path = Path(name).expanduser()
     if os.path.isfile(path) and path.suffix != ".gguf":
         name = str(path.absolute().parent)
-    return _find(name, None, before_weights=None)
+    return _find(name, None, before_weights=None, check_architecture=_any_architecture)
 
 
-def _find(model: str, revision: str | None, before_weights: Callable[[Path], object] | None) -> Path:
+def _find(
+    model: str,
+    revision: str | None,
+    before_weights: Callable[[Path], object] | None,
+    check_architecture: hub.CheckArchitecture,
+) -> Path:
     """Without `before_weights`, a hub folder's weights are not downloaded."""
     path = Path(model).expanduser()
     if model and os.path.isdir(path):
@@ -54,7 +69,7 @@ def _find(model: str, revision: str | None, before_weights: Callable[[Path], obj
     if os.path.isfile(path):
         return _gguf(path)
     if found := _HUB_FILE.fullmatch(model):
-        return _gguf(hub.find_gguf(found[1], part_names(found[2]), revision))
+        return _gguf(hub.find_gguf(found[1], part_names(found[2]), revision, check_architecture))
     if not _HUB_ID.fullmatch(model) or model.endswith(".gguf"):
         raise SetupError(f"{model!r} is neither a folder, a file nor a Hugging Face id such as owner/name")
     return hub.find_folder(model, revision, before_weights)

@@ -41,6 +41,20 @@ def to_floats(tensor: NDArray[Any]) -> NDArray[np.float32]:
     return floats
 
 
+def join_mxfp4(codes: NDArray[Any], scales: NDArray[Any]) -> NDArray[Any]:
+    """GGUF's MXFP4 blocks, from safetensors' `[..., blocks, 16]` codes and `[..., blocks]` exponents.
+
+    Safetensors has neighbouring weights in a byte, and GGUF has weights i and i + 16.
+    """
+    first = codes[..., :8]
+    second = codes[..., 8:]
+    blocks = np.empty((*scales.shape, 17), np.uint8)
+    blocks[..., 0] = scales
+    blocks[..., 1::2] = (first & 15) | (second << 4)
+    blocks[..., 2::2] = (first >> 4) | (second & 240)
+    return blocks.view(block_dtype("MXFP4", 32, 17))[..., 0]
+
+
 def to_q8_0(tensor: NDArray[Any]) -> NDArray[Any]:
     """Converts a matrix to Q8_0, so that parts of different types can be fused. Q4_0 keeps its values."""
     import gguf

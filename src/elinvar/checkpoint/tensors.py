@@ -6,14 +6,13 @@ so tensors are mapped here, and their pages are given back once they have been p
 
 import json
 import math
-import mmap
 import os
 import struct
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +20,7 @@ from safetensors import SafetensorError, safe_open
 
 from elinvar.checkpoint.dtypes import DTYPES
 from elinvar.checkpoint.folder import INDEX_FILE, SINGLE_FILE, ModelFolder, refuse_lfs_pointer
+from elinvar.checkpoint.mapping import MappedFile
 from elinvar.errors import SetupError
 
 _LENGTH = struct.Struct("<Q")
@@ -30,20 +30,29 @@ _PIECE_BYTES = 2 << 20
 _READERS = 4
 
 
+Shapes: TypeAlias = Mapping[str, tuple[int, ...]]
+"""By a tensor's stored name. They count weights, not quantized blocks."""
+
+
 class Tensors(Protocol):
-    """A model's weights, under the names that Transformers gives them."""
+    """A model's weights, under the names that its files give them."""
 
     path: Path
 
-    def __contains__(self, name: str) -> bool: ...
+    @property
+    def shapes(self) -> Shapes: ...
 
-    def tensor(self, name: str) -> NDArray[Any]: ...
+    def tensor(self, name: str, index: int | None = None) -> NDArray[Any]:
+        """A view of a tensor, or of its part at `index` of the first dimension."""
 
     def bytes_per_weight(self) -> float:
         """The mean size of a weight, once it is loaded."""
 
+    def mxfp4_weights(self) -> int:
+        """How many weights are in MXFP4, which they stay in under every recipe."""
+
     def release(self) -> None:
-        """Takes the pages read so far out of this process's memory. Views stay valid."""
+        """Takes the pages read since the last call out of this process's memory. Views stay valid."""
 
 
 class TensorFile:
@@ -55,7 +64,7 @@ class TensorFile:
             with path.open("rb") as file:
                 refuse_lfs_pointer(path, file.read(64))
                 with safe_open(path, "numpy"):
-                    self._memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+                    self._mapped = MappedFile(file)
                 self._descriptor = os.dup(file.fileno())
         except FileNotFoundError as error:
             raise SetupError(f"{path} is missing; download the model again") from error
@@ -67,20 +76,19 @@ class TensorFile:
             ) from error
         weakref.finalize(self, os.close, self._descriptor)
         self._version = self._version_on_disk()
-        self.size = len(self._memory)
-        (header_bytes,) = _LENGTH.unpack_from(self._memory)
+        self.size = len(self._mapped.memory)
+        (header_bytes,) = _LENGTH.unpack_from(self._mapped.memory)
         self._start = _LENGTH.size + header_bytes
-        self.entries: dict[str, Any] = json.loads(self._memory[_LENGTH.size : self._start])
+        self.entries: dict[str, Any] = json.loads(self._mapped.memory[_LENGTH.size : self._start])
         self.metadata: dict[str, str] = self.entries.pop("__metadata__", None) or {}
 
-    def tensor(self, name: str) -> NDArray[Any]:
+    def tensor(self, name: str, index: int | None = None) -> NDArray[Any]:
         """A read-only view of the file."""
         entry = self._entry(name)
         if entry["dtype"] not in DTYPES:
             raise SetupError(f"{name} in {self.path} is {entry['dtype']}; use the bf16, fp16 or fp32 model")
-        begin, end = entry["data_offsets"]
-        data = memoryview(self._memory)[self._start + begin : self._start + end]
-        return np.ndarray(entry["shape"], DTYPES[entry["dtype"]], data)
+        offset = self._start + entry["data_offsets"][0]
+        return self._mapped.view(offset, entry["shape"], DTYPES[entry["dtype"]], index)
 
     def read(self, name: str, allocate: Callable[[int], NDArray[np.uint8]]) -> NDArray[np.uint8]:
         """A copy of a tensor's bytes, in memory from `allocate`."""
@@ -104,7 +112,7 @@ class TensorFile:
 
     def release(self) -> None:
         self._check_unchanged()
-        self._memory.madvise(mmap.MADV_DONTNEED)
+        self._mapped.release()
 
     def _entry(self, name: str) -> Any:
         if name not in self.entries:
@@ -141,11 +149,9 @@ class Checkpoint:
         if folder.has(INDEX_FILE):
             weight_map = read_index(folder)
             shards = {name: TensorFile(folder.path / name) for name in set(weight_map.values())}
-            self._shards = list(shards.values())
             self._files = {tensor: shards[name] for tensor, name in weight_map.items()}
         elif (folder.path / SINGLE_FILE).exists():
             single = TensorFile(folder.path / SINGLE_FILE)
-            self._shards = [single]
             self._files = dict.fromkeys(single.entries, single)
         elif shards_alone := sorted(folder.path.glob("model-*-of-*.safetensors")):
             raise SetupError(f"{shards_alone[0]} is a shard, and {INDEX_FILE} is missing; download it too")
@@ -154,27 +160,29 @@ class Checkpoint:
                 f"{folder.path} has neither {SINGLE_FILE} nor {INDEX_FILE}; pickled weights (.bin, .pth) can "
                 "run code and are never loaded, so save the model with Transformers' save_pretrained"
             )
+        self._entries = {
+            name: file.entries[name] for name, file in self._files.items() if name in file.entries
+        }
+        self.shapes = {name: tuple(entry["shape"]) for name, entry in self._entries.items()}
+        self._read: set[TensorFile] = set()
 
-    def __contains__(self, name: str) -> bool:
-        return name in self._files
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._files)
-
-    def tensor(self, name: str) -> NDArray[Any]:
-        if name not in self._files:
-            raise SetupError(f"the weights in {self.path} lack the tensor {name}; download them again")
-        return self._files[name].tensor(name)
+    def tensor(self, name: str, index: int | None = None) -> NDArray[Any]:
+        self._read.add(self._files[name])
+        return self._files[name].tensor(name, index)
 
     def bytes_per_weight(self) -> float:
-        entries = [entry for file in self._shards for entry in file.entries.values()]
-        size: int = sum(entry["data_offsets"][1] - entry["data_offsets"][0] for entry in entries)
-        count: int = sum(math.prod(entry["shape"]) for entry in entries)
+        offsets = [entry["data_offsets"] for entry in self._entries.values()]
+        size: int = sum(end - begin for begin, end in offsets)
+        floats = [name for name, entry in self._entries.items() if entry["dtype"] != "U8"]
+        count = sum(math.prod(self.shapes[name]) for name in floats) + self.mxfp4_weights()
         return size / max(1, count)
 
+    def mxfp4_weights(self) -> int:
+        return sum(2 * math.prod(shape) for name, shape in self.shapes.items() if name.endswith("_blocks"))
+
     def release(self) -> None:
-        for file in self._shards:
-            file.release()
+        while self._read:
+            self._read.pop().release()
 
 
 def write_aligned(path: Path, tensors: Mapping[str, NDArray[np.uint8]], metadata: Mapping[str, str]) -> None:

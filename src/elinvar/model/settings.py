@@ -1,5 +1,6 @@
 """Checked reading of config.json."""
 
+import json
 import math
 from collections.abc import Mapping
 from typing import Any, TypeVar
@@ -13,6 +14,9 @@ _T = TypeVar("_T")
 class Settings:
     """Typed access to config.json, or to an object in it. Null counts as absent."""
 
+    file = "config.json"
+    """Where the values come from, for messages."""
+
     def __init__(self, values: Mapping[str, Any], context: int | None = None) -> None:
         self.context = context
         """The context length that the user asked for."""
@@ -20,10 +24,10 @@ class Settings:
 
     def over(self, **defaults: Any) -> "Settings":
         """Adds a family's defaults, which Transformers may leave out. A null overrules them."""
-        return Settings({**defaults, **self.values}, self.context)
+        return self._with({**defaults, **self.values})
 
     def replacing(self, **values: Any) -> "Settings":
-        return Settings({**self.values, **values}, self.context)
+        return self._with({**self.values, **values})
 
     def get(self, name: str, default: Any = None) -> Any:
         value = self.values.get(name)
@@ -59,7 +63,7 @@ class Settings:
     def choice(self, name: str, options: Mapping[str, _T], default: str) -> _T:
         if not isinstance(value := self.get(name, default), str) or value not in options:
             raise SetupError(
-                f"{name} {value!r} in config.json is not supported; these are: {', '.join(options)}"
+                f"{name} {value!r} in {self.file} is not supported; these are: {', '.join(options)}"
             )
         return options[value]
 
@@ -69,7 +73,17 @@ class Settings:
     def refuse(self, name: str, cure: str) -> None:
         """Raises if a setting is on that would change the result, and is not implemented."""
         if self.get(name):
-            raise SetupError(f"{name} in config.json is not supported; {cure}")
+            raise SetupError(f"{name} in {self.file} is not supported; {cure}")
+
+    def require(self, **supported: Any) -> None:
+        """Raises if a setting has another value than the one, or the tuple of those, that is implemented."""
+        for name, values in supported.items():
+            options = values if isinstance(values, tuple) else (values,)
+            if (value := self.get(name)) is not None and value not in options:
+                allowed = " or ".join(map(json.dumps, options))
+                raise SetupError(
+                    f"{name} {json.dumps(value)[:80]} in {self.file} is not supported; only {allowed} is"
+                )
 
     def flag(self, name: str, default: bool) -> bool:
         value = self.get(name, default)
@@ -81,8 +95,13 @@ class Settings:
         value = self.get(name, {})
         if not isinstance(value, dict):
             raise self._wrong(name, "an object")
-        return Settings(value, self.context)
+        return self._with(value)
+
+    def _with(self, values: Mapping[str, Any]) -> "Settings":
+        settings = Settings(values, self.context)
+        settings.file = self.file
+        return settings
 
     def _wrong(self, name: str, expected: str) -> SetupError:
         found = repr(self.values[name])[:80] if name in self.values else "missing"
-        return SetupError(f"{name} in config.json must be {expected}, but is {found}")
+        return SetupError(f"{name} in {self.file} must be {expected}, but is {found}")

@@ -1,5 +1,6 @@
 """Writes a model's packed weights, with its other files, as a folder that can be served."""
 
+import json
 from pathlib import Path
 
 from elinvar.backend.cpu import CpuBackend
@@ -7,6 +8,7 @@ from elinvar.checkpoint.folder import PACKED_FILE, SIDE_FILES
 from elinvar.errors import SetupError
 from elinvar.frontend.progress import progress_bar
 from elinvar.model.loading import converted
+from elinvar.model.loading.architecture import read_config
 from elinvar.model.loading.loader import find_model, load_model
 from elinvar.model.loading.packing import CheckpointWeights
 from elinvar.request.options import EngineOptions
@@ -35,6 +37,8 @@ def convert_model(model: str, output: Path, options: EngineOptions) -> int:
                 if (data := source.read_bytes(name)) is not None:
                     (draft / name).parent.mkdir(exist_ok=True)
                     (draft / name).write_bytes(data)
+            if source.is_gguf:
+                (draft / "config.json").write_text(json.dumps(read_config(source)))
     except OSError as error:
         raise SetupError(f"{output} could not be written: {error.strerror}") from error
     return (target / PACKED_FILE).stat().st_size

@@ -1,4 +1,8 @@
-"""Small configs. Each module's `CONFIGS` has Transformers' settings by `model_type`."""
+"""Small configs. Each module's `CONFIGS` has Transformers' settings by `model_type`.
+
+Its `GGUF_CHANGES` replace those that GGUF cannot hold, and `GGUF_FOLDED` lists the types whose values
+llama.cpp's converter rounds.
+"""
 
 import importlib
 import pkgutil
@@ -17,8 +21,18 @@ SIZES = {
 }
 
 
+def _declared(name):
+    names = [f"{__name__}.{found.name}" for found in pkgutil.iter_modules(__path__)]
+    return [getattr(importlib.import_module(module), name, {}) for module in names]
+
+
 def all_configs():
-    modules = [
-        importlib.import_module(f"{__name__}.{found.name}") for found in pkgutil.iter_modules(__path__)
-    ]
-    return {family: settings for module in modules for family, settings in module.CONFIGS.items()}
+    return {family: settings for table in _declared("CONFIGS") for family, settings in table.items()}
+
+
+def all_gguf_changes():
+    return {family: changes for table in _declared("GGUF_CHANGES") for family, changes in table.items()}
+
+
+def all_gguf_folded():
+    return set().union(*_declared("GGUF_FOLDED"))

@@ -4,7 +4,7 @@ import json
 import re
 from functools import lru_cache
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
@@ -14,18 +14,31 @@ from elinvar.checkpoint.gguf.layout import Entry, LayoutReader, damaged
 from elinvar.errors import SetupError
 
 _PART = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
-_ROPE_FACTORS = "rope_freqs.weight"
+_ROPE_FACTORS = ("rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight")
 _MAX_ROPE_FACTORS = 1 << 12
+
+
+class Contents(NamedTuple):
+    """What a file says of its model. A family makes a config.json of it."""
+
+    values: dict[str, Any]
+    """The metadata, without the tokenizer's."""
+    vocab_size: int
+    shapes: dict[str, list[int]]
+    """Of the tensors of all parts."""
+    vectors: dict[str, list[float]]
+    """The tensors that hold settings: the factors of the rotary frequencies."""
 
 
 class Header(NamedTuple):
     """A GGUF file's metadata and its table of tensors."""
 
     files: dict[str, str]
-    """The texts of config.json and of the tokenizer's files."""
+    """The texts of the tokenizer's files, and of a config.json that has only the end tokens."""
     tokenizer_problem: str | None
     """Why the file's tokenizer cannot be used. It matters only if no other is given."""
     tensors: dict[str, Entry]
+    contents: Contents
 
 
 def part_names(name: str) -> list[str]:
@@ -46,8 +59,9 @@ def read_header(path: Path) -> Header:
 @lru_cache(maxsize=16)
 def _read_once(path: Path, *version: int) -> Header:
     """Reads a header once in this process, and again if the file's `version` changes."""
-    files, problem, tensors = cached_on_disk(path, "gguf", lambda: _parse(path))
-    return Header(files, problem, {name: Entry(*entry) for name, entry in tensors.items()})
+    files, problem, tensors, contents = cached_on_disk(path, Header._fields, lambda: _parse(path))
+    entries = {name: Entry(*entry) for name, entry in tensors.items()}
+    return Header(files, problem, entries, Contents(*contents))
 
 
 def _parse(path: Path) -> Header:
@@ -55,27 +69,34 @@ def _parse(path: Path) -> Header:
 
     with path.open("rb") as file:
         values, tensors = LayoutReader(path, file).read()
-        rope_factors = _rope_factors(path, file, tensors.get(_ROPE_FACTORS))
+        vectors = {
+            name: _vector(path, file, name, tensors[name]) for name in _ROPE_FACTORS if name in tensors
+        }
+    shapes = {name: entry.shape for name, entry in tensors.items()}
     first, *others = part_names(path.name)
     if path.name != first:
-        return Header({}, None, tensors)
+        return Header({}, None, tensors, Contents({}, 0, shapes, vectors))
     if values.get("split.no"):
         raise SetupError(f"{path} is a later part of a split file; give all parts their original names")
-    names = {*tensors}.union(*(read_header(path.with_name(name)).tensors for name in others))
-    files = {"config.json": json.dumps(metadata.model_config(path, values, names, rope_factors))}
+    for name in others:
+        other = read_header(path.with_name(name)).contents
+        shapes |= other.shapes
+        vectors |= other.vectors
+    metadata.check_arrays(path, values)
+    settings = {key: value for key, value in values.items() if not key.startswith("tokenizer.")}
+    contents = Contents(settings, len(values.get("tokenizer.ggml.tokens", ())), shapes, vectors)
+    files = {"config.json": json.dumps({"eos_token_id": metadata.end_ids(values)})}
     try:
-        return Header(files | vocabulary.tokenizer_files(values), None, tensors)
+        return Header(files | vocabulary.tokenizer_files(values), None, tensors, contents)
     except Exception as error:  # The tokenizers library raises nothing more specific.
         cause = " ".join(str(error)[:200].split())
         cure = "name the original model with --tokenizer"
-        return Header(files, f"the tokenizer in {path} cannot be used ({cause}); {cure}", tensors)
+        return Header(files, f"the tokenizer in {path} cannot be used ({cause}); {cure}", tensors, contents)
 
 
-def _rope_factors(path: Path, file: IO[bytes], entry: Entry | None) -> list[float] | None:
-    if entry is None:
-        return None
+def _vector(path: Path, file: IO[bytes], name: str, entry: Entry) -> list[float]:
     if entry.type not in DTYPES or len(entry.shape) > 1 or entry.shape[0] > _MAX_ROPE_FACTORS:
-        raise damaged(path, f"{_ROPE_FACTORS} is not a short vector of floats")
+        raise damaged(path, f"{name} is not a short vector of floats")
     file.seek(entry.offset)
     factors: list[float] = np.frombuffer(file.read(entry.size), DTYPES[entry.type]).astype(float).tolist()
     return factors

@@ -3,11 +3,15 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
+
+from numpy.typing import NDArray
 
 from elinvar.model.decoder import Decoder
 from elinvar.model.families.family import Family
 from elinvar.model.families.llama import LlamaConfig
 from elinvar.model.fingerprint import describe_v1
+from elinvar.model.gguf import Gguf, less_one
 from elinvar.model.layers import Embedding, Layer, LmHead, RmsNorm, Sublayer
 from elinvar.model.settings import Settings
 
@@ -48,4 +52,8 @@ def decoder(config: LlamaConfig, layers: Sequence[Layer], logit_cap: float = 0.0
     )
 
 
-FAMILIES = {"gemma": Family(build, describe_v1)}
+def restore_norms(settings: Settings, name: str, tensor: NDArray[Any]) -> NDArray[Any]:
+    return less_one(tensor) if name.endswith("norm.weight") else tensor
+
+
+FAMILIES = {"gemma": Family(build, describe_v1, Gguf(architecture="gemma", restore=restore_norms))}

@@ -2,12 +2,14 @@
 
 import math
 from dataclasses import replace
+from typing import Any
 
 from elinvar.model.decoder import Decoder
 from elinvar.model.families import gemma
 from elinvar.model.families.family import Family
 from elinvar.model.families.llama import LlamaConfig, read_windows
 from elinvar.model.fingerprint import describe_v1
+from elinvar.model.gguf import Gguf, Metadata, common_config
 from elinvar.model.layers import Layer, SelfAttention, Sublayer
 from elinvar.model.settings import Settings
 
@@ -19,6 +21,12 @@ DEFAULTS = {
     "num_key_value_heads": 4,
     "sliding_window": 4096,
 }
+GGUF_NAMES = {
+    "post_attention_layernorm": "post_attention_norm",
+    "pre_feedforward_layernorm": "ffn_norm",
+    "post_feedforward_layernorm": "post_ffw_norm",
+}
+_LAYERS_OF_27B = 46
 
 
 def build(settings: Settings) -> Decoder:
@@ -53,4 +61,30 @@ def read_attention_scale(settings: Settings) -> float:
     return 1 / math.sqrt(settings.number("query_pre_attn_scalar", 256))
 
 
-FAMILIES = {"gemma2": Family(build, describe_v1)}
+def gguf_config(meta: Metadata, layers_of_27b: int, period: int) -> dict[str, Any]:
+    """GGUF has no attention scale. As llama.cpp does, this knows the model with another by its depth."""
+    is_27b = meta.layers == layers_of_27b
+    scalar = meta.size("embedding_length") / meta.size("attention.head_count") if is_27b else meta.head_dim
+    key = "attention.sliding_window_pattern"
+    if isinstance(meta.get(key), list):
+        slides = meta.per_layer(key)
+    else:
+        slides = [(index + 1) % meta.size(key, period) != 0 for index in range(meta.layers)]
+    return common_config(meta) | {
+        "query_pre_attn_scalar": scalar,
+        "layer_types": ["sliding_attention" if is_sliding else "full_attention" for is_sliding in slides],
+        "final_logit_softcapping": meta.get("final_logit_softcapping"),
+    }
+
+
+def _gguf_config(meta: Metadata) -> dict[str, Any]:
+    """The first files lack what has a default here."""
+    return gguf_config(meta, _LAYERS_OF_27B, period=2) | {
+        "sliding_window": meta.get("attention.sliding_window", DEFAULTS["sliding_window"]),
+        "attn_logit_softcapping": meta.get("attn_logit_softcapping", 50),
+        "final_logit_softcapping": meta.get("final_logit_softcapping", 30),
+    }
+
+
+GGUF = Gguf(architecture="gemma2", config=_gguf_config, names=GGUF_NAMES, restore=gemma.restore_norms)
+FAMILIES = {"gemma2": Family(build, describe_v1, GGUF)}

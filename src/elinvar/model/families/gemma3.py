@@ -1,14 +1,18 @@
 """Gemma 3: Gemma 2's layer with norms on its heads. Five layers of six slide, with their own rotary."""
 
 from dataclasses import replace
+from typing import Any
 
 from elinvar.model.decoder import Decoder
 from elinvar.model.families import gemma, gemma2
 from elinvar.model.families.family import Family
 from elinvar.model.families.llama import read_windows
 from elinvar.model.fingerprint import describe_v1
+from elinvar.model.gguf import Gguf, Metadata
 from elinvar.model.layers.rotary import Rotary, read_rotary
 from elinvar.model.settings import Settings
+
+_LAYERS_OF_27B = 62
 
 
 def build(settings: Settings) -> Decoder:
@@ -49,4 +53,12 @@ def _read_sliding_rotary(settings: Settings, head_dim: int) -> Rotary:
     return rotary
 
 
-FAMILIES = {"gemma3": Family(build_multimodal, describe_v1), "gemma3_text": Family(build, describe_v1)}
+def _gguf_config(meta: Metadata) -> dict[str, Any]:
+    return gemma2.gguf_config(meta, _LAYERS_OF_27B, period=6) | {
+        "rope_theta": meta.get("rope.freq_base", 1e6),
+        "rope_local_base_freq": meta.get("rope.freq_base_swa"),
+    }
+
+
+GGUF = Gguf(architecture="gemma3", config=_gguf_config, names=gemma2.GGUF_NAMES, restore=gemma.restore_norms)
+FAMILIES = {"gemma3": Family(build_multimodal, describe_v1), "gemma3_text": Family(build, describe_v1, GGUF)}

@@ -3,11 +3,13 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 from elinvar.model.decoder import Decoder
 from elinvar.model.families.family import Family
 from elinvar.model.families.llama import ACTIVATIONS
 from elinvar.model.fingerprint import describe_v1
+from elinvar.model.gguf import Gguf, Metadata
 from elinvar.model.layers import Embedding, LayerNorm, LmHead, Mlp, SelfAttention, Sublayer
 from elinvar.model.names import Source, fused, renamed
 from elinvar.model.settings import Settings
@@ -79,4 +81,18 @@ def _read_attention_scales(settings: Settings, head_dim: float) -> list[float]:
     return [scale] * layers
 
 
-FAMILIES = {"gpt2": Family(build, describe_v1)}
+def _gguf_config(meta: Metadata) -> dict[str, Any]:
+    return {
+        "vocab_size": meta.vocab_size,
+        "n_embd": meta.get("embedding_length"),
+        "n_inner": meta.shapes.get("blk.0.ffn_up.weight", [None])[0],
+        "n_head": meta.get("attention.head_count"),
+        "n_layer": meta.layers,
+        "n_positions": meta.shapes.get("position_embd.weight", [None])[0],
+        "layer_norm_epsilon": meta.get("attention.layer_norm_epsilon"),
+        "tie_word_embeddings": "output.weight" not in meta.shapes,
+    }
+
+
+GGUF = Gguf(architecture="gpt2", config=_gguf_config)
+FAMILIES = {"gpt2": Family(build, describe_v1, GGUF)}

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from elinvar.backend.base import Activation
 from elinvar.errors import SetupError
 from elinvar.model.decoder import Decoder
 from elinvar.model.families.family import Family
 from elinvar.model.fingerprint import describe_v1
+from elinvar.model.gguf import Gguf, Metadata, common_config, unpermute_qk
 from elinvar.model.layers import Embedding, Layer, LmHead, Mlp, RmsNorm, SelfAttention, Sublayer
 from elinvar.model.layers.rotary import Rotary, read_rotary
 from elinvar.model.settings import Settings
@@ -125,4 +127,15 @@ def read_windows(settings: Settings, slides: Callable[[int], bool] = lambda laye
     return [settings.size("sliding_window") if has_window else 0 for has_window in sliding]
 
 
-FAMILIES = {"llama": Family(build, describe_v1)}
+def _gguf_config(meta: Metadata) -> dict[str, Any]:
+    """Mistral and Mixtral are stored as "llama" too."""
+    config = common_config(meta)
+    if config["num_experts"]:
+        return config | {"model_type": "mixtral"}
+    if config["sliding_window"]:
+        return config | {"model_type": "mistral"}
+    return config
+
+
+GGUF = Gguf(architecture="llama", config=_gguf_config, restore=unpermute_qk)
+FAMILIES = {"llama": Family(build, describe_v1, GGUF)}

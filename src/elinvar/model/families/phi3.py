@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 from elinvar.model.decoder import Decoder
 from elinvar.model.families.family import Family
 from elinvar.model.families.llama import LlamaConfig, read_windows
 from elinvar.model.fingerprint import describe_v1
+from elinvar.model.gguf import Gguf, Metadata, common_config, in_layer
 from elinvar.model.layers import Sublayer
 from elinvar.model.layers.rotary import rotary_section
 from elinvar.model.names import Source, fused
@@ -41,4 +43,18 @@ def build(settings: Settings) -> Decoder:
     return replace(config.decoder(layers), aliases=aliases)
 
 
-FAMILIES = {"phi3": Family(build, describe_v1)}
+def _gguf_config(meta: Metadata) -> dict[str, Any]:
+    return common_config(meta) | {
+        "sliding_window": meta.get("attention.sliding_window") or None,
+        "original_max_position_embeddings": meta.get("rope.scaling.original_context_length"),
+    }
+
+
+def _gguf_aliases(settings: Settings, name: str) -> Iterator[Source]:
+    size = settings.size("intermediate_size")
+    for source in fused(name, "gate_up_proj", gate_proj=size, up_proj=size):
+        yield replace(source, name=in_layer(name, "ffn_up.weight"))
+
+
+GGUF = Gguf(architecture="phi3", config=_gguf_config, aliases=_gguf_aliases)
+FAMILIES = {"phi3": Family(build, describe_v1, GGUF)}

@@ -6,6 +6,7 @@ from elinvar.model.decoder import Decoder
 from elinvar.model.families.family import Family
 from elinvar.model.families.llama import LlamaConfig, read_windows
 from elinvar.model.fingerprint import describe_v1
+from elinvar.model.gguf import Gguf
 from elinvar.model.layers import Sublayer
 from elinvar.model.settings import Settings
 
@@ -34,4 +35,4 @@ def read_config(settings: Settings) -> tuple[LlamaConfig, list[int]]:
     return config, read_windows(settings, lambda layer: layer >= full_layers)
 
 
-FAMILIES = {"qwen2": Family(build, describe_v1)}
+FAMILIES = {"qwen2": Family(build, describe_v1, Gguf(architecture="qwen2"))}

@@ -6,6 +6,7 @@ from elinvar.model.decoder import Decoder
 from elinvar.model.families import qwen2
 from elinvar.model.families.family import Family
 from elinvar.model.fingerprint import describe_v1
+from elinvar.model.gguf import Gguf
 from elinvar.model.layers import Sublayer
 from elinvar.model.settings import Settings
 
@@ -23,4 +24,4 @@ def build(settings: Settings) -> Decoder:
     return config.decoder(layers)
 
 
-FAMILIES = {"qwen3": Family(build, describe_v1)}
+FAMILIES = {"qwen3": Family(build, describe_v1, Gguf(architecture="qwen3"))}

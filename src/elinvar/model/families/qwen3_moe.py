@@ -6,6 +6,7 @@ from elinvar.model.decoder import Decoder
 from elinvar.model.families import qwen2
 from elinvar.model.families.family import Family
 from elinvar.model.fingerprint import describe_mixture_v1, describe_v1
+from elinvar.model.gguf import Gguf
 from elinvar.model.layers import Moe, Sublayer
 from elinvar.model.names import stacked_experts
 from elinvar.model.settings import Settings
@@ -40,4 +41,4 @@ def build(settings: Settings) -> Decoder:
     )
 
 
-FAMILIES = {"qwen3_moe": Family(build, describe_v1)}
+FAMILIES = {"qwen3_moe": Family(build, describe_v1, Gguf(architecture="qwen3moe"))}

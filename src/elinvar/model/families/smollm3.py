@@ -1,11 +1,13 @@
 """SmolLM3: Llama without rotary embedding in every fourth layer."""
 
 from dataclasses import replace
+from typing import Any
 
 from elinvar.errors import SetupError
 from elinvar.model.decoder import Decoder
 from elinvar.model.families.family import Family
 from elinvar.model.families.llama import LlamaConfig, read_windows
+from elinvar.model.gguf import Gguf, Metadata, common_config, unpermute_qk
 from elinvar.model.layers import Sublayer
 from elinvar.model.settings import Settings
 
@@ -52,4 +54,10 @@ def _read_rotating_layers(settings: Settings, layers: int) -> list[bool]:
     return [bool(mark) for mark in marks]
 
 
-FAMILIES = {"smollm3": Family(build)}
+def _gguf_config(meta: Metadata) -> dict[str, Any]:
+    return common_config(meta) | {"no_rope_layers": meta.get("attention.rope_pattern")}
+
+
+FAMILIES = {
+    "smollm3": Family(build, gguf=Gguf(architecture="smollm3", config=_gguf_config, restore=unpermute_qk))
+}

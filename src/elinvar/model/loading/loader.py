@@ -15,16 +15,16 @@ from elinvar.checkpoint.locate import locate
 from elinvar.checkpoint.tensors import Checkpoint, Tensors
 from elinvar.errors import SetupError
 from elinvar.model.decoder import Decoder, ModelForward
-from elinvar.model.families import FAMILIES
-from elinvar.model.families.family import Family
 from elinvar.model.layers.weights import Weights
+from elinvar.model.loading.architecture import family_of, find_gguf, name_tensors, read_decoder
 from elinvar.model.loading.converted import ConvertedWeights
 from elinvar.model.loading.host import Host
 from elinvar.model.loading.named_tensors import NamedTensors
 from elinvar.model.loading.packing import CheckpointWeights
 from elinvar.model.names import EMBEDDING, HEAD
 from elinvar.model.parallel import WHOLE, Shard
-from elinvar.model.settings import Settings
+
+__all__ = ["LoadedModel", "OnProgress", "family_of", "find_model", "load_model", "read_decoder"]
 
 OnProgress: TypeAlias = Callable[[float], None]
 """Is told the fraction that is done."""
@@ -44,28 +44,7 @@ class LoadedModel:
 
 def find_model(model: str, revision: str | None, tokenizer: str | None) -> ModelFolder:
     """Locates a model. One that is not supported is refused before its weights are downloaded."""
-    return locate(model, revision, tokenizer, check=read_decoder)
-
-
-def family_of(folder: ModelFolder) -> Family:
-    name = folder.config.get("model_type")
-    if not isinstance(name, str) or name not in FAMILIES:
-        raise SetupError(
-            f"model_type {name!r} in {folder.file('config.json')} is not supported; choose a model of one "
-            f"of these: {', '.join(FAMILIES)}"
-        )
-    return FAMILIES[name]
-
-
-def read_decoder(folder: ModelFolder, context: int | None = None) -> Decoder:
-    """The architecture alone. `context` is the length asked for, which chooses longrope's factors."""
-    settings = Settings(folder.config, context)
-    if settings.get("quantization_config") or settings.get("quantization"):
-        method = settings.section("quantization_config").get("quant_method", "pre-quantized")
-        raise SetupError(
-            f"{method} weights are not supported; use the original model with --quantization int8 or int4"
-        )
-    return family_of(folder).build(settings)
+    return locate(model, revision, tokenizer, check=read_decoder, check_architecture=find_gguf)
 
 
 def load_model(
@@ -109,8 +88,8 @@ def _open_checkpoint(
     on_progress: OnProgress,
 ) -> CheckpointWeights:
     stored = GgufTensors(folder.path) if folder.is_gguf else Checkpoint(folder)
+    tensors = name_tensors(folder, decoder, stored)
     _check_memory(stored, decoder, quantization, backend.free_bytes(), shard)
-    tensors = NamedTensors(stored, decoder)
     _check_tie(tensors, decoder)
     total = decoder.layer_parameters + decoder.table_parameters
     packed = 0
@@ -159,10 +138,12 @@ def _check_memory(
 ) -> None:
     in_layers = decoder.layer_parameters
     in_tables = decoder.table_parameters
+    in_mxfp4 = min(stored.mxfp4_weights(), in_layers)
+    fixed = in_mxfp4 * 17 // 32 + in_tables
     whole = {
         "none": int(stored.bytes_per_weight() * (in_layers + in_tables)),
-        "int8": in_layers + in_tables,
-        "int4": in_layers * 35 // 64 + in_tables,
+        "int8": in_layers - in_mxfp4 + fixed,
+        "int4": (in_layers - in_mxfp4) * 35 // 64 + fixed,
     }
     sizes = {recipe: size // (shard.ranks * shard.stages) for recipe, size in whole.items()}
     if sizes[quantization] <= free:

@@ -1,0 +1,99 @@
+"""Finds a folder's family and settings, and with them the names of its tensors."""
+
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from elinvar.checkpoint.folder import ModelFolder
+from elinvar.checkpoint.tensors import Tensors
+from elinvar.errors import SetupError
+from elinvar.model.decoder import Decoder
+from elinvar.model.families import FAMILIES
+from elinvar.model.families.family import Family
+from elinvar.model.gguf import Gguf, Metadata
+from elinvar.model.loading.named_tensors import NamedTensors
+from elinvar.model.loading.survey import check_tensors, draft_layers
+from elinvar.model.names import Source
+from elinvar.model.settings import Settings
+
+
+def find_gguf(file: Path | str, architecture: object, kind: object = "model") -> tuple[str, Gguf]:
+    """The model type and the format for a file's general.architecture and general.type."""
+    formats = {gguf.architecture: (name, gguf) for name, family in FAMILIES.items() for gguf in family.ggufs}
+    if kind == "adapter":
+        raise SetupError(f"{file} is a LoRA adapter; merge it into its model first, with llama-export-lora")
+    if str(architecture) not in formats or kind != "model":
+        raise SetupError(
+            f"{file} holds a {str(architecture)[:40]!r} {' '.join(str(kind)[:40].split())}, and GGUF is read "
+            f"only for these architectures: {', '.join(sorted(formats))}; use the model's safetensors"
+        )
+    return formats[str(architecture)]
+
+
+def read_config(folder: ModelFolder) -> dict[str, Any]:
+    """A folder's config.json, or the one that a GGUF file stands for."""
+    if not folder.gguf:
+        return folder.config
+    model_type, gguf, meta = _read_gguf(folder)
+    return {"model_type": model_type} | gguf.config(meta) | folder.config
+
+
+def family_of(folder: ModelFolder) -> Family:
+    name = read_config(folder).get("model_type")
+    if not isinstance(name, str) or name not in FAMILIES:
+        raise SetupError(
+            f"model_type {name!r} in {folder.file('config.json')} is not supported; choose a model of one "
+            f"of these: {', '.join(FAMILIES)}"
+        )
+    return FAMILIES[name]
+
+
+def read_decoder(folder: ModelFolder, context: int | None = None) -> Decoder:
+    """The architecture alone. `context` is the length asked for, which chooses longrope's factors."""
+    settings = Settings(read_config(folder), context)
+    family = family_of(folder)
+    for section in (settings, settings.section("text_config")):
+        _check_quantization(section, family)
+        section.require(is_causal=True)
+    return family.build(settings)
+
+
+def name_tensors(folder: ModelFolder, decoder: Decoder, stored: Tensors) -> NamedTensors:
+    """The tensors by the names that layers ask for. It raises if one is missing or would not be used."""
+    settings = Settings(read_config(folder))
+    if settings.get("text_config"):
+        settings = settings.section("text_config")
+    layers = len(decoder.layers)
+    left_out = [*family_of(folder).left_out(settings), *draft_layers(settings, layers)]
+
+    def sources(name: str) -> Iterator[Source]:
+        yield from decoder.aliases(name)
+        yield Source(name)
+
+    if folder.gguf:
+        _, gguf, meta = _read_gguf(folder)
+        left_out += [f"blk.{index}.*" for index in range(meta.layers, meta.size("block_count"))]
+        restore = partial(gguf.restore, settings)
+        tensors = NamedTensors(stored, partial(gguf.sources, meta, settings), decoder.lm_head.tied, restore)
+    else:
+        tensors = NamedTensors(stored, sources, decoder.lm_head.tied)
+    check_tensors(tensors, decoder, left_out)
+    return tensors
+
+
+def _read_gguf(folder: ModelFolder) -> tuple[str, Gguf, Metadata]:
+    assert folder.gguf
+    values = folder.gguf.values
+    found = find_gguf(folder.path, values.get("general.architecture"), values.get("general.type", "model"))
+    return *found, Metadata(folder.path, folder.gguf)
+
+
+def _check_quantization(settings: Settings, family: Family) -> None:
+    if not settings.get("quantization_config") and not settings.get("quantization"):
+        return
+    method = settings.section("quantization_config").get("quant_method", "pre-quantized")
+    if method not in family.quant_methods:
+        raise SetupError(
+            f"{method} weights are not supported; use the original model with --quantization int8 or int4"
+        )
