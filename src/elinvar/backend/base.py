@@ -26,7 +26,7 @@ from elinvar.backend.spans import (
     StateShape,
     first_visible_block,
 )
-from elinvar.backend.weights import PANEL, Floats, PackedMatrix, Quantization
+from elinvar.backend.weights import PANEL, Floats, PackedMatrix, Quantization, Widen
 
 __all__ = [
     "ALL_MASKED",
@@ -108,6 +108,7 @@ class Backend(Protocol):
         quantization: Quantization,
         gated: bool = False,
         kept: Sequence[range] | None = None,
+        widen: Widen | None = None,
     ) -> PackedMatrix:
         """Stacks and packs `[outputs, inputs]` arrays of one float type. It holds on to none of them.
 
@@ -116,6 +117,9 @@ class Backend(Protocol):
 
         With `kept`, only those rows of each part are packed, and give the bits that they would
         give in the whole matrix.
+
+        With `widen`, the parts may be of any type, and its floats are packed. A table that becomes int8
+        is widened a few rows at a time.
         """
 
     def place(self, matrix: PackedMatrix) -> PackedMatrix:

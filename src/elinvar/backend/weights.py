@@ -1,5 +1,6 @@
 """Weights as the back ends take them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Final, Literal, TypeAlias
 
@@ -8,6 +9,8 @@ from numpy.typing import NDArray
 
 Quantization: TypeAlias = Literal["none", "int8", "int4"]
 Floats: TypeAlias = NDArray[np.float32]
+Widen: TypeAlias = Callable[[NDArray[Any]], Floats]
+"""Turns any run of a stored tensor's rows into floats."""
 
 PANEL: Final = 64
 """Outputs that are stored together. In a gated matrix they are 32 gates, then the values that those gate."""

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from elinvar.errors import SetupError
 
-KEPT = ("Q8_0", "Q4_0")
+KEPT = ("Q8_0", "Q4_0", "MXFP4")
 """The types that the kernels multiply as they are."""
 
 

@@ -191,3 +191,20 @@ def test_a_shared_expert_is_weighed_by_the_sigmoid_of_the_last_logit(run):
 
     expected = x * (1 + scipy.special.expit(x[:, -1:].astype(np.float64)) + 3)
     np.testing.assert_allclose(run(x, mixed), expected, rtol=6 * EPSILON)
+
+
+@pytest.mark.parametrize("kept", [None, [range(64, 4200)]])
+def test_a_table_is_widened_in_runs_to_the_same_bytes(kept):
+    stored = mxfp4(4300, 96)
+    widened = []
+
+    def widen(rows):
+        widened.append(len(rows))
+        return quantized.to_floats(rows)
+
+    cpu = CpuBackend(1)
+    found = cpu.pack([stored], "int8", kept=kept, widen=widen)
+    expected = cpu.pack([quantized.to_floats(stored)], "int8", kept=kept)
+    assert (found.outputs, found.inputs) == (expected.outputs, expected.inputs)
+    assert found.data.tobytes() == expected.data.tobytes()
+    assert max(widened) == 2048

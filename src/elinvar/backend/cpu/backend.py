@@ -11,12 +11,14 @@ from elinvar.backend.cpu import _kernels, machine, memory
 from elinvar.backend.cpu.isa import choose_kernel_set
 from elinvar.backend.cpu.program import CpuProgram, block_bytes
 from elinvar.backend.ops import record
-from elinvar.backend.weights import stored_outputs
+from elinvar.backend.weights import PANEL, Widen, stored_outputs
 
 # Raise this whenever a change alters any bit of any answer, and renew the golden digests.
 ARITHMETIC_VERSION = 1
 
 _FLOAT_FORMATS = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
+# Gemma 4's table of per-layer embeddings would be 9 GB of floats, and this many of its rows are 73 MB.
+_WIDENED_ROWS = 32 * PANEL
 
 
 class CpuBackend:
@@ -42,7 +44,12 @@ class CpuBackend:
         quantization: Quantization,
         gated: bool = False,
         kept: Sequence[range] | None = None,
+        widen: Widen | None = None,
     ) -> PackedMatrix:
+        if widen and quantization == "int8" and len(parts) == 1:
+            return self._pack_in_runs(parts[0][kept[0].start : kept[0].stop] if kept else parts[0], widen)
+        if widen:
+            parts = [widen(part) for part in parts]
         source = _source_format(parts[0].dtype)
         target = source if quantization == "none" else quantization
         inputs = parts[0].shape[1] * _kernels.source_block_weights(source)
@@ -60,6 +67,17 @@ class CpuBackend:
         self, forward: Callable[[Ops], Rows], shapes: Sequence[GroupShape], blocks: Sequence[int]
     ) -> CpuProgram:
         return CpuProgram(self._device, record(forward, shapes), shapes, blocks)
+
+    def _pack_in_runs(self, stored: NDArray[Any], widen: Widen) -> PackedMatrix:
+        """Quantizes to int8, whose panels do not depend on each other."""
+        inputs = widen(stored[:1]).shape[1]
+        data = self._arena.take(_kernels.matrix_bytes("int8", len(stored), inputs))
+        run_bytes = _kernels.matrix_bytes("int8", _WIDENED_ROWS, inputs)
+        for index, start in enumerate(range(0, len(stored), _WIDENED_ROWS)):
+            rows = [np.ascontiguousarray(widen(stored[start : start + _WIDENED_ROWS])).view(np.uint8)]
+            out = data[index * run_bytes : (index + 1) * run_bytes]
+            self._device.pack(rows, rows, "f32", inputs, False, "int8", out)
+        return PackedMatrix(data, "int8", len(stored), inputs)
 
 
 def _source_format(dtype: np.dtype[Any]) -> str:

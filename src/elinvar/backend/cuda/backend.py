@@ -14,6 +14,7 @@ from elinvar.backend.cuda import cache, launching
 from elinvar.backend.cuda.matrix import upload
 from elinvar.backend.cuda.program import CudaProgram
 from elinvar.backend.ops import record
+from elinvar.backend.weights import Widen
 from elinvar.errors import SetupError
 
 # Raise this whenever a change alters any bit of any answer.
@@ -46,8 +47,9 @@ class CudaBackend:
         quantization: Quantization,
         gated: bool = False,
         kept: Sequence[range] | None = None,
+        widen: Widen | None = None,
     ) -> PackedMatrix:
-        return self.place(self._packer.pack(parts, quantization, gated, kept))
+        return self.place(self._packer.pack(parts, quantization, gated, kept, widen))
 
     def place(self, matrix: PackedMatrix) -> PackedMatrix:
         try:

@@ -9,6 +9,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from elinvar.backend.base import Backend, Floats, PackedMatrix, Quantization
+from elinvar.backend.weights import Widen
 from elinvar.checkpoint import quantized
 from elinvar.errors import SetupError
 from elinvar.model.layers.weights import Part, Weights
@@ -27,6 +28,7 @@ class CheckpointWeights(Weights):
         quantization: Quantization,
         shard: Shard,
         on_packed: Callable[[int], None],
+        keeps_mxfp4: bool = True,
     ) -> None:
         """`packer` is the `Host`'s, and `on_packed` is told the number of weights in each matrix."""
         super().__init__(quantization)
@@ -39,6 +41,7 @@ class CheckpointWeights(Weights):
         self._on_packed = on_packed
         self._packer = packer
         self._shard = shard
+        self._kept = {kind for kind in quantized.KEPT if kind != "MXFP4" or keeps_mxfp4}
         self._turns = itertools.cycle(range(shard.ranks))
 
     def close(self) -> None:
@@ -55,31 +58,40 @@ class CheckpointWeights(Weights):
         modules = {part.module: part.outputs for part in parts}
         stored = {module: self._read(f"{module}.weight", (rows, inputs)) for module, rows in modules.items()}
         tensors = [part.select(stored[part.module]) for part in parts]
-        types = {quantized.block_type(tensor) for tensor in tensors}
-        if quantization == "none" and None not in types:
-            self.widened.update(kind for kind in types if kind and kind not in quantized.KEPT)
-            if types.isdisjoint(quantized.KEPT):
-                quantization = "int8"
-            elif len(types) > 1:
-                tensors = [quantized.to_q8_0(tensor) for tensor in tensors]
-        is_mixed = len({tensor.dtype for tensor in tensors}) > 1
-        is_requantized = quantization != "none" and any(types)
-        if is_mixed or is_requantized:
-            tensors = [quantized.to_floats(tensor) for tensor in tensors]
+        tensors, quantization, widen = self._choose_format(tensors, quantization)
         name = parts[0].label
         if self._shard.ranks == 1:
-            whole = self._packer.pack(tensors, quantization, gated)
+            whole = self._packer.pack(tensors, quantization, gated, None, widen)
             self._record_served(name, whole)
             matrix = self._backend.place(whole)
         else:
             # A digest must not depend on the split, so the ranks take turns to pack a whole matrix.
             if next(self._turns) == self._shard.rank:
-                self._record_served(name, self._packer.pack(tensors, quantization, gated))
-            matrix = self._backend.pack(tensors, quantization, gated, [part.split.own for part in parts])
+                self._record_served(name, self._packer.pack(tensors, quantization, gated, None, widen))
+            kept = [part.split.own for part in parts]
+            matrix = self._backend.pack(tensors, quantization, gated, kept, widen)
         self.matrices[name] = matrix
         self._checkpoint.stored.release()
         self._on_packed(inputs * sum(part.split.total for part in parts))
         return matrix
+
+    def _choose_format(
+        self, tensors: list[NDArray[Any]], quantization: Quantization
+    ) -> tuple[list[NDArray[Any]], Quantization, Widen | None]:
+        """How one matrix's tensors are to be packed under a recipe."""
+        types = {quantized.block_type(tensor) for tensor in tensors}
+        # No recipe would make these smaller, and each would lose some of their values.
+        if types == {"MXFP4"} and "MXFP4" in self._kept:
+            return tensors, "none", None
+        if quantization == "none" and None not in types:
+            self.widened.update(kind for kind in types if kind and kind not in self._kept)
+            if types.isdisjoint(self._kept):
+                quantization = "int8"
+            elif len(types) > 1:
+                tensors = [quantized.to_q8_0(tensor) for tensor in tensors]
+        is_mixed = len({tensor.dtype for tensor in tensors}) > 1
+        is_requantized = quantization != "none" and any(types)
+        return tensors, quantization, quantized.to_floats if is_mixed or is_requantized else None
 
     def _read(self, name: str, shape: tuple[int, ...]) -> NDArray[Any]:
         tensor = np.ascontiguousarray(self._checkpoint.read(name, shape))
