@@ -1,7 +1,8 @@
 """Cuts a step so that pipeline stages can work on different parts of it at once."""
 
+import bisect
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from elinvar.backend.base import Span
 
@@ -19,20 +20,45 @@ def micro_batch_count(spans: Sequence[Span], stages: int) -> int:
     return max(by_sequences, by_tokens)
 
 
-def micro_batches(spans: Sequence[Span], count: int) -> list[list[Span]]:
-    """Cuts a batch into runs of nearly equal length. Tokens and rows of logits keep their order."""
+def micro_batches(spans: Sequence[Span], count: int, recurrent: Collection[int] = ()) -> list[list[Span]]:
+    """Cuts a batch into runs of nearly equal length. Tokens and rows of logits keep their order.
+
+    `recurrent` has the indices of the recurrent cache groups.
+    """
     size = math.ceil(sum(len(span.tokens) for span in spans) / count)
     batches: list[list[Span]] = []
     room = 0
-    for tokens, position, outputs, tables, *_ in spans:
-        while tokens:
-            if not room:
+    for span in spans:
+        rest: Span | None = span
+        while rest:
+            if room <= 0:
                 batches.append([])
                 room = size
-            head = tokens[:room]
-            tokens = tokens[room:]
-            own_outputs = min(len(head), max(0, outputs - len(tokens)))
-            batches[-1].append(Span(head, position, own_outputs, tables))
-            position += len(head)
-            room -= len(head)
+            head, rest = _cut(rest, room, recurrent)
+            batches[-1].append(head)
+            room -= len(head.tokens)
     return batches
+
+
+def _cut(span: Span, count: int, recurrent: Collection[int]) -> tuple[Span, Span | None]:
+    """The first `count` tokens, and the rest if there is any.
+
+    State can take back only the drafts of its last span, so they stay with the token before them.
+    """
+    left = len(span.tokens) - count
+    if left <= span.drafts:
+        return span, None
+    middle = span.position + count
+    early = bisect.bisect(span.checkpoints, middle)
+    head_tables = list(span.tables)
+    rest_tables = list(span.tables)
+    for group in recurrent:
+        source, *snapshots, target = span.tables[group]
+        head_tables[group] = [source, *snapshots[:early], target]
+        rest_tables[group] = [target, *snapshots[early:], target]
+    head_outputs = max(0, span.outputs - left)
+    rest_outputs = span.outputs - head_outputs
+    return (
+        Span(span.tokens[:count], span.position, head_outputs, head_tables, span.checkpoints[:early]),
+        Span(span.tokens[count:], middle, rest_outputs, rest_tables, span.checkpoints[early:], span.drafts),
+    )

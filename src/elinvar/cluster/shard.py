@@ -1,4 +1,4 @@
-"""The actor that holds one shard's weights and its part of the KV cache."""
+"""The actor that holds one shard's weights and its part of the caches."""
 
 import threading
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import ray
 
-from elinvar.backend.base import SampleRequest, SampleResult, Span
+from elinvar.backend.base import SampleRequest, SampleResult, Span, StateShape
 from elinvar.backend.devices import needs_gpu
 from elinvar.checkpoint.locate import locate
 from elinvar.errors import SetupError
@@ -45,8 +45,11 @@ class ShardActor:
     def info(self) -> RunnerInfo:
         return self._runner.info()
 
-    def compile(self, blocks: Sequence[int]) -> None:
+    def compile(self, blocks: Sequence[int]) -> list[int]:
+        """Returns the indices of the recurrent cache groups."""
         self._program = self._runner.compile(blocks)
+        shapes = self._runner.cache_shapes
+        return [group for group, shape in enumerate(shapes) if isinstance(shape, StateShape)]
 
     def step(
         self,

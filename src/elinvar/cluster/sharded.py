@@ -32,6 +32,7 @@ class ShardedRunner:
         ]
         self._sampler = self._actors[-ranks]  # The first rank of the last stage.
         self._copies: list[tuple[int, int, int]] = []
+        self._recurrent: list[int] = []
         # Importing a library holds the GIL, and so holds up pings.
         self._patience = max(options.worker_timeout, _LAUNCH_SECONDS)
         self._call_all("load", group.load, group.neighbours, uuid.uuid4().hex)
@@ -42,7 +43,7 @@ class ShardedRunner:
         return RunnerInfo.of_shards(shards)
 
     def compile(self, blocks: Sequence[int]) -> "ShardedRunner":
-        self._call_all("compile", blocks)
+        self._recurrent = self._call_all("compile", blocks)[0]
         return self
 
     def copy_block(self, group: int, source: int, target: int) -> None:
@@ -52,7 +53,8 @@ class ShardedRunner:
         self, spans: Sequence[Span], requests: Sequence[SampleRequest]
     ) -> tuple[list[int], list[SampleResult]]:
         """Every stage takes the micro-batches in order, each as soon as the stage before is done with it."""
-        batches = micro_batches(spans, micro_batch_count(spans, self._options.pipeline_parallel_size))
+        count = micro_batch_count(spans, self._options.pipeline_parallel_size)
+        batches = micro_batches(spans, count, self._recurrent)
         calls = [
             actor.step.remote(batches, self._copies, requests if actor is self._sampler else ())
             for actor in self._actors

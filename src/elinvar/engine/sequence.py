@@ -30,13 +30,21 @@ class Sequence:
     """The key of an unfinished block that holds this sequence's last tokens but one."""
     weight: int = 1
     """How many ordinary sequences it counts as, against its submission's allowance."""
+    branch_points: tuple[int, ...] = ()
+    """Counts of its prompt's tokens after which a later request may go another way, in order."""
+    has_siblings: bool = False
+    """Whether other sequences of its request have the same prompt."""
 
     # The cache manager's.
     computed: int = 0
     tables: list[list[int]] = field(default_factory=list)
     """A block table for each cache group, while it runs."""
+    checkpoints: tuple[int, ...] = ()
+    """Where the current step takes snapshots of its recurrent state."""
     known_hits: int | None = None
-    """The blocks of its prefix that were cached when it was last looked up."""
+    """The blocks of its prefix that had been computed when it was last looked up."""
+    known_snapshot: int = 0
+    """The tokens of the longest prefix that then had a snapshot."""
 
     # The scheduler's.
     cached_tokens: int | None = None
@@ -67,6 +75,7 @@ class Sequence:
             self.submission,
             parent_tail=self.tokens.tail_key,
             known_hits=self.tokens.length // BLOCK_SIZE,
+            known_snapshot=self.tokens.length,
             cached_tokens=0,
             last_turn=self.last_turn,
         )

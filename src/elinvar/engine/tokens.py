@@ -1,5 +1,6 @@
 """A sequence's tokens. They are packed, and all samples and beams of a request share its prompt."""
 
+import bisect
 import hashlib
 from array import array
 from collections.abc import Iterable, Iterator
@@ -72,22 +73,36 @@ class Tokens:
             keys = self._answer_keys
             first = prompt_blocks
         while first + len(keys) <= block:
-            keys.append(self._hash(first + len(keys)))
+            index = first + len(keys)
+            keys.append(self._hash(index, (index + 1) * BLOCK_SIZE))
         return keys[block - first]
 
     @property
     def tail_key(self) -> bytes:
         """The key of the unfinished block at the end."""
-        return self._hash(self.length // BLOCK_SIZE)
+        return self.prefix_key(self.length)
 
-    def _hash(self, block: int) -> bytes:
+    def prefix_key(self, length: int) -> bytes:
+        """The key of the first `length` tokens, as an unfinished block. It is never a full block's."""
+        return self._hash(length // BLOCK_SIZE, length)
+
+    def parent_key(self, block: int) -> bytes:
+        """The key of all that comes before a block."""
+        return self.key(block - 1) if block else self._salt
+
+    def common_blocks(self, other: "Tokens", first: int, limit: int) -> int:
+        """How many full blocks both begin with, up to `limit`; 0 unless that is more than `first`."""
+        if first >= limit or self.key(first) != other.key(first):
+            return 0
+        return bisect.bisect_left(range(limit), True, first, key=lambda at: self.key(at) != other.key(at))
+
+    def _hash(self, block: int, end: int) -> bytes:
         """Names a block by its tokens and all that comes before them.
 
         Nobody can craft a collision of this hash, so a hit needs no comparison of tokens.
         """
-        parent = self.key(block - 1) if block else self._salt
-        tokens = self._between(block * BLOCK_SIZE, (block + 1) * BLOCK_SIZE)
-        return hashlib.blake2b(parent + tokens.tobytes(), digest_size=32).digest()
+        tokens = self._between(block * BLOCK_SIZE, end)
+        return hashlib.blake2b(self.parent_key(block) + tokens.tobytes(), digest_size=32).digest()
 
     def _between(self, start: int, stop: int) -> "array[int]":
         split = len(self._prompt)

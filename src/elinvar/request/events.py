@@ -57,6 +57,10 @@ class Stats(msgspec.Struct, array_like=True):
     cached_tokens: int = 0
     drafted_tokens: int = 0
     accepted_drafts: int = 0
+    state_slots: int = 0
+    """How many sequences' recurrent state fits. These three are 0 for a model without any."""
+    snapshots: int = 0
+    max_snapshots: int = 0
 
     @property
     def used_tokens(self) -> int:

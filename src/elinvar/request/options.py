@@ -17,6 +17,7 @@ _RANGES = {
     "max_num_seqs": (1, 2**15),
     "max_num_batched_tokens": (1, 2**16),
     "kv_cache_tokens": (BLOCK_SIZE, 2**31),
+    "state_snapshots": (0, 2**20),
 }
 
 
@@ -48,6 +49,9 @@ class EngineOptions:
     """The size of the KV cache. By default it may grow to half of the free memory."""
     enable_prefix_caching: bool = True
     """Reuse the keys and values of earlier prompts that begin alike."""
+    state_snapshots: int | None = None
+    """The most snapshots of a hybrid model's recurrent state that are kept for later prompts. By default
+    64, or 1 GiB of them if that is more, within an eighth of the free memory."""
     prefill_policy: Literal["shortest", "fair"] = "shortest"
     """Prefill the shortest waiting prompt first, or all of them in turns."""
     speculate: Literal["ngram"] | None = None

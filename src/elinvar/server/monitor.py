@@ -175,6 +175,12 @@ class _EngineState(Collector):
         yield GaugeMetricFamily("elinvar_waiting_samples", "Sequences in the queue.", waiting)
         yield GaugeMetricFamily("elinvar_kv_used_tokens", "The KV cache in use.", total("used_tokens"))
         yield GaugeMetricFamily("elinvar_kv_total_tokens", "The KV cache's size.", total("total_tokens"))
+        for name, field, text in [
+            ("state_slots", "state_slots", "Sequences whose recurrent state fits in memory."),
+            ("state_snapshots", "snapshots", "Snapshots of recurrent state that are kept."),
+            ("state_max_snapshots", "max_snapshots", "The budget for snapshots."),
+        ]:
+            yield GaugeMetricFamily(f"elinvar_{name}", text, total(field))
         yield GaugeMetricFamily(
             "elinvar_ready_replicas",
             "Workers that can serve.",

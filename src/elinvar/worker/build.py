@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable
 
-from elinvar.backend.base import BLOCK_SIZE, Quantization
+from elinvar.backend.base import Quantization
 from elinvar.backend.devices import has_gpu_driver
 from elinvar.checkpoint.folder import ModelFolder
 from elinvar.engine.cache.sizing import plan_cache
@@ -27,6 +27,8 @@ _log = logging.getLogger(__name__)
 
 # Attention multiplies floats, which is about this much slower than a quantized linear layer.
 _ATTENTION_SLOWNESS = 3
+# A position beyond any context.
+_NEVER = 1e9
 
 
 def build_engine(folder: ModelFolder, options: EngineOptions, load: Callable[[], Runner]) -> Engine:
@@ -56,7 +58,7 @@ def build_engine(folder: ModelFolder, options: EngineOptions, load: Callable[[],
         fingerprint=str(_fingerprint(folder, decoder, tokenizer, options, loaded)),
         vocab_size=decoder.vocab_size,
         max_model_len=cache.context,
-        kv_cache_tokens=cache.blocks[0] * BLOCK_SIZE,
+        kv_cache_tokens=cache.kv_tokens,
         description=f"{weights} weights, {loaded.hardware}, context {cache.context:,}",
     )
     return Engine(program, scheduler, JobFactory(vocabulary, scheduler, options.enable_prefix_caching), info)
@@ -76,7 +78,7 @@ def _attention_break_even(decoder: Decoder, quantization: Quantization) -> float
     matrices = sum(mixer.active_parameters for mixer in decoder.mixers())
     attention = sum(mixer.context_products for mixer in decoder.mixers())
     slowness = 1 if quantization == "none" else _ATTENTION_SLOWNESS
-    return matrices / (attention * slowness)
+    return matrices / (attention * slowness) if attention else _NEVER
 
 
 def _kind_of_weights(folder: ModelFolder, loaded: RunnerInfo) -> str:

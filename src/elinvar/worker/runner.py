@@ -10,6 +10,7 @@ from elinvar.backend.cpu.memory import Arena
 from elinvar.backend.devices import open_backend
 from elinvar.checkpoint.folder import ModelFolder
 from elinvar.engine.cache.sizing import Memory
+from elinvar.engine.speculation.proposer import MAX_DRAFT
 from elinvar.errors import SetupError
 from elinvar.model.layers.context import Description
 from elinvar.model.loading.host import Host
@@ -92,7 +93,8 @@ class LocalRunner:
             options.max_model_len,
             host_for(self.backend, options.threads, shard),
         )
-        self.cache_shapes = self._model.decoder.cache_shapes(options.kv_cache_dtype, shard)
+        max_drafts = MAX_DRAFT if options.speculate else 0
+        self.cache_shapes = self._model.decoder.cache_shapes(options.kv_cache_dtype, shard, max_drafts)
 
     def info(self) -> RunnerInfo:
         backend = self.backend

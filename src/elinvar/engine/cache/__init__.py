@@ -1,1 +1,1 @@
-"""The KV cache's memory: who holds which blocks, and which can be reused."""
+"""The memory for keys, values and recurrent state: who holds which blocks, and which can be reused."""

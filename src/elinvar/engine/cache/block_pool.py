@@ -18,7 +18,7 @@ class BlockPool:
         self._blank: list[int] = []
         self._touched = 0
         self._block_of: dict[bytes, int] = {}
-        self._key_of: dict[int, bytes] = {}
+        self._keys_of: dict[int, list[bytes]] = {}
 
     @property
     def used(self) -> int:
@@ -56,18 +56,32 @@ class BlockPool:
         self._users[block] = self._users.get(block, 0) + 1
 
     def publish(self, block: int, key: bytes) -> None:
-        """Offers a full block, which must never be written again."""
+        """Offers the positions of a block that `key` names, which must never be written again.
+
+        Only a full block is shared. One that is found by a shorter prefix is copied.
+        """
         if key not in self._block_of:
             self._block_of[key] = block
-            self._key_of[block] = key
+            self._keys_of.setdefault(block, []).append(key)
 
     def unpublish(self, block: int) -> None:
-        if (key := self._key_of.pop(block, None)) is not None:
+        for key in self._keys_of.pop(block, ()):
             del self._block_of[key]
 
+    def touch(self, block: int) -> None:
+        """Makes an idle block the last to be overwritten."""
+        if block in self._idle:
+            self._idle.move_to_end(block)
+
     def discard(self, key: bytes) -> None:
-        """Blanks an idle block that nobody will want, so that it pushes no other out of the cache."""
-        if (block := self._block_of.get(key)) is not None and block in self._idle:
+        """Drops a key of an idle block. With its last the block is blank, and pushes no other out."""
+        block = self._block_of.get(key)
+        if block is None or block not in self._idle:
+            return
+        if len(self._keys_of[block]) > 1:
+            self._keys_of[block].remove(key)
+            del self._block_of[key]
+        else:
             self.share(block)
             self.release([block], keep=False)
 
@@ -82,7 +96,7 @@ class BlockPool:
                 users[block] = count - 1
                 continue
             del users[block]
-            if keep and block in self._key_of:
+            if keep and block in self._keys_of:
                 self._idle[block] = None
             else:
                 self.unpublish(block)

@@ -10,17 +10,13 @@ A prefix can be reused only where the window before its end is still cached. So 
 stays in the prefix cache if it lies before a place where another request is likely to branch off.
 """
 
-from collections import OrderedDict
-
 from elinvar.backend.base import BLOCK_SIZE, NO_BLOCK, first_visible_block
 from elinvar.engine.cache.block_pool import BlockPool
+from elinvar.engine.cache.recent_keys import RecentKeys
 from elinvar.engine.sequence import Sequence
 
 BRANCH_SLACK = 1024
 """How many of a prompt's last tokens another request may replace, and still reuse the rest."""
-
-# Keys of dropped blocks that are remembered. They stand for a million tokens, in a few megabytes.
-_MAX_DROPPED_KEYS = 2**15
 
 
 def blocks_for(tokens: int) -> int:
@@ -46,7 +42,7 @@ class CacheGroup:
         self._peak = peak
         self._kept: dict[Sequence, list[range]] = {}
         """The blocks of each running sequence that stay cached once they have passed."""
-        self._dropped: OrderedDict[bytes, None] = OrderedDict()
+        self._dropped = RecentKeys()
 
     def match(self, sequence: Sequence, limit: int) -> int:
         """The longest prefix, of at most `limit` blocks, that a sequence can go on from."""
@@ -94,7 +90,15 @@ class CacheGroup:
             self.pool.release([table[index]], keep)
             table[index] = NO_BLOCK
             if not keep:
-                self._remember_dropped(sequence.tokens.key(index))
+                self._dropped.add(sequence.tokens.key(index))
+
+    def publish_prefix(self, sequence: Sequence, length: int) -> None:
+        """Lets others resume after so many tokens, even within a block. Their window must still be held."""
+        index, filled = divmod(length, BLOCK_SIZE)
+        if filled:
+            self.pool.publish(sequence.tables[self._index][index], sequence.tokens.prefix_key(length))
+        if self._window:
+            self._kept[sequence].append(range(self._first_held(length), blocks_for(length)))
 
     def release(self, sequence: Sequence, keep: bool, faulty: bool) -> None:
         """Closes its table. Unless `keep`, nothing that only it used stays in the cache."""
@@ -143,8 +147,3 @@ class CacheGroup:
             if key in self._dropped or key in self.pool:
                 return index + 1
         return hits
-
-    def _remember_dropped(self, key: bytes) -> None:
-        self._dropped[key] = None
-        if len(self._dropped) > _MAX_DROPPED_KEYS:
-            self._dropped.popitem(last=False)

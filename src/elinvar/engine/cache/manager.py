@@ -6,7 +6,9 @@ from typing import NamedTuple
 
 from elinvar.backend.base import BLOCK_SIZE
 from elinvar.engine.cache.group import CacheGroup
+from elinvar.engine.cache.state import StateGroups
 from elinvar.engine.sequence import Sequence
+from elinvar.request.events import Stats
 
 
 class BlockCopy(NamedTuple):
@@ -18,50 +20,87 @@ class BlockCopy(NamedTuple):
 class CacheManager:
     """Gives a sequence a block table in every cache group, and keeps the groups in step.
 
-    It alone changes a sequence's `tables` and `computed`. Any one sequence must fit every group alone.
+    It alone changes a sequence's `tables`, `checkpoints` and `computed`. Any one sequence must fit every
+    group alone. With recurrent state a sequence resumes only at a snapshot. That may lie within a KV
+    block, which is then copied.
     """
 
-    def __init__(self, groups: list[CacheGroup], prefix_caching: bool) -> None:
+    def __init__(
+        self, groups: list[CacheGroup], prefix_caching: bool, state: StateGroups | None = None
+    ) -> None:
+        """`groups` are those of keys and values. The recurrent groups' tables come after theirs."""
         self._groups = groups
+        self._state = state
         self._prefix_caching = prefix_caching
         self._copies: list[BlockCopy] = []
 
     @property
-    def total_blocks(self) -> int:
-        """The size of the first group, which keeps every position if any does."""
-        return self._groups[0].pool.size
+    def interrupted(self) -> list[Sequence]:
+        """Those whose step began and was never committed, and cannot run again. They must be released."""
+        return list(self._state.in_flight) if self._state else []
 
-    @property
-    def used_blocks(self) -> int:
-        """The same share of `total_blocks` as is used of the fullest group."""
-        total = self.total_blocks
-        return max(-(-group.pool.used * total // group.pool.size) for group in self._groups)
+    def report(self, stats: Stats) -> None:
+        """The total is the first group's, which keeps every position if any does. Use is the fullest's."""
+        pools = [group.pool for group in self._groups]
+        if pools:
+            total = stats.total_blocks = pools[0].size
+            stats.used_blocks = max(-(-pool.used * total // pool.size) for pool in pools)
+        if self._state:
+            stats.state_slots = self._state.slots
+            stats.snapshots = self._state.pool.snapshots
+            stats.max_snapshots = self._state.pool.budget
+
+    def announce(self, sequence: Sequence) -> None:
+        """Notes a sequence that will ask to be admitted."""
+        if self._state and not sequence.is_streaming:
+            self._state.branches.announce(sequence)
 
     def match(self, sequence: Sequence) -> int:
-        """The blocks of the longest prefix that every group has."""
-        hits = sequence.first_output // BLOCK_SIZE
-        groups = itertools.cycle(self._groups)
-        agreeing = 0
-        # A window that has a prefix need not have a shorter one, so each cut asks the others again.
-        while agreeing < len(self._groups):
-            found = next(groups).match(sequence, hits)
-            agreeing = agreeing + 1 if found == hits else 1
-            hits = found
-        return hits
+        """The tokens of the longest prefix that every group has."""
+        limit = sequence.first_output
+        while True:
+            hits = self._match_blocks(sequence, limit // BLOCK_SIZE)
+            if not self._state:
+                return hits * BLOCK_SIZE
+            found = self._state.pool.latest(sequence.tokens, min(limit, (hits + 1) * BLOCK_SIZE - 1))
+            if found < hits * BLOCK_SIZE:
+                limit = found
+            elif found % BLOCK_SIZE and not self._all_have(sequence.tokens.prefix_key(found)):
+                limit = found - 1
+            else:
+                return found
 
     def estimate_match(self, sequence: Sequence) -> int:
-        """`match` in tokens, for one look-up a step. It notices new blocks, and not evicted ones."""
+        """`match`, for about one look-up a step. It notices new blocks, and not evicted ones."""
+        state = self._state
         if sequence.known_hits is None:
-            sequence.known_hits = self.match(sequence)
-        limit = sequence.first_output // BLOCK_SIZE
-        while sequence.known_hits < limit and self._all_have(sequence.tokens.key(sequence.known_hits)):
-            sequence.known_hits += 1
-        return sequence.known_hits * BLOCK_SIZE
+            sequence.known_snapshot = self.match(sequence)
+            hits = sequence.known_snapshot // BLOCK_SIZE
+            sequence.known_hits = state.branches.longest_computed(sequence, hits) if state else hits
+        before = sequence.known_hits
+        limit = sequence.first_output
+        is_computed = state.branches.computed.__contains__ if state else self._all_have
+        for index in range(before, limit // BLOCK_SIZE):
+            if not is_computed(sequence.tokens.key(index)):
+                break
+            sequence.known_hits = index + 1
+        end = sequence.known_hits * BLOCK_SIZE
+        if not state:
+            return end
+        found = state.pool.latest(sequence.tokens, min(limit, end + BLOCK_SIZE - 1), before)
+        sequence.known_snapshot = max(sequence.known_snapshot, found)
+        return sequence.known_snapshot
 
     def match_will_grow(self, sequence: Sequence, others: Iterable[Sequence]) -> bool:
-        """Whether one of the others is about to compute the next block that this one needs."""
-        index = self.match(sequence)
-        end = (index + 1) * BLOCK_SIZE
+        """Whether one of the others, which run, is about to compute what this one needs next.
+
+        If so, that one will leave whatever this one needs to go on from there.
+        """
+        hit = self.match(sequence)
+        if self._state:
+            return self._state.ask_for_snapshot(sequence, hit, others)
+        index = hit // BLOCK_SIZE
+        end = hit + BLOCK_SIZE
         return end < len(sequence.tokens) and any(
             other.computed < end <= len(other.tokens)
             and other.tokens.key(index) == sequence.tokens.key(index)
@@ -69,22 +108,28 @@ class CacheManager:
         )
 
     def fits(self, sequence: Sequence, spare: int) -> bool:
-        """Whether it could be admitted, and leave `spare` blocks free in every group."""
-        return self._fits(sequence, self.match(sequence), spare)
+        """Whether it could be admitted, and leave `spare` blocks free in every KV group."""
+        return self._has_state_room and self._fits(sequence, self.match(sequence) // BLOCK_SIZE, spare)
 
     def admit(self, sequence: Sequence, spare: int) -> bool:
         """Starts a sequence from its cached prefix, with room for its tokens, if it `fits`."""
-        hits = self.match(sequence)
+        if not self._has_state_room:
+            return False
+        hit = self.match(sequence)
+        hits = hit // BLOCK_SIZE
         if not self._fits(sequence, hits, spare):
             return False
         sequence.tables = [group.open_table(sequence, hits) for group in self._groups]
-        sequence.computed = hits * BLOCK_SIZE
-        tails = self._parent_tails(sequence)  # Before any allocation, which may evict them.
+        sequence.computed = hit
+        if self._state:
+            sequence.tables += [[] for _ in range(self._state.count)]
+            self._state.open(sequence)
+        elif self._has_parent_tail(sequence):
+            sequence.computed = len(sequence.tokens) - 1
+        tails = self._tails(sequence)  # Before any allocation, which may evict them.
         self.reserve(sequence, len(sequence.tokens))
         for index, tail in enumerate(tails):
             self._copies.append(BlockCopy(index, tail, sequence.tables[index][hits]))
-        if tails:
-            sequence.computed = len(sequence.tokens) - 1
         return True
 
     def reserve(self, sequence: Sequence, length: int) -> bool:
@@ -97,10 +142,19 @@ class CacheManager:
             group.extend(sequence, count)
         return True
 
+    def begin(self, sequence: Sequence, count: int) -> None:
+        """Readies its tables for one step of `count` tokens and any draft, after the step's admissions."""
+        if self._state:
+            table, sequence.checkpoints = self._state.begin(sequence, sequence.computed + count)
+            sequence.tables[len(self._groups) :] = [table] * self._state.count
+
     def commit(self, sequence: Sequence, count: int) -> None:
         """Notes that `count` more tokens are stored. Rejected drafts are not, and get overwritten."""
         before = sequence.computed
         sequence.computed += count
+        if self._state:
+            for position in self._state.commit(sequence, before):
+                self._publish_prefix(sequence, position)
         if before // BLOCK_SIZE < sequence.computed // BLOCK_SIZE:
             for group in self._groups:
                 group.commit(sequence, before)
@@ -108,17 +162,26 @@ class CacheManager:
     def release(self, sequence: Sequence, faulty: bool = False, for_children: bool = False) -> None:
         """Takes its blocks back. A faulty one leaves nothing cached, and one with children everything."""
         if sequence.tables:
-            if for_children:
-                self._publish_tail(sequence)
+            is_resumable = (
+                self._state.release(sequence, faulty, for_children) if self._state else for_children
+            )
+            if is_resumable:
+                self._publish_prefix(sequence, sequence.computed)
             keep = (for_children or self._prefix_caching) and not faulty
             for group in self._groups:
                 group.release(sequence, keep, faulty)
         sequence.tables = []
+        sequence.checkpoints = ()
         sequence.computed = 0
         sequence.known_hits = None
 
-    def forget_tail(self, key: bytes) -> None:
-        """Drops the unfinished block of a parent whose children have all run."""
+    def forget(self, parent: Sequence) -> None:
+        """Drops what only the children of a sequence had a use for."""
+        key = parent.tokens.tail_key
+        if self._state:
+            self._state.forget(parent)
+            if self._state.pool.find(key):
+                return
         for group in self._groups:
             group.pool.discard(key)
 
@@ -128,22 +191,42 @@ class CacheManager:
         self._copies = []
         return copies
 
+    @property
+    def _has_state_room(self) -> bool:
+        return not self._state or self._state.has_room
+
+    def _match_blocks(self, sequence: Sequence, limit: int) -> int:
+        """The longest prefix, of at most `limit` blocks, that every KV group has."""
+        groups = itertools.cycle(self._groups)
+        agreeing = 0
+        # A window that has a prefix need not have a shorter one, so each cut asks the others again.
+        while agreeing < len(self._groups):
+            found = next(groups).match(sequence, limit)
+            agreeing = agreeing + 1 if found == limit else 1
+            limit = found
+        return limit
+
     def _fits(self, sequence: Sequence, hits: int, spare: int) -> bool:
         return all(group.needed_to_admit(sequence, hits) + spare <= group.pool.free for group in self._groups)
 
     def _all_have(self, key: bytes) -> bool:
         return all(key in group.pool for group in self._groups)
 
-    def _parent_tails(self, sequence: Sequence) -> list[int]:
-        """Each group's block of its parent's last tokens, if that is all that the cached prefix lacks."""
+    def _has_parent_tail(self, sequence: Sequence) -> bool:
+        """Whether its parent's last tokens are cached, and are all that the cached prefix lacks."""
         key = sequence.parent_tail
-        if key is None or sequence.remaining > BLOCK_SIZE or not self._all_have(key):
-            return []
-        return [group.pool.block_of(key) for group in self._groups]
+        return key is not None and sequence.remaining <= BLOCK_SIZE and self._all_have(key)
 
-    def _publish_tail(self, sequence: Sequence) -> None:
-        index, filled = divmod(len(sequence.tokens), BLOCK_SIZE)
-        if filled:
-            key = sequence.tokens.tail_key
-            for group, table in zip(self._groups, sequence.tables, strict=True):
-                group.pool.publish(table[index], key)
+    def _tails(self, sequence: Sequence) -> list[int]:
+        """Each KV group's block with the last of its computed tokens, if they do not fill it."""
+        if not sequence.computed % BLOCK_SIZE:
+            return []
+        key = sequence.tokens.prefix_key(sequence.computed)
+        tails = [group.pool.block_of(key) for group in self._groups]
+        for group, tail in zip(self._groups, tails, strict=True):
+            group.pool.touch(tail)
+        return tails
+
+    def _publish_prefix(self, sequence: Sequence, length: int) -> None:
+        for group in self._groups:
+            group.publish_prefix(sequence, length)

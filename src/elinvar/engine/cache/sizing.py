@@ -10,13 +10,16 @@ from elinvar.backend.base import BLOCK_SIZE
 from elinvar.engine.cache.block_pool import BlockPool
 from elinvar.engine.cache.group import CacheGroup, blocks_for, peak_blocks
 from elinvar.engine.cache.manager import CacheManager
+from elinvar.engine.cache.state import StateGroups
+from elinvar.engine.cache.state_pool import StatePool
+from elinvar.engine.cache.state_sizing import StateMemory, plan_state
 from elinvar.errors import SetupError
-from elinvar.model.cache_spec import CacheSpec
+from elinvar.model.cache_spec import CacheSpec, PagedKv
 from elinvar.request.options import EngineOptions
 
 _log = logging.getLogger(__name__)
 
-# Unless its size is given, the cache takes at most this share of the free memory,
+# Unless its size is given, the KV cache takes at most this share of the memory that state leaves free,
 _DEFAULT_SHARE = 0.5
 # and keeps this many full contexts of finished requests.
 _IDLE_CONTEXTS = 1
@@ -39,20 +42,67 @@ class CachePlan:
     """The size of each group's pool."""
     context: int
     """The longest sequence. One of this length fits every group alone."""
+    snapshots: int = 0
+    """The most idle snapshots of recurrent state."""
+
+    @property
+    def kv_tokens(self) -> int:
+        return self.blocks[0] * BLOCK_SIZE if _paged(self.specs) else 0
 
     def manager(self, options: EngineOptions) -> CacheManager:
         groups = []
-        for index, (spec, size) in enumerate(zip(self.specs, self.blocks, strict=True)):
+        for index, spec in enumerate(_paged(self.specs)):
+            size = self.blocks[index]
             max_idle = size if options.kv_cache_tokens else _IDLE_CONTEXTS * self.context // BLOCK_SIZE
             peak = peak_blocks(spec.window, options.max_num_batched_tokens, self.context)
             groups.append(CacheGroup(index, BlockPool(size, max_idle), spec.window, peak))
-        return CacheManager(groups, options.enable_prefix_caching)
+        state = None
+        if recurrent := len(self.specs) - len(groups):
+            pool = StatePool(self.blocks[-1], self.snapshots)
+            state = StateGroups(recurrent, pool, options.max_num_seqs, options.enable_prefix_caching)
+        return CacheManager(groups, options.enable_prefix_caching, state)
 
 
 def plan_cache(
     specs: Sequence[CacheSpec], max_positions: int, options: EngineOptions, memories: Sequence[Memory]
 ) -> CachePlan:
+    """The recurrent groups come last in `specs`. They are sized first, and the KV cache in what is left."""
+    paged = _paged(specs)
     context = options.max_model_len or max_positions
+    if len(paged) == len(specs):
+        return _plan_kv(paged, context, options, memories)
+
+    count = len(paged)
+    kv_memories = [Memory(memory.free_bytes, memory.block_bytes[:count]) for memory in memories]
+    least = _least_blocks(paged, options)
+    _check_memory(least, kv_memories)
+    state_memories = [
+        StateMemory(memory.free_bytes, kv.bytes_for(least), sum(memory.block_bytes[count:]))
+        for memory, kv in zip(memories, kv_memories, strict=True)
+    ]
+    state = plan_state(options, state_memories)
+    left = [
+        kv._replace(free_bytes=kv.free_bytes - state.blocks * memory.block_bytes)
+        for kv, memory in zip(kv_memories, state_memories, strict=True)
+    ]
+    kv_plan = _plan_kv(paged, context, options, left) if paged else CachePlan([], [], context)
+    blocks = kv_plan.blocks + [state.blocks] * (len(specs) - count)
+    return CachePlan(specs, blocks, kv_plan.context, state.snapshots)
+
+
+def _paged(specs: Sequence[CacheSpec]) -> list[PagedKv]:
+    return [spec for spec in specs if isinstance(spec, PagedKv)]
+
+
+def _least_blocks(specs: Sequence[PagedKv], options: EngineOptions) -> list[int]:
+    """What the flags demand of each group."""
+    tokens = options.kv_cache_tokens or options.max_model_len or 1
+    return [peak_blocks(spec.window, options.max_num_batched_tokens, tokens) for spec in specs]
+
+
+def _plan_kv(
+    specs: Sequence[PagedKv], context: int, options: EngineOptions, memories: Sequence[Memory]
+) -> CachePlan:
     peaks = [peak_blocks(spec.window, options.max_num_batched_tokens, context) for spec in specs]
     blocks = _Sizer(specs, peaks, context, options, memories).pool_sizes()
     _check_memory(blocks, memories)
@@ -76,7 +126,7 @@ class _Sizer:
     Where the memory is too small for that, groups with a window give way to those without.
     """
 
-    specs: Sequence[CacheSpec]
+    specs: Sequence[PagedKv]
     peaks: list[int]
     context: int
     options: EngineOptions

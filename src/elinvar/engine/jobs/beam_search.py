@@ -66,6 +66,8 @@ class BeamSearch:
         self._scheduler = scheduler
         self._tasks = tasks
         self._beams = {root: Beam(root, start, 0.0, None, depth=2 * self._width + _SPARE_DEPTH)}
+        self._parents: list[Sequence] = []
+        """Those of the round before, whose ends the cache still keeps for their children."""
         self._finished: list[_Finished] = []
         """The best beams that have ended, best first."""
         # Enough that a full set goes on, even if every beam's best tokens end it.
@@ -112,7 +114,7 @@ class BeamSearch:
     def abort(self, reason: FinishReason, detail: str | None = None) -> list[Event]:
         for sequence in self._beams:
             self._scheduler.remove(sequence, faulty=reason == "error")
-        self._beams = {}
+        self._replace_beams([])
         events = [self._start.empty_ending(index, reason, detail) for index in self._unreported]
         self._unreported = {}
         return events
@@ -122,15 +124,25 @@ class BeamSearch:
             yield self._start.compiled
             while self._can_improve():
                 yield self._compute(list(self._beams.values()))
-                for sequence in self._beams:
-                    self._scheduler.forget_parent(sequence)
                 yield from self._next_round()
         except GrammarError as error:
             self._tasks.emit(self.abort("error", str(error)))
             return
-        self._beams = {}
+        self._replace_beams([])
         for index in list(self._unreported):
             yield from self._report(index)
+
+    def _replace_beams(self, children: list[Beam]) -> None:
+        """Goes on to the next round. The cache keeps the ends of the children's parents, and no others."""
+        needed = {child.sequence.parent_tail for child in children}
+        earlier = [*self._parents, *self._beams]
+        self._parents = []
+        for sequence in earlier:
+            if sequence.tokens.tail_key in needed:
+                self._parents.append(sequence)
+            else:
+                self._scheduler.forget(sequence)
+        self._beams = {child.sequence: child for child in children}
 
     def _compute(self, beams: list[Beam]) -> Future[None]:
         """Has the model give the beams their next tokens."""
@@ -169,7 +181,7 @@ class BeamSearch:
                 break
             yield None
         yield from self._extend(trials, children)
-        self._beams = {child.sequence: child for child in children}
+        self._replace_beams(children)
         self._finished.sort(key=lambda finished: -finished.merit)
         del self._finished[self._width :]
 

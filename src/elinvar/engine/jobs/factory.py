@@ -51,7 +51,15 @@ class JobFactory:
 
         def sequence(sent: Collection[int]) -> Sequence:
             max_length = len(prompt) + start.limit
-            return Sequence(arrival.id, prompt.fork(sent), len(prompt), max_length, arrival.submission)
+            return Sequence(
+                arrival.id,
+                prompt.fork(sent),
+                len(prompt),
+                max_length,
+                arrival.submission,
+                branch_points=request.branch_points,
+                has_siblings=request.sequences > 1,
+            )
 
         if request.params.beam_width > 1 and start.limit:
             return BeamSearch(request.params, sequence(()), start, arrival.sent, self.scheduler, tasks)

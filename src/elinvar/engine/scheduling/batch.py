@@ -42,7 +42,8 @@ class ScheduledChunk:
         first_output = min(end, max(self.start, sequence.first_output))
         self._row_offset = first_row - first_output
         tokens = sequence.tokens[self.start : end] + self.draft
-        return Span(tokens, self.start, end - first_output + len(self.draft), sequence.tables)
+        outputs = end - first_output + len(self.draft)
+        return Span(tokens, self.start, outputs, sequence.tables, sequence.checkpoints, len(self.draft))
 
 
 class Batch:

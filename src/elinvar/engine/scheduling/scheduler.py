@@ -10,7 +10,7 @@ from elinvar.engine.scheduling.batch import Batch, ScheduledChunk
 from elinvar.engine.scheduling.pacer import MIN_SLICE, Pacer
 from elinvar.engine.scheduling.waiting import Rank, WaitingQueue
 from elinvar.engine.sequence import Sequence
-from elinvar.engine.speculation.proposer import Proposer
+from elinvar.engine.speculation.proposer import MAX_DRAFT, Proposer
 from elinvar.request.events import Stats
 from elinvar.request.options import EngineOptions
 
@@ -20,8 +20,6 @@ _MAX_PROMPT_OUTPUTS = 96
 _MAX_MATCHED_TOKENS = 2**19
 # In one prefill step of this many the oldest prompt goes first, so that short ones cannot starve it.
 _OLDEST_EVERY = 4
-# Drafts fill a step up to this many rows. Beyond it a row is no longer nearly free.
-_DRAFT_ROWS = 12
 
 
 class Scheduler:
@@ -39,7 +37,7 @@ class Scheduler:
         """How many sequences of each submission are running."""
         self.waiting = WaitingQueue(self._slots, self._rank)
         self._allowances = Allowances(self._slots, self.waiting)
-        self._stats = Stats(total_blocks=cache.total_blocks)
+        self._stats = Stats()
         self._max_tokens = options.max_num_batched_tokens
         self._max_running = min(options.max_num_seqs, options.max_num_batched_tokens)
         self._takes_turns = options.prefill_policy == "fair"
@@ -57,11 +55,12 @@ class Scheduler:
     def stats(self) -> Stats:
         self._stats.running = len(self.running)
         self._stats.waiting = len(self.waiting)
-        self._stats.used_blocks = self._cache.used_blocks
+        self._cache.report(self._stats)
         return self._stats
 
     def add(self, sequence: Sequence) -> None:
         sequence.arrival = next(self._clock)
+        self._cache.announce(sequence)
         self.waiting.add(sequence)
 
     def remove(self, sequence: Sequence, faulty: bool = False, for_children: bool = False) -> None:
@@ -73,13 +72,14 @@ class Scheduler:
         elif sequence in self.waiting:
             self.waiting.remove(sequence)
 
-    def forget_parent(self, sequence: Sequence) -> None:
-        """Notes that this sequence and its siblings have run, so their parent's tail has no more use."""
-        if sequence.parent_tail:
-            self._cache.forget_tail(sequence.parent_tail)
+    def forget(self, parent: Sequence) -> None:
+        """Notes that a sequence that was removed for its children will have no more of them."""
+        self._cache.forget(parent)
 
     def schedule(self) -> Batch:
         """The next step's work. It is empty only if every running sequence is waiting for its grammar."""
+        for sequence in self._cache.interrupted:
+            self._preempt(sequence)
         if self.waiting and self.running:
             self._share_fairly()
         self._make_room()
@@ -92,7 +92,10 @@ class Scheduler:
             self._stats.steps += 1
         if decodes and prefills:
             self._stats.mixed_steps += 1
-        return Batch(decodes + prefills, self._cache.take_copies())
+        chunks = decodes + prefills
+        for chunk in chunks:
+            self._cache.begin(chunk.sequence, chunk.count)
+        return Batch(chunks, self._cache.take_copies())
 
     def commit(self, chunk: ScheduledChunk) -> None:
         """Notes that the model has run a chunk."""
@@ -314,7 +317,7 @@ class Scheduler:
         return True
 
     def _add_drafts(self, decodes: list[ScheduledChunk]) -> None:
-        budget = min(_DRAFT_ROWS, self._max_tokens) - len(decodes)
+        budget = min(MAX_DRAFT + 1, self._max_tokens) - len(decodes)
         if not self._proposer or budget <= 0:
             return
         chunks = [chunk for chunk in decodes if chunk.sequence.may_draft]
@@ -324,7 +327,7 @@ class Scheduler:
                 chunk.draft = draft
 
     def _preempt(self, sequence: Sequence) -> None:
-        """Its tokens are its whole state, so its keys and values are simply computed again."""
+        """Its tokens are its whole state, so whatever leaves the cache is simply computed again."""
         self.remove(sequence)
         self.waiting.add(sequence)
         self._stats.preemptions += 1

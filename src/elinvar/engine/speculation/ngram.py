@@ -6,12 +6,12 @@ import numpy as np
 
 from elinvar.backend.base import Ids
 from elinvar.engine.sequence import Sequence
+from elinvar.engine.speculation.proposer import MAX_DRAFT
 from elinvar.engine.tokens import Tokens
 
 _SHORT_GRAM = 2
 _LONG_GRAM = 4
 _MIN_DRAFT = 2
-_MAX_DRAFT = 11
 _MAX_REST = 32
 
 
@@ -56,12 +56,12 @@ class _Drafter:
         if start is None:
             return []
         # A match close to the end is a loop, which the draft goes round again.
-        loop = tokens[start : start + _MAX_DRAFT]
+        loop = tokens[start : start + MAX_DRAFT]
         return [loop[i % len(loop)] for i in range(min(self._length, limit))]
 
     def observe(self, drafted: int, accepted: int) -> None:
         if accepted == drafted:
-            self._length = min(2 * self._length + 1, _MAX_DRAFT)
+            self._length = min(2 * self._length + 1, MAX_DRAFT)
         else:
             self._length = max(_MIN_DRAFT, accepted, self._length // 2)
         if accepted:

@@ -1,8 +1,11 @@
 """What the scheduler asks for drafts. A wrong draft costs time, and never a bit."""
 
-from typing import Protocol
+from typing import Final, Protocol
 
 from elinvar.engine.sequence import Sequence
+
+MAX_DRAFT: Final = 11
+"""Drafts fill a step up to one row more than this. Beyond that a row is no longer nearly free."""
 
 
 class Proposer(Protocol):
