@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from elinvar.backend.base import Span
+from elinvar.backend.base import Span, StateShape
 from elinvar.checkpoint.locate import locate
 from elinvar.model.parallel import Shard
 from elinvar.request.options import EngineOptions
@@ -39,9 +39,11 @@ def sharded_logits(model, tokens, ranks=1, stages=1, **options):
     runners = [
         LocalRunner(folder, options, lambda done: None, shard, Queues(shard, links)) for shard in shards
     ]
-    groups = len(runners[0].cache_shapes)
-    programs = [runner.compile([8] * groups) for runner in runners]
-    span = Span(tokens, 0, 5, [list(range(8))] * groups)
+    tables = [
+        [0, 0] if isinstance(shape, StateShape) else list(range(8)) for shape in runners[0].cache_shapes
+    ]
+    programs = [runner.compile([max(table) + 1 for table in tables]) for runner in runners]
+    span = Span(tokens, 0, 5, tables)
     with ThreadPoolExecutor(len(shards)) as pool:
         list(pool.map(lambda program: program.step([span]), programs))
     return programs[-1].logits().tobytes()
