@@ -86,7 +86,7 @@ class Trial {
     const int logits = build();
     int position = 0;
     for (const int count : {round_ == 0 ? 11 : 1 + random_.below(130), 1 + random_.below(6), 1}) {
-      Span span{{}, position, 0, {{3, 0, 4, 1, 2}}};
+      Span span{{}, position, 0, {{3, 0, 4, 1, 2}, {1, 4, 2, 0, 3}}};
       for (int i = 0; i < count; ++i) span.tokens.push_back(random_.below(kVocabulary));
       digest_.add(program_.run({span}).size());
       position += count;
@@ -115,6 +115,7 @@ class Trial {
       add_experts(mixed, heads_ * head_dim, x);
       add_biased_experts(x);
     }
+    add_attention_variant(x);
     const int logits = program_.add_slot(kVocabulary);
     program_.add_node(linear(logits, x, {table}));
     if (!plain_) program_.add_node({"soft_cap", logits, {{"x", logits}}, {{"cap", 3.0f}}});
@@ -156,6 +157,41 @@ class Trial {
     }
     program_.add_node(node);
     return mixed;
+  }
+
+  // Latent attention, or else attention with gates and sinks. Its result joins `x`, as a layer input does.
+  void add_attention_variant(int x) {
+    constexpr int kHeads = 2, kHeadDim = 26, kLatentDim = 18;
+    const CacheShape shape{kv_format_, 1, 1, kHeadDim, plain_ ? kLatentDim : 0};
+    variant_cache_.assign(kBlocks * shape.block_bytes(), 0xff);
+    program_.add_cache({shape, variant_cache_});
+
+    const int qk_width = ((plain_ ? 1 : 2) * kHeads + 1) * kHeadDim;
+    const int qk = program_.add_slot(qk_width);
+    program_.add_node(linear(qk, x, {matrix(qk_width, hidden_)}));
+    const int mixed = program_.add_slot(kHeads * shape.page().value_dim);
+    Node node{"attention", mixed, {{"qkv", qk}}};
+    node.attributes = {{"group", 1},  {"layer", 0},  {"heads", kHeads},  {"scale", 0.25f},
+                       {"window", 0}, {"cap", 0.0f}, {"epsilon", 1e-6f}, {"parts", "qk"}};
+    if (!plain_) {
+      node.attributes["gate"] = "interleaved";
+      node.attributes["sinks"] = random_.floats(kHeads);
+      node.attributes["value_weight"] = random_.floats(kHeadDim);
+      node.attributes["position_beta"] = 0.3f;
+      node.attributes["position_period"] = 3;
+    }
+    program_.add_node(node);
+
+    const int width = whole_blocks(20);
+    const int gates = program_.add_slot(width);
+    program_.add_node({"columns", gates, {{"x", mixed}}, {{"start", 3}, {"stop", 3 + width}}});
+    const int gated = program_.add_slot(width);
+    Node input{"layer_input", gated, {{"gates", gates}, {"projected", mixed}, {"embedded", mixed}}};
+    input.attributes = {{"start", 1}, {"weight", random_.floats(width)}, {"epsilon", 1e-6f}};
+    program_.add_node(input);
+    Node output = linear(x, gated, {matrix(hidden_, width)});
+    output.inputs["residual"] = x;
+    program_.add_node(output);
   }
 
   void add_mlp(int x, int width, int inner, int residual) {
@@ -270,7 +306,7 @@ class Trial {
   Random& random_;
   Digest& digest_;
   int heads_ = 0, hidden_ = 0;
-  std::vector<uint8_t> cache_;
+  std::vector<uint8_t> cache_, variant_cache_;
   std::deque<std::vector<uint8_t>> packed_;
   Program program_;
 };

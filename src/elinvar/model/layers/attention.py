@@ -6,7 +6,7 @@ from typing import Literal
 
 import numpy as np
 
-from elinvar.backend.base import Attention, Rows
+from elinvar.backend.base import Attention, Floats, Rows
 from elinvar.errors import SetupError
 from elinvar.model.cache_spec import PagedKv
 from elinvar.model.layers.context import Description, ForwardPass, ResidualForward, Scope
@@ -14,6 +14,10 @@ from elinvar.model.layers.linear import Linear
 from elinvar.model.layers.norm import RmsNorm
 from elinvar.model.layers.rotary import Rotary
 from elinvar.model.parallel import WHOLE, Shard, Split
+
+# The noise in scores above which 8-bit keys are refused. At this much, small test models lose about as much
+# accuracy as they do with 8-bit weights; the loss grows with its square.
+_MAX_SCORE_NOISE = 0.1
 
 
 @dataclass(frozen=True)
@@ -135,12 +139,15 @@ class SelfAttention:
     def load(self, scope: Scope) -> ResidualForward:
         scope = scope.within(self.name)
         results = self._split_queries(scope.shard, self.head_dim)
-        qkv_proj = self._load_projections(scope)
+        biases = self._load_biases(scope)
+        qkv_proj = self._load_projections(scope, biases)
         outputs = {scope.name(self.output_name): scope.shard.split(self.hidden_size)}
         o_proj = scope.weights.linear(outputs, results.total, self.output_bias)
         attention = self._operation(scope)
 
         def forward(run: ForwardPass, x: Rows, residual: Rows | None) -> Rows:
+            if "k_proj" in biases and run.ops.kv_dtype(attention.group) == "int8":
+                self._check_int8_keys(scope, biases, attention.scale)
             angles = run.angles(self.rotary) if self.rotary else None
             qkv = qkv_proj(run.ops, x)  # [tokens, (own heads + 2 * own KV heads) * head_dim]
             outputs_only = scope.outputs_only or x.shape.outputs_only
@@ -168,22 +175,40 @@ class SelfAttention:
             modules[self.gate.module] = self._split_queries(shard, 1 if self.gate.per_head else self.head_dim)
         return modules
 
-    def _load_projections(self, scope: Scope) -> Linear:
-        modules = self._projections(scope.shard)
-        fused = scope.weights.linear(
-            {scope.name(name): rows for name, rows in modules.items()}, self.hidden_size
-        )
+    def _load_biases(self, scope: Scope) -> dict[str, Floats]:
+        """Each projection's, whole."""
         if not self.qkv_bias:
-            return fused
-        biases = {
+            return {}
+        return {
             name: scope.weights.vector(scope.name(f"{name}.bias"), rows.total)
             if name in ("q_proj", "k_proj", "v_proj")
             else np.zeros(rows.total, np.float32)
-            for name, rows in modules.items()
+            for name, rows in self._projections(WHOLE).items()
         }
-        return Linear(
-            fused.matrix, np.concatenate([biases[name][rows.own] for name, rows in modules.items()])
-        )
+
+    def _load_projections(self, scope: Scope, biases: dict[str, Floats]) -> Linear:
+        modules = self._projections(scope.shard)
+        named = {scope.name(name): rows for name, rows in modules.items()}
+        matrix = scope.weights.linear(named, self.hidden_size).matrix
+        if not biases:
+            return Linear(matrix)
+        return Linear(matrix, np.concatenate([biases[name][rows.own] for name, rows in modules.items()]))
+
+    def _check_int8_keys(self, scope: Scope, biases: dict[str, Floats], scale: float) -> None:
+        """A key has one scale, so a huge bias leaves few of its 8 bits for what tells tokens apart."""
+        if self.qk_norms:
+            return
+        peaks = abs(biases["k_proj"]).reshape(self.kv_heads, -1).max(axis=1)
+        query_biases = biases["q_proj"].reshape(self.kv_heads, self.heads // self.kv_heads, -1)
+        # Beside its bias, a query is taken to have elements of size 1.
+        query_norms = np.sqrt((1 + query_biases[..., : self.head_dim] ** 2).sum(axis=2)).max(axis=1)
+        rounding_errors = peaks / 127 / math.sqrt(12)
+        if (scale * query_norms * rounding_errors).max() > _MAX_SCORE_NOISE:
+            raise SetupError(
+                f"--kv-cache-dtype int8 would spoil this model's answers: {scope.name('k_proj.bias')} "
+                f"reaches {peaks.max():.0f}, which leaves too few bits for the rest of a key; "
+                "use --kv-cache-dtype f16"
+            )
 
     def _operation(self, scope: Scope) -> Attention:
         slot = scope.slot if self.kv_source is None else scope.earlier_slots[self.kv_source]

@@ -74,6 +74,17 @@ def read_rotary(settings: Settings, head_dim: int) -> tuple[Rotary, int]:
     return Rotary(tuple(map(float, frequencies)), float(scale)), context or longest
 
 
+def read_score_factor(settings: Settings) -> float:
+    """What latent attention multiplies its scores by, since yarn's own scale reaches only the rotary part."""
+    scaling = rotary_section(settings)
+    if scaling.get("rope_type", scaling.get("type", "default")) == "default" or not scaling.get(
+        "mscale_all_dim"
+    ):
+        return 1.0
+    with localcontext(Context(prec=30)):
+        return float(_mscale(Decimal(scaling.number("factor")), scaling.number("mscale_all_dim")) ** 2)
+
+
 def _linear(frequencies: list[Decimal], scaling: Settings) -> _Scaled:
     return _Scaled([frequency / Decimal(scaling.number("factor")) for frequency in frequencies])
 
@@ -111,9 +122,6 @@ def _yarn(frequencies: list[Decimal], scaling: Settings) -> _Scaled:
     def index_with(rotations: float) -> Decimal:
         return count * (trained / (Decimal(rotations) * _TAU)).ln() / log_base
 
-    def mscale(weight: float) -> Decimal:
-        return 1 + Decimal(weight) * max(factor, _ONE).ln() / 10
-
     low = index_with(scaling.number("beta_fast", 32))
     high = index_with(scaling.number("beta_slow", 1))
     if scaling.flag("truncate", True):
@@ -121,9 +129,9 @@ def _yarn(frequencies: list[Decimal], scaling: Settings) -> _Scaled:
         high = Decimal(math.ceil(high))
     low = max(low, Decimal(0))
     high = min(high, Decimal(2 * count - 1))
-    scale = mscale(1)
+    scale = _mscale(factor, 1)
     if scaling.get("mscale") and scaling.get("mscale_all_dim"):
-        scale = mscale(scaling.number("mscale")) / mscale(scaling.number("mscale_all_dim"))
+        scale = _mscale(factor, scaling.number("mscale")) / _mscale(factor, scaling.number("mscale_all_dim"))
     kept = [1 - _ramp(Decimal(index), low, high) for index in range(count)]
     return _Scaled(
         [_blend(frequency, share, factor) for frequency, share in zip(frequencies, kept, strict=True)],
@@ -152,6 +160,10 @@ def _stretch(scaling: Settings) -> tuple[int, Decimal]:
     """The trained context, and how many times longer the scaled one is."""
     trained = scaling.size("original_max_position_embeddings")
     return trained, Decimal(scaling.number("factor", scaling.size("max_position_embeddings") / trained))
+
+
+def _mscale(factor: Decimal, weight: float) -> Decimal:
+    return 1 + Decimal(weight) * max(factor, _ONE).ln() / 10
 
 
 def _ramp(value: Decimal, low: Decimal, high: Decimal) -> Decimal:
