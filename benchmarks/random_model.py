@@ -11,12 +11,13 @@ import numpy as np
 import torch
 import transformers
 from safetensors.numpy import save_file
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import ByteLevelBPETokenizer
 from transformers.core_model_loading import revert_weight_conversion
 
 from elinvar.tools.bench.prompts import sample_text
 
 _SHARD_WEIGHTS = 1 << 28
+_SPECIAL_TOKENS = ["<pad>", "<start>", "<end>"]
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -74,13 +75,13 @@ def _shards(shapes: Shapes) -> Iterator[Shapes]:
 
 
 def _write_tokenizer(folder: Path, size: int) -> None:
-    """A token for each word of the sample text, so that prompts repeat tokens as real ones do."""
-    known = dict.fromkeys(word for word in sample_text().split() if word.isascii())
-    words = ["<unknown>", "<start>", "<end>", *known, *(f"<{token}>" for token in range(size))][:size]
-    tokenizer = Tokenizer(models.WordLevel({word: token for token, word in enumerate(words)}, words[0]))
-    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.save(str(folder / "tokenizer.json"))
+    """Learnt from the sample text, so that prompts repeat tokens as real ones do. Fillers make up the size."""
+    learnt = ByteLevelBPETokenizer()
+    learnt.train_from_iterator([sample_text()], size, show_progress=False, special_tokens=_SPECIAL_TOKENS)
+    tokenizer = json.loads(learnt.to_str())
+    vocabulary = tokenizer["model"]["vocab"]
+    vocabulary |= {f"filler{token}": token for token in range(len(vocabulary), size)}
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
 
 
 def random_prompts(count: int, length: int, vocabulary: int) -> list[list[int]]:

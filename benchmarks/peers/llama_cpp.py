@@ -2,22 +2,22 @@
 
 import subprocess
 import sys
-import tarfile
 from pathlib import Path
 
 from benchmarks.machine import THREADS, work_path
-from benchmarks.peers.gguf_file import write_gguf
+from benchmarks.peers.llama_cpp_source import convert, source_folder
 from elinvar.checkpoint.locate import locate
 
-RELEASE = "llama-cpp-python==0.3.38"
-"""Its source archive on PyPI holds all of llama.cpp, so no other host is needed."""
 FORMATS = {"int8": "Q8_0", "int4": "Q4_0", "none": "BF16"}
 # Measured against these and no faster: --flash-attn off, --kv-unified, --ubatch-size 128.
 _SETTINGS = ["--flash-attn", "on", "--parallel", "16", "--ctx-size", "32768", "--cache-ram", "0"]
 
 
 def server_command(model: str, quantization: str) -> list[str]:
-    weights = _weights(model, FORMATS[quantization])
+    return file_command(_weights(model, FORMATS[quantization]))
+
+
+def file_command(weights: Path) -> list[str]:
     return [str(_program("llama-server")), "--model", str(weights), "--threads", str(THREADS), *_SETTINGS]
 
 
@@ -26,7 +26,7 @@ def _weights(model: str, format: str) -> Path:
     if not path.exists():
         unfinished = path.with_suffix(".part")
         if format == "BF16":
-            write_gguf(locate(model), unfinished)
+            convert(Path(locate(model).path), unfinished)
         else:
             command = [_program("llama-quantize"), _weights(model, "BF16"), unfinished, format]
             subprocess.run(command, check=True, capture_output=True)
@@ -38,19 +38,6 @@ def _program(name: str) -> Path:
     root = work_path("llama.cpp")
     if not (root / "build/bin" / name).exists():
         print("Building llama.cpp, once; this takes about ten minutes", file=sys.stderr)
-        download = [
-            "download",
-            "--quiet",
-            "--no-deps",
-            "--no-binary",
-            "llama-cpp-python",
-            "--dest",
-            root,
-            RELEASE,
-        ]
-        subprocess.run([sys.executable, "-m", "pip", *download], check=True)
-        with tarfile.open(next(root.glob("*.tar.gz"))) as archive:
-            archive.extractall(root, filter="data")
         off = [
             "LLAMA_OPENSSL",
             "LLAMA_BUILD_TESTS",
@@ -59,7 +46,7 @@ def _program(name: str) -> Path:
             "LLAMA_USE_PREBUILT_UI",
         ]
         flags = ["-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", *(f"-D{option}=OFF" for option in off)]
-        configure = [next(root.glob("*/vendor/llama.cpp")), "-B", root / "build", *flags]
+        configure = [source_folder(), "-B", root / "build", *flags]
         build = [
             "--build",
             root / "build",
