@@ -65,14 +65,9 @@ def gguf_config(meta: Metadata, layers_of_27b: int, period: int) -> dict[str, An
     """GGUF has no attention scale. As llama.cpp does, this knows the model with another by its depth."""
     is_27b = meta.layers == layers_of_27b
     scalar = meta.size("embedding_length") / meta.size("attention.head_count") if is_27b else meta.head_dim
-    key = "attention.sliding_window_pattern"
-    if isinstance(meta.get(key), list):
-        slides = meta.per_layer(key)
-    else:
-        slides = [(index + 1) % meta.size(key, period) != 0 for index in range(meta.layers)]
     return common_config(meta) | {
         "query_pre_attn_scalar": scalar,
-        "layer_types": ["sliding_attention" if is_sliding else "full_attention" for is_sliding in slides],
+        "layer_types": meta.layer_types(period),
         "final_logit_softcapping": meta.get("final_logit_softcapping"),
     }
 

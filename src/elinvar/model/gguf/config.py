@@ -68,6 +68,15 @@ class Metadata(Settings):
             raise self._wrong(key, f"a number for each of {self.layers} layers")
         return values[: self.layers]
 
+    def layer_types(self, period: int) -> list[str]:
+        """config.json's. Unless the file has a pattern, the last of every `period` layers has no window."""
+        key = "attention.sliding_window_pattern"
+        if isinstance(self.get(key), list):
+            slides = self.per_layer(key)
+        else:
+            slides = [(index + 1) % self.size(key, period) != 0 for index in range(self.layers)]
+        return ["sliding_attention" if is_sliding else "full_attention" for is_sliding in slides]
+
     def _check_sizes(self, path: Path) -> None:
         """Checks the sizes that are computed with here. The family checks all of config.json later."""
         # A model may have no attention, and then says so with its count of heads.
