@@ -40,6 +40,14 @@ def tiny_llm(tiny_model):
 
 
 @pytest.fixture(scope="session")
+def hybrid_model(tmp_path_factory):
+    """Recurrent layers beside attention."""
+    from tests.support.families import write_family
+
+    return write_family(tmp_path_factory.mktemp("hybrid"), "qwen3_5_text", max_position_embeddings=4096)
+
+
+@pytest.fixture(scope="session")
 def small_model():
     """The real weights, downloaded once."""
     locate(SMALL_MODEL)

@@ -69,3 +69,32 @@ def test_micro_batches_keep_every_token_and_row_in_order():
         ]
         batches = micro_batches(spans, count := rng.randint(1, 6))
         assert len(batches) <= count and flat(span for batch in batches for span in batch) == flat(spans)
+
+
+def test_micro_batches_hand_state_on_and_keep_drafts_together():
+    def run(spans):
+        """For each block of state: the tokens that it has seen, and how many it can take back."""
+        blocks = {100 * index: ([], 0) for index in range(5)}
+        for span in spans:
+            source, *snapshots, target = span.tables[1]
+            seen, drafts = blocks[source]
+            assert not drafts and span.drafts < len(span.tokens) and span.tables[0] == [7, 8, 9]
+            for checkpoint, block in zip(span.checkpoints, snapshots, strict=True):
+                assert 0 < checkpoint - span.position <= len(span.tokens) - span.drafts
+                blocks[block] = (seen + span.tokens[: checkpoint - span.position], 0)
+            blocks[target] = (seen + span.tokens, span.drafts)
+        return blocks
+
+    rng = random.Random(0)
+    for _ in range(300):
+        spans = []
+        for first in range(0, 100 * rng.randint(1, 5), 100):
+            tokens = rng.sample(range(99), rng.randint(1, 20))
+            drafts = rng.choice([0, rng.randrange(len(tokens))])
+            points = tuple(10 + at for at in range(1, len(tokens) - drafts + 1) if rng.random() < 0.2)
+            table = [first, *range(first + 2, first + 2 + len(points)), first + rng.randrange(2)]
+            spans.append(Span(tokens, 10, drafts + 1, [[7, 8, 9], table], points, drafts))
+        batches = micro_batches(spans, count := rng.randint(1, 6), recurrent=[1])
+        pieces = [span for batch in batches for span in batch]
+        assert len(batches) <= count and run(pieces) == run(spans)
+        assert sum(piece.outputs for piece in pieces) == sum(span.outputs for span in spans)

@@ -8,7 +8,7 @@ from elinvar import SetupError
 from elinvar.backend.base import BLOCK_SIZE
 from elinvar.engine.cache.group import peak_blocks
 from elinvar.engine.cache.sizing import Memory, plan_cache
-from elinvar.model.cache_spec import PagedKv
+from elinvar.model.cache_spec import PagedKv, RecurrentState
 from elinvar.request.options import EngineOptions
 
 GB = 10**9
@@ -17,6 +17,9 @@ FULL, SLIDING = PagedKv(4, 256), PagedKv(4, 256, window=1024)
 LAYER_BLOCK = 2 * 4 * 256 * 2 * BLOCK_SIZE
 GEMMA3 = (5 * LAYER_BLOCK, 29 * LAYER_BLOCK)
 CONTEXT = 131072
+# Qwen3.5 27B: 16 layers of attention, and 48 of Gated DeltaNet.
+STATE = RecurrentState(10240, 4, 48, 128, 128)
+HYBRID = {"specs": (FULL, STATE), "block_bytes": (16 * LAYER_BLOCK, 157 * 10**6)}
 
 
 def plan(free, specs=(FULL, SLIDING), block_bytes=GEMMA3, **options):
@@ -86,3 +89,59 @@ def test_every_process_has_room_and_one_sequence_always_fits(seed):
     # Never less than if every layer kept every position.
     undivided = min(memory.free_bytes // 2 // max(1, sum(memory.block_bytes)) for memory in memories)
     assert found.context >= min(CONTEXT, undivided * BLOCK_SIZE)
+
+
+def test_state_takes_a_quarter_of_the_memory_and_snapshots_half_of_that():
+    found = plan(40 * GB, **HYBRID)
+    assert (found.blocks[1], found.snapshots, found.context) == (63, 31, CONTEXT)
+    assert Memory(0, HYBRID["block_bytes"]).bytes_for(found.blocks) <= 25 * GB
+    roomy = plan(400 * GB, **HYBRID, max_num_seqs=8)
+    assert (roomy.blocks[1], roomy.snapshots) == (64 + 2 * 8, 64)
+
+
+def test_snapshots_that_are_asked_for_come_on_top_of_running_sequences():
+    found = plan(40 * GB, **HYBRID, state_snapshots=100)
+    assert (found.blocks[1], found.snapshots) == (132, 100)
+
+
+def test_state_gives_way_to_a_context_that_is_asked_for():
+    found = plan(9 * GB, **HYBRID, max_model_len=CONTEXT)
+    assert (found.blocks, found.context) == ([4096, 2], CONTEXT)
+
+
+def test_a_model_without_attention_has_its_whole_context():
+    found = plan(GB, [STATE], HYBRID["block_bytes"][1:], kv_cache_tokens=32)
+    assert (found.blocks, found.context, found.kv_tokens) == ([1], CONTEXT, 0)
+
+
+@pytest.mark.parametrize(
+    ("free", "options", "message"),
+    [
+        (GB // 10, {}, "recurrent state needs 157.0 MB of memory, and 97.9 MB is free"),
+        (87 * GB // 10, {"max_model_len": CONTEXT}, "110.1 MB is free beside the KV cache.*--max-model-len"),
+        (GB, {"state_snapshots": 6}, "--state-snapshots is 6, but only 5 fit"),
+    ],
+)
+def test_state_that_cannot_fit_is_refused(free, options, message):
+    with pytest.raises(SetupError, match=message):
+        plan(free, **HYBRID, **options)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_state_never_overflows_any_process(seed):
+    rng = random.Random(seed)
+    paged = rng.choice([[], [FULL], [SLIDING], [FULL, SLIDING]])
+    specs = [*paged, *[STATE, RecurrentState(2048, 3)][: rng.randint(1, 2)]]
+    memories = [
+        Memory(
+            rng.randint(9, 90) * GB // 10,
+            tuple(rng.choice(sizes) * (LAYER_BLOCK if spec in paged else 10**6) for spec in specs),
+        )
+        for sizes in ([1, 70], [0, 1, 70])
+    ]
+    options = EngineOptions(state_snapshots=rng.choice([None, 0, 4]), max_num_seqs=rng.choice([1, 256]))
+    found = plan_cache(specs, CONTEXT, options, memories)
+    assert all(memory.bytes_for(found.blocks) <= memory.free_bytes for memory in memories)
+    assert found.blocks[-1] > found.snapshots
+    for spec, size in zip(paged, found.blocks, strict=False):
+        assert size >= peak_blocks(spec.window, options.max_num_batched_tokens, found.context)

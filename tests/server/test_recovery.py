@@ -87,6 +87,18 @@ def test_whole_replies_and_beams_go_on_too(tiny_model, tiny_server):
         assert server.metrics()["elinvar_worker_restarts_total"] == 1
 
 
+@pytest.mark.slow
+def test_a_hybrids_streams_go_on_unchanged(hybrid_model):
+    bodies = [body | {"max_tokens": 800} for body in BODIES]
+    with serving(hybrid_model, "--speculate", "ngram", "--state-snapshots", 8, "--threads", 1) as server:
+        disturbed = streams(server, server.worker().kill, bodies)
+        assert disturbed == streams(server, bodies=bodies)
+        metrics = server.metrics()
+    assert metrics["elinvar_worker_restarts_total"] == 1
+    assert 0 < metrics["elinvar_state_snapshots"] <= metrics["elinvar_state_max_snapshots"] == 8
+    assert metrics["elinvar_state_slots"] > 0
+
+
 def restarts(server):
     return server.metrics()["elinvar_worker_restarts_total"]
 
