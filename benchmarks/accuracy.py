@@ -12,7 +12,7 @@ import numpy as np
 import torch
 import transformers
 
-from elinvar.backend.base import BLOCK_SIZE, KvDtype, Quantization, Span
+from elinvar.backend.base import BLOCK_SIZE, KvDtype, Quantization, Span, StateShape
 from elinvar.backend.devices import Device, open_backend
 from elinvar.checkpoint.locate import locate
 from elinvar.model.loading.loader import load_model
@@ -64,9 +64,10 @@ def elinvar_logits(
         host=host_for(backend, None),
     )
     shapes = loaded.decoder.cache_shapes(kv_dtype)
-    blocks = len(tokens) // BLOCK_SIZE + 1
-    program = backend.compile(loaded.forward, shapes, [blocks] * len(shapes))
-    program.step([Span(tokens, 0, len(tokens), [list(range(blocks))] * len(shapes))])
+    pages = list(range(len(tokens) // BLOCK_SIZE + 1))
+    tables = [[0, 0] if isinstance(shape, StateShape) else pages for shape in shapes]
+    program = backend.compile(loaded.forward, shapes, [max(table) + 1 for table in tables])
+    program.step([Span(tokens, 0, len(tokens), tables)])
     size = sum(matrix.data.size for matrix in loaded.weights.matrices.values() if device == "cpu")
     return torch.from_numpy(np.array(program.logits())), size
 
