@@ -29,7 +29,7 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 TINY = LLAMA_3_8B | {
     "hidden_size": 64,
     "intermediate_size": 64,
-    "vocab_size": 64,
+    "vocab_size": 320,
     "num_hidden_layers": 1,
     "num_attention_heads": 2,
     "num_key_value_heads": 1,

@@ -59,7 +59,7 @@ struct KvCache {
 
 inline size_t block_bytes(const StateShape& shape) {
   require(shape.layers >= 0 && shape.layers <= 4096, "bad number of layers");
-  require(is_dimension(shape.channels) && shape.taps >= 2 && shape.taps <= 64,
+  require(is_dimension(shape.channels) && shape.taps >= 2 && shape.taps <= kMaxTaps,
           "a convolution needs channels, and from 2 to 64 taps");
   require(shape.heads >= 0 && shape.heads <= 4096, "bad number of heads");
   const int least = shape.heads > 0 ? 1 : 0;

@@ -40,8 +40,8 @@ def test_the_forward_pass_is_recorded_once_and_needs_no_cache(backend):
 
 
 def test_an_operation_that_a_back_end_lacks_is_refused_by_name(backend):
-    with pytest.raises(ValueError, match="back end has no operation delta_rule"):
-        backend.compile(lambda ops: ops._add("delta_rule", Shape(8), {}), [], [])
+    with pytest.raises(ValueError, match="back end has no operation fourier"):
+        backend.compile(lambda ops: ops._add("fourier", Shape(8), {}), [], [])
 
 
 def test_attention_in_a_group_that_does_not_exist():
