@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+from elinvar.backend.base import CacheShape
 from elinvar.backend.cpu.machine import usable_cores
 from elinvar.model.decoder import Decoder
 from elinvar.tools.bench.workloads import Load
@@ -42,14 +43,14 @@ class Limits:
         products = self.float_products if quantization == "none" else self.int8_products
         table = decoder.vocab_size * decoder.hidden_size
         in_layers, in_table = {"none": (2, 2), "int8": (1, 1), "int4": (35 / 64, 1)}[quantization]
-        weights = decoder.layer_parameters * in_layers + table * in_table
+        active = sum(mixer.active_parameters for mixer in decoder.mixers())
+        weights = active * in_layers + table * in_table
         context_products = sum(mixer.context_products for mixer in decoder.mixers())
-        kv_values = sum(
-            2 * shape.layers * shape.kv_heads * shape.head_dim for shape in decoder.cache_shapes("f16")
-        )
+        paged = [shape for shape in decoder.cache_shapes("f16") if isinstance(shape, CacheShape)]
+        kv_values = sum(2 * shape.layers * shape.kv_heads * shape.head_dim for shape in paged)
 
         def step(tokens: int, context: float, cached: float) -> float:
-            linear = (tokens * decoder.layer_parameters + table) / products
+            linear = (tokens * active + table) / products
             attention = tokens * context * context_products / self.float_products
             reads = weights + load.requests * cached * kv_values * 2
             return max(reads / self.bytes, load.requests * (linear + attention))
