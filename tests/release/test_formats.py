@@ -11,10 +11,11 @@ import tempfile
 from pathlib import Path
 
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from elinvar import LLM, SamplingParams
+from tests.support import seeded
 from tests.support.fingerprints import base_of
-from tests.support.seeded import write_checkpoint
 from tests.support.server import run, serving
 
 STORED = Path(__file__).with_name("stored")
@@ -38,7 +39,11 @@ def stored(request):
 
 
 def source(folder, family):
-    return write_checkpoint(folder, family, num_hidden_layers=LAYERS)
+    """The first layers of a seeded checkpoint."""
+    file = seeded.write_checkpoint(folder, family, num_hidden_layers=LAYERS) / "model.safetensors"
+    later = tuple(f"model.layers.{index}." for index in range(LAYERS, seeded.LAYERS))
+    save_file({name: tensor for name, tensor in load_file(file).items() if not name.startswith(later)}, file)
+    return folder
 
 
 def behaviour(llm):
