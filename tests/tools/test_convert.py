@@ -1,3 +1,4 @@
+import json
 import shutil
 import signal
 import subprocess
@@ -9,11 +10,11 @@ from safetensors import safe_open
 
 from elinvar import LLM, SamplingParams, SetupError
 from elinvar.backend.cpu import _kernels
-from elinvar.model.loading import converted
 from elinvar.request.options import EngineOptions
 from elinvar.tools.convert import convert_model
 from elinvar.tools.drafts import draft_of, remove_abandoned_drafts
 from tests.support import tiny
+from tests.support.fingerprints import base_of
 from tests.support.server import run
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -45,6 +46,17 @@ def test_a_converted_folder_gives_the_bits_of_quantizing_at_start_up(tmp_path, m
 def test_a_folder_in_format_1_still_opens(tmp_path):
     source = tiny.write_model(tmp_path, num_hidden_layers=1, tie_word_embeddings=True)
     assert behaviour(LLM(STORED)) == behaviour(LLM(source, quantization="int4"))
+
+
+def test_a_folder_in_format_2_still_gives_its_bits():
+    """It holds a gpt-oss with MXFP4 experts. Neither it nor its answer ever changes."""
+    stored = STORED.with_name("format-2")
+    llm = LLM(stored, threads=1)
+    (output,) = llm.generate(
+        "Hello, world", SamplingParams(seed=0, max_tokens=12, ignore_eos=True, logprobs=0)
+    )
+    tokens = [[each.token_id, each.logprob] for each in output.outputs[0].logprobs]
+    assert [base_of(llm.fingerprint), tokens] == json.loads((stored / "answer.json").read_text())
 
 
 def test_a_failed_conversion_leaves_nothing(tiny_model, tmp_path, monkeypatch):
@@ -103,15 +115,14 @@ def test_a_weight_format_of_a_later_release_is_refused_by_name(tiny_model, tmp_p
         LLM(tmp_path)
 
 
-def test_what_does_not_fit_a_converted_folder_is_refused(tiny_model, tmp_path, monkeypatch):
+def test_what_does_not_fit_a_converted_folder_is_refused(tmp_path):
     with pytest.raises(SetupError, match="converted with --quantization int4"):
         LLM(STORED, quantization="int8")
     edited = shutil.copytree(STORED, tmp_path / "edited")
     tiny.edit_json(edited / "config.json", intermediate_size=100)
     with pytest.raises(SetupError, match=r"does not fit config\.json"):
         LLM(edited)
-    with monkeypatch.context() as future:
-        future.setattr(converted, "FORMAT_VERSION", 99)
-        convert_model(str(tiny_model), tmp_path / "future", EngineOptions())
-    with pytest.raises(SetupError, match=r"format version 99.*upgrade"):
+    file = shutil.copytree(STORED, tmp_path / "future") / "elinvar.safetensors"
+    file.write_bytes(file.read_bytes().replace(b'"elinvar_format": "1"', b'"elinvar_format": "9"', 1))
+    with pytest.raises(SetupError, match=r"format version 9.*upgrade"):
         LLM(tmp_path / "future")

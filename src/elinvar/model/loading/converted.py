@@ -15,7 +15,9 @@ from elinvar.model.layers.weights import Part, Weights
 from elinvar.model.loading.host import Host
 from elinvar.model.loading.packing import CheckpointWeights
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+_ADDED_IN = {"mxfp4": 2}
+"""The version that first had a weight format, if it is not 1."""
 
 
 def save(weights: CheckpointWeights, path: Path) -> None:
@@ -23,8 +25,10 @@ def save(weights: CheckpointWeights, path: Path) -> None:
     tensors = {name: matrix.data for name, matrix in weights.matrices.items()}
     tensors |= {name: vector.ravel().view(np.uint8) for name, vector in weights.vectors.items()}
     matrices = {name: [m.format, m.outputs, m.inputs] for name, m in weights.matrices.items()}
+    # A file gets the lowest version that can hold it, so that earlier releases open what they can run.
+    version = max(_ADDED_IN.get(matrix.format, 1) for matrix in weights.matrices.values())
     metadata = {
-        "elinvar_format": str(FORMAT_VERSION),
+        "elinvar_format": str(version),
         "quantization": weights.quantization,
         "source_digests": json.dumps(weights.digests),
         "matrices": json.dumps(matrices),
@@ -43,9 +47,9 @@ class ConvertedWeights(Weights):
         self._allocate = host.allocate
         self._file = TensorFile(path)
         metadata = self._file.metadata
-        if (version := metadata.get("elinvar_format")) != str(FORMAT_VERSION):
+        if (version := metadata.get("elinvar_format")) not in map(str, range(1, FORMAT_VERSION + 1)):
             raise SetupError(
-                f"{path} has format version {version}, and this release reads {FORMAT_VERSION}; "
+                f"{path} has format version {version}, and this release reads 1 to {FORMAT_VERSION}; "
                 "upgrade Elinvar"
             )
         try:
