@@ -1,5 +1,6 @@
 """gpt-oss: MXFP4 experts from folders and GGUF, and the real checkpoints' layouts."""
 
+import re
 import shutil
 
 import numpy as np
@@ -105,6 +106,8 @@ def test_mxfp4_keeps_its_values_in_every_recipe_and_layout(models, tmp_path, qua
     assert sharded_logits(packed, TOKENS[:50], 3, 2, quantization=quantization) == expected
     convert_model(str(packed), tmp_path, EngineOptions(quantization=quantization, threads=1))
     assert sharded_logits(tmp_path, TOKENS[:50]) == expected
+    with safetensors.safe_open(tmp_path / "elinvar.safetensors", "numpy") as file:
+        assert file.metadata()["elinvar_format"] == "2"
 
 
 def test_mxfp4_in_gguf_gives_the_folders_bits(models, tmp_path):
@@ -117,6 +120,14 @@ def test_a_gguf_file_that_does_not_say_so_has_yarn_without_truncation(models, tm
     before, after = file.read_bytes().split(b"yarn_truncate")
     (tmp_path / "old.gguf").write_bytes(before + b"some_other_id" + after)
     assert sharded_logits(tmp_path / "old.gguf", TOKENS[:50]) == sharded_logits(file, TOKENS[:50])
+
+
+def test_a_fine_tune_with_blocks_twice_in_its_names_gives_the_same_bits(models, tmp_path):
+    renamed = shutil.copytree(models[0], tmp_path / "renamed")
+    tensors = safetensors.torch.load_file(models[0] / "model.safetensors")
+    tensors = {re.sub("_(blocks|scales)$", r"_blocks_\1", name): tensor for name, tensor in tensors.items()}
+    safetensors.torch.save_file(tensors, renamed / "model.safetensors")
+    assert sharded_logits(renamed, TOKENS[:50]) == sharded_logits(models[0], TOKENS[:50])
 
 
 def test_scales_that_are_missing_are_refused_by_name(models, tmp_path):

@@ -1,5 +1,6 @@
 """gpt-oss: attention with sinks, a window in every other layer, and experts with a clamped SwiGLU."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -12,7 +13,7 @@ from elinvar.model.gguf import Gguf, Metadata, common_config
 from elinvar.model.layers import Moe, Sublayer
 from elinvar.model.layers.rotary import rotary_section
 from elinvar.model.layers.router import Router
-from elinvar.model.names import stacked_experts
+from elinvar.model.names import Source, stacked_experts
 from elinvar.model.settings import Settings
 
 _DEFAULTS = {
@@ -53,14 +54,20 @@ def build(settings: Settings) -> Decoder:
         )
         for window in read_windows(settings, lambda index: index % 2 == 0)
     ]
-    aliases = partial(
-        stacked_experts, experts=moe.experts, size=config.intermediate_size, transposed=True, interleaved=True
-    )
-    return replace(config.decoder(layers), aliases=aliases)
+    return replace(config.decoder(layers), aliases=partial(_aliases, moe))
+
+
+def _aliases(moe: Moe, name: str) -> Iterator[Source]:
+    size = moe.expert.intermediate_size
+    for source in stacked_experts(name, moe.experts, size, transposed=True, interleaved=True):
+        yield source
+        if source.mxfp4:  # Some fine-tunes were saved with `_blocks_blocks` and `_blocks_scales`.
+            yield replace(source, name=f"{source.name}_blocks")
 
 
 def _gguf_config(meta: Metadata) -> dict[str, Any]:
     """GGUF has no SwiGLU limit, and its first files do not say that YaRN's ramp is not truncated."""
+    meta.require(**{"rope.freq_base_swa": meta.get("rope.freq_base")})
     config = common_config(meta)
     scaling = config["rope_scaling"] or {"rope_type": "default"}
     return config | {
