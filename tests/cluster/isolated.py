@@ -7,6 +7,7 @@ import random
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import psutil
 import pytest
@@ -98,6 +99,20 @@ def test_uneven_layouts_give_the_bits_of_one_process(tmp_path, cluster, recipe, 
             return outputs
 
     assert asyncio.run(spread()) == alone(model, recipe, workload)
+
+
+def test_a_hybrid_over_ranks_and_stages_gives_the_bits_of_one_process(hybrid_model, cluster):
+    recipe = {"quantization": "int8", "max_model_len": CONTEXT}
+    layout = {"tensor_parallel_size": 2, "pipeline_parallel_size": 2, "speculate": "ngram"}
+    repeating = SamplingParams(seed=0, max_tokens=40, logprobs=1, logit_bias={50: 12, 51: 12})
+    workload = [([9] * 150, repeating), ([9] * 170, SamplingParams(seed=0, max_tokens=4, beam_width=2))]
+    workload += [
+        (prompt, replace(params, max_tokens=9)) for prompt, params in random_workload(random.Random(1), 5)
+    ]
+    llm = LLM(hybrid_model, **recipe, **layout, threads=1, ray_address=cluster.address)
+    assert llm.generate(*zip(*workload, strict=True)) == alone(hybrid_model, recipe, workload)
+    stats = llm._engine.stats
+    assert stats.cached_tokens and stats.drafted_tokens > stats.accepted_drafts > 0
 
 
 @pytest.mark.parametrize(

@@ -4,13 +4,17 @@ import asyncio
 import random
 from collections import Counter
 from dataclasses import replace
+from typing import NamedTuple
 
 import pytest
 from msgspec import structs
 
 from elinvar import LLM, AsyncLLM, SamplingParams
 from elinvar.backend.cpu import _kernels
+from elinvar.engine.cache import sizing
+from elinvar.engine.cache.state_sizing import StatePlan
 from tests.support import tiny
+from tests.support.shards import in_shards
 
 CONTEXT = 256
 
@@ -121,6 +125,87 @@ def test_every_answer_is_what_it_is_alone(tiny_model, monkeypatch, quantization,
     for occurrence in ("preemptions", "cached_tokens", "mixed_steps", "accepted_drafts"):
         assert happened[occurrence] > 0, occurrence
     assert happened["drafted_tokens"] > happened["accepted_drafts"]
+
+
+class Kind(NamedTuple):
+    family: str
+    quantization: str
+    kv_cache_dtype: str
+    ranks: int
+    stages: int
+    changes: dict | None = None
+
+
+# Each recipe meets recurrent state, and some stages lack a whole cache group.
+LAYERS = {
+    "Gated DeltaNet, gated shared expert": Kind("qwen3_next", "int8", "f16", 3, 2),
+    "short convolution, windows": Kind("lfm3", "none", "int8", 2, 2),
+    "short convolution, sigmoid router": Kind("lfm2_moe", "int4", "f16", 1, 3),
+    "Mamba-2, latent experts": Kind("nemotron_h", "none", "f16", 2, 2),
+    "Mamba-2 without attention": Kind(
+        "granitemoehybrid", "int4", "int8", 1, 2, {"layer_types": ["mamba"] * 3}
+    ),
+    "latent attention, grouped router": Kind(
+        "glm4_moe_lite", "int8", "int8", 2, 2, {"n_group": 3, "topk_group": 2}
+    ),
+    "shared KV, per-layer embeddings": Kind("gemma4", "int4", "int8", 1, 3),
+    "keys as values, scaled experts": Kind("gemma4_text", "int8", "f16", 2, 1),
+    "sinks, router with a bias, MXFP4": Kind("gpt_oss", "none", "f16", 2, 2),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", LAYERS)
+def test_every_kind_of_layer_answers_as_it_does_alone(tmp_path, monkeypatch, name):
+    from tests.support import families
+
+    kind = LAYERS[name]
+    network = families.network(kind.family, **kind.changes or {})
+    model = (families.save_mxfp4 if "MXFP4" in name else families.save)(network, tmp_path)
+    rng = random.Random(name)
+    recipe = {
+        "quantization": kind.quantization,
+        "kv_cache_dtype": kind.kv_cache_dtype,
+        "max_model_len": CONTEXT,
+    }
+    workload = [(prompt, replace(params, max_tokens=12)) for prompt, params in random_workload(rng, 4)]
+    # Whatever was drawn: samples that outgrow a small cache, beams, scores, and repetition for drafts.
+    stem = workload[0][0][:30] + [9] * 40
+    fixed = SamplingParams(seed=1, max_tokens=40, logprobs=1, ignore_eos=True)
+    workload += [
+        ([6] * 30, replace(fixed, n=4)),
+        (stem, replace(fixed, beam_width=3, max_tokens=8)),
+        ([*stem, 4], replace(fixed, n=2, max_tokens=4, prompt_logprobs=1)),
+        ([*stem, 5], replace(fixed, logit_bias={50: 12, 51: 12})),
+    ]
+    expected = alone(model, recipe | {"state_snapshots": 0}, workload)
+
+    def check(indices, state, **settings):
+        options = random_options(rng) | settings | {"threads": 1}
+        monkeypatch.setattr(sizing, "plan_state", lambda options, memories: state)
+        order = rng.sample(indices, len(indices))
+        outputs, stats = with_llm(model, recipe | options, [workload[i] for i in order])
+        assert outputs == [expected[i] for i in order], options
+        assert (stats.running, stats.waiting, stats.used_blocks) == (0, 0, 0)
+        return stats
+
+    drafting = {"enable_prefix_caching": True, "speculate": "ngram", "max_num_batched_tokens": 33}
+    with in_shards(kind.ranks, kind.stages, lambda: rng.randint(1, 3)):
+        stats = check([5, 6, 7], StatePlan(12, 6), **drafting)
+    assert stats.cached_tokens
+    assert stats.drafted_tokens > stats.accepted_drafts > 0
+
+    assert check(range(8), StatePlan(3, 2), **drafting).mixed_steps
+    check(range(8), StatePlan(40, 24), kv_cache_tokens=CONTEXT, max_num_seqs=64)
+    monkeypatch.setenv("ELINVAR_ISA", rng.choice(_kernels.supported_sets()))
+    stats = check([4], StatePlan(8, 4), kv_cache_tokens=CONTEXT, max_num_seqs=64, max_num_batched_tokens=200)
+    assert stats.preemptions or not stats.total_blocks
+
+    # The last answer, scored in chunks.
+    decoded = expected[-1].outputs[0]
+    scoring = (workload[-1][0] + decoded.token_ids, SamplingParams(max_tokens=0, prompt_logprobs=1))
+    (scored,), _ = with_llm(model, recipe | {"max_num_batched_tokens": 7, "threads": 2}, [scoring])
+    assert scored.prompt_logprobs[-40:] == decoded.logprobs
 
 
 def test_llm_and_async_llm_give_the_same_events(tiny_model):

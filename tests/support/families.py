@@ -2,8 +2,10 @@
 
 import copy
 
+import safetensors.torch
 import torch
 import transformers
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from tests.support import tiny
 from tests.support.configs import SIZES, TOKENS, all_configs, all_gguf_changes, all_gguf_folded
@@ -103,6 +105,22 @@ def auto_class(config):
 def save(made, folder, **options):
     made.save_pretrained(folder, **options)
     tiny.write_tokenizer(folder)
+    return folder
+
+
+def save_mxfp4(made, folder):
+    """Saves gpt-oss with random experts in MXFP4. `made` gets the floats that Transformers makes of them."""
+    tensors = made.state_dict()
+    for name in [name for name in tensors if name.endswith("_proj")]:
+        floats = tensors.pop(name)
+        experts, inputs, outputs = floats.shape
+        blocks = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
+        scales = torch.randint(120, 124, blocks.shape[:3], dtype=torch.uint8)
+        tensors |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+        floats.copy_(convert_moe_packed_tensors(blocks, scales, dtype=torch.float32))
+    save(made, folder)
+    safetensors.torch.save_file(tensors, folder / "model.safetensors")
+    tiny.edit_json(folder / "config.json", quantization_config={"quant_method": "mxfp4"})
     return folder
 
 

@@ -4,14 +4,17 @@ import queue
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import repeat
+from unittest import mock
 
 import numpy as np
 
 from elinvar.backend.base import Span, StateShape
 from elinvar.checkpoint.locate import locate
+from elinvar.cluster.micro_batches import micro_batches, run_micro_batches
 from elinvar.model.parallel import Shard
 from elinvar.request.options import EngineOptions
-from elinvar.worker.runner import LocalRunner
+from elinvar.worker.runner import LocalRunner, RunnerInfo
 
 
 @dataclass
@@ -32,18 +35,54 @@ class Queues:
         return self.links[self.shard.stage, self.shard.rank].get(timeout=60)
 
 
+class ThreadedRunner:
+    """Stands in for `ShardedRunner`. Each step is cut into as many micro-batches as `count()` says."""
+
+    def __init__(self, folder, options, ranks, stages, count=lambda: 1):
+        links = defaultdict(queue.SimpleQueue)
+        self._shards = [Shard(rank, ranks, stage, stages) for stage in range(stages) for rank in range(ranks)]
+        self._runners = [
+            LocalRunner(folder, options, lambda done: None, shard, Queues(shard, links))
+            for shard in self._shards
+        ]
+        self._ranks = ranks
+        self._count = count
+        shapes = self._runners[0].cache_shapes
+        self.groups = range(len(shapes))
+        self.recurrent = [group for group in self.groups if isinstance(shapes[group], StateShape)]
+
+    def info(self):
+        return RunnerInfo.of_shards([runner.info() for runner in self._runners])
+
+    def compile(self, blocks):
+        self.programs = [runner.compile(blocks) for runner in self._runners]
+        self.pools = [pool for program in self.programs for pool in program.pools]
+        return self
+
+    def copy_block(self, *blocks):
+        for program in self.programs:
+            program.copy_block(*blocks)
+
+    def step(self, spans, requests):
+        batches = micro_batches(spans, self._count(), self.recurrent)
+        with ThreadPoolExecutor(len(self._shards)) as pool:
+            faults = list(pool.map(run_micro_batches, self.programs, repeat(batches), self._shards))
+        return sorted(set().union(*faults)), self.sample(requests)
+
+    def sample(self, requests):
+        return self.programs[-self._ranks].sample(requests)
+
+
 def sharded_logits(model, tokens, ranks=1, stages=1, **options):
-    folder, links = locate(str(model)), defaultdict(queue.SimpleQueue)
-    options = EngineOptions(threads=1, **options)
-    shards = [Shard(rank, ranks, stage, stages) for stage in range(stages) for rank in range(ranks)]
-    runners = [
-        LocalRunner(folder, options, lambda done: None, shard, Queues(shard, links)) for shard in shards
-    ]
-    tables = [
-        [0, 0] if isinstance(shape, StateShape) else list(range(8)) for shape in runners[0].cache_shapes
-    ]
-    programs = [runner.compile([max(table) + 1 for table in tables]) for runner in runners]
-    span = Span(tokens, 0, 5, tables)
-    with ThreadPoolExecutor(len(shards)) as pool:
-        list(pool.map(lambda program: program.step([span]), programs))
-    return programs[-1].logits().tobytes()
+    runner = ThreadedRunner(locate(str(model)), EngineOptions(threads=1, **options), ranks, stages)
+    tables = [[0, 0] if group in runner.recurrent else list(range(8)) for group in runner.groups]
+    runner.compile([max(table) + 1 for table in tables]).step([Span(tokens, 0, 5, tables)], ())
+    return runner.programs[-1].logits().tobytes()
+
+
+def in_shards(ranks, stages, count):
+    """A context in which `LLM` loads its model as shards."""
+    return mock.patch(
+        "elinvar.frontend.placement.LocalRunner",
+        lambda folder, options, on_progress: ThreadedRunner(folder, options, ranks, stages, count),
+    )

@@ -4,7 +4,10 @@ import bisect
 import math
 from collections.abc import Collection, Sequence
 
-from elinvar.backend.base import Span
+import numpy as np
+
+from elinvar.backend.base import LocalProgram, Span
+from elinvar.model.parallel import Shard
 
 # Every micro-batch reads all of a stage's weights, so one this small is not worth cutting again.
 _MIN_TOKENS = 48
@@ -38,6 +41,23 @@ def micro_batches(spans: Sequence[Span], count: int, recurrent: Collection[int] 
             batches[-1].append(head)
             room -= len(head.tokens)
     return batches
+
+
+def run_micro_batches(program: LocalProgram, batches: Sequence[Sequence[Span]], shard: Shard) -> list[int]:
+    """Returns the whole step's faults, and leaves all its logits with the shard that samples."""
+    keeps_logits = shard.is_last and shard.rank == 0 and len(batches) > 1
+    faults: list[int] = []
+    logits = []
+    start = 0
+    for spans in batches:
+        own_faults, _ = program.step(spans, ())
+        faults += [start + fault for fault in own_faults]
+        start += sum(len(span.tokens) for span in spans)
+        if keeps_logits:
+            logits.append(program.logits())
+    if logits:
+        program.set_logits(np.concatenate(logits))
+    return faults
 
 
 def _cut(span: Span, count: int, recurrent: Collection[int]) -> tuple[Span, Span | None]:

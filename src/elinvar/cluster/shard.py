@@ -3,12 +3,12 @@
 import threading
 from collections.abc import Sequence
 
-import numpy as np
 import ray
 
 from elinvar.backend.base import SampleRequest, SampleResult, Span, StateShape
 from elinvar.backend.devices import needs_gpu
 from elinvar.checkpoint.locate import locate
+from elinvar.cluster.micro_batches import run_micro_batches
 from elinvar.errors import SetupError
 from elinvar.model.parallel import Shard
 from elinvar.worker.messages import Load
@@ -59,19 +59,8 @@ class ShardActor:
     ) -> tuple[list[int], list[SampleResult]]:
         for group, source, target in copies:
             self._program.copy_block(group, source, target)
-        keeps_logits = self._shard.is_last and self._shard.rank == 0 and len(micro_batches) > 1
-        faults: list[int] = []
-        logits = []
-        start = 0
-        for spans in micro_batches:
-            own_faults, _ = self._program.step(spans, ())
-            faults += [start + fault for fault in own_faults]
-            start += sum(len(span.tokens) for span in spans)
-            if keeps_logits:
-                logits.append(self._program.logits())
+        faults = run_micro_batches(self._program, micro_batches, self._shard)
         self._collective.flush()
-        if logits:
-            self._program.set_logits(np.concatenate(logits))
         return faults, self.sample(requests)
 
     def sample(self, requests: Sequence[SampleRequest]) -> list[SampleResult]:
