@@ -17,7 +17,7 @@ import pytest
 from elinvar import LLM, SamplingParams
 from tests.support.fingerprints import base_of
 from tests.support.gguf_files import write_gguf
-from tests.support.seeded import SETTINGS, write_checkpoint
+from tests.support.seeded import FAMILIES, write_checkpoint
 
 PINNED = Path(__file__).with_name("families.json")
 RECIPES = [(weights, kv) for weights in ("none", "int8", "int4") for kv in ("f16", "int8")]
@@ -35,7 +35,7 @@ LLAMA3 = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
-CASES = {family: {"family": family} for family in SETTINGS} | {
+CASES = {family: {"family": family} for family in FAMILIES} | {
     "llama f16": {"family": "llama", "dtype": np.float16},
     "llama f32": {"family": "llama", "dtype": np.float32},
     "llama q8_0": {"family": "llama", "dtype": np.float32, "gguf": "Q8_0"},

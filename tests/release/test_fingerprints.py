@@ -15,7 +15,7 @@ import pytest
 from elinvar import LLM
 from tests.support import tiny
 from tests.support.gguf_files import write_gguf
-from tests.support.seeded import SETTINGS, write_checkpoint
+from tests.support.seeded import FAMILIES, write_checkpoint
 
 PINNED = Path(__file__).with_name("fingerprints.json")
 
@@ -42,7 +42,7 @@ def with_every_setting(folder, **options):
 CASES = {
     **{
         f"{family} {quantization}": partial(of_family, family, quantization)
-        for family in SETTINGS
+        for family in FAMILIES
         for quantization in ("none", "int8", "int4")
     },
     **{f"gguf {kind}": partial(of_gguf, kind) for kind in ("F32", "F16", "Q8_0", "Q4_0", "Q5_0")},

@@ -11,6 +11,8 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from tests.support import tiny
+from tests.support.layouts import expand
+from tests.support.seeded_layouts import LAYOUTS
 
 # From eight layers on, int4 keeps some matrices at 8 bits.
 LAYERS, HIDDEN, INNER, HEADS, KV_HEADS, HEAD_DIM = 8, 64, 96, 4, 2, 16
@@ -74,9 +76,12 @@ SETTINGS = {
         "scale_attn_by_inverse_layer_idx": True,
     },
 }
+FAMILIES = [*SETTINGS, *LAYOUTS]
 
 
 def write_checkpoint(folder, family, dtype=ml_dtypes.bfloat16, **changes):
+    if family in LAYOUTS:
+        return _write_layout(folder, LAYOUTS[family], dtype, changes)
     config = {"model_type": family} | SIZES | SETTINGS[family] | changes
     shapes = _gpt2_shapes() if family == "gpt2" else _llama_shapes(family, config)
     if family == "gemma3":
@@ -86,12 +91,39 @@ def write_checkpoint(folder, family, dtype=ml_dtypes.bfloat16, **changes):
     generator = np.random.Generator(np.random.PCG64(0))
     weights = {}
     for name, shape in sorted(shapes.items()):
-        values = generator.integers(-1024, 1024, shape).astype(np.float32) / np.float32(4096)
+        values = _uniform(generator, shape)
         is_norm = len(shape) == 1 and name.endswith(".weight")
         if is_norm and not family.startswith("gemma"):
             values += 1
         weights[name] = values.astype(dtype)
+    return _save(folder, config, weights)
 
+
+def _write_layout(folder, layout, dtype, changes):
+    shapes = {name: shape for pattern, shape in layout.tensors.items() for name in expand(pattern)}
+    generator = np.random.Generator(np.random.PCG64(0))
+    weights = {name: _tensor(generator, name, shape, dtype) for name, shape in sorted(shapes.items())}
+    return _save(folder, layout.config | changes, weights)
+
+
+def _tensor(generator, name, shape, dtype):
+    if name.endswith("_proj_blocks"):
+        return generator.integers(0, 256, shape).astype(np.uint8)
+    if name.endswith("_proj_scales"):
+        return generator.integers(120, 124, shape).astype(np.uint8)  # MXFP4's powers of two, 2**-7 to 2**-4.
+    values = _uniform(generator, shape)
+    if name.endswith("A_log"):
+        values = 8 * values - 3  # Some heads forget within a few tokens, and others after hundreds.
+    elif len(shape) == 1 and name.endswith((".weight", "scale", "scalar")):
+        values += 1
+    return values.astype(dtype)
+
+
+def _uniform(generator, shape):
+    return generator.integers(-1024, 1024, shape).astype(np.float32) / np.float32(4096)
+
+
+def _save(folder, config, weights):
     folder.mkdir(parents=True, exist_ok=True)
     save_file(weights, folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps(config))
