@@ -20,7 +20,22 @@ NEMOTRON_H = (
         "routed_scaling_factor": 1.5,
     }
 )
-CONFIGS = {"nemotron_h": NEMOTRON_H}
+VISION = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "max_img_size": 32}
+CONFIGS = {
+    "nemotron_h": NEMOTRON_H,
+    "nemotron_h_omni": {
+        "text_config": NEMOTRON_H
+        | {
+            "num_hidden_layers": 3,
+            "hybrid_override_pattern": "*EM",
+            "moe_latent_size": None,
+            "architectures": ["NemotronHForCausalLM"],
+        },
+        "vision_config": VISION | {"video_temporal_patch_size": 2},
+        "vision_hidden_size": 8,
+        "projector_hidden_size": 8,
+    },
+}
 # The converter wants the heads together to be a multiple of 64 wide.
-GGUF_CHANGES = {"nemotron_h": {"mamba_num_heads": 24}}
-GGUF_FOLDED = {"nemotron_h"}
+GGUF_CHANGES = {family: {"mamba_num_heads": 24} for family in CONFIGS}
+GGUF_FOLDED = set(CONFIGS)

@@ -21,6 +21,8 @@ class Family(NamedTuple):
     """Globs for stored tensors that are knowingly not used, given the text model's settings."""
     quant_methods: tuple[str, ...] = ()
     """The values of `quantization_config.quant_method` whose weights it reads."""
+    other_names: tuple[str, ...] = ()
+    """Values of `model_type` in files that were released before Transformers named the family."""
 
     @property
     def ggufs(self) -> tuple[Gguf, ...]:

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from elinvar.errors import SetupError
 from elinvar.model.decoder import Decoder
 from elinvar.model.families import granite
-from elinvar.model.families.family import Family
+from elinvar.model.families.family import Family, multimodal
 from elinvar.model.families.llama import LlamaConfig
 from elinvar.model.gguf import Gguf, Metadata, log_of_negated, unpermute_qk
 from elinvar.model.layers.mamba2 import Mamba2, read_step_limits
@@ -16,6 +16,7 @@ from elinvar.model.layers.sublayer import Mixer
 from elinvar.model.settings import Settings
 
 _IS_MAMBA = {"mamba": True, "linear_attention": True, "attention": False, "full_attention": False}
+_FOR_IMAGES = ("image_newline", "layerwise_projectors.*", "spatial_projectors.*")
 _MAMBA_GGUF_NAMES = {
     "in_proj": "ssm_in",
     "conv1d": "ssm_conv1d",
@@ -71,6 +72,11 @@ def _mamba(settings: Settings, config: LlamaConfig) -> Mamba2:
     )
 
 
+def _build_text_of_vision(settings: Settings) -> Decoder:
+    builders = {"granite4_vision_text": granite.build, "granite": granite.build, "granitemoehybrid": build}
+    return settings.choice("model_type", builders, "granite4_vision_text")(settings)
+
+
 def mamba_gguf_names(module: str) -> dict[str, str]:
     return {f"{module}.{name}": stored for name, stored in _MAMBA_GGUF_NAMES.items()}
 
@@ -108,4 +114,7 @@ _GGUF = Gguf(
     names=granite.GGUF_NAMES | mamba_gguf_names("mamba"),
     restore=restore,
 )
-FAMILIES = {"granitemoehybrid": Family(build, gguf=_GGUF)}
+FAMILIES = {
+    "granitemoehybrid": Family(build, gguf=_GGUF),
+    "granite4_vision": Family(multimodal(_build_text_of_vision), left_out=lambda settings: _FOR_IMAGES),
+}

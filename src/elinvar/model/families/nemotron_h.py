@@ -54,6 +54,14 @@ def build(settings: Settings) -> Decoder:
     )
 
 
+def _build_omni(settings: Settings) -> Decoder:
+    """Released files call the text model's settings `llm_config`."""
+    name = "llm_config" if settings.get("llm_config") and not settings.get("text_config") else "text_config"
+    if not settings.get(name):
+        raise SetupError("text_config in config.json is missing")
+    return build(settings.section(name))
+
+
 def _read_pattern(settings: Settings) -> str:
     """A letter for each layer."""
     listed = settings.choices("layers_block_type", _LETTERS) or settings.choices("layer_types", _LETTERS)
@@ -214,4 +222,11 @@ def _gguf_moe_config(meta: Metadata) -> dict[str, Any]:
 _GGUF = Gguf(
     architecture="nemotron_h", config=_gguf_config, names=_GGUF_NAMES, restore=granite_hybrid.restore
 )
-FAMILIES = {"nemotron_h": Family(build, gguf=(_GGUF, replace(_GGUF, architecture="nemotron_h_moe")))}
+FAMILIES = {
+    "nemotron_h": Family(build, gguf=(_GGUF, replace(_GGUF, architecture="nemotron_h_moe"))),
+    "nemotron_h_omni": Family(
+        _build_omni,
+        left_out=lambda settings: ("mlp1.*", "sound_*"),
+        other_names=("NemotronH_Nano_Omni_Reasoning_V3", "NemotronH_Nano_VL_V2"),
+    ),
+}

@@ -15,6 +15,8 @@ from elinvar.model.layers.weights import Part
 from elinvar.model.parallel import WHOLE, Shard, Split
 from elinvar.model.settings import Settings
 
+_MAX_STEP = float(np.finfo(np.float32).max)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Mamba2:
@@ -174,12 +176,12 @@ class Mamba2:
 
 
 def read_step_limits(settings: Settings) -> tuple[float, float]:
-    """`time_step_limit`. Transformers writes its usual upper end as `Infinity`, or as an object."""
+    """`time_step_limit`. Some JSON writers turn its usual upper end, infinity, into null."""
     given = settings.items("time_step_limit") or [0.0, math.inf]
-    limits = [math.inf if limit in ({"__float__": "Infinity"}, None) else limit for limit in given]
+    limits = [math.inf if limit is None else limit for limit in given]
     are_numbers = len(limits) == 2 and all(type(limit) in (int, float) for limit in limits)
-    if not are_numbers or not 0 <= limits[0] <= limits[1] or math.isinf(limits[0]):
+    if not are_numbers or not 0 <= limits[0] <= limits[1] or limits[0] > _MAX_STEP:
         raise SetupError(
             f"time_step_limit in config.json must be a least and a greatest step, but is {repr(given)[:80]}"
         )
-    return float(limits[0]), float(limits[1])
+    return float(limits[0]), float(limits[1]) if limits[1] <= _MAX_STEP else math.inf

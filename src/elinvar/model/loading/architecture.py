@@ -41,12 +41,13 @@ def read_config(folder: ModelFolder) -> dict[str, Any]:
 
 def family_of(folder: ModelFolder) -> Family:
     name = read_config(folder).get("model_type")
-    if not isinstance(name, str) or name not in FAMILIES:
-        raise SetupError(
-            f"model_type {name!r} in {folder.file('config.json')} is not supported; choose a model of one "
-            f"of these: {', '.join(FAMILIES)}"
-        )
-    return FAMILIES[name]
+    for model_type, family in FAMILIES.items():
+        if name in (model_type, *family.other_names):
+            return family
+    raise SetupError(
+        f"model_type {name!r} in {folder.file('config.json')} is not supported; choose a model of one "
+        f"of these: {', '.join(FAMILIES)}"
+    )
 
 
 def read_decoder(folder: ModelFolder, context: int | None = None) -> Decoder:
