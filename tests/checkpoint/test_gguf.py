@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from benchmarks import accuracy
-from benchmarks.peers import gguf_file
+from benchmarks.peers import llama_cpp_source
 from elinvar import LLM, SamplingParams, SetupError
 from elinvar.backend.cpu import CpuBackend
 from elinvar.checkpoint import quantized
@@ -58,12 +58,14 @@ def test_float_files_give_the_folders_bits(tmp_path, family, kind):
 
 @pytest.mark.slow
 def test_real_weights_tokenizer_and_template(small_model, tmp_path):
-    gguf_file.write_gguf(locate(small_model), file := tmp_path / "small.gguf")
+    file = llama_cpp_source.convert(locate(small_model).path, tmp_path / "small.gguf", "bf16")
     text = sample_text()[:20_000] + " \n\n 12345 naïve 日本語 <|im_end|>"
     assert Tokenizer(locate(str(file))).encode(text) == Tokenizer(locate(small_model)).encode(text)
     with serving(file) as server:
         served = server.chat(HELLO, seed=0, max_tokens=12)["choices"][0]["message"]["content"]
-    assert served == LLM(small_model).chat(HELLO, PARAMS)[0].outputs[0].text
+    expected = LLM(small_model).chat(HELLO, PARAMS)
+    assert served == expected[0].outputs[0].text
+    assert LLM(file).chat(HELLO, PARAMS) == expected
 
 
 @pytest.mark.parametrize("kind", quantized.KEPT)

@@ -169,3 +169,36 @@ def test_ctrl_c_stops_the_download_of_a_benchmarks_tokenizer(hub):
             return await asyncio.to_thread(stop_during_download, hub, arguments, signal.SIGINT)
 
     assert asyncio.run(main()) == 130
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("has_tokenizer_json", [True, False])
+def test_one_copy_of_the_weights_and_of_the_vocabulary_is_downloaded(hub, has_tokenizer_json):
+    (hub.folder / "original").mkdir()
+    for name in (
+        "consolidated.safetensors",
+        "original/model.safetensors",
+        "tekken.json",
+        "chat_template.json",
+    ):
+        (hub.folder / name).write_text(f'{{"name": "{name}"}}')  # Equal files are downloaded once.
+    if not has_tokenizer_json:
+        (hub.folder / "tokenizer.json").unlink()
+    assert find().has("chat_template.json")
+    assert [name for name in hub.downloads if name.endswith(".safetensors")] == ["model.safetensors"]
+    assert ("tekken.json" in hub.downloads) != has_tokenizer_json
+
+
+def test_an_adapter_on_the_hub_is_named(hub):
+    (hub.folder / "config.json").rename(hub.folder / "adapter_config.json")
+    with pytest.raises(SetupError, match="owner/open is a LoRA adapter"):
+        find()
+
+
+@pytest.mark.slow
+def test_a_mirror_that_announces_a_commit_that_it_lacks(hub):
+    hub.announced_commit = "b" * 40
+    assert find().path == hub.snapshot("open")
+    requests = hub.requests
+    assert read_template(find()) == tiny.TEMPLATE
+    assert hub.requests == requests

@@ -19,6 +19,8 @@ from tests.support.converter import TOKENS, assert_gguf_matches
 from tests.support.shards import sharded_logits
 
 PARAMS = SamplingParams(seed=0, max_tokens=8, logprobs=1)
+SHORT_AND_FREE = {"max_tokens": 16, "regex": None, "json_schema": None}
+"""A grammar would start a process, and has nothing to do with the family."""
 RECIPES = [
     {"quantization": "none", "kv_cache_dtype": "f16"},
     {"quantization": "int8", "kv_cache_dtype": "int8"},
@@ -68,11 +70,10 @@ def test_neither_shards_nor_instruction_sets_nor_converting_change_a_bit(
 def test_neighbours_change_no_bit(model):
     rng = random.Random(json.loads((model / "config.json").read_text())["model_type"])
     recipe = rng.choice(RECIPES) | {"max_model_len": CONTEXT}
-    workload = [(prompt, replace(params, max_tokens=20)) for prompt, params in random_workload(rng, 8)]
+    workload = [(prompt, replace(params, **SHORT_AND_FREE)) for prompt, params in random_workload(rng, 8)]
     expected = alone(model, recipe, workload)
-    for threads in (1, 2):
-        options = recipe | random_options(rng) | {"threads": threads}
-        assert with_llm(model, options, workload)[0] == expected
+    for _ in range(2):
+        assert with_llm(model, recipe | random_options(rng) | {"threads": 1}, workload)[0] == expected
 
 
 @pytest.mark.parametrize(

@@ -31,7 +31,8 @@ class _Handler(BaseHTTPRequestHandler):
             ]
             return self.reply(200, {}, json.dumps(listing).encode())
         if not file:
-            info = {"id": f"owner/{name}", "sha": COMMIT, "siblings": [{"rfilename": key} for key in files]}
+            info = {"id": f"owner/{name}", "sha": self.server.announced_commit}
+            info["siblings"] = [{"rfilename": key} for key in files]
             return self.reply(200, {}, json.dumps(info).encode())
         if name == "gated" and self.headers["Authorization"] != "Bearer hf_key":
             return self.reply(401, {"X-Error-Code": "GatedRepo"})
@@ -74,6 +75,7 @@ class Hub(ThreadingHTTPServer):
         self.folder = folder
         self.requests = 0
         self.downloads = []
+        self.announced_commit = COMMIT
         self.slow_file = None
         """Its content never comes. `stalled` is set when it is asked for, and `abandoned` when the client
         has gone."""

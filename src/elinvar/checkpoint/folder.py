@@ -30,11 +30,26 @@ SIDE_FILES = ("config.json", "generation_config.json", *TOKENIZER_FILES)
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 PACKED_FILE = "elinvar.safetensors"
+SHARD_FILES = "model*-of-*.safetensors"
+ADAPTER_FILE = "adapter_config.json"
 
 
 def refuse_lfs_pointer(path: Path, head: bytes) -> None:
     if head.startswith(b"version https://git-lfs"):
         raise SetupError(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull` there")
+
+
+def lacks_config(model: Path | str, path: Path, otherwise: str) -> SetupError:
+    """The error for a folder without config.json, which says what it is if that can be told."""
+    if (path / ADAPTER_FILE).exists():
+        return SetupError(
+            f"{model} is a LoRA adapter; merge it into its model first, with PEFT's merge_and_unload"
+        )
+    if (path / "params.json").exists():
+        return SetupError(
+            f"{model} has params.json and no config.json; use the model in Transformers' format"
+        )
+    return SetupError(f"{model} has no config.json, {otherwise}")
 
 
 def read_file(path: Path) -> bytes | None:
@@ -92,6 +107,8 @@ class ModelFolder:
         self._problems: dict[str, str] = {}
         """Why a file could not be read. That is an error only once the file is needed."""
         for name in (*SIDE_FILES, INDEX_FILE):
+            if name == "tekken.json" and self.has("tokenizer.json"):
+                continue  # It is large, and holds the same vocabulary.
             try:
                 if (data := self._read_from_disk(name)) is not None:
                     self._contents[name] = data
@@ -135,12 +152,7 @@ class ModelFolder:
     @cached_property
     def config(self) -> dict[str, Any]:
         if not self.has("config.json"):
-            if (self.path / "adapter_config.json").exists():
-                raise SetupError(
-                    f"{self.path} is a LoRA adapter; merge it into its model first, with PEFT's "
-                    "merge_and_unload"
-                )
-            raise SetupError(f"{self.path} has no config.json, so it is not a Hugging Face model folder")
+            raise lacks_config(self.path, self.path, "so it is not a Hugging Face model folder")
         return self.read_json("config.json")
 
     @cached_property

@@ -15,12 +15,15 @@ from typing import TypeAlias
 from elinvar.checkpoint.disk_cache import cached_by_key
 from elinvar.checkpoint.download import ask_hub
 from elinvar.checkpoint.folder import (
+    ADAPTER_FILE,
     INDEX_FILE,
     PACKED_FILE,
+    SHARD_FILES,
     SIDE_FILES,
     SINGLE_FILE,
     TOKENIZER_FILES,
     ModelFolder,
+    lacks_config,
 )
 from elinvar.checkpoint.templates import read_template
 from elinvar.checkpoint.tensors import read_index
@@ -33,7 +36,8 @@ _log = logging.getLogger(__name__)
 
 # The index is among them, so that other copies of the weights are left on the hub.
 _SMALL_FILES = (*SIDE_FILES, INDEX_FILE)
-_OLDER_TOKENIZER_FILES = ("tokenizer.model", "vocab.json", "merges.txt")
+_OTHER_TOKENIZER_FILES = ("tokenizer.model", "vocab.json", "merges.txt", "tekken.json")
+"""They are not needed beside tokenizer.json."""
 # The version, two counts and the key's length come before the key, and the type of strings after it.
 _ARCHITECTURE = re.compile(
     rb"GGUF.{28}general\.architecture\x08\0\0\0(?P<length>.{8})(?P<rest>.*)", re.DOTALL
@@ -51,7 +55,7 @@ def find_folder(model: str, revision: str | None, before_weights: Callable[[Path
     if folder and (not before_weights or any(folder.glob("*.safetensors"))):
         listed = _list_files(model, folder, may_ask=False)
     else:
-        folder = _download(model, list(_SMALL_FILES), revision)
+        folder = _download_small_files(model, revision)
         listed = _list_files(model, folder, may_ask=True)
     _add_small_files(model, folder, wanted, listed or _list_if_in_doubt(model, folder, wanted))
     if before_weights:
@@ -78,6 +82,14 @@ def commit_of(path: Path) -> str:
     return next(part.name for part in (path, *path.parents) if part.parent.name == "snapshots")
 
 
+def _download_small_files(model: str, revision: str | None) -> Path:
+    names = [name for name in _SMALL_FILES if name not in _OTHER_TOKENIZER_FILES]
+    folder = _download(model, [*names, ADAPTER_FILE], revision)
+    if not (folder / "tokenizer.json").exists():
+        _download(model, list(_OTHER_TOKENIZER_FILES), commit_of(folder))
+    return folder
+
+
 def _add_weights(model: str, folder: Path, before_download: Callable[[Path], object]) -> None:
     if (folder / INDEX_FILE).exists():
         shards = sorted(set(read_index(ModelFolder(folder)).values()))
@@ -89,7 +101,7 @@ def _add_weights(model: str, folder: Path, before_download: Callable[[Path], obj
     if not missing:
         return
     if not (folder / "config.json").exists():
-        raise SetupError(f"{model} has no config.json; if it holds GGUF files, name one as {model}/FILE.gguf")
+        raise lacks_config(model, folder, f"so if it holds GGUF files, name one as {model}/FILE.gguf")
     before_download(folder)
     _download(model, missing, commit_of(folder))
 
@@ -135,18 +147,18 @@ def _doubts(model: str, path: Path) -> list[str]:
 
     folder = ModelFolder(path)
     usual = ["config.json", "generation_config.json", "tokenizer_config.json"]
-    if not folder.has("tokenizer.model") and not folder.has("merges.txt"):
+    if not any(map(folder.has, _OTHER_TOKENIZER_FILES)):
         usual.append("tokenizer.json")
     if not read_template(folder):
         usual.append("chat_template.jinja")
-    if any(path.glob("model-*-of-*.safetensors")):
+    if any(path.glob(SHARD_FILES)):
         usual.append(INDEX_FILE)
     return [name for name in usual if try_to_load_from_cache(model, name, revision=commit_of(path)) is None]
 
 
 def _add_small_files(model: str, folder: Path, wanted: Sequence[str], listed: list[str]) -> None:
     """Downloads the `wanted` files that are `listed` for the folder's commit, and that it lacks."""
-    unused = _OLDER_TOKENIZER_FILES if "tokenizer.json" in listed else ()
+    unused = _OTHER_TOKENIZER_FILES if "tokenizer.json" in listed else ()
     needed = [name for name in wanted if name in listed and name not in unused]
     if not (names := [name for name in needed if not (folder / name).exists()]):
         return

@@ -27,7 +27,27 @@ def _download(model: str, revision: str | None, names: list[str]) -> str:
     """Downloads those of the files that the model has, and returns its folder in the cache."""
     from huggingface_hub import snapshot_download
 
-    return str(snapshot_download(model, revision=revision, allow_patterns=names))
+    try:
+        return str(snapshot_download(model, revision=revision, allow_patterns=names))
+    except Exception as error:
+        # A mirror may say that a branch is at one commit, and hold only the files of another.
+        if not _is_not_found(error) or not (commit := _commit_of_file(model, revision, names[0])):
+            raise
+    return str(snapshot_download(model, revision=commit, allow_patterns=names))
+
+
+def _is_not_found(error: Exception) -> bool:
+    responses = [getattr(each, "response", None) for each in (error, error.__cause__)]
+    return any(response is not None and response.status_code == 404 for response in responses)
+
+
+def _commit_of_file(model: str, revision: str | None, name: str) -> str | None:
+    """Downloads a file, and returns the commit that it came from. After a failure it is None."""
+    from huggingface_hub import hf_hub_download
+
+    with suppress(Exception):
+        return Path(hf_hub_download(model, name, revision=revision)).parents[name.count("/")].name
+    return None
 
 
 def _list_files(model: str, revision: str | None) -> list[str]:

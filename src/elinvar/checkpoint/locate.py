@@ -12,6 +12,8 @@ from elinvar.errors import SetupError
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _HUB_FILE = re.compile(r"(\w[\w.-]*/\w[\w.-]*)/(\w.*\.gguf)")
+# What is published beside a model's GGUF file: its vision tower, its draft head, its calibration.
+_COMPANION = re.compile(r"mmproj|^mtp-|^imatrix|\.imatrix\.")
 
 
 def _any_architecture(file: str, architecture: str) -> None:
@@ -61,6 +63,7 @@ def _find(
     path = Path(model).expanduser()
     if model and os.path.isdir(path):
         files = sorted({part_names(file.name)[0] for file in path.glob("*.gguf")})
+        files = [name for name in files if not _COMPANION.search(name)] or files
         if not files or ((path / "config.json").exists() and any(path.glob("*.safetensors"))):
             return path.resolve()
         if len(files) > 1:

@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from elinvar.checkpoint.dtypes import DTYPES
-from elinvar.checkpoint.folder import INDEX_FILE, SINGLE_FILE, ModelFolder, refuse_lfs_pointer
+from elinvar.checkpoint.folder import INDEX_FILE, SHARD_FILES, SINGLE_FILE, ModelFolder, refuse_lfs_pointer
 from elinvar.checkpoint.mapping import MappedFile
 from elinvar.errors import SetupError
 
@@ -153,7 +153,7 @@ class Checkpoint:
         elif (folder.path / SINGLE_FILE).exists():
             single = TensorFile(folder.path / SINGLE_FILE)
             self._files = dict.fromkeys(single.entries, single)
-        elif shards_alone := sorted(folder.path.glob("model-*-of-*.safetensors")):
+        elif shards_alone := sorted(folder.path.glob(SHARD_FILES)):
             raise SetupError(f"{shards_alone[0]} is a shard, and {INDEX_FILE} is missing; download it too")
         else:
             raise SetupError(

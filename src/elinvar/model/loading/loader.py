@@ -9,7 +9,7 @@ from typing import TypeAlias
 import numpy as np
 
 from elinvar.backend.base import Backend, Collective, Quantization
-from elinvar.checkpoint.folder import PACKED_FILE, ModelFolder
+from elinvar.checkpoint.folder import ADAPTER_FILE, PACKED_FILE, ModelFolder
 from elinvar.checkpoint.gguf.tensors import GgufTensors
 from elinvar.checkpoint.locate import locate
 from elinvar.checkpoint.tensors import Checkpoint, Tensors
@@ -33,6 +33,7 @@ _log = logging.getLogger(__name__)
 
 # Two tables are compared this many rows at a time, so that the comparison needs little memory.
 _COMPARED_ROWS = 1024
+_ADAPTER_FILES = (ADAPTER_FILE, "adapter_model.safetensors", "adapter_model.bin")
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,15 @@ class LoadedModel:
 
 def find_model(model: str, revision: str | None, tokenizer: str | None) -> ModelFolder:
     """Locates a model. One that is not supported is refused before its weights are downloaded."""
-    return locate(model, revision, tokenizer, check=read_decoder, check_architecture=find_gguf)
+    folder = locate(model, revision, tokenizer, check=read_decoder, check_architecture=find_gguf)
+    # It is no error, since merged models are often published with the adapter that they were made from.
+    if folder.has("config.json") and any((folder.path / name).exists() for name in _ADAPTER_FILES):
+        _log.warning(
+            "%s has a LoRA adapter beside its weights, which is not applied; unless they hold it already, "
+            "merge it first, with PEFT's merge_and_unload",
+            model,
+        )
+    return folder
 
 
 def load_model(
