@@ -7,6 +7,7 @@ import msgspec
 from elinvar.sampling.grammar import Grammar
 from elinvar.sampling.params import SamplingParams
 from elinvar.sampling.rules import Counting
+from elinvar.sampling.thinking import ThinkingBudget
 
 TokenIds: TypeAlias = tuple[int, ...]
 
@@ -31,9 +32,12 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     grammar: Grammar | None = None
     shown_ids: TokenIds = ()
     """Special tokens that stay in the text, for a parser to find."""
+    turn_end_ids: TokenIds = ()
+    """Tokens that end a chat's reply, and count among the model's end tokens."""
+    thinking_budget: ThinkingBudget | None = None
     branch_points: tuple[int, ...] = ()
-    """Rising token counts, within the prompt, at which a later request may part from it: the starts of
-    messages, and last the start of the generation prompt. They are hints, and change no answer."""
+    """Rising token counts, within the prompt, at which a later request may part from it: the starts of up
+    to four of a chat's messages. They are hints, and change no answer."""
 
     @property
     def sequences(self) -> int:

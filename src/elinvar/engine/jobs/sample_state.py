@@ -19,6 +19,7 @@ from elinvar.request.request import Request
 from elinvar.sampling.matcher import PackedVocabulary
 from elinvar.sampling.rules import NO_IDS, LogitRules, as_ids
 from elinvar.sampling.seeds import derived_seed
+from elinvar.sampling.thinking import ThinkingMeter
 from elinvar.text.detokenizer import Detokenizer
 from elinvar.text.stops import StopScanner
 from elinvar.text.tokenizer import Tokenizer
@@ -33,13 +34,14 @@ class Vocabulary:
     textless_ids: Ids
     max_model_len: int
     grammars: GrammarPool
+    size: int
 
     @classmethod
     def of(cls, tokenizer: Tokenizer, vocab_size: int, max_model_len: int) -> "Vocabulary":
         end_ids = frozenset(token for token in tokenizer.end_ids if 0 <= token < vocab_size)
         textless = as_ids([token for token in range(vocab_size) if tokenizer.piece(token) is None])
         grammars = GrammarPool(partial(PackedVocabulary.of, tokenizer, vocab_size, end_ids))
-        return cls(tokenizer, end_ids, textless, max_model_len, grammars)
+        return cls(tokenizer, end_ids, textless, max_model_len, grammars, vocab_size)
 
 
 class SampleState:
@@ -71,10 +73,12 @@ class SampleState:
             vocabulary.tokenizer, params.skip_special_tokens, request.prompt, request.shown_ids
         )
         self._matcher = matcher
+        self._thinking = ThinkingMeter(request.thinking_budget) if request.thinking_budget else None
+        self._mask_bytes = -(-vocabulary.size // 32) * 4
         self._has_prose = not request.grammar or request.grammar.has_prose
         self._stops = StopScanner(params.stop, params.include_stop_str_in_output)
         self._shows_end = params.include_stop_str_in_output
-        model_ends = () if params.ignore_eos else vocabulary.end_ids
+        model_ends = () if params.ignore_eos else (*vocabulary.end_ids, *request.turn_end_ids)
         self.end_ids = array("i", sorted({*params.stop_token_ids, *model_ends}))
         self._min_tokens = params.min_tokens
         self._needs_visible_text = not request.allow_empty
@@ -108,6 +112,7 @@ class SampleState:
         other = copy.copy(self)
         other._rules = self._rules.fork()
         other._detokenizer = self._detokenizer.fork()
+        other._thinking = copy.copy(self._thinking)
         other._stops = copy.copy(self._stops)
         other._matcher = self._matcher and self._matcher.fork()
         return other
@@ -144,6 +149,8 @@ class SampleState:
         text = self._detokenizer.push(token) if is_shown else ""
         if ending:
             text += self._detokenizer.flush()
+        if self._thinking:
+            self._thinking.accept(token, text)
         if self._needs_visible_text and any(letter.isprintable() and not letter.isspace() for letter in text):
             self._needs_visible_text = False
 
@@ -172,6 +179,16 @@ class SampleState:
         return not self._matcher or self._matcher.status.may_end
 
     def _allowed(self) -> NDArray[np.uint8] | None:
+        """The one token that closes the thinking, if that is due and fits the grammar. Else the grammar's."""
+        mask = self._grammar_mask()
+        token = self._thinking.forced if self._thinking else None
+        if token is None:
+            return mask
+        forced = np.zeros(self._mask_bytes if mask is None else len(mask), np.uint8)
+        forced[token // 8] = 1 << (token % 8)
+        return forced if mask is None or (mask & forced).any() else mask
+
+    def _grammar_mask(self) -> NDArray[np.uint8] | None:
         """The grammar's mask, with the request's end tokens wherever the answer may end."""
         if not self._matcher:
             return None
