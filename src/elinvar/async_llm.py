@@ -84,12 +84,19 @@ class AsyncLLM:
         tools: Sequence[Mapping[str, Any]] | None = None,
         tool_choice: str | Mapping[str, Any] | None = None,
         parallel_tool_calls: bool | None = None,
+        reasoning_effort: str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Answers one conversation or many, as `LLM.chat` does."""
         tool_use = read_tools(tools, tool_choice, parallel_tool_calls)
         inputs = _snapshot(
-            (messages, sampling_params, chat_template_kwargs, None if tools is None else tool_use)
+            (
+                messages,
+                sampling_params,
+                chat_template_kwargs,
+                None if tools is None else tool_use,
+                reasoning_effort,
+            )
         )
         chats = await self._process(lambda processor: processor.chats(*inputs))
         outputs = await self._collect([chat.request for chat in chats])

@@ -69,17 +69,22 @@ class LLM:
         tools: Sequence[Mapping[str, Any]] | None = None,
         tool_choice: str | Mapping[str, Any] | None = None,
         parallel_tool_calls: bool | None = None,
+        reasoning_effort: str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         progress: bool = True,
     ) -> list[RequestOutput]:
         """Answers one conversation or many.
 
-        The tool arguments are those of Chat Completions. With `tools`, even an empty list, each
-        sample's `message`, `tool_calls` and `reasoning_content` are what that route gives.
+        The tool arguments and `reasoning_effort` are those of Chat Completions. With `tools`, even an empty
+        list, each sample's `message`, `tool_calls` and `reasoning_content` are what that route gives.
         """
         tool_use = read_tools(tools, tool_choice, parallel_tool_calls)
         chats = self._input_processor.chats(
-            messages, sampling_params, chat_template_kwargs, None if tools is None else tool_use
+            messages,
+            sampling_params,
+            chat_template_kwargs,
+            None if tools is None else tool_use,
+            reasoning_effort,
         )
         outputs = self._collect([chat.request for chat in chats], progress)
         return outputs if tools is None else parse_outputs(chats, outputs)

@@ -11,7 +11,8 @@ import re
 from unittest import mock
 
 from elinvar.text.chat import reader, reply
-from elinvar.text.chat.formats import CALL_FORMATS, THINKING_FORMATS, MistralArgs, Prompted
+from elinvar.text.chat.formats import CALL_FORMATS, CHANNEL_FORMATS, THINKING_FORMATS, MistralArgs, Prompted
+from elinvar.text.chat.formats.json_calls import JsonCallFormat
 from elinvar.text.chat.reply import ReplyParser, ReplySpec
 from elinvar.text.chat.tools import Tool
 
@@ -21,6 +22,13 @@ _SPECS = [
     ReplySpec(thinking=thinking, thinking_has_begun=has_begun, calls=calls, tools=_TOOLS, is_structured=bound)
     for thinking, has_begun in [(None, False), *itertools.product(THINKING_FORMATS, (False, True))]
     for calls in (None, Prompted(), *CALL_FORMATS)
+    for bound in (False, True)
+]
+_SPECS += [
+    ReplySpec(
+        thinking=channels.thinking, calls=channels, channels=channels, tools=_TOOLS, is_structured=bound
+    )
+    for channels in CHANNEL_FORMATS
     for bound in (False, True)
 ]
 _PHRASES = [
@@ -34,7 +42,7 @@ def seeds():
     for index, spec in enumerate(_SPECS):
         text = "Hm." if not spec.thinking else f"{spec.thinking.start}\nHm.\n{spec.thinking.end}\n\n"
         if spec.calls:
-            text = text.removesuffix("Hm.") + _written(spec.calls, ['{"a": ["}", 1]}', "{}"]) + " Done."
+            text = text.removesuffix("Hm.") + _written(spec.calls, {"a": ["}", 1], "b": "c"}) + " Done."
         for number, phrase in reversed(list(enumerate(_PHRASES))):
             text = text.replace(phrase, chr(128 + number))
         yield bytes([index, index]) + text.encode("latin-1")
@@ -52,6 +60,8 @@ def check(data):
         assert parse(spec, text, cuts) == whole
         with mock.patch.object(reader, "_CHUNK", rng.randint(1, 20)):
             assert parse(spec, text) == whole
+    if spec.channels:
+        return  # Headers are dropped, and no marker sets calls apart from text.
     _check_nothing_is_lost(spec, text, whole)
     if spec.calls and not spec.thinking:
         _check_real_calls_are_found(spec, text, rng)
@@ -87,10 +97,11 @@ def _check_nothing_is_lost(spec, text, pieces):
         elif kind == "call":
             assert found in spec.tools
             if index == 0 or (index == 1 and before == "text"):
-                assert answer[at:].lstrip().startswith((spec.calls.marker, *spec.calls.openings))
+                assert answer[at:].lstrip().startswith((spec.calls.marker, *spec.calls.openings(spec.tools)))
         else:
             assert (kind, before) == ("arguments", "call")
-            assert found == "{}" or found in answer[at:]
+            is_verbatim = isinstance(spec.calls, JsonCallFormat | MistralArgs) and "(" not in answer
+            assert found == "{}" or found in answer[at:] or not is_verbatim
     if pieces[-1][0] == "text":
         assert answer.endswith(pieces[-1][1])
 
@@ -108,9 +119,16 @@ def _split_off_thinking(spec, text):
 
 def _check_real_calls_are_found(spec, text, rng):
     """Whatever the text is, it is safe inside arguments, and without markers around the calls."""
-    arguments = [json.dumps({"a": [text]}, ensure_ascii=False), "{}"]
+    is_json = isinstance(spec.calls, JsonCallFormat | MistralArgs)
+    # Gemma's quote and the closing tags have no escape.
+    arguments = {"a": [text if is_json else re.sub(r'<\|"\|>|</parameter>|</arg_value>', "?", text)]}
     prose = "A" + text.replace(spec.calls.marker, "?") + "Z"
-    expected = [("call", "f"), ("arguments", arguments[0]), ("call", "g"), ("arguments", "{}")]
+    expected = [
+        ("call", "f"),
+        ("arguments", json.dumps(arguments, ensure_ascii=False)),
+        ("call", "g"),
+        ("arguments", "{}"),
+    ]
     written = _written(spec.calls, arguments) + prose
     expected.append(("text", prose))
     if not spec.is_structured and not spec.calls.marker_is_optional:
@@ -120,7 +138,5 @@ def _check_real_calls_are_found(spec, text, rng):
 
 
 def _written(calls, arguments):
-    """Calls to f and g, as a model writes them."""
-    form = "{}[ARGS]{}" if isinstance(calls, MistralArgs) else '{{"name": "{}", "arguments": {}}}'
-    both = "".join(calls.between).join(map(form.format, "fg", arguments))
-    return "".join([calls.marker, *calls.first, both, *calls.last])
+    """A call to f with the arguments and one to g without, as a model writes them."""
+    return calls.write_calls([{"name": "f", "arguments": arguments}, {"name": "g", "arguments": {}}])

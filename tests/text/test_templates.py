@@ -15,8 +15,8 @@ TALK = [
 ]
 EVERY_FEATURE = """{{ bos_token }}
 {% for message in messages %}
-    {% if loop.index > 3 %}{% break %}{% endif %}
     {% generation %}{{ message.content | trim }}{% endgeneration %}
+    {% if loop.index > 3 %}{% break %}{% endif %}
     {{ message | tojson }} {{ message | tojson(indent=2) }}
 {% endfor %}
 {{ strftime_now('%Y') }} {{ tools is none }} {{ missing is defined }} {{ mood }}{{ eos_token }}

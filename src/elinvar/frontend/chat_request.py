@@ -27,6 +27,7 @@ class Chat:
     add_special_tokens: bool = False
     plain_reply: bool = False
     """The reply is not parsed, so thinking is ordinary text, which a format binds too."""
+    reasoning_effort: str | None = None
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from elinvar.frontend.chat_request import Chat, ChatRequest, Conversation
 from elinvar.frontend.chat_templates import ChatTemplates
 from elinvar.frontend.guard import Guard, blaming
 from elinvar.frontend.reply_grammar import reply_grammar
+from elinvar.frontend.thinking import thinking_budget
 from elinvar.request.defaults import sampling_defaults
 from elinvar.request.events import EngineInfo
 from elinvar.request.options import EngineOptions
@@ -24,7 +25,8 @@ from elinvar.sampling.grammar import Format, Grammar, Part, format_of, format_pa
 from elinvar.sampling.params import SamplingParams
 from elinvar.sampling.rules import Counting
 from elinvar.sampling.seeds import random_seed
-from elinvar.text.chat.messages import normalize
+from elinvar.sampling.thinking import ThinkingBudget
+from elinvar.text.chat.messages import last_question
 from elinvar.text.chat.reply import ReplySpec
 from elinvar.text.chat.template import ChatTemplate
 from elinvar.text.chat.tools import ToolUse
@@ -124,6 +126,8 @@ class InputProcessor:
         tokens. `allow_empty` is the protocol's default, which `params` overrule. The sequences come
         from `encode`.
         """
+        if params.thinking_token_budget is not None:
+            raise RequestError("thinking_token_budget", "applies only to chats")
         return self._request(
             self._prompt_ids(prompt, field, add_special_tokens, keep_last),
             params,
@@ -136,17 +140,32 @@ class InputProcessor:
 
     def chat(self, chat: Chat, params: SamplingParams, *, keep_last: int | None = None) -> ChatRequest:
         """The request that answers a chat. `keep_last` truncates its prompt to that many tokens."""
+        template = self._template_for(chat)
         text = self.render(chat)
+        binds_at_once = chat.plain_reply and format_of(params) is not None
+        if binds_at_once and template.channel_format and not chat.continue_final_message:
+            text += "".join(template.channel_format.answer_header)
         ids = self._prompt_ids(text, "messages", chat.add_special_tokens, keep_last)
         with blaming("messages"):
-            points = self.templates.turns(self._template_for(chat)).branch_points(ids)
+            turns = self.templates.turns(template)
+
+        answer_format = None if chat.plain_reply else self._answer_format(params)
+        spec = ReplySpec() if binds_at_once else _reply_spec(template, chat, text, answer_format is not None)
+        budget = thinking_budget(self.tokenizer, template, chat, params, spec)
+        markers = spec.markers
         if chat.plain_reply:
-            return ChatRequest(self._request(ids, params, "messages", branch_points=points), ReplySpec())
-        answer_format = self._answer_format(params)
-        spec = self._reply_spec(chat, text, is_structured=answer_format is not None)
-        grammar = reply_grammar(self.tokenizer, self._guard, spec, chat.tool_use, answer_format)
+            if not budget and spec.thinking and spec.thinking.is_readable_without_markers:
+                markers = []
+            spec = ReplySpec()
         request = self._request(
-            ids, params, "messages", grammar=grammar, markers=spec.markers, branch_points=points
+            ids,
+            params,
+            "messages",
+            grammar=reply_grammar(self.tokenizer, self._guard, spec, chat.tool_use, answer_format),
+            markers=markers,
+            turn_end_ids=turns.end_ids,
+            branch_points=turns.branch_points(ids, text, last_question(chat.messages)),
+            budget=budget,
         )
         return ChatRequest(request, spec)
 
@@ -167,12 +186,21 @@ class InputProcessor:
         params: Params,
         template_kwargs: Mapping[str, Any] | None,
         tool_use: ToolUse | None = None,
+        reasoning_effort: str | None = None,
     ) -> list[ChatRequest]:
         """The Python API's requests for one conversation or many. Without `tool_use`, replies are plain."""
         batch = checks.items("messages", messages)
         if not batch or not isinstance(batch[0], list | tuple):  # It is one conversation's messages.
             batch = [batch]
-        settings = Chat((), tool_use or ToolUse(), template_kwargs, plain_reply=tool_use is None)
+        if reasoning_effort is not None:
+            checks.text("reasoning_effort", reasoning_effort)
+        settings = Chat(
+            (),
+            tool_use or ToolUse(),
+            template_kwargs,
+            plain_reply=tool_use is None,
+            reasoning_effort=reasoning_effort,
+        )
         processor = self.for_call()
         return [
             processor.chat(replace(settings, messages=conversation), each)
@@ -182,12 +210,11 @@ class InputProcessor:
     def _render(self, chat: Chat) -> str:
         template = self._template_for(chat)
         tools = chat.tool_use.shown
-        if not chat.continue_final_message:
-            return template.render(chat.messages, chat.add_generation_prompt, chat.template_kwargs, tools)
-        *earlier, last = normalize(chat.messages)
-        if last["role"] != "assistant" or last.get("tool_calls"):
-            raise RequestError("messages", "can be continued only if the last is an assistant's text")
-        return template.render(earlier, True, chat.template_kwargs, tools) + str(last["content"])
+        variables = {} if chat.reasoning_effort is None else template.efforts.variables(chat.reasoning_effort)
+        variables.update(chat.template_kwargs or {})
+        if chat.continue_final_message:
+            return template.render_continued(chat.messages, variables, tools)
+        return template.render(chat.messages, chat.add_generation_prompt, variables, tools)
 
     def _request(
         self,
@@ -201,15 +228,20 @@ class InputProcessor:
         bad_sequences: Iterable[Sequence[int]] = (),
         grammar: Grammar | None = None,
         markers: Iterable[str] = (),
+        turn_end_ids: Iterable[int] = (),
         branch_points: tuple[int, ...] = (),
+        budget: ThinkingBudget | None = None,
     ) -> Request:
         """The last stage. A `grammar` must include any format that `params` ask for."""
         self._check_limit("max_input_tokens", field, len(prompt))
         if not grammar and (answer_format := self._answer_format(params)):
             grammar = joined(answer_format)
         self._check_length(field, len(prompt))
-        checks.token_ids("logit_bias", params.logit_bias.keys(), self.info.vocab_size)
-        checks.token_ids("stop_token_ids", params.stop_token_ids, self.info.vocab_size)
+        vocab_size = self.info.vocab_size
+        checks.token_ids("logit_bias", params.logit_bias.keys(), vocab_size)
+        checks.token_ids("stop_token_ids", params.stop_token_ids, vocab_size)
+        if budget:
+            checks.token_ids("thinking_token_budget", budget.closing + budget.final_closing, vocab_size)
         empty_by_default = allow_empty or self._options.allow_empty
         marker_ids = map(self.tokenizer.control_id, markers)
         request = Request(
@@ -222,6 +254,8 @@ class InputProcessor:
             counting=counting,
             grammar=grammar,
             shown_ids=tuple(token for token in marker_ids if token is not None),
+            turn_end_ids=tuple(token for token in turn_end_ids if token < vocab_size),
+            thinking_budget=budget,
             branch_points=branch_points,
         )
         if self._limits:
@@ -231,20 +265,6 @@ class InputProcessor:
     def _answer_format(self, params: SamplingParams) -> Part | None:
         asked = format_of(params)
         return None if asked is None else self._format_part(asked)
-
-    def _reply_spec(self, chat: Chat, prompt: str, is_structured: bool) -> ReplySpec:
-        template = self._template_for(chat)
-        prompt = prompt.rstrip()
-        thinking = template.thinking_format
-        if thinking and (chat.continue_final_message or prompt.endswith(thinking.end)):
-            thinking = None  # The prompt is past it.
-        return ReplySpec(
-            thinking=thinking,
-            thinking_has_begun=thinking is not None and prompt.endswith(thinking.start),
-            calls=template.call_format if chat.tool_use.callable else None,
-            tools={tool.name: tool for tool in chat.tool_use.callable},
-            is_structured=is_structured,
-        )
 
     def _prompt_ids(
         self, prompt: Prompt, field: str, add_special_tokens: bool, keep_last: int | None
@@ -299,6 +319,22 @@ class InputProcessor:
 
     def _template_for(self, chat: Chat) -> ChatTemplate:
         return self.templates.choose(has_tools=bool(chat.tool_use.shown))
+
+
+def _reply_spec(template: ChatTemplate, chat: Chat, prompt: str, is_structured: bool) -> ReplySpec:
+    prompt = prompt.rstrip()
+    thinking = template.thinking_format
+    channels = template.channel_format
+    if thinking and (chat.continue_final_message or (prompt.endswith(thinking.end) and not channels)):
+        thinking = None  # The prompt is past it.
+    return ReplySpec(
+        thinking=thinking,
+        thinking_has_begun=thinking is not None and prompt.endswith(thinking.start),
+        calls=template.call_format if chat.tool_use.callable else None,
+        tools={tool.name: tool for tool in chat.tool_use.callable},
+        is_structured=is_structured,
+        channels=channels,
+    )
 
 
 def _checked_format(guard: Guard, asked: Format) -> Part:

@@ -70,9 +70,13 @@ def format_part(asked: Format) -> Part:
 
 def checked(field: str, part: Part) -> Part:
     """Returns `part`, or raises for `field` if it is invalid. Some grammars crash llguidance here."""
-    if problem := LLMatcher.validate_grammar(joined(part).source, limits=LIMITS):
-        raise RequestError(field, f"is invalid or not supported: {' '.join(problem.split())[:300]}")
+    check_whole(field, joined(part))
     return part
+
+
+def check_whole(field: str, grammar: Grammar) -> None:
+    if problem := LLMatcher.validate_grammar(grammar.source, limits=LIMITS):
+        raise RequestError(field, f"is invalid or not supported: {' '.join(problem.split())[:300]}")
 
 
 def joined(main: Part, has_prose: bool = False, **named: Part) -> Grammar:

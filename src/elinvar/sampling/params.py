@@ -80,6 +80,8 @@ class SamplingParams:
     """A finished beam's log-probability is divided by its length to this power."""
     cache_salt: str | None = None
     """Requests share cached prefixes only if their salts are equal. It never changes an answer."""
+    thinking_token_budget: int | None = None
+    """In a chat, the most tokens of thinking. Then it is closed, and the model goes on to its answer."""
 
     def __post_init__(self) -> None:
         def normalize(name: str, check: Any, *bounds: object, optional: bool = False) -> None:
@@ -111,6 +113,7 @@ class SamplingParams:
             raise RequestError(given[1], f"cannot be combined with {given[0]}")
         if self.choice == ():
             raise RequestError("choice", "must have at least one string")
+        normalize("thinking_token_budget", checks.integer, 0, optional=True)
         normalize("max_tokens", checks.integer, 0, optional=True)
         normalize(
             "min_tokens", checks.integer, 0, checks.MAX_INT32 if self.max_tokens is None else self.max_tokens

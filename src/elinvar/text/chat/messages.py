@@ -9,6 +9,7 @@ from elinvar.errors import RequestError
 
 Message: TypeAlias = Mapping[str, Any]
 
+THINKING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
@@ -25,6 +26,12 @@ def normalize(messages: Sequence[Message]) -> list[dict[str, Any]]:
         content = text_of(message.get("content"), f"messages[{index}].content")
         normalized.append(given | {"role": role, "content": content})
     return normalized
+
+
+def last_question(messages: Sequence[Message]) -> str:
+    """The text of the user's last message, of messages that have been checked."""
+    asked = (message.get("content") for message in reversed(messages) if message["role"] == "user")
+    return text_of(next(asked, None), "messages")
 
 
 def with_parsed_calls(message: dict[str, Any], field: str) -> dict[str, Any]:
@@ -46,26 +53,17 @@ def with_parsed_calls(message: dict[str, Any], field: str) -> dict[str, Any]:
     return parsed
 
 
-def with_one_system(messages: Sequence[Message]) -> list[Message]:
-    """Merges the system messages into one at the start, for templates that take no other."""
-    system = [message["content"] for message in messages if message["role"] == "system"]
-    others = [message for message in messages if message["role"] != "system"]
-    return [{"role": "system", "content": "\n\n".join(system)}, *others] if system else others
+def add_thinking(message: dict[str, Any], thinking: str) -> None:
+    """Adds one of the blocks of thinking that a protocol gives for a message."""
+    earlier = message.get("reasoning_content")
+    message["reasoning_content"] = f"{earlier}\n\n{thinking}" if earlier else thinking
 
 
-def alternating(messages: Sequence[Message]) -> list[Message]:
-    """Merges neighbours of one role, for templates that have no system role or insist on turns."""
-    turns: list[dict[str, Any]] = []
-    contents: list[list[str]] = []
-    for message in with_one_system(messages):
-        role = "user" if message["role"] == "system" else message["role"]
-        repeats_role = turns and turns[-1]["role"] == role and role != "tool"
-        if repeats_role and "tool_calls" not in message and "tool_calls" not in turns[-1]:
-            contents[-1].append(message["content"])
-        else:
-            turns.append({**message, "role": role})
-            contents.append([message["content"]])
-    return [turn | {"content": "\n\n".join(texts)} for turn, texts in zip(turns, contents, strict=True)]
+def with_thinking_as(message: dict[str, Any], keys: Sequence[str]) -> dict[str, Any]:
+    """Copies a message's thinking to the keys that a template reads, if the client used another."""
+    given = (message[key] for key in THINKING_KEYS if isinstance(message.get(key), str))
+    thinking = next(given, None)
+    return message if thinking is None else dict.fromkeys(keys, thinking) | message
 
 
 def text_of(content: object, field: str) -> str:

@@ -7,7 +7,7 @@ may still go back to.
 
 import re
 from collections import deque
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from typing import TypeAlias, TypeVar
 
 _T = TypeVar("_T")
@@ -80,13 +80,55 @@ class Reader:
         start = self.mark()
         for literal in filter(None, map(str.strip, literals)):
             yield from self.skip_space()
-            while literal:
-                common = (yield from self._next_chunk())[: len(literal)]
-                if not common or not literal.startswith(common):
-                    self.rewind(start)
-                    return False
-                literal = literal.removeprefix(self.advance(len(common)))
+            if not (yield from self.take_exactly(literal)):
+                self.rewind(start)
+                return False
         return True
+
+    def take_exactly(self, literal: str) -> Waiting[bool]:
+        """Passes over the literal if it comes next, or over nothing."""
+        start = self.mark()
+        while literal:
+            common = (yield from self._next_chunk())[: len(literal)]
+            if not common or not literal.startswith(common):
+                self.rewind(start)
+                return False
+            literal = literal.removeprefix(self.advance(len(common)))
+        return True
+
+    def sees(self, *literals: str) -> Waiting[bool]:
+        """Whether `take` would pass over the literals."""
+        start = self.mark()
+        found = yield from self.take(*literals)
+        self.rewind(start)
+        return found
+
+    def ends_within(self, *endings: str) -> Waiting[bool]:
+        """Passes over the rest of the text if one of `endings` begins with it, or over nothing."""
+        start = self.mark()
+        while (yield from self.peek()):
+            self.advance()
+            if not any(ending.startswith(self.since(start)) for ending in endings):
+                self.rewind(start)
+                return False
+        return True
+
+    def verbatim_until(self, ends: Sequence[str], sink: Sink) -> Waiting[str]:
+        """Passes over the first of `ends` to occur, and returns it, or "" if none does.
+
+        `sink` gets all the text before it, which is released.
+        """
+        self.release()
+        initials = re.compile("|".join(re.escape(end[0]) for end in ends))
+        while chunk := (yield from self._next_chunk()):
+            found = initials.search(chunk)
+            if found and found.start() == 0:
+                for end in ends:
+                    if (yield from self.take_exactly(end)):
+                        return end
+            self.advance(max(1, found.start()) if found else len(chunk))
+            sink(self.release())
+        return ""
 
     def until(self, marker: str, sink: Sink) -> Waiting[bool]:
         """Passes over the marker, and returns whether there was one.

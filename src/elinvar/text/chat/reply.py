@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from elinvar.text.chat.formats.base import CallFormat, PieceKind, ThinkingFormat
+from elinvar.text.chat.formats.channels import ChannelFormat, MessageKind
 from elinvar.text.chat.reader import Reader, Waiting
 from elinvar.text.chat.tools import Tool
 
@@ -33,11 +34,13 @@ class ReplySpec:
     """The callable tools, by name. What looks like a call to another is text."""
     is_structured: bool = False
     """The text follows a schema or a grammar, so a marker inside it is just text."""
+    channels: ChannelFormat | None = None
+    """The reply is a row of messages. Without `thinking`, the prompt has passed the answer's header."""
 
     @property
     def markers(self) -> list[str]:
-        markers = [self.thinking.start, self.thinking.end] if self.thinking else []
-        return markers + self.calls.markers if self.calls else markers
+        formats = (self.thinking, self.calls, self.channels)
+        return [marker for each in formats if each for marker in each.markers]
 
 
 class ReplyParser:
@@ -65,13 +68,25 @@ class ReplyParser:
 
     def _parse(self) -> Waiting[None]:
         spec = self._spec
+        if spec.channels:
+            begun: MessageKind | None = "text"
+            if spec.thinking:
+                begun = "thinking" if spec.thinking_has_begun else None
+            yield from spec.channels.parse_reply(
+                self._reader, spec.tools, begun, spec.is_structured, self._emit
+            )
+        else:
+            yield from self._thinking_and_calls()
+        yield from self._reader.rest(partial(self._emit, "text"))
+
+    def _thinking_and_calls(self) -> Waiting[None]:
+        spec = self._spec
         if spec.thinking:
             yield from spec.thinking.parse(self._reader, spec.thinking_has_begun, self._emit)
         if spec.calls and (spec.calls.marker_is_optional or spec.is_structured):
             yield from self._opening_calls(spec.calls)
         elif spec.calls:
             yield from self._text_and_calls(spec.calls)
-        yield from self._reader.rest(partial(self._emit, "text"))
 
     def _opening_calls(self, calls: CallFormat) -> Waiting[None]:
         """Parses calls only if the reply begins with one."""

@@ -1,6 +1,7 @@
 """Chat templates, rendered in Jinja's sandbox with the settings that Transformers uses."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any, NoReturn
@@ -12,9 +13,16 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from elinvar.errors import RequestError, SetupError
-from elinvar.text.chat.formats import detect_call_format, detect_thinking_format
-from elinvar.text.chat.messages import Message, alternating, normalize, with_one_system, with_parsed_calls
+from elinvar.text.chat.effort import Efforts
+from elinvar.text.chat.fitting import RefusalError, render_whole
+from elinvar.text.chat.formats import detect_call_format, detect_channel_format, detect_thinking_format
+from elinvar.text.chat.messages import THINKING_KEYS, Message, normalize, with_parsed_calls, with_thinking_as
+from elinvar.text.chat.reply import ReplyParser, ReplySpec
+from elinvar.text.chat.rewrites import Messages
 from elinvar.text.chat.tools import Tool
+
+# Marks the end of a message that is to be continued. It is Transformers', which some templates look for.
+_CONTINUE = "CONTINUE_FINAL_MESSAGE_TAG "
 
 
 class ChatTemplate:
@@ -24,6 +32,10 @@ class ChatTemplate:
         """`date` is what the template is told that it is; by default the present."""
         self.call_format = detect_call_format(source)
         self.thinking_format = detect_thinking_format(source)
+        self.channel_format = detect_channel_format(source)
+        self.efforts = Efforts(source, self.channel_format.efforts if self.channel_format else ())
+        self._source = source
+        self._thinking_keys = [key for key in THINKING_KEYS if re.search(rf"[.'\"]{key}\b", source)]
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
         )
@@ -47,29 +59,69 @@ class ChatTemplate:
         variables: Mapping[str, Any] | None = None,
         tools: Sequence[Tool] = (),
     ) -> str:
-        """The prompt's text. Messages that the template refuses get two more tries, in simpler forms."""
-        parsed = [
-            with_parsed_calls(message, f"messages[{index}].tool_calls")
-            for index, message in enumerate(normalize(messages))
-        ]
-        fitted = self.call_format.fit_messages(parsed, tools)
-        passes_tools = tools and self.call_format.template_takes_tools
-        context = {
-            "tools": [tool.for_template() for tool in tools] if passes_tools else None,
-            "documents": None,
-            **(variables or {}),
-            "add_generation_prompt": add_generation_prompt,
-        }
-        first_error = None
-        for attempt in (fitted, with_one_system(fitted), alternating(fitted)):
+        """The prompt's text. Messages are rewritten if the template would refuse them, or drop any."""
+        variables = variables or {}
+
+        def render(form: Messages, shown: Sequence[Tool]) -> str:
+            passes_tools = shown and self.call_format.template_takes_tools
+            context = {
+                "tools": [tool.for_template() for tool in shown] if passes_tools else None,
+                "documents": None,
+                **variables,
+                "add_generation_prompt": add_generation_prompt,
+                "messages": form,
+            }
             try:
-                return self._template.render(context | {"messages": attempt})
+                return self._template.render(context)
             except MemoryError:
                 raise
             except Exception as error:  # A template is a program, and can fail in any way.
-                first_error = first_error or error
-        problem = f"were refused by the model's chat template: {first_error}"
-        raise RequestError("messages", problem) from first_error
+                raise RefusalError(error) from error
+
+        has_own_tools = any(str(name).endswith("tools") for name in variables)
+        return render_whole(render, self.call_format, self._prepared(messages), tools, not has_own_tools)
+
+    def render_continued(
+        self,
+        messages: Sequence[Message],
+        variables: Mapping[str, Any] | None = None,
+        tools: Sequence[Tool] = (),
+    ) -> str:
+        """The prompt up to the end of the last message's text, for the reply to go on from there."""
+        *earlier, last = normalize(messages)
+        if last["role"] != "assistant" or last.get("tool_calls"):
+            raise RequestError("messages", "can be continued only if the last is an assistant's text")
+        marked = last | {"content": last["content"] + _CONTINUE}
+        prompt, mark, rest = self.render([*earlier, marked], False, variables, tools).rpartition(
+            _CONTINUE.strip()
+        )
+        if not mark:
+            raise RequestError("messages", "cannot be continued: the model's chat template changes the last")
+        # A template that trims the mark's space would have trimmed the text.
+        return prompt if rest.startswith(" ") else prompt.rstrip()
+
+    def _prepared(self, messages: Sequence[Message]) -> Messages:
+        prepared = []
+        for index, given in enumerate(normalize(messages)):
+            message = with_parsed_calls(given, f"messages[{index}].tool_calls")
+            if message["role"] == "assistant":
+                message = with_thinking_as(self._without_headers(message), self._thinking_keys)
+            prepared.append(message)
+        return self.thinking_format.fit_messages(prepared, self._source) if self.thinking_format else prepared
+
+    def _without_headers(self, message: dict[str, Any]) -> dict[str, Any]:
+        """Takes apart a reply in channels that comes back as it was written."""
+        channels = self.channel_format
+        if not channels:
+            return message
+        headers = (channels.thinking.start, "".join(channels.answer_header).strip())
+        if not message["content"].lstrip().startswith(headers):
+            return message
+        pieces = ReplyParser(ReplySpec(thinking=channels.thinking, channels=channels)).push(
+            message["content"], is_last=True
+        )
+        thinking, text = ("".join(p.text for p in pieces if p.kind == kind) for kind in ("thinking", "text"))
+        return message | {"content": text} | ({"reasoning_content": thinking} if thinking else {})
 
 
 class _GenerationTag(Extension):

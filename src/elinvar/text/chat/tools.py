@@ -11,6 +11,7 @@ from elinvar.errors import RequestError
 Schema: TypeAlias = dict[str, Any]
 """A JSON schema."""
 
+NAME_LETTERS = re.compile(r"[\w.:/-]*")
 _NAME = re.compile(r"[\w.:/-]{1,128}")
 
 

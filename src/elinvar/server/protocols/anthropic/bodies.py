@@ -13,7 +13,7 @@ from elinvar.server.preparation.parsing import Body, Data, parse
 from elinvar.server.preparation.served_model import ServedModel
 from elinvar.server.preparation.structured_output import format_named, format_settings
 from elinvar.server.serializing import Json
-from elinvar.text.chat.messages import text_of
+from elinvar.text.chat.messages import add_thinking, text_of
 from elinvar.text.chat.tools import Tool, ToolUse
 
 _SAME_AS_PARAMS = ("temperature", "top_k", "top_p", "seed", "cache_salt")
@@ -32,9 +32,11 @@ class _ToolChoice(Body):
 
 class _Thinking(Body):
     type: str
+    budget_tokens: Any = None
 
 
 class _OutputConfig(Body):
+    effort: str | None = None
     format: Any = None
 
 
@@ -48,6 +50,7 @@ class PromptBody(ModelBody):
     tools: list[Json] | None = None
     tool_choice: _ToolChoice | None = None
     thinking: _Thinking | None = None
+    output_config: _OutputConfig | None = None
     chat_template_kwargs: Json | None = None
 
     def to_chat(self) -> Chat:
@@ -58,11 +61,13 @@ class PromptBody(ModelBody):
         for index, message in enumerate(self.messages):
             messages += _translate(message, f"messages[{index}].content")
         thinks = self.thinking is not None and self.thinking.type != "disabled"
+        effort = self.output_config.effort if self.output_config else None
         return Chat(
             messages,
             tool_use=self._tool_use(),
             template_kwargs={"enable_thinking": thinks} | (self.chat_template_kwargs or {}),
             continue_final_message=bool(self.messages) and self.messages[-1].role == "assistant",
+            reasoning_effort="none" if self.thinking and not thinks else effort,
         )
 
     def _tool_use(self) -> ToolUse:
@@ -87,7 +92,6 @@ class MessagesBody(PromptBody):
     temperature: Any = None
     top_k: Any = None
     top_p: Any = None
-    output_config: _OutputConfig | None = None
     output_format: Any = None
     stream: bool | None = None
     seed: Any = None
@@ -98,6 +102,8 @@ class MessagesBody(PromptBody):
         output_format = (self.output_config and self.output_config.format) or self.output_format
         settings |= format_settings("output_config.format", output_format)
         max_tokens = checks.integer("max_tokens", self.max_tokens, 1)
+        if self.thinking and (budget := self.thinking.budget_tokens) is not None:
+            settings["thinking_token_budget"] = checks.integer("thinking.budget_tokens", budget, 0)
         with format_named("output_config.format"), renamed_fields({"stop": "stop_sequences"}):
             chat = self.to_chat()
             params = served.input_processor.params(
@@ -137,7 +143,7 @@ def _translate(message: _Message, field: str) -> Iterator[Json]:
                     text = "Error: " + text
                 yield {"role": "tool", "tool_call_id": call_id, "content": text}
             case {"type": "thinking", "thinking": str(thinking)}:
-                own["reasoning_content"] = thinking
+                add_thinking(own, thinking)
             case {"type": "redacted_thinking"}:
                 pass
             case _:

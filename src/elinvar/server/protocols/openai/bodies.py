@@ -136,19 +136,29 @@ class ChatPrompt(Body):
         return Chat(
             messages,
             tool_use=read_tools(self.tools, self.tool_choice, self.parallel_tool_calls),
-            template_kwargs=effort_kwargs(self.reasoning_effort) | (self.chat_template_kwargs or {}),
+            template_kwargs=self.chat_template_kwargs,
+            reasoning_effort=self.reasoning_effort,
             add_generation_prompt=self.add_generation_prompt is not False,
             continue_final_message=bool(self.continue_final_message),
             add_special_tokens=bool(self.add_special_tokens),
         )
 
 
-def effort_kwargs(effort: str | None) -> Json:
-    """The template's variables for a reasoning effort."""
-    return {} if effort is None else {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+class ThinkingBudgetFields(Body):
+    """A thinking budget, under vLLM's name and llama.cpp's two. On the wire, -1 stands for none."""
+
+    thinking_token_budget: Any = None
+    reasoning_budget_tokens: Any = None
+    thinking_budget_tokens: Any = None
+
+    def thinking_budget(self) -> int | None:
+        for name in ThinkingBudgetFields.model_fields:
+            if (value := getattr(self, name)) is not None and checks.integer(name, value, -1) >= 0:
+                return int(value)
+        return None
 
 
-class ChatBody(GenerationBody, ChatPrompt):
+class ChatBody(GenerationBody, ChatPrompt, ThinkingBudgetFields):
     UNSUPPORTED = GenerationBody.UNSUPPORTED | {
         "audio": (),
         "chat_template": (),

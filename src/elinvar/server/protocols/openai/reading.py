@@ -142,7 +142,10 @@ def _chat_params(served: ServedModel, body: ChatBody) -> SamplingParams:
     if top_logprobs and not body.logprobs:
         raise RequestError("top_logprobs", "needs logprobs to be true")
     return body.sampling_params(
-        served, max_tokens=max_tokens, logprobs=top_logprobs if body.logprobs else None
+        served,
+        max_tokens=max_tokens,
+        logprobs=top_logprobs if body.logprobs else None,
+        thinking_token_budget=body.thinking_budget(),
     )
 
 

@@ -11,9 +11,9 @@ from elinvar.server.preparation.bodies import Harmless, ModelBody
 from elinvar.server.preparation.parsing import Body, Data, parse
 from elinvar.server.preparation.served_model import ServedModel
 from elinvar.server.preparation.structured_output import format_named, format_settings
-from elinvar.server.protocols.openai.bodies import effort_kwargs
+from elinvar.server.protocols.openai.bodies import ThinkingBudgetFields
 from elinvar.server.serializing import Encoded, Json
-from elinvar.text.chat.messages import text_of
+from elinvar.text.chat.messages import add_thinking, text_of
 from elinvar.text.chat.tools import read_tools
 
 _STORED = ("previous_response_id", "conversation", "prompt", "store", "background")
@@ -28,7 +28,7 @@ class _Reasoning(Body):
     effort: str | None = None
 
 
-class ResponseBody(ModelBody):
+class ResponseBody(ModelBody, ThinkingBudgetFields):
     UNSUPPORTED: ClassVar[Harmless] = {"top_logprobs": (0,), "truncation": ("disabled",)}
 
     input: Any
@@ -58,13 +58,14 @@ class ResponseBody(ModelBody):
         if self.max_output_tokens is not None:
             checks.integer("max_output_tokens", self.max_output_tokens, 1)
         system = [{"role": "system", "content": self.instructions}] if self.instructions else []
-        effort = self.reasoning.effort if self.reasoning else None
         chat = Chat(
             system + _messages(self.input),
             tool_use=read_tools(self.tools, self.tool_choice, self.parallel_tool_calls),
-            template_kwargs=effort_kwargs(effort) | (self.chat_template_kwargs or {}),
+            template_kwargs=self.chat_template_kwargs,
+            reasoning_effort=self.reasoning.effort if self.reasoning else None,
         )
         settings = {name: getattr(self, name) for name in _SAME_AS_PARAMS}
+        settings["thinking_token_budget"] = self.thinking_budget()
         settings |= format_settings("text.format", self.text and self.text.format)
         with format_named("text.format"), renamed_fields({"messages": "input"}):
             params = served.input_processor.params(**settings, max_tokens=self.max_output_tokens)
@@ -127,7 +128,7 @@ def _messages(items: object) -> list[Json]:
                     {"role": "tool", "tool_call_id": call_id, "content": text_of(output, f"{field}.output")}
                 )
             case {"type": "reasoning"}:
-                reply()["reasoning_content"] = text_of(item.get("content") or item.get("summary"), field)
+                add_thinking(reply(), text_of(item.get("content") or item.get("summary"), field))
             case {"role": "assistant", "content": content}:
                 reply()["content"] = text_of(content, f"{field}.content")
             case {"role": "system" | "developer" | "user" as role, "content": content}:

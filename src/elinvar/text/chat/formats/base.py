@@ -1,12 +1,15 @@
 """What a format of tool calls, and one of thinking, must provide."""
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, Literal, TypeAlias
 
+from elinvar.errors import RequestError
 from elinvar.text.chat.lark import LarkWriter
 from elinvar.text.chat.reader import Reader, Waiting
+from elinvar.text.chat.schemas import SchemaError
 from elinvar.text.chat.tools import Schema, Tool
 
 PieceKind: TypeAlias = Literal["thinking", "text", "call", "arguments"]
@@ -14,10 +17,23 @@ Emit: TypeAlias = Callable[[PieceKind, str], None]
 """Takes what a parser finds. A "call" is a tool's whole name, and its "arguments" are JSON text."""
 
 
+def as_json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def stream_string(reader: Reader, ends: Sequence[str], emit: Emit) -> Waiting[bool]:
+    """Emits the text before one of `ends` as a JSON string, and returns whether there was an end."""
+    emit("arguments", '"')
+    if not (yield from reader.verbatim_until(ends, lambda text: emit("arguments", as_json(text)[1:-1]))):
+        return False
+    emit("arguments", '"')
+    return True
+
+
 class CallFormat(ABC):
     """A way to write tool calls, as `marker first call (between call)* last`.
 
-    A subclass gives those literals, and parses and constrains one call. It keeps no state.
+    A subclass gives those literals, and writes, parses and constrains one call. It keeps no state.
     """
 
     marker: str
@@ -28,10 +44,18 @@ class CallFormat(ABC):
     """If so, calls can only open a reply."""
     template_takes_tools = True
     """Whether the template describes the tools itself, from its `tools` variable."""
+    reply_lead: tuple[str, ...] = ()
+    """What its models may write before all else."""
+    turn_ends: tuple[str, ...] = ()
+    """Tokens with which a model hands its calls over. They end a reply, whatever the configuration says."""
 
     @abstractmethod
     def matches(self, template: str) -> bool:
         """Whether a template that takes tools uses this format."""
+
+    @abstractmethod
+    def write_call(self, name: str, arguments: Any) -> str:
+        """One call, as a model writes it."""
 
     @abstractmethod
     def parse_call(self, reader: Reader, tools: Mapping[str, Tool], emit: Emit) -> Waiting[bool]:
@@ -49,14 +73,18 @@ class CallFormat(ABC):
         """All that the parser must see, of what a tokenizer may have control tokens for."""
         return [self.marker, *self.last]
 
-    @property
-    def openings(self) -> tuple[str, ...]:
+    def openings(self, tools: Mapping[str, Tool]) -> tuple[str, ...]:
         """With an optional marker, the starts of a reply that the parser takes for a call."""
         return ()
 
     def fit_messages(self, messages: list[dict[str, Any]], tools: Sequence[Tool]) -> list[dict[str, Any]]:
         """Rewrites earlier calls and their results into what this format's templates accept."""
         return messages
+
+    def write_calls(self, functions: Sequence[Mapping[str, Any]]) -> str:
+        """The marker and the calls. Each function has a "name" and "arguments"."""
+        calls = (self.write_call(function["name"], function["arguments"]) for function in functions)
+        return "".join([self.marker, *self.first, "".join(self.between).join(calls), *self.last])
 
     def parse_calls(self, reader: Reader, tools: Mapping[str, Tool], emit: Emit) -> Waiting[bool]:
         """Parses what follows the marker, and returns whether there was a call."""
@@ -69,14 +97,15 @@ class CallFormat(ABC):
         reader.rewind(end_of_call)
         yield from reader.take(*self.last)
         yield from reader.skip_space()
-        yield from self._skip_cut_off_markers(reader)
+        # A reply that was cut off among the markers after a call has no text there.
+        yield from reader.ends_within("".join(self.last).lstrip(), "".join(self.between).lstrip())
         return True
 
     def calls_grammar(
         self, lark: LarkWriter, schemas: Mapping[str, Schema], parallel: bool, after_prose: bool
     ) -> str:
         """A Lark expression for the marker and the calls. `schemas` are by tool name."""
-        calls = [self.call_grammar(lark, name, schema) for name, schema in schemas.items()]
+        calls = [self._checked_call_grammar(lark, name, schema) for name, schema in schemas.items()]
         lark.rules.append("call: " + " | ".join(calls))
         if self.marker_is_optional:
             opening = f"{lark.spell(self.marker)}?" if lark.is_control(self.marker) else ""
@@ -87,22 +116,35 @@ class CallFormat(ABC):
         more = f"({lark.spell(*self.between)} call)*" if parallel else ""
         return f"{opening} {lark.spell(*self.first)} call {more} {lark.spell(*self.last)}"
 
-    def _skip_cut_off_markers(self, reader: Reader) -> Waiting[None]:
-        """A reply that was cut off among the markers after a call has no text there."""
-        endings = ["".join(markers).lstrip() for markers in (self.last, self.between)]
-        start = reader.mark()
-        while (yield from reader.peek()):
-            reader.advance()
-            if not any(ending.startswith(reader.since(start)) for ending in endings):
-                reader.rewind(start)
-                return
+    def _checked_call_grammar(self, lark: LarkWriter, name: str, schema: Schema) -> str:
+        try:
+            return self.call_grammar(lark, name, schema)
+        except (SchemaError, RecursionError) as error:
+            what = error if isinstance(error, SchemaError) else "too many levels"
+            problem = f"has {what}, which cannot be enforced in this model's format for calls"
+            raise RequestError(f"tools ({name})", problem) from None
 
 
 class ThinkingFormat:
     """Thinking that opens a reply, between two markers. It keeps no state."""
 
-    start: str
+    start_pieces: tuple[str, ...]
+    """Each is a control token, or text."""
     end: str
+    is_readable_without_markers = False
+    """Whether a reply that is not parsed needs no special tokens kept, for a reader to find the answer."""
+
+    @property
+    def start(self) -> str:
+        return "".join(self.start_pieces).strip()
+
+    @property
+    def markers(self) -> list[str]:
+        return [*self.start_pieces, self.end]
+
+    def fit_messages(self, messages: list[dict[str, Any]], template: str) -> list[dict[str, Any]]:
+        """Puts earlier thinking where the template looks for it."""
+        return messages
 
     def matches(self, template: str) -> bool:
         return self.start in template or self.end in template
@@ -121,4 +163,4 @@ class ThinkingFormat:
     def grammar(self, lark: LarkWriter, has_begun: bool) -> str:
         """A Lark expression for all that `parse` passes over."""
         rest = f"{lark.text_until(self.end)} GAP?"
-        return rest if has_begun else f"({lark.spell(self.start)} {rest})?"
+        return rest if has_begun else f"({lark.spell(*self.start_pieces)} {rest})?"

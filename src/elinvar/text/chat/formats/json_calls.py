@@ -3,8 +3,9 @@
 import json
 from collections.abc import Mapping
 from functools import partial
+from typing import Any
 
-from elinvar.text.chat.formats.base import CallFormat, Emit
+from elinvar.text.chat.formats.base import CallFormat, Emit, as_json
 from elinvar.text.chat.lark import LarkWriter
 from elinvar.text.chat.reader import Reader, Waiting
 from elinvar.text.chat.tools import Schema, Tool
@@ -13,6 +14,9 @@ from elinvar.text.chat.tools import Schema, Tool
 class JsonCallFormat(CallFormat):
     arguments_key = "arguments"
     """The key that a constrained call uses. The parser takes "arguments" and "parameters" alike."""
+
+    def write_call(self, name: str, arguments: Any) -> str:
+        return as_json({"name": name, self.arguments_key: arguments})
 
     def parse_call(self, reader: Reader, tools: Mapping[str, Tool], emit: Emit) -> Waiting[bool]:
         """An object is a call, and streams, once it has a tool's name and its arguments begin."""
@@ -48,8 +52,8 @@ class JsonCallFormat(CallFormat):
         return True
 
     def call_grammar(self, lark: LarkWriter, name: str, schema: Schema) -> str:
-        head = f'{{"name": {json.dumps(name, ensure_ascii=False)}, "{self.arguments_key}": '
-        return f"{lark.spell(head)} {lark.json_value(name, schema)} {lark.spell('}')}"
+        head = f'{{"name": {as_json(name)}, "{self.arguments_key}": '
+        return f"{lark.spell(head)} {lark.json_value(schema)} {lark.spell('}')}"
 
 
 def _skip_other_members(reader: Reader) -> Waiting[None]:

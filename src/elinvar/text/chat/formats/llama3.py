@@ -1,12 +1,17 @@
 """The calls of Llama 3, whose marker may be left out:
 
 <|python_tag|>{"name": "weather", "parameters": {"city": "Bern"}}; {"name": ...}
+
+Its templates ask for these, but Llama 3.2 also answers with `[weather(city="Bern")]`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from elinvar.text.chat.formats.base import Emit
 from elinvar.text.chat.formats.json_calls import JsonCallFormat
+from elinvar.text.chat.formats.pythonic import BarePythonic
+from elinvar.text.chat.reader import Reader, Waiting
 from elinvar.text.chat.tools import Tool
 
 
@@ -19,9 +24,14 @@ class Llama3(JsonCallFormat):
     def matches(self, template: str) -> bool:
         return "ipython" in template  # Its role for a tool's result.
 
-    @property
-    def openings(self) -> tuple[str, ...]:
-        return (self.marker, "{")
+    def openings(self, tools: Mapping[str, Tool]) -> tuple[str, ...]:
+        return (self.marker, "{", *(f"[{name}(" for name in tools))
+
+    def parse_calls(self, reader: Reader, tools: Mapping[str, Tool], emit: Emit) -> Waiting[bool]:
+        for name in tools if (yield from reader.sees("[")) else ():
+            if (yield from reader.sees(f"[{name}(")):
+                return (yield from BarePythonic().parse_calls(reader, tools, emit))
+        return (yield from super().parse_calls(reader, tools, emit))
 
     def fit_messages(self, messages: list[dict[str, Any]], tools: Sequence[Tool]) -> list[dict[str, Any]]:
         """Its templates take one call to a message."""

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from elinvar.text.chat.formats.base import CallFormat, Emit
+from elinvar.text.chat.formats.base import CallFormat, Emit, as_json
 from elinvar.text.chat.formats.mistral import with_short_ids
 from elinvar.text.chat.lark import LarkWriter
 from elinvar.text.chat.reader import Reader, Waiting
@@ -33,6 +33,9 @@ class MistralArgs(CallFormat):
     def fit_messages(self, messages: list[dict[str, Any]], tools: Sequence[Tool]) -> list[dict[str, Any]]:
         return [with_short_ids(message) for message in messages]
 
+    def write_call(self, name: str, arguments: Any) -> str:
+        return name + _ARGS + as_json(arguments)
+
     def parse_call(self, reader: Reader, tools: Mapping[str, Tool], emit: Emit) -> Waiting[bool]:
         yield from reader.skip_space()
         name = yield from reader.run_of(_WORD)
@@ -48,4 +51,4 @@ class MistralArgs(CallFormat):
         return True
 
     def call_grammar(self, lark: LarkWriter, name: str, schema: Schema) -> str:
-        return f"{lark.spell(name, _ARGS)} {lark.json_value(name, schema)}"
+        return f"{lark.spell(name, _ARGS)} {lark.json_value(schema)}"

@@ -4,5 +4,6 @@ from elinvar.text.chat.formats.base import ThinkingFormat
 
 
 class ThinkTags(ThinkingFormat):
-    start = "<think>"
+    start_pieces = ("<think>",)
     end = "</think>"
+    is_readable_without_markers = True  # They are ordinary tokens.
