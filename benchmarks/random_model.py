@@ -75,7 +75,7 @@ def _shards(shapes: Shapes) -> Iterator[Shapes]:
 
 
 def _write_tokenizer(folder: Path, size: int) -> None:
-    """Learnt from the sample text, so that prompts repeat tokens as real ones do. Fillers make up the size."""
+    """Learnt from the sample text, so that prompts repeat tokens as real ones do. Fillers pad it."""
     learnt = ByteLevelBPETokenizer()
     learnt.train_from_iterator([sample_text()], size, show_progress=False, special_tokens=_SPECIAL_TOKENS)
     tokenizer = json.loads(learnt.to_str())
