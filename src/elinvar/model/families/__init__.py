@@ -30,6 +30,7 @@ from elinvar.model.families import (
     qwen3_next,
     smollm3,
 )
+from elinvar.model.families.family import Family
 
 _MODULES = (
     gemma,
@@ -58,5 +59,7 @@ _MODULES = (
     smollm3,
 )
 
-FAMILIES = {name: family for module in _MODULES for name, family in module.FAMILIES.items()}
+FAMILIES: dict[str, Family] = {
+    name: family for module in _MODULES for name, family in module.FAMILIES.items()
+}
 """By `model_type`."""

@@ -181,13 +181,13 @@ def _gguf_restore(settings: Settings, name: str, tensor: NDArray[Any]) -> NDArra
     channels = np.concatenate([np.arange(2 * net.key_size), 2 * net.key_size + values])
     match name.split(".linear_attn.")[1].removesuffix(".weight"):
         case "in_proj_qkv":
-            return tensor[channels]
+            return tensor.take(channels, axis=0)
         case "conv1d":
-            return tensor.reshape(net.channels, -1)[channels].reshape(tensor.shape)
+            return tensor.reshape(net.channels, -1).take(channels, axis=0).reshape(tensor.shape)
         case "in_proj_z":
-            return tensor[values]
+            return tensor.take(values, axis=0)
         case "in_proj_b" | "in_proj_a" | "A_log" | "dt_bias":
-            return tensor[heads]
+            return tensor.take(heads, axis=0)
         case "out_proj":
             return _reorder_columns(tensor, heads)
     return tensor

@@ -66,7 +66,7 @@ def _joined(net: GatedDeltaNet, name: str, qkvz: str, ba: str) -> Iterator[Sourc
 def _qkv_rows(net: GatedDeltaNet, qkvz: NDArray[Any]) -> NDArray[Any]:
     rows = np.arange(len(qkvz)).reshape(net.key_heads, -1)  # [key heads, q + k + v + z]
     q, k, v, _ = np.split(rows, [net.key_dim, 2 * net.key_dim, net.channels // net.key_heads], axis=1)
-    return qkvz[np.concatenate([q.ravel(), k.ravel(), v.ravel()])]
+    return qkvz.take(np.concatenate([q.ravel(), k.ravel(), v.ravel()]), axis=0)
 
 
 def _gguf_aliases(settings: Settings, name: str) -> Iterator[Source]:

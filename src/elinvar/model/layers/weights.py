@@ -37,7 +37,7 @@ class Part:
             return tensor
         if isinstance(self.rows, range) and self.rows.step == 1:
             return tensor[self.rows.start : self.rows.stop]
-        return tensor[np.asarray(self.rows)]
+        return tensor.take(self.rows, axis=0)
 
 
 class Weights(ABC):

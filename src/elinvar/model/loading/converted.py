@@ -47,7 +47,8 @@ class ConvertedWeights(Weights):
         self._allocate = host.allocate
         self._file = TensorFile(path)
         metadata = self._file.metadata
-        if (version := metadata.get("elinvar_format")) not in map(str, range(1, FORMAT_VERSION + 1)):
+        version = metadata.get("elinvar_format")
+        if version not in [str(known) for known in range(1, FORMAT_VERSION + 1)]:
             raise SetupError(
                 f"{path} has format version {version}, and this release reads 1 to {FORMAT_VERSION}; "
                 "upgrade Elinvar"

@@ -20,7 +20,7 @@ class Pythonic(CallFormat):
     marker = "<|tool_call_start|>"
     first = ("[",)
     between = (", ",)
-    last = ("]", "<|tool_call_end|>")
+    last: tuple[str, ...] = ("]", "<|tool_call_end|>")
 
     def matches(self, template: str) -> bool:
         return self.marker in template or "List of tools: " in template  # The first templates show no call.
