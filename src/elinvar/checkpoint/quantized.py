@@ -9,6 +9,8 @@ from elinvar.errors import SetupError
 
 KEPT = ("Q8_0", "Q4_0", "MXFP4")
 """The types that the kernels multiply as they are."""
+_MXFP4_LEVELS = np.array([0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12], np.int8)
+"""Twice the value of each code."""
 
 
 def block_type(tensor: NDArray[Any]) -> str | None:
@@ -56,7 +58,7 @@ def join_mxfp4(codes: NDArray[Any], scales: NDArray[Any]) -> NDArray[Any]:
 
 
 def to_q8_0(tensor: NDArray[Any]) -> NDArray[Any]:
-    """Converts a matrix to Q8_0, so that parts of different types can be fused. Q4_0 keeps its values."""
+    """Converts a matrix to Q8_0, so that parts of different types can be fused. `KEPT` lose nothing."""
     import gguf
 
     data = tensor.view(np.uint8)
@@ -66,6 +68,12 @@ def to_q8_0(tensor: NDArray[Any]) -> NDArray[Any]:
         low = (nibbles & 15) - np.uint8(8)
         high = (nibbles >> 4) - np.uint8(8)
         data = np.concatenate([scales, low, high], axis=2)  # [outputs, blocks, 2 + 32]
+    elif block_type(tensor) == "MXFP4":
+        blocks = data.reshape(len(data), -1, 17)  # [outputs, blocks, an exponent + 16 bytes of nibbles]
+        exponents, nibbles = np.split(blocks, [1], axis=2)
+        scales = np.ldexp(np.float16(1), exponents.astype(np.int32) - 128).view(np.uint8)
+        levels = _MXFP4_LEVELS.view(np.uint8)
+        data = np.concatenate([scales, levels[nibbles & 15], levels[nibbles >> 4]], axis=2)
     elif block_type(tensor) != "Q8_0":
         data = gguf.quantize(to_floats(tensor), gguf.GGMLQuantizationType.Q8_0)
     return data.reshape(len(data), -1).view(block_dtype("Q8_0", 32, 34))
