@@ -176,7 +176,7 @@ def test_every_kind_of_layer_answers_as_it_does_alone(tmp_path, monkeypatch, nam
         ([6] * 30, replace(fixed, n=4)),
         (stem, replace(fixed, beam_width=3, max_tokens=8)),
         ([*stem, 4], replace(fixed, n=2, max_tokens=4, prompt_logprobs=1)),
-        ([*stem, 5], replace(fixed, logit_bias={50: 12, 51: 12})),
+        ([*stem, 5], replace(fixed, temperature=4, logit_bias={50: 60, 51: 60})),
     ]
     expected = alone(model, recipe | {"state_snapshots": 0}, workload)
 

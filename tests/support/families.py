@@ -94,6 +94,10 @@ def network(family, **changes):
     ]
     for weights in (*made.parameters(), *buffers):
         weights.data += torch.randn_like(weights) * (0.1 if weights.ndim > 1 else 0.2)
+    # Gemma 4 does not scale its scores. With norms near 1, it would attend far more sharply than others.
+    for module in made.modules():
+        if getattr(module, "scaling", None) == 1 and hasattr(module, "q_norm"):
+            module.q_norm.weight.data /= module.head_dim**0.5
     return made
 
 

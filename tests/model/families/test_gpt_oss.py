@@ -6,8 +6,6 @@ import shutil
 import numpy as np
 import pytest
 import safetensors.torch
-import torch
-from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from benchmarks import accuracy
 from elinvar import LLM, SamplingParams, SetupError
@@ -63,18 +61,8 @@ def models(tmp_path_factory):
     """A checkpoint in MXFP4, and the floats that Transformers makes of it."""
     folder = tmp_path_factory.mktemp("gpt_oss")
     network = families.network("gpt_oss", **families.GGUF_CHANGES["gpt_oss"])
-    tensors = network.state_dict()
-    for name in [name for name in tensors if name.endswith("_proj")]:
-        floats = tensors.pop(name)
-        experts, inputs, outputs = floats.shape
-        blocks = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
-        scales = torch.randint(120, 124, blocks.shape[:3], dtype=torch.uint8)
-        tensors |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
-        floats.copy_(convert_moe_packed_tensors(blocks, scales, dtype=torch.float32))
+    packed = families.save_mxfp4(network, folder / "mxfp4")
     plain = families.save(network, folder / "floats")
-    packed = shutil.copytree(plain, folder / "mxfp4")
-    safetensors.torch.save_file(tensors, packed / "model.safetensors")
-    tiny.edit_json(packed / "config.json", **MXFP4)
     return packed, plain
 
 
