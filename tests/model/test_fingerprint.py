@@ -64,7 +64,15 @@ PARTS = [
     ),
     GatedDeltaNet(hidden_size=8, key_heads=2, value_heads=2, key_dim=4, value_dim=4, taps=4, epsilon=1e-5),
     Mamba2(
-        name="mamba", hidden_size=8, heads=2, head_dim=4, groups=2, state_size=4, taps=4, norm_epsilon=1e-5
+        name="mamba",
+        hidden_size=8,
+        heads=2,
+        head_dim=4,
+        groups=2,
+        state_size=4,
+        taps=4,
+        norm_epsilon=1e-5,
+        step_limits=(0.0, 1.0),
     ),
     ShortConv(hidden_size=8, taps=3, bias=False),
     MlpBesideExperts(mlp=MLP, moe=MOE, epsilon=1e-5),
