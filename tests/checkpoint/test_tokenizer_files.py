@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 import transformers
+from huggingface_hub import hf_hub_download
 
 from elinvar import LLM, SamplingParams, SetupError
 from elinvar.checkpoint import tokenizer_files
@@ -64,7 +65,7 @@ def test_it_is_converted_once_with_its_added_tokens_and_serves(tmp_path, monkeyp
 def test_a_vocabulary_with_merges(tmp_path):
     source = locate("openai-community/gpt2")
     for name in ("vocab.json", "merges.txt"):
-        shutil.copy(source.path / name, tmp_path)
+        shutil.copy(hf_hub_download("openai-community/gpt2", name), tmp_path)
     ours, theirs = tokenizer_in(tmp_path), transformers.AutoTokenizer.from_pretrained(source.path)
     assert all(
         ours.encode(text + "<|endoftext|>") == theirs.encode(text + "<|endoftext|>") for text in texts()

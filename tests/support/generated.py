@@ -44,6 +44,8 @@ VALUES = {
     **dict.fromkeys(["stop_token_ids", "tokens"], ([5, 6],)),
     **dict.fromkeys(["include_stop_str_in_output", "ignore_eos", "allow_empty"], (True, False)),
     **dict.fromkeys(["chat_template_kwargs", "metadata"], ({"a": [1]},)),
+    **dict.fromkeys(["thinking_token_budget", "budget_tokens"], (0, 3)),
+    **dict.fromkeys(["reasoning_budget_tokens", "thinking_budget_tokens"], (-1, 3)),
     **dict.fromkeys(["reasoning_effort", "effort"], ("none", "high")),
     **dict.fromkeys(["format", "output_format"], _FORMATS),
     "skip_special_tokens": [False],
