@@ -63,7 +63,7 @@ def main():
             {"role": "tool", "tool_call_id": call.id, "content": '{"celsius": 17.5, "sky": "fog"}'}
         )
         second = answer()
-        assert not second.tool_calls and "17.5" in second.content
+        assert not second.tool_calls and "17.5" in second.content and "<think>" not in second.content
 
 
 if __name__ == "__main__":

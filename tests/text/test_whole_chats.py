@@ -70,6 +70,15 @@ def test_plain_and_continued_chats_are_those_of_transformers(name):
         assert template.render_continued(messages) == expected
 
 
+@pytest.mark.parametrize("name", [name for name in NAMES if "deepseek" not in name])  # Theirs cut it out.
+def test_the_thinking_behind_a_call_reaches_the_prompt_for_its_result(name):
+    template = ChatTemplate(template_source(name), TOKENS)
+    for key in ("reasoning_content", "reasoning", "thinking"):
+        question, call, result = chat_of("ucr")
+        prompt = template.render([question, call | {key: "KEEPthought"}, result], tools=TOOLS)
+        assert prompt.count("KEEPthought") == bool(template.thinking_format), key
+
+
 def test_each_of_several_results_follows_its_own_call_in_harmony():
     messages = chat_of("uCrr")
     messages[1]["tool_calls"][1]["function"]["name"] = "second"

@@ -1,6 +1,7 @@
 """Puts the messages that clients send into the form that chat templates expect."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, TypeAlias
@@ -59,10 +60,18 @@ def add_thinking(message: dict[str, Any], thinking: str) -> None:
     message["reasoning_content"] = f"{earlier}\n\n{thinking}" if earlier else thinking
 
 
+def thinking_keys(template: str) -> list[str]:
+    """The keys of a message from which a template reads its thinking."""
+    return [key for key in THINKING_KEYS if re.search(rf"[.'\"]{key}\b", template)]
+
+
+def thinking_of(message: Message) -> str | None:
+    return next((message[key] for key in THINKING_KEYS if isinstance(message.get(key), str)), None)
+
+
 def with_thinking_as(message: dict[str, Any], keys: Sequence[str]) -> dict[str, Any]:
     """Copies a message's thinking to the keys that a template reads, if the client used another."""
-    given = (message[key] for key in THINKING_KEYS if isinstance(message.get(key), str))
-    thinking = next(given, None)
+    thinking = thinking_of(message)
     return message if thinking is None else dict.fromkeys(keys, thinking) | message
 
 

@@ -1,7 +1,6 @@
 """Chat templates, rendered in Jinja's sandbox with the settings that Transformers uses."""
 
 import json
-import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any, NoReturn
@@ -16,7 +15,7 @@ from elinvar.errors import RequestError, SetupError
 from elinvar.text.chat.effort import Efforts
 from elinvar.text.chat.fitting import RefusalError, render_whole
 from elinvar.text.chat.formats import detect_call_format, detect_channel_format, detect_thinking_format
-from elinvar.text.chat.messages import THINKING_KEYS, Message, normalize, with_parsed_calls, with_thinking_as
+from elinvar.text.chat.messages import Message, normalize, thinking_keys, with_parsed_calls, with_thinking_as
 from elinvar.text.chat.reply import ReplyParser, ReplySpec
 from elinvar.text.chat.rewrites import Messages
 from elinvar.text.chat.tools import Tool
@@ -35,7 +34,7 @@ class ChatTemplate:
         self.channel_format = detect_channel_format(source)
         self.efforts = Efforts(source, self.channel_format.efforts if self.channel_format else ())
         self._source = source
-        self._thinking_keys = [key for key in THINKING_KEYS if re.search(rf"[.'\"]{key}\b", source)]
+        self._thinking_keys = thinking_keys(source)
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
         )

@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeAlias
 
 from elinvar.errors import RequestError
 from elinvar.text.chat.lark import LarkWriter
+from elinvar.text.chat.messages import thinking_of
 from elinvar.text.chat.reader import Reader, Waiting
 from elinvar.text.chat.schemas import SchemaError
 from elinvar.text.chat.tools import Schema, Tool
@@ -145,6 +146,12 @@ class ThinkingFormat:
     def fit_messages(self, messages: list[dict[str, Any]], template: str) -> list[dict[str, Any]]:
         """Puts earlier thinking where the template looks for it."""
         return messages
+
+    def within_content(self, message: dict[str, Any]) -> dict[str, Any]:
+        """An assistant's message whose content begins with its thinking, as the model wrote it."""
+        if message["role"] != "assistant" or not (thinking := thinking_of(message)):
+            return message
+        return message | {"content": f"{self.start}{thinking}{self.end}{message['content']}"}
 
     def matches(self, template: str) -> bool:
         return self.start in template or self.end in template
