@@ -24,8 +24,8 @@ def thinking_budget(
     final_closing: tuple[int, ...] = ()
     if spec.channels:
         # With tools the model chooses what comes next, and may choose to think again.
-        final_closing = encode(*spec.channels.separator, *spec.channels.answer_header)
-        closing = encode(*spec.channels.separator) if spec.calls else final_closing
+        final_closing = encode(*spec.channels.between, *spec.channels.answer_header)
+        closing = encode(*spec.channels.between) if spec.calls else final_closing
     return ThinkingBudget(
         tokens=tokens,
         start=spec.thinking.start,

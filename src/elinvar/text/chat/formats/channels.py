@@ -27,6 +27,8 @@ class ChannelFormat(CallFormat):
     marker = ""
     thinking: ThinkingFormat
     """Its start is a header, and its end is that of any message but the last."""
+    between: tuple[str, ...]
+    """What stands between one message's text and the next one's header."""
     answer_header: tuple[str, ...]
     preamble_header: tuple[str, ...]
     """Of text that comes before a call."""
@@ -37,13 +39,8 @@ class ChannelFormat(CallFormat):
     def kind_of(self, header: str) -> MessageKind: ...
 
     @property
-    def separator(self) -> tuple[str, ...]:
-        """What stands between one message's text and the next one's header."""
-        return (self.thinking.end, *NEXT_MESSAGE)
-
-    @property
     def markers(self) -> list[str]:
-        return [*self.thinking.markers, *self.separator, *self.answer_header]
+        return [*self.thinking.markers, *self.between, *self.answer_header]
 
     def thinking_grammar(self, lark: LarkWriter, has_begun: bool) -> str:
         rest = f"{lark.text_until(self.thinking.end)} {lark.spell(*NEXT_MESSAGE)}"
@@ -60,7 +57,7 @@ class ChannelFormat(CallFormat):
         """`begun` is the kind of message that the prompt ends in, if it ends after a header."""
         kind = begun or (yield from self._open_message(reader, tools, emit))
         while True:
-            if kind == "text" and is_structured and not (yield from reader.sees(*self.separator)):
+            if kind == "text" and is_structured and not (yield from reader.sees(*self.between)):
                 return  # The rest is the answer, whatever it spells.
             if kind == "call":
                 yield from reader.skip_space()
