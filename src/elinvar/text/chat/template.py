@@ -33,7 +33,7 @@ class ChatTemplate:
         self.thinking_format = detect_thinking_format(source)
         self.channel_format = detect_channel_format(source)
         self.efforts = Efforts(source, self.channel_format.efforts if self.channel_format else ())
-        self._source = source
+        self._thinking_is_text = self.thinking_format and self.thinking_format.is_only_text_to(source)
         self._thinking_keys = thinking_keys(source)
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
@@ -106,7 +106,9 @@ class ChatTemplate:
             if message["role"] == "assistant":
                 message = with_thinking_as(self._without_headers(message), self._thinking_keys)
             prepared.append(message)
-        return self.thinking_format.fit_messages(prepared, self._source) if self.thinking_format else prepared
+        if self.thinking_format and self._thinking_is_text:
+            return self.thinking_format.with_thinking_as_text(prepared)
+        return prepared
 
     def _without_headers(self, message: dict[str, Any]) -> dict[str, Any]:
         """Takes apart a reply in channels that comes back as it was written."""

@@ -143,9 +143,13 @@ class ThinkingFormat:
     def markers(self) -> list[str]:
         return [*self.start_pieces, self.end]
 
-    def fit_messages(self, messages: list[dict[str, Any]], template: str) -> list[dict[str, Any]]:
-        """Puts earlier thinking where the template looks for it."""
-        return messages
+    def is_only_text_to(self, template: str) -> bool:
+        """Whether a template keeps earlier thinking only if it is a part of the content."""
+        return False
+
+    def with_thinking_as_text(self, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """The messages for such a template."""
+        return list(map(self.within_content, messages))
 
     def within_content(self, message: dict[str, Any]) -> dict[str, Any]:
         """An assistant's message whose content begins with its thinking, as the model wrote it."""

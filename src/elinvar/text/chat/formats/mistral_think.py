@@ -1,7 +1,5 @@
 """The thinking of Ministral 3 and Magistral: `[THINK]...[/THINK]` before the answer."""
 
-from typing import Any
-
 from elinvar.text.chat.formats.base import ThinkingFormat
 
 
@@ -9,6 +7,5 @@ class MistralThink(ThinkingFormat):
     start_pieces = ("[THINK]",)
     end = "[/THINK]"
 
-    def fit_messages(self, messages: list[dict[str, Any]], template: str) -> list[dict[str, Any]]:
-        """The older templates take thinking only as a part of the content."""
-        return messages if "reasoning_content" in template else list(map(self.within_content, messages))
+    def is_only_text_to(self, template: str) -> bool:
+        return "reasoning_content" not in template  # The older templates.

@@ -14,10 +14,11 @@ class ThinkTags(ThinkingFormat):
     end = "</think>"
     is_readable_without_markers = True  # They are ordinary tokens.
 
-    def fit_messages(self, messages: list[dict[str, Any]], template: str) -> list[dict[str, Any]]:
-        """SmolLM3's template knows thinking only as text. It gets that of this turn's calls."""
-        if thinking_keys(template) or _CUTS_THINKING.search(template):
-            return messages
+    def is_only_text_to(self, template: str) -> bool:
+        return not thinking_keys(template) and not _CUTS_THINKING.search(template)  # As to SmolLM3's.
+
+    def with_thinking_as_text(self, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """Only the thinking behind this turn's calls is kept."""
         start = max((index for index, each in enumerate(messages) if each["role"] == "user"), default=0)
         return messages[:start] + [
             self.within_content(message) if "tool_calls" in message else message
