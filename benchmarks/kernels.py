@@ -1,6 +1,6 @@
 """Times the main kernels alone, beside the machine's limits.
 
-python -m benchmarks.kernels [linear] [attention] [experts] [recurrent]
+python -m benchmarks.kernels [linear] [blocks] [attention] [long] [experts] [recurrent]
 """
 
 import itertools
@@ -9,6 +9,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 
+import gguf
 import ml_dtypes
 import numpy as np
 
@@ -18,15 +19,15 @@ from elinvar.backend.base import (
     Attention,
     CacheShape,
     CacheSlot,
-    KvDtype,
     Ops,
+    PackedMatrix,
     Program,
-    Quantization,
     Rows,
     Span,
     StateShape,
 )
 from elinvar.backend.cpu import CpuBackend
+from elinvar.checkpoint import quantized
 
 # SmolLM2-360M's sizes, with enough layers that no cache holds them.
 HIDDEN = 960
@@ -35,6 +36,8 @@ LAYERS = 32
 HEADS = 15
 KV_HEADS = 5
 HEAD_DIM = 64
+BLOCK_TYPES = ("Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_XS", "Q5_0", "Q8_0", "Q4_0")
+ATTENTION_RECIPES = {"f16 KV": ("f16", False), "int8 KV": ("int8", False), "int8 products": ("int8", True)}
 # Those of the exponential in csrc/kernels/math.h, and one more.
 _SILU_PRODUCTS = 11
 
@@ -67,13 +70,21 @@ def random(*shape: int) -> np.ndarray:
     return (np.random.default_rng(0).standard_normal(shape, np.float32) / 32).astype(ml_dtypes.bfloat16)
 
 
-def time_linear(limits: Limits, quantization: Quantization) -> None:
+def packed(backend: CpuBackend, format: str, outputs: int, inputs: int, gated: bool) -> PackedMatrix:
+    """`format` is a recipe or one of GGUF's types, whose speed does not depend on the values."""
+    parts = 2 if gated else 1
+    if format in ("none", "int8", "int4"):
+        return backend.pack([random(outputs, inputs)] * parts, format, gated)
+    weights, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[format]]
+    data = np.full((outputs, inputs // weights * size), 9, np.uint8)
+    return backend.pack([data.view(quantized.block_dtype(format, weights, size))] * parts, "none", gated)
+
+
+def time_linear(limits: Limits, format: str, hidden: int = HIDDEN, counts=(1, 4, 8, 16, 32, 96, 384)) -> None:
     backend = CpuBackend(THREADS)
-    table = backend.pack([random(1, HIDDEN)], "none")
-    up = random(INNER, HIDDEN)
-    down = random(HIDDEN, INNER)
+    table = backend.pack([random(1, hidden)], "none")
     layers = [
-        (backend.pack([up, up], quantization, gated=True), backend.pack([down], quantization))
+        (packed(backend, format, INNER, hidden, True), packed(backend, format, hidden, INNER, False))
         for _ in range(LAYERS)
     ]
 
@@ -85,26 +96,53 @@ def time_linear(limits: Limits, quantization: Quantization) -> None:
 
     program = backend.compile(forward, [], [])
     size = sum(matrix.data.size for layer in layers for matrix in layer)
-    for rows in (1, 4, 8, 16, 32, 96, 384):
+    for rows in counts:
         taken = seconds(program, [Span([0] * rows, 0, 0, [])])
-        products = rows * LAYERS * 3 * INNER * HIDDEN
-        peak = limits.float_products if quantization == "none" else limits.int8_products
-        report(f"linear {quantization}, {rows} rows", taken, (size, limits.bytes), (products, peak))
+        products = rows * LAYERS * 3 * INNER * hidden
+        peak = limits.float_products if format == "none" else limits.int8_products
+        report(f"linear {format}, {rows} rows", taken, (size, limits.bytes), (products, peak))
 
 
-def time_attention(limits: Limits, kv_dtype: KvDtype) -> None:
+def attention_program(recipe: str, layers: int, blocks: int) -> tuple[Program, int]:
+    """Also returns the bytes of a block."""
     backend = CpuBackend(THREADS)
+    kv_dtype, is_integer = ATTENTION_RECIPES[recipe]
     shape = CacheShape(kv_dtype, LAYERS, KV_HEADS, HEAD_DIM)
     table = backend.pack([random(1, (HEADS + 2 * KV_HEADS) * HEAD_DIM)], "none")
 
     def forward(ops: Ops) -> Rows:
         qkv = ops.embed(table)
         angles = ops.rotary_angles(np.ones(HEAD_DIM // 2, np.float32), 1)
-        mixed = [ops.attention(qkv, angles, Attention(0, layer, HEADS, 0.125)) for layer in range(LAYERS)]
+        layer = Attention(0, 0, HEADS, 0.125, integer=is_integer)
+        mixed = [ops.attention(qkv, angles, layer._replace(layer=index)) for index in range(layers)]
         return mixed[-1]
 
-    program = backend.compile(forward, [shape], [256])
+    program = backend.compile(forward, [shape], [blocks])
     program.pools[0][:] = 0  # Untouched memory would all be one page.
+    return program, backend.block_bytes(shape)
+
+
+def time_long_attention(recipe: str) -> None:
+    """A chunk's cost for each position that it attends to. The two lengths take turns."""
+    layers = 8
+    tokens = 128
+    contexts = (4000, 32000)
+    table = list(range((max(contexts) + tokens) // BLOCK_SIZE + 1))
+    program, _ = attention_program(recipe, layers, len(table))
+
+    def nanoseconds(context: int) -> float:
+        taken = seconds(program, [Span([0] * tokens, context, 0, [table])])
+        return 1e9 * taken / (tokens * (context + tokens / 2) * layers * HEADS)
+
+    rounds = [[nanoseconds(context) for context in contexts] for _ in range(5)]
+    short, long = map(statistics.median, zip(*rounds, strict=True))
+    ratio = statistics.median(second / first for first, second in rounds)
+    print(f"attention {recipe}: {short:.2f} ns a position at 4,000, {long:.2f} at 32,000; ratio {ratio:.2f}")
+
+
+def time_attention(limits: Limits, recipe: str) -> None:
+    program, block_bytes = attention_program(recipe, LAYERS, 256)
+    peak = limits.int8_products if ATTENTION_RECIPES[recipe][1] else limits.float_products
     for sequences, tokens, context in (
         (1, 1, 8000),
         (32, 1, 200),
@@ -119,10 +157,10 @@ def time_attention(limits: Limits, kv_dtype: KvDtype) -> None:
         ]
         taken = seconds(program, spans)
         seen = sequences * (context + tokens / 2)
-        size = seen / BLOCK_SIZE * backend.block_bytes(shape)
+        size = seen / BLOCK_SIZE * block_bytes
         products = seen * tokens * LAYERS * HEADS * 2 * HEAD_DIM
-        name = f"attention {kv_dtype}, {sequences} x {tokens} tokens after {context}"
-        report(name, taken, (size, limits.bytes), (products, limits.float_products))
+        name = f"attention {recipe}, {sequences} x {tokens} tokens after {context}"
+        report(name, taken, (size, limits.bytes), (products, peak))
 
 
 def time_experts(limits: Limits, model: str, experts: int, top_k: int, inner: int) -> None:
@@ -233,9 +271,14 @@ def main(kinds: list[str]) -> None:
     if "linear" in kinds:
         for quantization in ("int8", "int4", "none"):
             time_linear(limits, quantization)
-    if "attention" in kinds:
-        for kv_dtype in ("f16", "int8"):
-            time_attention(limits, kv_dtype)
+    if "blocks" in kinds:
+        for kind in BLOCK_TYPES:
+            time_linear(limits, kind, hidden=2048, counts=(1, 16, 384))
+    for recipe in ATTENTION_RECIPES:
+        if "attention" in kinds:
+            time_attention(limits, recipe)
+        if "long" in kinds:
+            time_long_attention(recipe)
     if "experts" in kinds:
         time_experts(limits, "LFM2-8B-A1B", experts=32, top_k=4, inner=1792)
         time_experts(limits, "Qwen3.5-35B-A3B", experts=256, top_k=8, inner=512)
@@ -244,4 +287,4 @@ def main(kinds: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or ["linear", "attention", "experts", "recurrent"])
+    main(sys.argv[1:] or ["linear", "blocks", "attention", "long", "experts", "recurrent"])

@@ -1,6 +1,9 @@
 // The layout of the KV cache. One head of one layer in one block is a page:
 //   keys [dimension][position], values [position][dimension], and for int8 32 + 32 f32 scales.
 //
+// Integer attention uses a page of either format as one of int8, in quads for the dot products:
+//   keys [dimension / 4][position][4], plus 128; values [position / 4][dimension][4]; the scales.
+//
 // In latent attention a key's last dimensions are its value, so the page is
 //   keys [position][dimension], and for int8 32 scales for the dimensions before the value, and 32 for it.
 #pragma once

@@ -14,13 +14,14 @@ namespace elinvar {
 
 enum class FloatType { none, f32, f16, bf16 };
 
-// The unit of a checkpoint's row: one float, or one of GGUF's blocks.
+// The unit of a checkpoint's row: one float, or one quantized block.
 struct SourceBlock {
   int weights = 0;
   int bytes = 0;
   FloatType float_type = FloatType::none;
   // Where a GGUF block's scales lie, in bytes: f16s, or one byte of exponent. Any bits are valid in the rest.
   int scales_begin = 0, scales_end = 0;
+  bool float_scale = false;  // The block begins with an f32 scale instead.
 };
 
 struct FormatLayout {
@@ -92,6 +93,7 @@ struct PanelTask {
   const Clamp* clamp;     // Optional.
   const int* out_rows;    // Where each input row's results go.
   const float* bias;      // Optional, in the matrix's order.
+  const float* values;    // Optional, laid out as `out`: what the outputs gate, if another matrix gave it.
   const float* residual;  // Optional, laid out as `out`.
   float* out;
   size_t stride;

@@ -7,7 +7,8 @@ using Words = uint32_t __attribute__((vector_size(32)));
 constexpr int kWidth = 8;
 // Of 16 registers, tiles need 4 for operands.
 constexpr int kFloatTileRows = 6, kFloatTileSums = 12;
-constexpr int kIntTileRows = 3, kIntTileSums = 12;
+constexpr int kIntTileRows = 3, kIntTileSums = 12, kLevelTileSums = 6;
+constexpr int kBlockTileVectors = 1, kBlockTileRows = 2;
 
 ELINVAR_INLINE Floats fused(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 ELINVAR_INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
@@ -60,3 +61,27 @@ ELINVAR_INLINE Ints dot_quads(Ints sum, Quads weights, const Words (&inputs)[kIn
   asm("" : "+x"(sum));  // Keeps GCC from regrouping the additions, which spills the tile.
   return sum;
 }
+
+// Small levels cannot saturate, and several quads' products are even added up in 16 bits.
+template <int Largest, int Count> struct LevelDot {
+  static constexpr int kOffset = Largest > 127 ? 128 : 0;
+  static constexpr int kFitting = Largest > 127 ? 1 : 32767 / (2 * 127 * Largest);
+  static constexpr int kQuadsIn16Bits = kFitting < Count ? kFitting : Count;
+  static_assert(Count % kQuadsIn16Bits == 0);
+  Ints total;
+  __m256i pairs;
+
+  ELINVAR_INLINE void add(Words levels, Words inputs, int index) {
+    const __m256i centred = __m256i(levels ^ 0x80808080);
+    const __m256i products =
+        kOffset ? _mm256_maddubs_epi16(_mm256_abs_epi8(centred), _mm256_sign_epi8(__m256i(inputs), centred))
+                : _mm256_maddubs_epi16(__m256i(levels), __m256i(inputs));
+    pairs = index % kQuadsIn16Bits == 0 ? products : _mm256_add_epi16(pairs, products);
+    if ((index + 1) % kQuadsIn16Bits == 0) {
+      total = Ints(Words(total) + Words(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1))));
+      asm("" : "+x"(total));  // As in `dot_quads`.
+    } else {
+      asm("" : "+x"(pairs));
+    }
+  }
+};

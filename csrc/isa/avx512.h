@@ -7,7 +7,9 @@ using Words = uint32_t __attribute__((vector_size(64)));
 constexpr int kWidth = 16;
 // 6 rows by 4 vectors of sums, 4 of weights and 1 input fit 32 registers, at 10 loads to 24 products.
 constexpr int kFloatTileRows = 6, kFloatTileSums = 24;
-constexpr int kIntTileRows = 6, kIntTileSums = 24;
+constexpr int kIntTileRows = 6, kIntTileSums = 24, kLevelTileSums = 24;
+// 16 registers of weights, and 8 independent sums to hide the latency.
+constexpr int kBlockTileVectors = 2, kBlockTileRows = 4;
 
 ELINVAR_INLINE Floats fused(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 ELINVAR_INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
@@ -59,3 +61,10 @@ ELINVAR_INLINE Ints dot_quads(Ints sum, Quads weights, const Words (&inputs)[kIn
   return Ints(_mm512_dpbusd_epi32(__m512i(sum), __m512i(weights), __m512i(inputs[0])));
 #endif
 }
+
+template <int Largest, int Count> struct LevelDot {
+  static constexpr int kOffset = 0;
+  Ints total;
+
+  ELINVAR_INLINE void add(Words levels, Words inputs, int) { total = dot_quads(total, levels, {inputs}); }
+};

@@ -7,7 +7,8 @@ using Words = uint32_t __attribute__((vector_size(16)));
 constexpr int kWidth = 4;
 // 6 rows by 4 vectors of sums, 4 of weights and 1 input fit 32 registers.
 constexpr int kFloatTileRows = 6, kFloatTileSums = 24;
-constexpr int kIntTileRows = 6, kIntTileSums = 24;
+constexpr int kIntTileRows = 6, kIntTileSums = 24, kLevelTileSums = 24;
+constexpr int kBlockTileVectors = 2, kBlockTileRows = 4;
 
 ELINVAR_INLINE Floats fused(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
 ELINVAR_INLINE Floats to_floats(Ints x) { return vcvtq_f32_s32(x); }
@@ -49,3 +50,12 @@ ELINVAR_INLINE Quads to_quads(Words stored) { return vreinterpretq_s8_u32(stored
 ELINVAR_INLINE Ints dot_quads(Ints sum, Quads weights, const Words (&inputs)[kInputPlanes]) {
   return vdotq_s32(sum, weights, vreinterpretq_s8_u32(inputs[0]));
 }
+
+template <int Largest, int Count> struct LevelDot {
+  static constexpr int kOffset = Largest > 127 ? 128 : 0;
+  Ints total;
+
+  ELINVAR_INLINE void add(Words levels, Words inputs, int) {
+    total = dot_quads(total, kOffset ? to_quads(levels) : vreinterpretq_s8_u32(levels), {inputs});
+  }
+};

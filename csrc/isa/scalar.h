@@ -10,7 +10,9 @@ using Words = uint32_t;
 constexpr int kWidth = 1;
 // A tile is at most this many rows, and keeps at most this many vectors of sums in registers.
 constexpr int kFloatTileRows = 2, kFloatTileSums = 8;
-constexpr int kIntTileRows = 2, kIntTileSums = 4;
+constexpr int kIntTileRows = 2, kIntTileSums = 4, kLevelTileSums = 4;
+// A block tile keeps a step of this many vectors of weights, for this many rows at a time.
+constexpr int kBlockTileVectors = 1, kBlockTileRows = 2;
 
 ELINVAR_INLINE Floats fused(Floats a, Floats b, Floats c) { return __builtin_fmaf(a, b, c); }
 ELINVAR_INLINE Floats to_floats(Ints x) { return static_cast<float>(x); }
@@ -68,3 +70,17 @@ ELINVAR_INLINE Ints dot_quads(Ints sum, Quads weights, const Words (&inputs)[kIn
   }
   return sum;
 }
+
+// The dot product of `Count` quads of unsigned levels, each at most `Largest`, with int8 inputs. It is added
+// to `total`, which is complete after the last `index`. Each level counts as `kOffset` less than it is.
+template <int Largest, int Count> struct LevelDot {
+  static constexpr int kOffset = 0;
+  Ints total;
+
+  ELINVAR_INLINE void add(Words levels, Words inputs, [[maybe_unused]] int index) {
+    Words sum = total;  // It may wrap around.
+    for (int shift = 0; shift < 32; shift += 8)
+      sum += static_cast<uint8_t>(levels >> shift) * static_cast<int8_t>(inputs >> shift);
+    total = sum;
+  }
+};

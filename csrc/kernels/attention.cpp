@@ -1,35 +1,10 @@
 #include "kernels/attention.h"
 
-#include "kernels/groups.h"
-#include "kernels/rows.h"
+#include "kernels/attention_heads.h"
 #include "kernels/tiling.h"
 
 namespace elinvar::ELINVAR_ISA {
 namespace {
-
-// Normalizes a query or key if it has a weight, then rotates dimension i with i + rotated / 2. Padding
-// is zeroed.
-inline void prepare_head(const AttentionTask& task, int token, const float* x, const float* weight,
-                         float scale, float* out) {
-  const PageLayout& layout = task.layout;
-  const float* angles = task.angles + token * task.angle_stride;
-  const int half = task.rotated / 2;
-  if (weight) {
-    rms_norm(x, weight, layout.head_dim, task.epsilon, out);
-    x = out;
-  }
-  const auto rotate = [&]<class T>(int i) ELINVAR_LAMBDA {
-    const T a = load<T>(x + i), b = load<T>(x + half + i);
-    const T cosine = load<T>(angles + i), sine = load<T>(angles + half + i);
-    store(out + i, (a * cosine - b * sine) * scale);
-    store(out + half + i, (b * cosine + a * sine) * scale);
-  };
-  int i = 0;
-  for (; i + kWidth <= half; i += kWidth) rotate.template operator()<Floats>(i);
-  for (; i < half; ++i) rotate.template operator()<float>(i);
-  for (i = task.rotated; i < layout.head_dim; ++i) out[i] = x[i] * scale;
-  for (; i < layout.padded_dim; ++i) out[i] = 0.0f;
-}
 
 // Rounds one head and returns its scale (1 for f16), which is NaN if the format cannot hold it.
 template <class Item> float round_head(const float* x, int padded_dim, Item* out) {
@@ -46,18 +21,6 @@ template <class Item> float round_head(const float* x, int padded_dim, Item* out
     for (int at = 0; at < padded_dim; at += kWidth) store_f16(out + at, load(x + at) + fault);
     return 1.0f + fault;
   }
-}
-
-ELINVAR_INLINE uint8_t* page_of(const AttentionTask& task, int block) {
-  return task.pages + task.table[block] * task.block_bytes;
-}
-
-ELINVAR_INLINE float* key_scales(const AttentionTask& task, int block) {
-  return reinterpret_cast<float*>(page_of(task, block) + task.layout.scales_at);
-}
-
-ELINVAR_INLINE float* value_scales(const AttentionTask& task, int block) {
-  return key_scales(task, block) + kBlock;
 }
 
 ELINVAR_INLINE Floats load_items(const uint16_t* from) { return load_f16(from); }
@@ -87,13 +50,7 @@ template <class Item> void store_tokens(const AttentionTask& task, float* scratc
     const float key_scale = round_head(head, layout.padded_dim, rounded_key);
     for (int d = 0; d < layout.head_dim; ++d) keys[d * kBlock + slot] = rounded_key[d];
 
-    const float* value = task.values + token * task.qkv_stride;
-    if (task.value_weight) {
-      rms_norm(value, task.value_weight, layout.head_dim, task.epsilon, head);
-      for (int d = layout.head_dim; d < layout.padded_dim; ++d) head[d] = 0.0f;
-    } else {
-      __builtin_memcpy(head, value, layout.head_dim * sizeof(float));
-    }
+    prepare_value(task, token, head);
     const float value_scale = round_head(head, layout.padded_dim, values + slot * layout.padded_dim);
 
     finish_token<Item>(task, token, key_scale, value_scale, faults);
@@ -157,12 +114,7 @@ template <class Item> class Attention {
         widened_(totals_ + round_up(rows_, kSumLanes)) {}
 
   void run() {
-    for (int row = 0; row < rows_; ++row) {
-      const int token = row / task_.heads;
-      const int head = row % task_.heads;
-      prepare_head(task_, token, task_.queries + token * task_.qkv_stride + head * task_.query_stride,
-                   task_.query_weight, query_scale(token), queries_ + row * dim_);
-    }
+    for (int row = 0; row < rows_; ++row) prepare_query(task_, row, queries_ + row * dim_);
     if (task_.layout.latent) {
       score_latents();
     } else {
@@ -173,34 +125,11 @@ template <class Item> class Attention {
       totals_[row] = weigh(scores_ + row * stride_, first_seen(row), end_seen(row), sink);
     }
     mix_values();
-    for (int row = 0; row < rows_; ++row) finish(row);
+    for (int row = 0; row < rows_; ++row) finish_row(task_, row, mixed_ + row * dim_, totals_[row]);
   }
 
  private:
   static constexpr bool kScaled = sizeof(Item) == 1;
-
-  float query_scale(int token) const {
-    if (task_.position_beta == 0) return task_.scale;
-    const float periods = (task_.position + token) / task_.position_period;
-    return task_.scale * (1.0f + task_.position_beta * lane_of(logarithm(splat(1.0f + periods)), 0));
-  }
-
-  // Divides a row by its total, gates it, and writes it out.
-  void finish(int row) const {
-    const int token = row / task_.heads;
-    const int head = row % task_.heads;
-    const int value_dim = task_.layout.value_dim;
-    float* mixed = mixed_ + row * dim_;
-    for (int d = 0; d < value_dim; d += kWidth) store(mixed + d, load(mixed + d) / totals_[row]);
-    if (task_.gates) {
-      const float* gates = task_.gates + token * task_.qkv_stride + head * task_.gate_stride;
-      for (int d = 0; d < value_dim; d += kWidth)
-        store(mixed + d,
-              times_sigmoid(load(mixed + d), task_.gate_stride == 1 ? splat(*gates) : load(gates + d)));
-    }
-    __builtin_memcpy(task_.out + token * task_.out_stride + head * value_dim, mixed,
-                     value_dim * sizeof(float));
-  }
 
   // A row sees the positions from `first_seen` up to, and without, `end_seen`.
   int end_seen(int row) const { return task_.position + row / task_.heads + 1; }
@@ -305,7 +234,6 @@ template <class Item> class Attention {
 
   // Turns scores into the values' weights, and returns what the mixed values are divided by.
   __attribute__((noinline)) float weigh(float* all_scores, int begin, int end, const float* sink) const {
-    constexpr int kChains = kKeyChunk / kSumLanes;
     const int skipped = begin / kKeyChunk * kKeyChunk;
     const int count = end - skipped;
     float* scores = all_scores + skipped;
@@ -316,12 +244,7 @@ template <class Item> class Attention {
     for (int at = count / kWidth * kWidth; at < round_up(count, kKeyChunk); at += kWidth) {
       store(scores + at, load_until(scores, at, count, -kInfinity));
     }
-    Floats peaks[kChains];
-    for (Floats& peak : peaks) peak = splat(-kInfinity);
-    for (int at = 0; at < count; at += kChains * kWidth) {
-      for (int i = 0; i < kChains; ++i) peaks[i] = larger(peaks[i], load(scores + at + i * kWidth));
-    }
-    float peak = largest_lane(larger(larger(peaks[0], peaks[1]), larger(peaks[2], peaks[3])));
+    float peak = largest_of(scores, count);
     if (sink) peak = greater(peak, *sink);
     const float total = sum_row(count, [&](Floats sum, int at) ELINVAR_LAMBDA {
       const Floats weights = exp_of_negative(load(scores + at) - peak);

@@ -52,4 +52,17 @@ ELINVAR_KERNEL(store_kv, void(const AttentionTask& task, float* scratch, uint8_t
 
 ELINVAR_KERNEL(attend, void(const AttentionTask& task, float* scratch));
 
+// Integer attention (integer_attention.cpp) keeps the scores of only this many positions at a time. They are
+// aligned, and the size is part of the arithmetic.
+constexpr int kSegment = 4 * kKeyChunk;
+
+static constexpr size_t integer_attention_scratch_floats(const AttentionTask& task) {
+  const size_t row = 2 * kSegment + 2 * task.layout.padded_dim;
+  return row * task.tokens * task.heads + task.layout.padded_dim;
+}
+
+ELINVAR_KERNEL(store_integer_kv, void(const AttentionTask& task, float* scratch, uint8_t* faults));
+
+ELINVAR_KERNEL(attend_with_integers, void(const AttentionTask& task, float* scratch));
+
 }  // namespace elinvar

@@ -6,7 +6,7 @@
 // multipliers for many.
 //
 // The arithmetic is the format's `Tile`, which provides:
-//   kRows         the most rows that it keeps in registers
+//   kRows         the most rows that one pass over a tile serves
 //   kSteps        how often it advances the prefetcher in one pass over a tile
 //   pack_input    turns a row of activations into what it multiplies
 //   multiply      adds one tile's products to every row's sums
@@ -42,9 +42,11 @@ template <class Format>
 ELINVAR_INLINE void sum_panel(const PanelTask& task, const uint8_t* panel, PanelSums* sums) {
   using Tile = typename Format::Tile;
   constexpr int kLines = ceil_div<int>(Format::kLayout.tile_bytes / kCacheLine, Tile::kSteps);
-  if (task.input.rows <= Tile::kRows) return sum_panel<Format, kLines>(task, panel, sums);
-  if (task.input.rows <= 3 * Tile::kRows) return sum_panel<Format, ceil_div(kLines, 2)>(task, panel, sums);
-  sum_panel<Format, ceil_div(kLines, 4)>(task, panel, sums);
+  if constexpr (Tile::kRows < kRowBlock) {
+    if (task.input.rows > 3 * Tile::kRows) return sum_panel<Format, ceil_div(kLines, 4)>(task, panel, sums);
+    if (task.input.rows > Tile::kRows) return sum_panel<Format, ceil_div(kLines, 2)>(task, panel, sums);
+  }
+  sum_panel<Format, kLines>(task, panel, sums);
 }
 
 ELINVAR_INLINE Floats activated(Floats x, Activation activation) {
@@ -76,11 +78,12 @@ inline void finish_panel(const PanelTask& task, const uint8_t* channel_scales, c
     const size_t start = task.out_rows[row] * task.stride + task.panel * width;
     for (int at = 0; at < width; at += kWidth) {
       Floats x = output(at);
+      const auto value = [&] { return task.gated ? output(width + at) : load(task.values + start + at); };
       if (task.clamp) {
-        x = clamped_swiglu(x, output(width + at), *task.clamp);
+        x = clamped_swiglu(x, value(), *task.clamp);
       } else {
         if (task.activation != Activation::none) x = activated(x, task.activation);
-        if (task.gated) x *= output(width + at);
+        if (task.gated || task.values) x *= value();
       }
       if (task.residual) x += load(task.residual + start + at);
       store(task.out + start + at, x);

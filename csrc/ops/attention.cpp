@@ -61,6 +61,7 @@ class Attention : public Op {
         layer_(node.attribute<int>("layer")),
         heads_(node.attribute<int>("heads")),
         window_(window_or_all(node.attribute<int>("window"))),
+        is_integer_(node.attribute_or("integer", 0)),
         scale_(node.attribute<float>("scale")),
         cap_(node.attribute<float>("cap")),
         epsilon_(node.attribute<float>("epsilon")),
@@ -86,6 +87,7 @@ class Attention : public Op {
     require(!qkv_.outputs_only || (out_.outputs_only && !columns_.stores), "attention needs every row");
     require(out_.width == heads_ * shape.page().value_dim && qkv_.width == columns_.width,
             "the slots do not fit the attention heads");
+    require(!is_integer_ || shape.latent_dim == 0, "latent attention has no integer form");
     require(position_period_ > 0, "the period of the queries' scale must be positive");
     cache_.window = greater(cache_.window, window_);
   }
@@ -95,15 +97,18 @@ class Attention : public Op {
     Batch& batch = context.batch;
     const std::vector<Job> jobs = divide(batch.spans, device.pool.size());
     size_t scratch = 0;
-    for (const Job& job : jobs) scratch = greater(scratch, attention_scratch_floats(job.task));
+    const auto scratch_floats = is_integer_ ? integer_attention_scratch_floats : attention_scratch_floats;
+    for (const Job& job : jobs) scratch = greater(scratch, scratch_floats(job.task));
     device.reserve_scratch(scratch);
+    const auto& store_kv = is_integer_ ? kernels::store_integer_kv : kernels::store_kv;
+    const auto& attend_to_kv = is_integer_ ? kernels::attend_with_integers : kernels::attend;
 
     const auto run_jobs = [&](bool store, bool attend) {
       device.pool.for_each(jobs.size(), [&](int index, int thread) {
         const Job& job = jobs[index];
         float* own = device.scratch[thread].data<float>();
-        if (store && job.stores) kernels::store_kv(device.isa, job.task, own, &batch.faults[job.row]);
-        if (attend && job.attends) kernels::attend(device.isa, job.task, own);
+        if (store && job.stores) store_kv(device.isa, job.task, own, &batch.faults[job.row]);
+        if (attend && job.attends) attend_to_kv(device.isa, job.task, own);
       });
     };
     if (!columns_.stores) return run_jobs(false, true);
@@ -159,7 +164,7 @@ class Attention : public Op {
     const PageLayout layout = shape.page();
     const float* qkv = qkv_.row(qkv_row);
     return {
-        .layout = layout,
+        .layout = is_integer_ ? page_layout(KvFormat::int8, shape.head_dim, 0) : layout,
         .pages = cache_.memory.data() + (layer_ * shape.kv_heads + kv_head) * layout.bytes,
         .block_bytes = shape.block_bytes(),
         .table = span.tables[group_].data(),
@@ -197,6 +202,7 @@ class Attention : public Op {
   const int group_;
   KvCache& cache_;
   const int layer_, heads_, window_;
+  const bool is_integer_;
   const float scale_, cap_, epsilon_;
   const float position_beta_;
   const int position_period_;

@@ -61,12 +61,15 @@ class Linear : public Op {
       : out_(node.output()),
         x_(node.input("x")),
         routes_(node.optional_input("routes")),
+        values_(node.optional_input("values")),
         residual_(node.optional_input("residual")),
         matrices_(node.attribute<std::vector<MatrixView>>("matrices")),
         gated_(node.attribute<int>("gated")),
         activation_(find_activation(node.attribute<std::string>("activation"))) {
     require_same_tokens(out_, x_);
     if (residual_) require_same_shape(out_, *residual_);
+    if (values_) require_same_shape(out_, *values_);
+    require(!values_ || !gated_, "a gated matrix has its own values");
     if (routes_) require_routes(*routes_, out_);
     require(x_.fanout == 1 || x_.fanout == out_.fanout, "the input has rows for other experts");
     require(routes_ ? is_dimension(matrices_.size()) : matrices_.size() == 1,
@@ -84,9 +87,10 @@ class Linear : public Op {
     } else {
       biases_ = node.optional_row("bias", stored_outputs);
     }
+    if (node.has("input_orders")) read_orders(node.attribute<std::vector<float>>("input_orders"));
     if (node.has("limit")) {
       clamp_ = Clamp{node.attribute<float>("limit"), node.attribute<float>("alpha")};
-      require(gated_ && activation_ == Activation::silu, "only a gated SiLU can be clamped");
+      require((gated_ || values_) && activation_ == Activation::silu, "only a gated SiLU can be clamped");
     }
   }
 
@@ -100,11 +104,23 @@ class Linear : public Op {
       plan.add_blocks(0, 0, out_.count);
     }
     plan.place_inputs(context, x_.stride());
-    pack_inputs(context.device, plan);
+    if (input_orders_.empty()) {
+      pack_inputs(context.device, plan);
+    } else {
+      pack_reordered_inputs(context.device, plan);
+    }
     multiply(context.device, plan);
   }
 
  private:
+  void read_orders(const std::vector<float>& orders) {
+    require(orders.size() == matrices_.size() * x_.width, "each matrix needs an order of all its inputs");
+    for (const float input : orders) {
+      require(input >= 0 && input < x_.width, "a matrix's order names no input");
+      input_orders_.push_back(input);
+    }
+  }
+
   float route_of(int row) const { return routes_->row(row / out_.fanout)[row % out_.fanout]; }
 
   int matrix_of(int row) const { return routes_ ? static_cast<int>(route_of(row)) : 0; }
@@ -136,6 +152,19 @@ class Linear : public Op {
     });
   }
 
+  void pack_reordered_inputs(Device& device, const Plan& plan) const {
+    const int readers = out_.fanout / x_.fanout;
+    device.reserve_scratch(x_.stride());
+    device.pool.for_each(out_.count, [&](int row, int thread) {
+      const MatrixView& matrix = matrices_[matrix_of(row)];
+      const int* order = &input_orders_[static_cast<size_t>(matrix_of(row)) * x_.width];
+      const float* x = x_.row(row / readers);
+      float* reordered = device.scratch[thread].data<float>();
+      for (int column = 0; column < x_.width; ++column) reordered[column] = x[order[column]];
+      matrix.format->pack_input(reordered, matrix, &plan.places[row], 1);
+    });
+  }
+
   void multiply(Device& device, const Plan& plan) const {
     const int panels = ceil_div(matrices_[0].outputs, kPanel);
     const int blocks = plan.blocks.size();
@@ -153,6 +182,7 @@ class Linear : public Op {
           .clamp = clamp_ ? &*clamp_ : nullptr,
           .out_rows = &plan.out_rows[block.first_row],
           .bias = biases_.empty() ? nullptr : &biases_[block.matrix * bias_stride_],
+          .values = values_ ? values_->data : nullptr,
           .residual = residual_ ? residual_->data : nullptr,
           .out = out_.data,
           .stride = out_.stride(),
@@ -163,6 +193,7 @@ class Linear : public Op {
   Rows& out_;
   const Rows& x_;
   const Rows* const routes_;
+  const Rows* const values_;
   const Rows* const residual_;
   const std::vector<MatrixView> matrices_;  // All of one shape and format.
   const bool gated_;
@@ -170,6 +201,7 @@ class Linear : public Op {
   std::optional<Clamp> clamp_;
   std::vector<float> biases_;  // [matrix][bias_stride_], in the order of the stored rows, or empty.
   size_t bias_stride_;
+  std::vector<int> input_orders_;  // [matrix][column]: the input that it multiplies. Empty if in order.
 };
 
 const RegisterOp<Linear> registered("linear");

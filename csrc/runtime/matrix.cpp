@@ -37,6 +37,7 @@ MatrixView view_matrix(std::span<const uint8_t> data, const WeightFormat& format
   require(is_dimension(outputs) && is_dimension(inputs), "a matrix's sizes must be from 1 to 2^24");
   // Rows of activations are padded to whole groups, and no further.
   require(round_up(inputs, kGroup) % format.tile_inputs == 0, "a row must be whole tiles");
+  require(format.tile_inputs == kGroup || inputs % format.tile_inputs == 0, "a row must be whole blocks");
   const MatrixView matrix{data.data(), &format, outputs, inputs};
   require(data.size() == matrix_bytes(matrix), "the packed data does not have the size of this matrix");
   require(reinterpret_cast<uintptr_t>(data.data()) % alignof(float) == 0, "the packed data is not aligned");

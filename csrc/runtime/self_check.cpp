@@ -21,6 +21,7 @@ class Trial {
         round_(round),
         plain_((round / 2 + variant) % 2 == 1),
         kv_format_((round + variant) % 2 == 1 ? KvFormat::int8 : KvFormat::f16),
+        is_integer_(variant % 3 == 2),
         random_(random),
         digest_(digest),
         program_(device) {}
@@ -37,6 +38,21 @@ class Trial {
       for (float logit : program_.read(logits, width)) digest_.add_float(logit);
       sample(logits, position);
     }
+  }
+
+  void run_one_matrix() {
+    const int inputs = format_.source.weights * (1 + round_ % 2);
+    const MatrixView table = matrix(round_ == 0 ? 9 : kVocabulary, inputs);
+    const int x = program_.add_slot(inputs);
+    program_.add_node({"embed", x, {}, {{"table", table}, {"scale", 1.0f}}});
+    const int logits = program_.add_slot(table.outputs);
+    program_.add_node(linear(logits, x, {table}));
+    Span span{{}, 0, 0, {}};
+    for (int rows = round_ == 0 ? 5 : 1 + random_.below(14); rows > 0; --rows)
+      span.tokens.push_back(random_.below(table.outputs));
+    program_.run({span});
+    int width;
+    for (float logit : program_.read(logits, width)) digest_.add_float(logit);
   }
 
  private:
@@ -92,6 +108,7 @@ class Trial {
     Node node{"attention", mixed, {{"qkv", qkv}, {"angles", angles}}};
     node.attributes = {{"group", 0},  {"layer", 0},  {"heads", heads_}, {"scale", 0.25f},
                        {"window", 0}, {"cap", 0.0f}, {"epsilon", 1e-6f}};
+    node.attributes["integer"] = is_integer_;
     if (!plain_) {
       node.attributes["window"] = 1 + random_.below(round_ == 0 ? 8 : 90);
       node.attributes["cap"] = 0.5f;
@@ -246,6 +263,7 @@ class Trial {
   const int round_;
   const bool plain_;  // Without the parts that only some families have.
   const KvFormat kv_format_;
+  const bool is_integer_;  // Of the first attention.
   Random& random_;
   Digest& digest_;
   int heads_ = 0, hidden_ = 0;
@@ -263,8 +281,15 @@ uint64_t arithmetic_digest(Isa isa, int rounds) {
   Digest digest;
   for (int round = 0; round < rounds; ++round) {
     int variant = 0;
-    for (const WeightFormat& format : weight_formats(isa))
-      Trial(device, format, round, variant++, random, digest).run();
+    for (const WeightFormat& format : weight_formats(isa)) {
+      Trial trial(device, format, round, variant++, random, digest);
+      // A whole model would be slow in blocks of 256, and would check only the same products again.
+      if (format.tile_inputs == format.source.weights) {
+        trial.run_one_matrix();
+      } else {
+        trial.run();
+      }
+    }
     check_state(device, round, random, digest);
   }
   return digest.value;

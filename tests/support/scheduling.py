@@ -2,7 +2,7 @@
 
 import itertools
 
-from elinvar.backend.base import BLOCK_SIZE, NO_BLOCK
+from elinvar.backend.base import BLOCK_SIZE, NO_BLOCK, SampleRequest
 from elinvar.engine.cache.block_pool import BlockPool
 from elinvar.engine.cache.group import CacheGroup, peak_blocks
 from elinvar.engine.cache.manager import CacheManager
@@ -29,7 +29,7 @@ class Rig:
         options = EngineOptions(**options)
         sizes = [blocks] * len(windows) if isinstance(blocks, int) else blocks
         self.windows = windows
-        self.pools = [BlockPool(size, max_idle=size) for size in sizes]
+        self.pools = [BlockPool(size) for size in sizes]
         self.peaks = [peak_blocks(window, options.max_num_batched_tokens, CONTEXT) for window in windows]
         groups = map(CacheGroup, itertools.count(), self.pools, windows, self.peaks)
         caching = options.enable_prefix_caching
@@ -57,7 +57,7 @@ class Rig:
         sequence = Sequence(
             request_id, Tokens(prompt, salt), len(prompt), len(prompt) + new_tokens, submission, **fields
         )
-        sequence.may_draft = not children
+        sequence.next_sample = None if children else SampleRequest
         self._children[sequence] = children
         self.scheduler.add(sequence)
         self.emitted[sequence] = []

@@ -7,6 +7,7 @@ for bit, and not on the batch, on how the sequence was cut into spans, or on its
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
+import numpy as np
 from numpy.typing import NDArray
 
 from elinvar.backend.graph import Rows
@@ -18,6 +19,7 @@ from elinvar.backend.sampling import ALL_MASKED, NOT_FINITE, Ids, SampleRequest,
 from elinvar.backend.spans import (
     BLOCK_SIZE,
     NO_BLOCK,
+    AttentionDtype,
     CacheShape,
     CacheSlot,
     GroupShape,
@@ -36,6 +38,7 @@ __all__ = [
     "PANEL",
     "Activation",
     "Attention",
+    "AttentionDtype",
     "Backend",
     "CacheShape",
     "CacheSlot",
@@ -70,6 +73,11 @@ class Program(Protocol):
 
     def copy_block(self, group: int, source: int, target: int) -> None:
         """Copies one block of a cache group's pool over another."""
+
+    def read_block(self, group: int, block: int) -> NDArray[np.uint8]:
+        """A copy of a block's bytes, which mean the same to any program with the same model and shapes."""
+
+    def write_block(self, group: int, block: int, data: NDArray[np.uint8]) -> None: ...
 
     def sample(self, requests: Sequence[SampleRequest]) -> list[SampleResult]:
         """Samples the last run's logits, and leaves them as they are."""
@@ -112,8 +120,8 @@ class Backend(Protocol):
     ) -> PackedMatrix:
         """Stacks and packs `[outputs, inputs]` arrays of one float type. It holds on to none of them.
 
-        Unless it quantizes, it also takes `[outputs, blocks]` arrays of GGUF's blocks, and keeps their
-        values. Their dtype has one field, which is named after the GGUF type.
+        Unless it quantizes, it also takes `[outputs, blocks]` arrays of quantized blocks, and keeps their
+        values. Their dtype has one field, which is named after their type.
 
         With `kept`, only those rows of each part are packed, and give the bits that they would
         give in the whole matrix.

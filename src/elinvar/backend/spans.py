@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Final, Literal, NamedTuple, TypeAlias
 
 KvDtype: TypeAlias = Literal["f16", "int8"]
+AttentionDtype: TypeAlias = Literal["f32", "int8"]
 
 BLOCK_SIZE: Final = 32
 """Positions in a block of the KV cache."""
@@ -23,6 +24,8 @@ class CacheShape:
     head_dim: int
     latent_dim: int = 0
     """If not 0, a key's last `latent_dim` dimensions are also its value, and are stored once."""
+    attention: AttentionDtype = "f32"
+    """What its layers multiply, where they can."""
 
 
 @dataclass(frozen=True)

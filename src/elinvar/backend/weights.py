@@ -1,8 +1,8 @@
 """Weights as the back ends take them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Final, Literal, TypeAlias
+from typing import Any, Final, Literal, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +14,9 @@ Widen: TypeAlias = Callable[[NDArray[Any]], Floats]
 
 PANEL: Final = 64
 """Outputs that are stored together. In a gated matrix they are 32 gates, then the values that those gate."""
+
+PIECES: Final = "pieces"
+"""Stands for the format of a matrix that has several."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +31,15 @@ class PackedMatrix:
     inputs: int
     gated: bool = False
     """Holds `outputs` gates and the `outputs` values that they gate."""
+    input_order: NDArray[np.int32] | None = None
+    """For each column, the input that it multiplies, unless they are in order."""
+    pieces: Sequence["PackedMatrix"] = ()
+    """If its rows differ in format, these hold them, and it has no data. Gated, they are gates and values."""
+
+    @classmethod
+    def of_pieces(cls, pieces: Sequence["PackedMatrix"], gated: bool) -> Self:
+        outputs = pieces[0].outputs if gated else sum(piece.outputs for piece in pieces)
+        return cls(None, PIECES, outputs, pieces[0].inputs, gated, pieces=pieces)
 
 
 def whole_panels(size: int) -> int:

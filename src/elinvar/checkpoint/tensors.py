@@ -9,7 +9,7 @@ import math
 import os
 import struct
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Set
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Protocol, TypeAlias
@@ -18,7 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
-from elinvar.checkpoint.dtypes import DTYPES
+from elinvar.checkpoint.dtypes import DTYPES, QUANTIZED_DTYPES
 from elinvar.checkpoint.folder import INDEX_FILE, SHARD_FILES, SINGLE_FILE, ModelFolder, refuse_lfs_pointer
 from elinvar.checkpoint.mapping import MappedFile
 from elinvar.errors import SetupError
@@ -45,8 +45,8 @@ class Tensors(Protocol):
     def tensor(self, name: str, index: int | None = None) -> NDArray[Any]:
         """A view of a tensor, or of its part at `index` of the first dimension."""
 
-    def bytes_per_weight(self) -> float:
-        """The mean size of a weight, once it is loaded."""
+    def bytes_per_weight(self, kept: Set[str]) -> float:
+        """The mean size of a weight, once the quantized types that are not `kept` have been widened."""
 
     def mxfp4_weights(self) -> int:
         """How many weights are in MXFP4, which they stay in under every recipe."""
@@ -82,13 +82,13 @@ class TensorFile:
         self.entries: dict[str, Any] = json.loads(self._mapped.memory[_LENGTH.size : self._start])
         self.metadata: dict[str, str] = self.entries.pop("__metadata__", None) or {}
 
-    def tensor(self, name: str, index: int | None = None) -> NDArray[Any]:
+    def tensor(self, name: str, index: int | None = None, dtypes: Mapping[str, Any] = DTYPES) -> NDArray[Any]:
         """A read-only view of the file."""
         entry = self._entry(name)
-        if entry["dtype"] not in DTYPES:
+        if entry["dtype"] not in dtypes:
             raise SetupError(f"{name} in {self.path} is {entry['dtype']}; use the bf16, fp16 or fp32 model")
         offset = self._start + entry["data_offsets"][0]
-        return self._mapped.view(offset, entry["shape"], DTYPES[entry["dtype"]], index)
+        return self._mapped.view(offset, entry["shape"], dtypes[entry["dtype"]], index)
 
     def read(self, name: str, allocate: Callable[[int], NDArray[np.uint8]]) -> NDArray[np.uint8]:
         """A copy of a tensor's bytes, in memory from `allocate`."""
@@ -160,20 +160,25 @@ class Checkpoint:
                 f"{folder.path} has neither {SINGLE_FILE} nor {INDEX_FILE}; pickled weights (.bin, .pth) can "
                 "run code and are never loaded, so save the model with Transformers' save_pretrained"
             )
-        self._entries = {
+        self.entries = {
             name: file.entries[name] for name, file in self._files.items() if name in file.entries
         }
-        self.shapes = {name: tuple(entry["shape"]) for name, entry in self._entries.items()}
+        self.shapes = {name: tuple(entry["shape"]) for name, entry in self.entries.items()}
         self._read: set[TensorFile] = set()
 
     def tensor(self, name: str, index: int | None = None) -> NDArray[Any]:
         self._read.add(self._files[name])
         return self._files[name].tensor(name, index)
 
-    def bytes_per_weight(self) -> float:
-        offsets = [entry["data_offsets"] for entry in self._entries.values()]
+    def raw(self, name: str, index: int | None = None) -> NDArray[Any]:
+        """As `tensor`, for the parts of quantized weights too. FP8 comes as bytes."""
+        self._read.add(self._files[name])
+        return self._files[name].tensor(name, index, DTYPES | QUANTIZED_DTYPES)
+
+    def bytes_per_weight(self, kept: Set[str]) -> float:
+        offsets = [entry["data_offsets"] for entry in self.entries.values()]
         size: int = sum(end - begin for begin, end in offsets)
-        floats = [name for name, entry in self._entries.items() if entry["dtype"] != "U8"]
+        floats = [name for name, entry in self.entries.items() if entry["dtype"] != "U8"]
         count = sum(math.prod(self.shapes[name]) for name in floats) + self.mxfp4_weights()
         return size / max(1, count)
 

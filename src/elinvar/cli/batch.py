@@ -10,6 +10,7 @@ import uvloop
 from cyclopts import Parameter
 
 from elinvar.cli.flags import EngineFlags, Sampling, SamplingFlags
+from elinvar.request.fingerprint import TODAY
 from elinvar.request.options import EngineOptions
 from elinvar.sampling.params import SamplingParams
 from elinvar.server.limits import Limits
@@ -37,16 +38,20 @@ def batch(
         max_request_mb: The most memory that one row may take.
         max_prepare_seconds: The most CPU time for preparing one row; as much again for each MiB.
     """
-    from elinvar.tools.batch.results import template_date_of
+    from elinvar.tools.batch.results import fingerprint_of
     from elinvar.tools.batch.run import run_batch
 
     defaults = (sampling or Sampling()).given()
     SamplingParams(**defaults)  # A bad flag should not have to wait for the model.
     seed = defaults.pop("seed", 0)
     engine = engine or EngineOptions()
+    earlier = fingerprint_of(output)
     # All rows must see one date, however many days the run and its later tries take.
-    template_date = engine.template_date or template_date_of(output) or date.today().isoformat()
-    engine = replace(engine, template_date=template_date)
+    earlier_date = earlier.date if earlier and earlier.date != TODAY else None
+    engine = replace(engine, template_date=engine.template_date or earlier_date or date.today().isoformat())
+    # A run that was begun on widened weights ends on them, as release 0.1.0 had no others.
+    if earlier and earlier.may_be_widened:
+        engine = replace(engine, widen_weights=True)
     limits = Limits(max_request_mb=max_request_mb, max_prepare_seconds=max_prepare_seconds)
     results = uvloop.run(run_batch(model, input, output, engine, limits, seed, defaults))
     print(f"{output} has {results.rows} results, of which {results.errors} are errors", file=sys.stderr)

@@ -18,6 +18,7 @@ def convert(
     *,
     output: Annotated[Path, Parameter(name=["--output", "-o"])],
     quantization: Quantization = "none",
+    widen_weights: bool = False,
     revision: str | None = None,
     tokenizer: str | None = None,
     threads: int | None = None,
@@ -28,6 +29,7 @@ def convert(
         model: A Hugging Face id, a folder or a GGUF file.
         output: The folder to create.
         quantization: The weights' format; none only repacks them.
+        widen_weights: Widen K-quants and their like to 8 bits, as release 0.1.0 did.
         revision: A branch, tag or commit of a hub model.
         tokenizer: A folder or hub id whose tokenizer replaces the model's.
         threads: Kernel threads.
@@ -40,7 +42,13 @@ def convert(
     size = convert_model(
         model,
         output,
-        EngineOptions(quantization=quantization, revision=revision, tokenizer=tokenizer, threads=threads),
+        EngineOptions(
+            quantization=quantization,
+            widen_weights=widen_weights,
+            revision=revision,
+            tokenizer=tokenizer,
+            threads=threads,
+        ),
     )
     print(f"Wrote {output} ({size / 1e6:,.0f} MB, --quantization {quantization})")
 

@@ -3,7 +3,9 @@
 import threading
 from collections.abc import Sequence
 
+import numpy as np
 import ray
+from numpy.typing import NDArray
 
 from elinvar.backend.base import SampleRequest, SampleResult, Span, StateShape
 from elinvar.backend.devices import needs_gpu
@@ -62,6 +64,12 @@ class ShardActor:
         faults = run_micro_batches(self._program, micro_batches, self._shard)
         self._collective.flush()
         return faults, self.sample(requests)
+
+    def read_block(self, group: int, block: int) -> NDArray[np.uint8]:
+        return self._program.read_block(group, block)
+
+    def write_block(self, group: int, block: int, data: NDArray[np.uint8]) -> None:
+        self._program.write_block(group, block, data)
 
     def sample(self, requests: Sequence[SampleRequest]) -> list[SampleResult]:
         return self._program.sample(requests)

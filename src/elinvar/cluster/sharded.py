@@ -4,7 +4,9 @@ import uuid
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import ray
+from numpy.typing import NDArray
 from ray.exceptions import RayError
 
 from elinvar.backend.base import SampleRequest, SampleResult, Span
@@ -33,6 +35,8 @@ class ShardedRunner:
         self._sampler = self._actors[-ranks]  # The first rank of the last stage.
         self._copies: list[tuple[int, int, int]] = []
         self._recurrent: list[int] = []
+        self._block_bytes: list[tuple[int, ...]] = []
+        """Each shard's, for each cache group."""
         # Importing a library holds the GIL, and so holds up pings.
         self._patience = max(options.worker_timeout, _LAUNCH_SECONDS)
         self._call_all("load", group.load, group.neighbours, uuid.uuid4().hex)
@@ -40,6 +44,7 @@ class ShardedRunner:
 
     def info(self) -> RunnerInfo:
         shards: list[RunnerInfo] = self._call_all("info")
+        self._block_bytes = [memory.block_bytes for shard in shards for memory in shard.memories]
         return RunnerInfo.of_shards(shards)
 
     def compile(self, blocks: Sequence[int]) -> "ShardedRunner":
@@ -48,6 +53,15 @@ class ShardedRunner:
 
     def copy_block(self, group: int, source: int, target: int) -> None:
         self._copies.append((group, source, target))
+
+    def read_block(self, group: int, block: int) -> NDArray[np.uint8]:
+        """Every shard's part, one after another."""
+        return np.concatenate(self._call_all("read_block", group, block))
+
+    def write_block(self, group: int, block: int, data: NDArray[np.uint8]) -> None:
+        parts = np.split(data, np.cumsum([sizes[group] for sizes in self._block_bytes[:-1]]))
+        calls = zip(self._actors, parts, strict=True)
+        self._results([actor.write_block.remote(group, block, part) for actor, part in calls])
 
     def step(
         self, spans: Sequence[Span], requests: Sequence[SampleRequest]

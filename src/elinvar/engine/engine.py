@@ -80,8 +80,9 @@ class Engine:
     def step(self, split: Callable[[Batch], Iterable[Batch]] = lambda batch: [batch]) -> Events:
         """Runs the model once, or once for each part that `split` makes. The engine must be busy.
 
-        While every job is waiting for a grammar or for its tasks, the model does not run.
+        While every job is waiting for a grammar, the disk or its tasks, the model does not run.
         """
+        cache = self._scheduler.cache
         self._run_tasks()
         started = time.perf_counter()
         scheduled = self._scheduler.schedule()
@@ -90,8 +91,9 @@ class Engine:
                 model_seconds = self._run(batch)
                 self._follow_up(batch, model_seconds)
                 self._scheduler.observe(batch, model_seconds, time.perf_counter() - started)
-        elif not self._tasks.ready:
+        elif not self._tasks.ready and not cache.wait_for_disk(_IDLE_SECONDS):
             self._grammars.wait(_IDLE_SECONDS)
+        cache.exchange_with_disk(has_streams=bool(self._scheduler.running))
         return self._take_events()
 
     def _run_tasks(self) -> None:

@@ -8,9 +8,10 @@ A sequence is decoding when one token remains, and gets a new token once none do
 grammar it may stay at none for some steps, until the grammar has followed that token.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from elinvar.backend.base import BLOCK_SIZE
+from elinvar.backend.base import BLOCK_SIZE, SampleRequest
 from elinvar.engine.tokens import Tokens
 
 
@@ -24,8 +25,8 @@ class Sequence:
     """Sequences that were submitted together take their share of the engine together."""
     outputs_from: int | None = None
     """The first position whose logits its job needs, while that is not just the last."""
-    may_draft: bool = False
-    """Whether its job can take several tokens in one step."""
+    next_sample: Callable[[int], SampleRequest] | None = None
+    """How its next token will be sampled from a row of logits, if its job can take drafts."""
     parent_tail: bytes | None = None
     """The key of an unfinished block that holds this sequence's last tokens but one."""
     weight: int = 1

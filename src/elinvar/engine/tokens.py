@@ -63,6 +63,12 @@ class Tokens:
         other.length = len(self._prompt) + len(other._answer)
         return other
 
+    def detached(self) -> "Tokens":
+        """A copy that shares nothing that changes, for another thread."""
+        other = self.fork()
+        other._prompt_keys = list(self._prompt_keys)
+        return other
+
     def key(self, block: int) -> bytes:
         """The key of a full block."""
         prompt_blocks = len(self._prompt) // BLOCK_SIZE

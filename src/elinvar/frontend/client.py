@@ -124,6 +124,8 @@ class EngineClient:
             folder = await in_download_thread(
                 find_model, self.model, self.options.revision, self.options.tokenizer
             )
+            if self.options.draft_model:
+                await in_download_thread(find_model, self.options.draft_model, None, None)
             place = await asyncio.to_thread(placement, self.model, folder, self.options)
             self.replicas = [Replica(place.launch, self) for _ in range(self.options.replicas)]
             with progress_bar("Loading") as on_progress:

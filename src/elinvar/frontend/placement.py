@@ -1,13 +1,15 @@
 """Where engines run: on this machine, or on Ray."""
 
 import importlib.util
+import os
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Protocol
 
 from elinvar.checkpoint.folder import ModelFolder
 from elinvar.engine.engine import Engine
 from elinvar.errors import SetupError
-from elinvar.model.loading.loader import OnProgress
+from elinvar.model.loading.loader import OnProgress, find_model
 from elinvar.request.options import EngineOptions
 from elinvar.worker import messages
 from elinvar.worker.build import build_engine
@@ -40,6 +42,12 @@ class _ThisMachine:
 
 
 def placement(model: str, folder: ModelFolder, options: EngineOptions) -> Placement:
+    """It may download the draft model."""
+    if options.draft_model:
+        draft = find_model(options.draft_model, None, None)
+        # On a cluster each machine downloads for itself.
+        if options.ray_address is None or os.path.exists(os.path.expanduser(options.draft_model)):
+            options = replace(options, draft_model=str(draft.path))
     if not options.uses_ray:
         return _ThisMachine(folder, options)
     needed = ("ray", "torch") if options.shards > 1 else ("ray",)

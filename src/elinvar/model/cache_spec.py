@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from elinvar.backend.base import CacheShape, KvDtype, StateShape
+from elinvar.backend.base import AttentionDtype, CacheShape, KvDtype, StateShape
+from elinvar.errors import SetupError
 from elinvar.model.parallel import Shard
 
 
@@ -29,9 +30,11 @@ class PagedKv:
     def unit_name(self) -> str:
         return "attention heads" if self.query_heads else "KV heads"
 
-    def shape(self, layers: int, shard: Shard, dtype: KvDtype) -> CacheShape:
+    def shape(self, layers: int, shard: Shard, dtype: KvDtype, attention: AttentionDtype) -> CacheShape:
+        if attention == "int8" and self.latent_dim:
+            raise SetupError("--attention int8 does not apply to this model's latent attention; leave it out")
         own_heads = 1 if self.query_heads else len(shard.split_heads(self.kv_heads, self.kv_heads).own)
-        return CacheShape(dtype, layers, own_heads, self.head_dim, self.latent_dim)
+        return CacheShape(dtype, layers, own_heads, self.head_dim, self.latent_dim, attention)
 
 
 @dataclass(frozen=True)

@@ -5,11 +5,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
-from elinvar.backend.base import CacheSlot, Collective, GroupShape, KvDtype, Ops, Rows
+from elinvar.backend.base import AttentionDtype, CacheSlot, Collective, GroupShape, KvDtype, Ops, Rows
 from elinvar.errors import SetupError
 from elinvar.model.cache_spec import CacheSpec, PagedKv
 from elinvar.model.layers import Embedding, Layer, LmHead, Norm, SelfAttention
 from elinvar.model.layers.context import Description, Forward, ForwardPass, Scope
+from elinvar.model.layers.mtp import MtpHead
 from elinvar.model.layers.per_layer_embedding import PerLayerEmbedding
 from elinvar.model.layers.sublayer import Mixer
 from elinvar.model.layers.weights import Weights
@@ -30,6 +31,8 @@ class Decoder:
     lm_head: LmHead
     max_positions: int
     per_layer_embedding: PerLayerEmbedding | None = None
+    mtp: MtpHead | None = None
+    """The head that the family's checkpoints may have, for drafting."""
     aliases: Aliases = no_aliases
     """Where the checkpoint keeps tensors that do not have Llama's names."""
     v1_settings: Mapping[str, Any] = field(default_factory=dict)
@@ -63,11 +66,13 @@ class Decoder:
             for sublayer in self.layers[index]:
                 yield sublayer.mixer
 
-    def cache_shapes(self, dtype: KvDtype, shard: Shard = WHOLE, max_drafts: int = 0) -> list[GroupShape]:
+    def cache_shapes(
+        self, dtype: KvDtype, shard: Shard = WHOLE, max_drafts: int = 0, attention: AttentionDtype = "f32"
+    ) -> list[GroupShape]:
         """A shard's part of each cache group. It may have none of a group's layers."""
         layers = Counter(mixer.cache for mixer in self.mixers(shard))
         return [
-            spec.shape(layers[spec], shard, dtype)
+            spec.shape(layers[spec], shard, dtype, attention)
             if isinstance(spec, PagedKv)
             else spec.shape(layers[spec], shard, max_drafts)
             for spec in self.caches
@@ -103,13 +108,16 @@ class Decoder:
             description["per_layer_embedding"] = self.per_layer_embedding.describe()
         return description
 
-    def load(self, weights: Weights, shard: Shard, collective: Collective | None) -> ModelForward:
+    def load(
+        self, weights: Weights, shard: Shard, collective: Collective | None, hidden: Collective | None = None
+    ) -> ModelForward:
         """Loads one shard. The last stage has the head, and the first the embedding.
 
         With per-layer embeddings every stage has the embedding, since they are computed from it.
+        `hidden` is sent every token's row after the last norm, so the last layer cannot skip any.
         """
         scope = Scope(weights, shard)
-        sublayers = self._load_sublayers(scope)
+        sublayers = self._load_sublayers(scope, prunes=shard.is_last and not hidden)
         prepare_layer_inputs = self.per_layer_embedding.load(scope) if self.per_layer_embedding else None
         table = self.embedding.load_table(scope) if shard.is_first or prepare_layer_inputs else None
         embed = self.embedding.load(scope, table) if table else None
@@ -123,10 +131,12 @@ class Decoder:
             if embedded and prepare_layer_inputs:
                 prepare_layer_inputs(run, embedded)
             x = embedded if embedded and shard.is_first else ops.receive(self.hidden_size, run.collective)
-            if shard.is_last and not has_state:
+            if shard.is_last and not has_state and not hidden:
                 x = ops.output_rows(x)
             for sublayer in sublayers:
                 x = sublayer(run, x)
+            if norm and lm_head and hidden:
+                return lm_head(run, ops.output_rows(ops.send(norm(run, x, None), hidden)))
             if norm and lm_head:
                 return lm_head(run, norm(run, x, None))  # [output rows, vocabulary]
             return ops.send(x, run.collective)
@@ -151,7 +161,7 @@ class Decoder:
             range(shared, count) if shard.is_last else replace(shard, stages=shard.stages - 1).layers(shared)
         )
 
-    def _load_sublayers(self, scope: Scope) -> list[Forward]:
+    def _load_sublayers(self, scope: Scope, prunes: bool) -> list[Forward]:
         groups = self.caches
         sizes = Counter(mixer.cache for mixer in self.mixers(scope.shard) if mixer.cache)
         taken: Counter[CacheSpec] = Counter()
@@ -166,6 +176,6 @@ class Decoder:
                     slot = slots[index] = CacheSlot(groups.index(spec), taken[spec])
                     taken[spec] += 1
                     # Once all state is stored, the rows that get no logits have no further use.
-                    place = replace(in_layer, slot=slot, outputs_only=scope.shard.is_last and taken == sizes)
+                    place = replace(in_layer, slot=slot, outputs_only=prunes and taken == sizes)
                 loaded.append(sublayer.load(place))
         return loaded

@@ -61,6 +61,8 @@ class Stats(msgspec.Struct, array_like=True):
     """How many sequences' recurrent state fits. These three are 0 for a model without any."""
     snapshots: int = 0
     max_snapshots: int = 0
+    restored_tokens: int = 0
+    """Those that --prefix-cache-dir has brought back into memory."""
 
     @property
     def used_tokens(self) -> int:

@@ -22,6 +22,8 @@ from elinvar.text.tokenizer import Tokenizer
 
 PARTS = ("served weights", "tokenizer", "end tokens", "chat template", "defaults")
 """What the digests after the base stand for, in their order."""
+NATIVE = "native"
+"""The recipe of weights that keep a quantized format which release 0.1.0 would have widened."""
 TODAY = "today"
 """The date of a template that reads the clock."""
 
@@ -71,6 +73,11 @@ class Fingerprint:
         if not found or not found["digests"]:
             return cls(text, {})
         return cls(found["base"], dict(zip(PARTS, found["digests"].split("."), strict=False)), found["date"])
+
+    @property
+    def may_be_widened(self) -> bool:
+        """Whether its weights are as stored, apart from any that --widen-weights has widened."""
+        return "-w.none-" in self.base
 
     def __str__(self) -> str:
         fields = [self.base, ".".join(self.digests.values()), self.date and f"date.{self.date}"]

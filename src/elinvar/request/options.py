@@ -1,10 +1,11 @@
 """The engine's settings: flags on the command line, and keyword arguments of LLM and AsyncLLM."""
 
+import os
 from dataclasses import dataclass, fields
 from datetime import datetime
 from typing import Literal, get_args, get_origin
 
-from elinvar.backend.base import BLOCK_SIZE, KvDtype, Quantization
+from elinvar.backend.base import BLOCK_SIZE, AttentionDtype, KvDtype, Quantization
 from elinvar.backend.devices import Device
 from elinvar.checkpoint.templates import read_given_template
 from elinvar.errors import SetupError
@@ -33,6 +34,10 @@ class EngineOptions:
     """The date, as YYYY-MM-DD, for chat templates that write it into the prompt. By default, today."""
     quantization: Quantization | None = None
     """Quantize the weights while loading. By default they stay as they are stored."""
+    widen_weights: bool = False
+    """Widen K-quants and their like to 8 bits, as release 0.1.0 did, and give its bits."""
+    attention: AttentionDtype = "f32"
+    """What attention multiplies. int8 reads long prompts faster, and gives slightly other answers."""
     kv_cache_dtype: KvDtype = "f16"
     """How keys and values are stored."""
     device: Device | None = None
@@ -49,13 +54,19 @@ class EngineOptions:
     """The size of the KV cache. By default it may grow to half of the free memory."""
     enable_prefix_caching: bool = True
     """Reuse the keys and values of earlier prompts that begin alike."""
+    prefix_cache_dir: str | None = None
+    """A folder in which prefixes outlive eviction and restarts. It holds what users wrote."""
+    prefix_cache_dir_gb: float = 10.0
+    """The most that the folder may hold. The least recently used prefixes go first."""
     state_snapshots: int | None = None
     """The most snapshots of a hybrid model's recurrent state that are kept for later prompts. By default
     64, or 1 GiB of them if that is more, within an eighth of the free memory."""
     prefill_policy: Literal["shortest", "fair"] = "shortest"
     """Prefill the shortest waiting prompt first, or all of them in turns."""
-    speculate: Literal["ngram"] | None = None
-    """Guess tokens from repeats in the text, and check several in one step."""
+    speculate: Literal["ngram", "mtp"] | None = None
+    """Guess tokens, and check several in one step: from repeats in the text, or with the model's own head."""
+    draft_model: str | None = None
+    """A smaller model with the same vocabulary, which guesses tokens instead."""
     replicas: int = 1
     """Copies of the model, on Ray."""
     tensor_parallel_size: int = 1
@@ -90,6 +101,8 @@ class EngineOptions:
             raise SetupError(
                 f"--worker-timeout must be a number of seconds above 0, not {self.worker_timeout!r}"
             )
+        self._check_prefix_cache_dir()
+        self._check_drafting()
         try:
             self.pinned_date()
         except (TypeError, ValueError):
@@ -110,6 +123,36 @@ class EngineOptions:
                 raise SetupError(
                     f"{flag(option.name)} must be one of {', '.join(map(str, choices))}, not {value!r}"
                 )
+
+    def _check_prefix_cache_dir(self) -> None:
+        size = self.prefix_cache_dir_gb
+        if type(size) not in (int, float) or not 0 < size < 1e9:
+            raise SetupError(f"--prefix-cache-dir-gb must be a number above 0, not {size!r}")
+        if self.prefix_cache_dir is None:
+            return
+        if not isinstance(self.prefix_cache_dir, str | os.PathLike) or not self.prefix_cache_dir:
+            raise SetupError(f"--prefix-cache-dir must name a folder, not {self.prefix_cache_dir!r}")
+        if not self.enable_prefix_caching:
+            raise SetupError(
+                "--prefix-cache-dir needs the prefix cache; leave out --no-enable-prefix-caching"
+            )
+        # Workers may have another working directory.
+        object.__setattr__(
+            self, "prefix_cache_dir", os.path.abspath(os.path.expanduser(self.prefix_cache_dir))
+        )
+
+    def _check_drafting(self) -> None:
+        if self.speculate == "mtp" and self.shards > 1:
+            raise SetupError("--speculate mtp does not work with a parallel layout; use --draft-model")
+        if self.draft_model is None:
+            return
+        if not isinstance(self.draft_model, str | os.PathLike) or not self.draft_model:
+            raise SetupError(f"--draft-model must name a model, not {self.draft_model!r}")
+        if self.speculate:
+            raise SetupError(
+                "--draft-model and --speculate each choose how tokens are guessed; give only one"
+            )
+        object.__setattr__(self, "draft_model", os.fspath(self.draft_model))
 
 
 def flag(option: str) -> str:

@@ -195,6 +195,7 @@ class _EngineState(Collector):
             "steps": "Forward passes.",
             "preemptions": "Sequences that gave up their blocks.",
             "cached_tokens": "Prompt tokens that were found in the cache.",
+            "restored_tokens": "Prompt tokens that were read back from --prefix-cache-dir.",
             "drafted_tokens": "Tokens that speculation guessed.",
             "accepted_drafts": "Guesses that were right.",
         }.items():

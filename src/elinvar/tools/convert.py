@@ -27,7 +27,10 @@ def convert_model(model: str, output: Path, options: EngineOptions) -> int:
         raise SetupError(f"{model} is already converted; convert the original model instead")
     Tokenizer(source)  # A folder that could not be served is not worth writing.
     with progress_bar("Converting") as on_progress:
-        weights = load_model(source, CpuBackend(options.threads), options.quantization, on_progress).weights
+        backend = CpuBackend(options.threads)
+        weights = load_model(
+            source, backend, options.quantization, on_progress, widen=options.widen_weights
+        ).weights
     assert isinstance(weights, CheckpointWeights)
 
     try:

@@ -1,26 +1,29 @@
 """Loads a model, sizes the KV cache, and puts an engine together."""
 
+import json
 import logging
 from collections.abc import Callable
+from pathlib import Path
 
-from elinvar.backend.base import Quantization
 from elinvar.backend.devices import has_gpu_driver
+from elinvar.checkpoint import quantized
 from elinvar.checkpoint.folder import ModelFolder
+from elinvar.engine.cache.disk_store import DiskStore
 from elinvar.engine.cache.sizing import plan_cache
 from elinvar.engine.engine import Engine
 from elinvar.engine.jobs.factory import JobFactory
 from elinvar.engine.jobs.sample_state import Vocabulary
 from elinvar.engine.scheduling.pacer import Pacer
 from elinvar.engine.scheduling.scheduler import Scheduler
-from elinvar.engine.speculation.ngram import NgramProposer
 from elinvar.errors import SetupError
 from elinvar.model.decoder import Decoder
 from elinvar.model.fingerprint import model_digest
 from elinvar.model.loading.loader import family_of, read_decoder
 from elinvar.request.events import EngineInfo
-from elinvar.request.fingerprint import Fingerprint
+from elinvar.request.fingerprint import NATIVE, Fingerprint
 from elinvar.request.options import EngineOptions
 from elinvar.text.tokenizer import Tokenizer
+from elinvar.worker.drafting import Drafting
 from elinvar.worker.runner import Runner, RunnerInfo
 
 _log = logging.getLogger(__name__)
@@ -41,21 +44,30 @@ def build_engine(folder: ModelFolder, options: EngineOptions, load: Callable[[],
     if options.device is None and has_gpu_driver():
         _log.warning("This machine has an NVIDIA GPU; --device cuda uses it, with the [cuda] extra")
     tokenizer = Tokenizer(folder)
+    drafting = Drafting(folder, decoder, tokenizer, options)
 
     runner = load()
+    proposer = drafting.load(runner)
     loaded = runner.info()
     if loaded.description != decoder.describe():
         raise SetupError("the shards have another config.json; give every machine the same files")
-    cache = plan_cache(decoder.caches, decoder.max_positions, options, loaded.memories)
+    memories = [
+        memory._replace(free_bytes=memory.free_bytes - drafting.cache_bytes) for memory in loaded.memories
+    ]
+    cache = plan_cache(decoder.caches, decoder.max_positions, options, memories)
     program = runner.compile(cache.blocks)
+    fingerprint = _fingerprint(folder, decoder, tokenizer, options, loaded)
+    manager = cache.manager(options)
+    if options.prefix_cache_dir:
+        sizes = [sum(parts) for parts in zip(*(memory.block_bytes for memory in memories), strict=True)]
+        manager.extend_to_disk(_disk_store(options, fingerprint, decoder, sizes), program, sizes)
 
-    pacer = Pacer(_attention_break_even(decoder, loaded.quantization))
-    proposer = NgramProposer() if options.speculate else None
-    scheduler = Scheduler(options, cache.manager(options), pacer, proposer)
+    pacer = Pacer(_attention_break_even(decoder, options, loaded))
+    scheduler = Scheduler(options, manager, pacer, proposer)
     vocabulary = Vocabulary.of(tokenizer, decoder.vocab_size, cache.context)
     weights = _kind_of_weights(folder, loaded)
     info = EngineInfo(
-        fingerprint=str(_fingerprint(folder, decoder, tokenizer, options, loaded)),
+        fingerprint=str(fingerprint),
         vocab_size=decoder.vocab_size,
         max_model_len=cache.context,
         kv_cache_tokens=cache.kv_tokens,
@@ -67,21 +79,47 @@ def build_engine(folder: ModelFolder, options: EngineOptions, load: Callable[[],
 def _fingerprint(
     folder: ModelFolder, decoder: Decoder, tokenizer: Tokenizer, options: EngineOptions, loaded: RunnerInfo
 ) -> Fingerprint:
-    recipe = f"w.{loaded.quantization}-kv.{options.kv_cache_dtype}"
+    recipe = f"w.{NATIVE if _native_formats(loaded) else loaded.quantization}-kv.{options.kv_cache_dtype}"
+    if options.attention != "f32":
+        recipe += f"-attn.{options.attention}"
     digest = model_digest(family_of(folder).describe(decoder), loaded.tensor_digests)
     base = f"elinvar-{loaded.arithmetic}-{recipe}-{digest}"
     return Fingerprint.of(base, loaded.served_digests, folder, tokenizer, options)
 
 
-def _attention_break_even(decoder: Decoder, quantization: Quantization) -> float:
+def _disk_store(
+    options: EngineOptions, fingerprint: Fingerprint, decoder: Decoder, block_bytes: list[int]
+) -> DiskStore:
+    """Blocks are shared wherever their bytes mean the same. Templates and defaults do not reach them."""
+    assert options.prefix_cache_dir
+    identity = {
+        "base": fingerprint.base,
+        "served weights": fingerprint.digests["served weights"],
+        "model": decoder.describe(),
+        "layout": [options.tensor_parallel_size, options.pipeline_parallel_size],
+        "block bytes": block_bytes,
+    }
+    capacity = int(options.prefix_cache_dir_gb * 1e9)
+    return DiskStore(Path(options.prefix_cache_dir), json.dumps(identity, sort_keys=True), capacity)
+
+
+def _native_formats(loaded: RunnerInfo) -> set[str]:
+    """Those of the served formats that --widen-weights would have widened."""
+    return {digest.partition(":")[0].upper() for digest in loaded.served_digests.values()} & quantized.NATIVE
+
+
+def _attention_break_even(decoder: Decoder, options: EngineOptions, loaded: RunnerInfo) -> float:
     """The position at which a token's attention takes as long as its matrices."""
     matrices = sum(mixer.active_parameters for mixer in decoder.mixers())
     attention = sum(mixer.context_products for mixer in decoder.mixers())
-    slowness = 1 if quantization == "none" else _ATTENTION_SLOWNESS
+    has_integers = loaded.quantization != "none" or _native_formats(loaded) - {"FP8"}
+    slowness = _ATTENTION_SLOWNESS if has_integers and options.attention == "f32" else 1
     return matrices / (attention * slowness) if attention else _NEVER
 
 
 def _kind_of_weights(folder: ModelFolder, loaded: RunnerInfo) -> str:
     if loaded.quantization != "none":
         return loaded.quantization
-    return "GGUF" if folder.is_gguf else "unquantized"
+    if folder.is_gguf:
+        return "GGUF"
+    return "quantized" if _native_formats(loaded) else "unquantized"

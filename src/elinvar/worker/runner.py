@@ -8,9 +8,10 @@ from elinvar.backend.base import Backend, Collective, LocalProgram, Program, Qua
 from elinvar.backend.cpu import CpuBackend
 from elinvar.backend.cpu.memory import Arena
 from elinvar.backend.devices import open_backend
+from elinvar.backend.ops.exchanges import Port
 from elinvar.checkpoint.folder import ModelFolder
 from elinvar.engine.cache.sizing import Memory
-from elinvar.engine.speculation.proposer import MAX_DRAFT
+from elinvar.engine.scheduling.proposer import MAX_DRAFT
 from elinvar.errors import SetupError
 from elinvar.model.layers.context import Description
 from elinvar.model.loading.host import Host
@@ -83,7 +84,9 @@ class LocalRunner:
         self.backend: Backend = open_backend(options.device, options.threads)
         self._folder = folder
         self._neighbours = neighbours
-        self._model = load_model(
+        self.hidden = Port() if options.speculate == "mtp" else None
+        """Has the hidden rows of the last step, for a head that drafts from them."""
+        self.model = load_model(
             folder,
             self.backend,
             options.quantization,
@@ -92,13 +95,17 @@ class LocalRunner:
             collective,
             options.max_model_len,
             host_for(self.backend, options.threads, shard),
+            widen=options.widen_weights or not isinstance(self.backend, CpuBackend),
+            hidden=self.hidden,
         )
-        max_drafts = MAX_DRAFT if options.speculate else 0
-        self.cache_shapes = self._model.decoder.cache_shapes(options.kv_cache_dtype, shard, max_drafts)
+        max_drafts = MAX_DRAFT if options.speculate or options.draft_model else 0
+        self.cache_shapes = self.model.decoder.cache_shapes(
+            options.kv_cache_dtype, shard, max_drafts, options.attention
+        )
 
     def info(self) -> RunnerInfo:
         backend = self.backend
-        weights = self._model.weights
+        weights = self.model.weights
         memory = Memory(
             free_bytes=backend.free_bytes() // self._neighbours,
             block_bytes=tuple(backend.block_bytes(shape) for shape in self.cache_shapes),
@@ -106,7 +113,7 @@ class LocalRunner:
         return RunnerInfo(
             arithmetic=backend.arithmetic,
             quantization=weights.quantization,
-            description=self._model.decoder.describe(),
+            description=self.model.decoder.describe(),
             tensor_digests=weights.digests,
             served_digests=weights.served,
             hardware=backend.description,
@@ -115,7 +122,7 @@ class LocalRunner:
 
     def compile(self, blocks: Sequence[int]) -> LocalProgram:
         try:
-            return self.backend.compile(self._model.forward, self.cache_shapes, blocks)
+            return self.backend.compile(self.model.forward, self.cache_shapes, blocks)
         except ValueError as error:
             raise SetupError(f"the model in {self._folder.path} cannot be run: {error}") from error
 

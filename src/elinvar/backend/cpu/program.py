@@ -50,6 +50,12 @@ class CpuProgram:
         pool = self.pools[group]
         pool[target] = pool[source]
 
+    def read_block(self, group: int, block: int) -> NDArray[np.uint8]:
+        return np.array(self.pools[group][block])
+
+    def write_block(self, group: int, block: int, data: NDArray[np.uint8]) -> None:
+        self.pools[group][block] = data
+
     def sample(self, requests: Sequence[SampleRequest]) -> list[SampleResult]:
         return self._program.sample(self._logits, requests)
 

@@ -71,6 +71,8 @@ def _paged(shape: GroupShape) -> CacheShape:
         raise SetupError("the CUDA back end does not run recurrent layers; use --device cpu")
     if shape.latent_dim:
         raise SetupError("the CUDA back end does not run latent attention; use --device cpu")
+    if shape.attention != "f32":
+        raise SetupError("the CUDA back end does not have --attention int8; use --device cpu")
     return shape
 
 

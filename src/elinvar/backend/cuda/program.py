@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from elinvar.backend.base import CacheShape, Floats, SampleRequest, SampleResult, Span
 from elinvar.backend.cuda import sampler
@@ -66,6 +67,12 @@ class CudaProgram:
     def copy_block(self, group: int, source: int, target: int) -> None:
         pool = self.pools[group]
         pool[target] = pool[source]
+
+    def read_block(self, group: int, block: int) -> NDArray[np.uint8]:
+        return np.array(self.pools[group][block].cpu().numpy())
+
+    def write_block(self, group: int, block: int, data: NDArray[np.uint8]) -> None:
+        self.pools[group][block].copy_(torch.tensor(data))
 
     def logits(self) -> Floats:
         return np.array(self._logits.data[:, : self._logits.width].cpu().numpy(), np.float32)

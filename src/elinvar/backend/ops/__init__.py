@@ -16,7 +16,7 @@ from elinvar.backend.ops.rows import RowOps
 from elinvar.backend.spans import GroupShape
 
 
-class Ops(RowOps, LinearOps, AttentionOps, RecurrentOps, ExchangeOps):
+class Ops(LinearOps, RowOps, AttentionOps, RecurrentOps, ExchangeOps):
     """The operations. Each call adds a node to the graph, and none changes its arguments."""
 
 

@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple
 
 from elinvar.backend.graph import Rows, Shape
 from elinvar.backend.ops.recorder import Recorder
-from elinvar.backend.spans import CacheShape, KvDtype
+from elinvar.backend.spans import CacheShape
 from elinvar.backend.weights import Floats
 
 
@@ -40,6 +40,8 @@ class Attention(NamedTuple):
     """With these, a query is multiplied by `1 + beta * log(1 + position // period)`."""
     outputs_only: bool | None = None
     """Whether only the tokens that get logits attend, and have a row in the result."""
+    integer: bool | None = None
+    """Whether it multiplies int8s. A layer that reads another's slot follows that one."""
 
 
 class AttentionOps(Recorder):
@@ -53,6 +55,8 @@ class AttentionOps(Recorder):
         attends to what is stored. `qkv` is `[tokens, (heads + 2 * kv_heads) * head_dim]`."""
         cache = self._cache(layer.group, CacheShape)
         shape = Shape(layer.heads * (cache.latent_dim or cache.head_dim), bool(layer.outputs_only))
+        if layer.parts == "q":
+            layer = layer._replace(integer=self._is_integer(layer.group, layer.layer))
         layer = layer._replace(
             scale=float(layer.scale),
             cap=float(layer.cap),
@@ -61,8 +65,8 @@ class AttentionOps(Recorder):
         )
         return self._add("attention", shape, {"qkv": qkv, "angles": angles}, **layer._asdict())
 
-    def kv_dtype(self, group: int) -> KvDtype:
-        return self._cache(group, CacheShape).dtype
+    def cache_shape(self, group: int) -> CacheShape:
+        return self._cache(group, CacheShape)
 
     def latent_qk(
         self,
@@ -97,3 +101,10 @@ class AttentionOps(Recorder):
     def head_routes(self, heads: int, outputs_only: bool) -> Rows:
         """Routes with which `expert_linear` multiplies each head's row by that head's matrix."""
         return self._add("head_routes", Shape(2 * heads, outputs_only), {})
+
+    def _is_integer(self, group: int, layer: int) -> bool | None:
+        """Whether the layer that has stored a slot's keys did so for integer attention."""
+        earlier = (node.attributes for node in self.nodes if node.op == "attention")
+        return next(
+            (each["integer"] for each in earlier if (each["group"], each["layer"]) == (group, layer)), None
+        )

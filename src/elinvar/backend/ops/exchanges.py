@@ -23,6 +23,21 @@ class Collective(Protocol):
         """Receives from the stage before."""
 
 
+class Port:
+    """A `Collective` whose other end is the caller, who sets `rows` before a step or reads them after it."""
+
+    rows: DeviceRows = None
+
+    def all_gather(self, rows: DeviceRows, widths: Sequence[int]) -> DeviceRows:
+        return rows
+
+    def send(self, rows: DeviceRows) -> None:
+        self.rows = rows
+
+    def receive(self, count: int, width: int) -> DeviceRows:
+        return self.rows
+
+
 class ExchangeOps(Recorder):
     def all_gather(self, x: Rows, widths: Sequence[int], collective: Collective) -> Rows:
         """Joins this rank's columns with the other ranks'. `widths` has each rank's number of them."""

@@ -1,12 +1,14 @@
 """Matrix products, and the routing of rows to experts."""
 
+import itertools
 from collections.abc import Sequence
+from functools import reduce
 from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
 from elinvar.backend.graph import Rows
-from elinvar.backend.ops.recorder import Recorder
+from elinvar.backend.ops.rows import RowOps
 from elinvar.backend.weights import PANEL, Floats, PackedMatrix, stored_bias
 
 Activation: TypeAlias = Literal["none", "silu", "gelu", "relu2"]
@@ -21,7 +23,7 @@ class Clamp(NamedTuple):
     alpha: float
 
 
-class LinearOps(Recorder):
+class LinearOps(RowOps):
     def linear(
         self,
         x: Rows,
@@ -32,16 +34,7 @@ class LinearOps(Recorder):
         clamp: Clamp | None = None,
     ) -> Rows:
         """`x @ matrix.T + bias`, activated (if gated: the gates, times the values), `+ residual`."""
-        return self._add(
-            "linear",
-            x.shape._replace(width=matrix.outputs),
-            {"x": x, "routes": None, "residual": residual},
-            matrices=[matrix],
-            gated=matrix.gated,
-            bias=None if bias is None else stored_bias(bias, matrix),
-            activation=activation,
-            **_clamp_attributes(clamp),
-        )
+        return self._product(x, None, [matrix], () if bias is None else [bias], activation, clamp, residual)
 
     def route(
         self,
@@ -90,18 +83,7 @@ class LinearOps(Recorder):
         clamp: Clamp | None = None,
     ) -> Rows:
         """A row for each of a token's experts. `x` has those rows already, or one for each token."""
-        first = matrices[0]
-        return self._add(
-            "linear",
-            x.shape._replace(width=first.outputs, fanout=routes.width // 2),
-            {"x": x, "routes": routes, "residual": None},
-            matrices=list(matrices),
-            gated=first.gated,
-            bias=None,
-            expert_biases=_joined_biases(biases, first) if biases else None,
-            activation=activation,
-            **_clamp_attributes(clamp),
-        )
+        return self._product(x, routes, matrices, biases, activation, clamp)
 
     def mix_experts(
         self,
@@ -115,6 +97,68 @@ class LinearOps(Recorder):
         indices."""
         inputs = {"results": results, "routes": routes, "residual": residual, "shared": shared, "gate": gate}
         return self._add("mix_experts", routes.shape._replace(width=results.width), inputs)
+
+    def _product(
+        self,
+        x: Rows,
+        routes: Rows | None,
+        matrices: Sequence[PackedMatrix],
+        biases: Sequence[Floats],
+        activation: Activation,
+        clamp: Clamp | None = None,
+        residual: Rows | None = None,
+        values: Rows | None = None,
+    ) -> Rows:
+        """`values` are gated by the products, as if they came from the same matrix."""
+        first = matrices[0]
+        if any(len(matrix.pieces) != len(first.pieces) for matrix in matrices):
+            raise ValueError("the experts of a layer differ in format")
+        if first.pieces:
+            return self._product_of_pieces(x, routes, matrices, biases, activation, clamp, residual)
+        return self._add(
+            "linear",
+            x.shape._replace(width=first.outputs, fanout=routes.width // 2 if routes else x.shape.fanout),
+            {"x": x, "routes": routes, "residual": residual} | ({"values": values} if values else {}),
+            matrices=list(matrices),
+            gated=first.gated,
+            bias=stored_bias(biases[0], first) if biases and not routes else None,
+            expert_biases=_joined_biases(biases, first) if biases and routes else None,
+            input_orders=_joined_orders(matrices),
+            activation=activation,
+            **_clamp_attributes(clamp),
+        )
+
+    def _product_of_pieces(
+        self,
+        x: Rows,
+        routes: Rows | None,
+        matrices: Sequence[PackedMatrix],
+        biases: Sequence[Floats],
+        activation: Activation,
+        clamp: Clamp | None,
+        residual: Rows | None,
+    ) -> Rows:
+        """A product for each piece. Together they give the bits of one matrix."""
+        edges = itertools.accumulate((piece.outputs for piece in matrices[0].pieces), initial=0)
+        pieces = [
+            ([matrix.pieces[index] for matrix in matrices], [bias[start:stop] for bias in biases])
+            for index, (start, stop) in enumerate(itertools.pairwise(edges))
+        ]
+        if matrices[0].gated:
+            gates, ups = pieces
+            values = self._product(x, routes, *ups, "none")
+            return self._product(x, routes, *gates, activation, clamp, residual, values)
+        joined = reduce(self.join_columns, [self._product(x, routes, *piece, activation) for piece in pieces])
+        return self.scale(joined, 1.0, residual) if residual else joined
+
+
+def _joined_orders(matrices: Sequence[PackedMatrix]) -> Floats | None:
+    """Each matrix's order of inputs, one after another. Floats hold any index exactly."""
+    if all(matrix.input_order is None for matrix in matrices):
+        return None
+    in_order = np.arange(matrices[0].inputs)
+    orders = [in_order if matrix.input_order is None else matrix.input_order for matrix in matrices]
+    return np.concatenate(orders).astype(np.float32)
 
 
 def _clamp_attributes(clamp: Clamp | None) -> dict[str, float]:

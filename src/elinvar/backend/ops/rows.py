@@ -53,3 +53,7 @@ class RowOps(Recorder):
         return self._add(
             "columns", x.shape._replace(width=stop - start), {"x": x}, start=int(start), stop=int(stop)
         )
+
+    def join_columns(self, left: Rows, right: Rows) -> Rows:
+        shape = left.shape._replace(width=left.width + right.width)
+        return self._add("join_columns", shape, {"left": left, "right": right})

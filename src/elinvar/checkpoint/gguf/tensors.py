@@ -1,6 +1,7 @@
 """A GGUF file's tensors, mapped into memory."""
 
 import math
+from collections.abc import Set
 from pathlib import Path
 from typing import Any
 
@@ -43,11 +44,11 @@ class GgufTensors:
         self._read.add(mapped)
         return mapped.view(entry.offset, shape, dtype, index)
 
-    def bytes_per_weight(self) -> float:
+    def bytes_per_weight(self, kept: Set[str]) -> float:
         entries = [entry for entry, _ in self._entries.values()]
         if not entries:
             return 0
-        kept = (*DTYPES, *quantized.KEPT)  # Other types are widened to a byte a weight.
+        kept = {*DTYPES, *kept}  # Other types are widened to a byte a weight.
         sizes = [entry.block_bytes / entry.block_weights if entry.type in kept else 1 for entry in entries]
         return float(np.average(sizes, weights=[math.prod(entry.shape) for entry in entries]))
 

@@ -7,12 +7,11 @@ from collections.abc import Sequence
 class BlockPool:
     """A block is in use, idle (unused, but still findable by its key), or blank.
 
-    Once `max_idle` blocks are idle, the oldest is overwritten before new memory is touched.
+    Blank blocks are used first, then new memory, and only then is the oldest idle block overwritten.
     """
 
-    def __init__(self, size: int, max_idle: int) -> None:
+    def __init__(self, size: int) -> None:
         self.size = size
-        self._max_idle = max_idle
         self._users: dict[int, int] = {}
         self._idle: OrderedDict[int, None] = OrderedDict()
         self._blank: list[int] = []
@@ -41,7 +40,7 @@ class BlockPool:
         """Takes a block to write to. There must be a free one."""
         if self._blank:
             block = self._blank.pop()
-        elif self._touched < self.size and len(self._idle) <= self._max_idle:
+        elif self._touched < self.size:
             block = self._touched
             self._touched += 1
         else:

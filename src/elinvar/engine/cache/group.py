@@ -38,7 +38,7 @@ class CacheGroup:
         """`index` is the place of this group's table among a sequence's, and `peak` from `peak_blocks`."""
         self.pool = pool
         self._index = index
-        self._window = window
+        self.window = window
         self._peak = peak
         self._kept: dict[Sequence, list[range]] = {}
         """The blocks of each running sequence that stay cached once they have passed."""
@@ -46,13 +46,13 @@ class CacheGroup:
 
     def match(self, sequence: Sequence, limit: int) -> int:
         """The longest prefix, of at most `limit` blocks, that a sequence can go on from."""
-        if not self._window:
+        if not self.window:
             return next(
                 (index for index in range(limit) if sequence.tokens.key(index) not in self.pool), limit
             )
         end = limit
         for index in reversed(range(limit)):
-            if index < self._first_held(end * BLOCK_SIZE):
+            if index < self.first_held(end * BLOCK_SIZE):
                 break
             if sequence.tokens.key(index) not in self.pool:
                 end = index
@@ -61,7 +61,7 @@ class CacheGroup:
     def needed_to_admit(self, sequence: Sequence, hits: int) -> int:
         """The free blocks that it would take. Sharing a block that is in use takes none."""
         computed = hits * BLOCK_SIZE
-        held = self._table_length(computed, len(sequence.tokens)) - self._first_held(computed)
+        held = self._table_length(computed, len(sequence.tokens)) - self.first_held(computed)
         return held - sum(map(self.pool.in_use, self._cached_blocks(sequence, hits)))
 
     def open_table(self, sequence: Sequence, hits: int) -> list[int]:
@@ -69,7 +69,7 @@ class CacheGroup:
         blocks = self._cached_blocks(sequence, hits)
         for block in blocks:
             self.pool.share(block)
-        if self._window:
+        if self.window:
             self._kept[sequence] = self._worth_keeping(sequence, hits)
         return [NO_BLOCK] * (hits - len(blocks)) + blocks
 
@@ -85,8 +85,8 @@ class CacheGroup:
         table = sequence.tables[self._index]
         for index in range(before // BLOCK_SIZE, sequence.computed // BLOCK_SIZE):
             self.pool.publish(table[index], sequence.tokens.key(index))
-        for index in range(self._first_held(before), self._first_held(sequence.computed)):
-            keep = any(index in kept for kept in self._kept[sequence])
+        for index in range(self.first_held(before), self.first_held(sequence.computed)):
+            keep = self.keeps(sequence, index)
             self.pool.release([table[index]], keep)
             table[index] = NO_BLOCK
             if not keep:
@@ -97,12 +97,12 @@ class CacheGroup:
         index, filled = divmod(length, BLOCK_SIZE)
         if filled:
             self.pool.publish(sequence.tables[self._index][index], sequence.tokens.prefix_key(length))
-        if self._window:
-            self._kept[sequence].append(range(self._first_held(length), blocks_for(length)))
+        if self.window:
+            self._kept[sequence].append(range(self.first_held(length), blocks_for(length)))
 
     def release(self, sequence: Sequence, keep: bool, faulty: bool) -> None:
         """Closes its table. Unless `keep`, nothing that only it used stays in the cache."""
-        first = self._first_held(sequence.computed)
+        first = self.first_held(sequence.computed)
         blocks = sequence.tables[self._index][first:]
         if faulty:
             for block in blocks:
@@ -113,24 +113,28 @@ class CacheGroup:
                 for index in range(kept.start, min(kept.stop, first)):
                     self.pool.discard(sequence.tokens.key(index))
 
-    def _first_held(self, computed: int) -> int:
+    def first_held(self, computed: int) -> int:
         """Rounds down to a block's start, which is where a sequence resumes from the cache."""
-        return first_visible_block(computed - computed % BLOCK_SIZE, self._window)
+        return first_visible_block(computed - computed % BLOCK_SIZE, self.window)
+
+    def keeps(self, sequence: Sequence, index: int) -> bool:
+        """Whether a block of a running sequence stays cached once its window has passed it."""
+        return not self.window or any(index in kept for kept in self._kept[sequence])
 
     def _table_length(self, computed: int, length: int) -> int:
-        if not self._window:
+        if not self.window:
             return blocks_for(length)
-        return min(blocks_for(length), self._first_held(computed) + self._peak)
+        return min(blocks_for(length), self.first_held(computed) + self._peak)
 
     def _cached_blocks(self, sequence: Sequence, hits: int) -> list[int]:
-        indices = range(self._first_held(hits * BLOCK_SIZE), hits)
+        indices = range(self.first_held(hits * BLOCK_SIZE), hits)
         return [self.pool.block_of(sequence.tokens.key(index)) for index in indices]
 
     def _worth_keeping(self, sequence: Sequence, hits: int) -> list[range]:
         """The windows before its cache hit, before its last known branch, and before its prompt's end."""
 
         def windows_before(start: int, end: int) -> range:
-            return range(self._first_held(max(0, start)), end // BLOCK_SIZE)
+            return range(self.first_held(max(0, start)), end // BLOCK_SIZE)
 
         hit = hits * BLOCK_SIZE
         branch = self._longest_seen(sequence, hits) * BLOCK_SIZE

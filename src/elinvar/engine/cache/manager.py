@@ -4,7 +4,11 @@ import itertools
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from elinvar.backend.base import BLOCK_SIZE
+from elinvar.backend.base import BLOCK_SIZE, Program
+from elinvar.engine.cache.disk_entries import Entries
+from elinvar.engine.cache.disk_reader import DiskReader
+from elinvar.engine.cache.disk_store import DiskStore
+from elinvar.engine.cache.disk_writer import DiskWriter
 from elinvar.engine.cache.group import CacheGroup
 from elinvar.engine.cache.state import StateGroups
 from elinvar.engine.sequence import Sequence
@@ -33,6 +37,29 @@ class CacheManager:
         self._state = state
         self._prefix_caching = prefix_caching
         self._copies: list[BlockCopy] = []
+        self._writer: DiskWriter | None = None
+        self._reader: DiskReader | None = None
+
+    def extend_to_disk(self, store: DiskStore, program: Program, block_bytes: list[int]) -> None:
+        """Backs the prefix cache with files. `exchange_with_disk` must then be called between steps."""
+        entries = Entries(program, self._groups, self._state.pool if self._state else None, block_bytes)
+        self._writer = DiskWriter(store, entries)
+        self._reader = DiskReader(store, entries, self._writer.note)
+
+    def exchange_with_disk(self, has_streams: bool) -> None:
+        if self._writer and self._reader:
+            self._writer.flush(has_streams)
+            self._reader.advance()
+
+    def wait_for_disk(self, seconds: float) -> bool:
+        """Returns whether anything was being read."""
+        return bool(self._reader and self._reader.wait(seconds))
+
+    def awaits_disk(self, sequence: Sequence, spare: int) -> bool:
+        """Whether a sequence that `fits` should wait, since the disk may have more of its prefix."""
+        if not self._reader or not self.fits(sequence, spare):
+            return False
+        return self._reader.is_pending(sequence, self.match(sequence))
 
     @property
     def interrupted(self) -> list[Sequence]:
@@ -45,6 +72,8 @@ class CacheManager:
         if pools:
             total = stats.total_blocks = pools[0].size
             stats.used_blocks = max(-(-pool.used * total // pool.size) for pool in pools)
+        if self._reader:
+            stats.restored_tokens = self._reader.restored_tokens
         if self._state:
             stats.state_slots = self._state.slots
             stats.snapshots = self._state.pool.snapshots
@@ -155,9 +184,13 @@ class CacheManager:
         if self._state:
             for position in self._state.commit(sequence, before):
                 self._publish_prefix(sequence, position)
+                if self._writer and position <= sequence.prompt_length:
+                    self._writer.offer_snapshot(sequence, position)
         if before // BLOCK_SIZE < sequence.computed // BLOCK_SIZE:
             for group in self._groups:
                 group.commit(sequence, before)
+            if self._writer:
+                self._writer.offer_filled(sequence, before)
 
     def release(self, sequence: Sequence, faulty: bool = False, for_children: bool = False) -> None:
         """Takes its blocks back. A faulty one leaves nothing cached, and one with children everything."""
@@ -170,6 +203,10 @@ class CacheManager:
             keep = (for_children or self._prefix_caching) and not faulty
             for group in self._groups:
                 group.release(sequence, keep, faulty)
+            if self._writer and not faulty and not for_children:
+                self._writer.offer_finished(sequence)
+        if self._reader:
+            self._reader.forget(sequence)
         sequence.tables = []
         sequence.checkpoints = ()
         sequence.computed = 0

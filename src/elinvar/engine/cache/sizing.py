@@ -19,10 +19,10 @@ from elinvar.request.options import EngineOptions
 
 _log = logging.getLogger(__name__)
 
-# Unless its size is given, the KV cache takes at most this share of the memory that state leaves free,
+# Unless its size is given, the KV cache takes at most this share of the memory that state leaves free.
 _DEFAULT_SHARE = 0.5
-# and keeps this many full contexts of finished requests.
-_IDLE_CONTEXTS = 1
+# Finished requests stay in whatever of that is free, up to this many tokens, whose keys take some 50 MB.
+_MAX_IDLE_TOKENS = 2**22
 
 
 class Memory(NamedTuple):
@@ -53,9 +53,8 @@ class CachePlan:
         groups = []
         for index, spec in enumerate(_paged(self.specs)):
             size = self.blocks[index]
-            max_idle = size if options.kv_cache_tokens else _IDLE_CONTEXTS * self.context // BLOCK_SIZE
             peak = peak_blocks(spec.window, options.max_num_batched_tokens, self.context)
-            groups.append(CacheGroup(index, BlockPool(size, max_idle), spec.window, peak))
+            groups.append(CacheGroup(index, BlockPool(size), spec.window, peak))
         state = None
         if recurrent := len(self.specs) - len(groups):
             pool = StatePool(self.blocks[-1], self.snapshots)
@@ -163,8 +162,8 @@ class _Sizer:
         return [min(size, self._most_useful(peak)) for size, peak in zip(sizes, self.peaks, strict=True)]
 
     def _most_useful(self, peak: int) -> int:
-        """What the running sequences can hold, with a spare block each, and the idle contexts."""
-        return self.options.max_num_seqs * (peak + 1) + _IDLE_CONTEXTS * blocks_for(self.context)
+        """What the running sequences can hold, with a spare block each, and the finished ones."""
+        return self.options.max_num_seqs * (peak + 1) + blocks_for(_MAX_IDLE_TOKENS)
 
     def _fits(self, blocks: list[int], share: float) -> bool:
         return all(memory.bytes_for(blocks) <= share * memory.free_bytes for memory in self.memories)

@@ -35,7 +35,6 @@ class Sampling:
         self._held: set[Sequence] = set()
         """Those whose last token is with their grammar."""
         for sequence in indices:
-            sequence.may_draft = True
             tasks.start(self._begin(sequence))
 
     @property
@@ -93,6 +92,7 @@ class Sampling:
                 state.accept(token, None)
             yield None
         self._states[sequence] = state
+        sequence.next_sample = state.sample_request
         self._scheduler.add(sequence)
 
     def _release(

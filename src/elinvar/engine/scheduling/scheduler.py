@@ -8,9 +8,9 @@ from elinvar.engine.cache.manager import CacheManager
 from elinvar.engine.scheduling.allowances import Allowances, usage
 from elinvar.engine.scheduling.batch import Batch, ScheduledChunk
 from elinvar.engine.scheduling.pacer import MIN_SLICE, Pacer
+from elinvar.engine.scheduling.proposer import MAX_DRAFT, Proposer
 from elinvar.engine.scheduling.waiting import Rank, WaitingQueue
 from elinvar.engine.sequence import Sequence
-from elinvar.engine.speculation.proposer import MAX_DRAFT, Proposer
 from elinvar.request.events import Stats
 from elinvar.request.options import EngineOptions
 
@@ -41,7 +41,7 @@ class Scheduler:
         self._max_tokens = options.max_num_batched_tokens
         self._max_running = min(options.max_num_seqs, options.max_num_batched_tokens)
         self._takes_turns = options.prefill_policy == "fair"
-        self._cache = cache
+        self.cache = cache
         self._pacer = pacer
         self._proposer = proposer
         self._clock = itertools.count(1)
@@ -55,17 +55,19 @@ class Scheduler:
     def stats(self) -> Stats:
         self._stats.running = len(self.running)
         self._stats.waiting = len(self.waiting)
-        self._cache.report(self._stats)
+        self.cache.report(self._stats)
         return self._stats
 
     def add(self, sequence: Sequence) -> None:
         sequence.arrival = next(self._clock)
-        self._cache.announce(sequence)
+        self.cache.announce(sequence)
         self.waiting.add(sequence)
 
     def remove(self, sequence: Sequence, faulty: bool = False, for_children: bool = False) -> None:
         """A faulty sequence leaves nothing in the cache, and one with children leaves everything."""
-        self._cache.release(sequence, faulty, for_children)
+        self.cache.release(sequence, faulty, for_children)
+        if self._proposer:
+            self._proposer.forget(sequence)
         if sequence in self.running:
             del self.running[sequence]
             self._count_slot(sequence, -1)
@@ -74,11 +76,11 @@ class Scheduler:
 
     def forget(self, parent: Sequence) -> None:
         """Notes that a sequence that was removed for its children will have no more of them."""
-        self._cache.forget(parent)
+        self.cache.forget(parent)
 
     def schedule(self) -> Batch:
-        """The next step's work. It is empty only if every running sequence is waiting for its grammar."""
-        for sequence in self._cache.interrupted:
+        """The next step's work. It is empty only if every sequence is waiting for its grammar or the disk."""
+        for sequence in self.cache.interrupted:
             self._preempt(sequence)
         if self.waiting and self.running:
             self._share_fairly()
@@ -94,12 +96,12 @@ class Scheduler:
             self._stats.mixed_steps += 1
         chunks = decodes + prefills
         for chunk in chunks:
-            self._cache.begin(chunk.sequence, chunk.count)
-        return Batch(chunks, self._cache.take_copies())
+            self.cache.begin(chunk.sequence, chunk.count)
+        return Batch(chunks, self.cache.take_copies())
 
     def commit(self, chunk: ScheduledChunk) -> None:
         """Notes that the model has run a chunk."""
-        self._cache.commit(chunk.sequence, chunk.count)
+        self.cache.commit(chunk.sequence, chunk.count)
 
     def append(self, chunk: ScheduledChunk, token: int) -> None:
         """Adds a sampled token. If the draft guessed it, the chunk reaches the new end too.
@@ -109,7 +111,7 @@ class Scheduler:
         chunk.sequence.tokens.append(token)
         if chunk.accepted < len(chunk.draft) and chunk.draft[chunk.accepted] == token:
             chunk.accepted += 1
-            self._cache.commit(chunk.sequence, 1)
+            self.cache.commit(chunk.sequence, 1)
 
     def observe(self, batch: Batch, model_seconds: float, step_seconds: float) -> None:
         """Learns from a finished step: how long the model and all of it took, and how its drafts fared."""
@@ -118,9 +120,9 @@ class Scheduler:
             self._pacer.observe(self._work(batch.chunks), model_seconds)
         if not self._proposer:
             return
+        self._proposer.observe(batch, model_seconds)
         for chunk in batch.chunks:
             if chunk.draft:
-                self._proposer.observe(chunk.sequence, len(chunk.draft), chunk.accepted)
                 self._stats.drafted_tokens += len(chunk.draft)
                 self._stats.accepted_drafts += chunk.accepted
                 chunk.draft = []  # Its logits are gone, so a token that comes late cannot use it.
@@ -143,7 +145,7 @@ class Scheduler:
     def _make_room(self) -> None:
         """Gives every running sequence room for its next chunk, before any other is admitted."""
         for sequence in list(self.running):
-            while sequence in self.running and not self._cache.reserve(sequence, sequence.tokens.length):
+            while sequence in self.running and not self.cache.reserve(sequence, sequence.tokens.length):
                 self._preempt(_newest(list(self.running)))
 
     def _schedule_decodes(self) -> list[ScheduledChunk]:
@@ -260,13 +262,13 @@ class Scheduler:
     def _uncached(self, sequence: Sequence) -> int:
         if sequence in self.running:
             return sequence.remaining
-        return len(sequence.tokens) - self._cache.estimate_match(sequence)
+        return len(sequence.tokens) - self.cache.estimate_match(sequence)
 
     def _try_to_admit(self, sequence: Sequence, prefilling: list[Sequence], used: int) -> bool:
         """Admits a waiting sequence, or else notes whom this step need not try again."""
         if not self._allowances.allows_more(sequence.submission, used):
             self._pass_over_submission(sequence)
-        elif prefilling and self._cache.match_will_grow(sequence, prefilling):
+        elif self._prefix_will_grow(sequence, prefilling):
             self._pass_over(sequence)
         elif self._admit(sequence):
             return True
@@ -277,6 +279,11 @@ class Scheduler:
             if sequence is self._promoted:
                 self._next_to_admit = sequence
         return False
+
+    def _prefix_will_grow(self, sequence: Sequence, prefilling: list[Sequence]) -> bool:
+        if prefilling and self.cache.match_will_grow(sequence, prefilling):
+            return True
+        return self.cache.awaits_disk(sequence, self._spare_blocks)
 
     def _pass_over_submission(self, sequence: Sequence) -> None:
         self._pass_over(sequence)
@@ -300,11 +307,11 @@ class Scheduler:
         return len(self.running)
 
     def _fits(self, sequence: Sequence) -> bool:
-        return self._has_free_slot and self._cache.fits(sequence, self._spare_blocks)
+        return self._has_free_slot and self.cache.fits(sequence, self._spare_blocks)
 
     def _admit(self, sequence: Sequence) -> bool:
         """Starts a waiting sequence, if it fits."""
-        if not self._has_free_slot or not self._cache.admit(sequence, self._spare_blocks):
+        if not self._has_free_slot or not self.cache.admit(sequence, self._spare_blocks):
             return False
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
@@ -320,10 +327,10 @@ class Scheduler:
         budget = min(MAX_DRAFT + 1, self._max_tokens) - len(decodes)
         if not self._proposer or budget <= 0:
             return
-        chunks = [chunk for chunk in decodes if chunk.sequence.may_draft]
+        chunks = [chunk for chunk in decodes if chunk.sequence.next_sample]
         drafts = self._proposer.propose([chunk.sequence for chunk in chunks], budget)
         for chunk, draft in zip(chunks, drafts, strict=True):
-            if self._cache.reserve(chunk.sequence, len(chunk.sequence.tokens) + len(draft)):
+            if self.cache.reserve(chunk.sequence, len(chunk.sequence.tokens) + len(draft)):
                 chunk.draft = draft
 
     def _preempt(self, sequence: Sequence) -> None:

@@ -1,12 +1,11 @@
 """Drafts the next tokens from earlier repeats in the text."""
 
-from weakref import WeakKeyDictionary
-
 import numpy as np
 
 from elinvar.backend.base import Ids
+from elinvar.engine.scheduling.batch import Batch
+from elinvar.engine.scheduling.proposer import MAX_DRAFT
 from elinvar.engine.sequence import Sequence
-from elinvar.engine.speculation.proposer import MAX_DRAFT
 from elinvar.engine.tokens import Tokens
 
 _SHORT_GRAM = 2
@@ -19,7 +18,7 @@ class NgramProposer:
     """A `Proposer` that serves the sequences in order, until the budget is spent."""
 
     def __init__(self) -> None:
-        self._drafters: WeakKeyDictionary[Sequence, _Drafter] = WeakKeyDictionary()
+        self._drafters: dict[Sequence, _Drafter] = {}
 
     def propose(self, sequences: list[Sequence], budget: int) -> list[list[int]]:
         drafts = []
@@ -32,8 +31,13 @@ class NgramProposer:
             budget -= len(draft)
         return drafts
 
-    def observe(self, sequence: Sequence, drafted: int, accepted: int) -> None:
-        self._drafters[sequence].observe(drafted, accepted)
+    def observe(self, batch: Batch, seconds: float) -> None:
+        for chunk in batch.chunks:
+            if chunk.draft and chunk.sequence in self._drafters:
+                self._drafters[chunk.sequence].observe(len(chunk.draft), chunk.accepted)
+
+    def forget(self, sequence: Sequence) -> None:
+        self._drafters.pop(sequence, None)
 
 
 class _Drafter:

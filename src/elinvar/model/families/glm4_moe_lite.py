@@ -12,6 +12,7 @@ from elinvar.model.families.llama import ACTIVATIONS
 from elinvar.model.gguf import Gguf, Metadata, common_config, in_layer
 from elinvar.model.layers import Embedding, LmHead, Mlp, Moe, RmsNorm, Sublayer
 from elinvar.model.layers.latent_attention import HEAD_MATRIX, LatentAttention
+from elinvar.model.layers.mtp import MtpHead
 from elinvar.model.layers.rotary import read_rotary, read_score_factor, rotary_section
 from elinvar.model.layers.router import Router
 from elinvar.model.names import Source, stacked_experts
@@ -72,6 +73,7 @@ def build(settings: Settings) -> Decoder:
         norm=norm("model.norm"),
         lm_head=LmHead(settings.flag("tie_word_embeddings", False)),
         max_positions=max_positions,
+        mtp=MtpHead(len(layers), layers[-1], norm("model.norm")),
         aliases=aliases,
     )
 

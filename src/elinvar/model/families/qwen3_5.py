@@ -16,12 +16,20 @@ from elinvar.model.gguf import Gguf, Metadata, common_config, in_layer, less_one
 from elinvar.model.layers import Moe, RmsNorm, Sublayer
 from elinvar.model.layers.attention import OutputGate
 from elinvar.model.layers.delta_net import GatedDeltaNet
+from elinvar.model.layers.mtp import MtpHead
 from elinvar.model.layers.sublayer import Mixer
 from elinvar.model.names import Source, stacked_experts
 from elinvar.model.settings import Settings
 
 _NORM_OFFSET = 1.0
 _SILU = ("silu", "swish")
+_MTP_NAMES = {
+    "eh_proj": "mtp.fc",
+    "enorm": "mtp.pre_fc_norm_embedding",
+    "hnorm": "mtp.pre_fc_norm_hidden",
+    "shared_head.norm": "mtp.norm",
+    "": "mtp.layers.0.",
+}
 _DEFAULTS = {
     "vocab_size": 248320,
     "num_attention_heads": 16,
@@ -62,7 +70,10 @@ def decoder(settings: Settings, config: LlamaConfig, feed_forwards: Sequence[Mix
         )
         for is_linear, feed_forward in zip(_read_linear(settings), feed_forwards, strict=True)
     ]
-    return replace(config.decoder(layers), norm=_norm(config, "model.norm"))
+    norm = _norm(config, "model.norm")
+    mixing, feeding = layers[-1]
+    mtp = MtpHead(len(layers), (replace(mixing, mixer=attention), feeding), norm, _MTP_NAMES)
+    return replace(config.decoder(layers), norm=norm, mtp=mtp)
 
 
 def read_config(settings: Settings) -> LlamaConfig:
@@ -194,11 +205,10 @@ def _gguf_restore(settings: Settings, name: str, tensor: NDArray[Any]) -> NDArra
 
 
 def _reorder_columns(matrix: NDArray[Any], heads: NDArray[Any]) -> NDArray[Any]:
-    """Reorders equal runs of columns. Quantized blocks move whole, and are first cut if they span heads."""
+    """Reorders equal runs of columns. Quantized blocks move whole, or stay if they span heads."""
     if matrix.shape[1] % len(heads):
-        matrix = quantized.to_q8_0(matrix)
-    if matrix.shape[1] % len(heads):
-        matrix = quantized.to_floats(matrix)
+        columns = np.arange(quantized.shape_of(matrix)[1]).reshape(len(heads), -1)[heads].ravel()
+        return quantized.with_input_order(matrix, np.argsort(columns))
     return matrix.reshape(len(matrix), len(heads), -1).take(heads, axis=1).reshape(matrix.shape)
 
 

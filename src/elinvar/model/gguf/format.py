@@ -21,6 +21,8 @@ _LLAMA_NAMES = {
     "self_attn.o_proj": "attn_output",
     "post_attention_layernorm": "ffn_norm",
     "mlp.gate": "ffn_gate_inp",
+    "shared_head.norm": "nextn.shared_head_norm",
+    **{part: f"nextn.{part}" for part in ("eh_proj", "enorm", "hnorm")},
     **{f"self_attn.{part}_proj": f"attn_{part}" for part in "qkv"},
     **{f"self_attn.{part}_norm": f"attn_{part}_norm" for part in "qk"},
     **{f"mlp.{part}_proj": f"ffn_{part}" for part in _MLP},

@@ -18,6 +18,10 @@ from elinvar.model.parallel import WHOLE, Shard, Split
 # The noise in scores above which 8-bit keys are refused. At this much, small test models lose about as much
 # accuracy as they do with 8-bit weights; the loss grows with its square.
 _MAX_SCORE_NOISE = 0.1
+# The noise above which a layer keeps to floats under --attention int8. It is part of that arithmetic.
+_MAX_INTEGER_NOISE = 0.04
+# Rounding a rotated head to int8 leaves about this share of its size as error, in a query and in a key.
+_INTEGER_ERROR = 0.008
 
 
 @dataclass(frozen=True)
@@ -146,12 +150,15 @@ class SelfAttention:
         attention = self._operation(scope)
 
         def forward(run: ForwardPass, x: Rows, residual: Rows | None) -> Rows:
-            if "k_proj" in biases and run.ops.kv_dtype(attention.group) == "int8":
+            cache = run.ops.cache_shape(attention.group)
+            if "k_proj" in biases and cache.dtype == "int8":
                 self._check_int8_keys(scope, biases, attention.scale)
             angles = run.angles(self.rotary) if self.rotary else None
             qkv = qkv_proj(run.ops, x)  # [tokens, (own heads + 2 * own KV heads) * head_dim]
             outputs_only = scope.outputs_only or x.shape.outputs_only
             layer = attention._replace(outputs_only=True) if outputs_only else attention
+            if cache.attention == "int8" and self._integer_noise(biases, attention) <= _MAX_INTEGER_NOISE:
+                layer = layer._replace(integer=True)
             mixed = run.ops.attention(qkv, angles, layer)  # [tokens, own heads * head_dim]
             return o_proj(run.ops, run.gather(mixed, results), residual)  # [tokens, own hidden]
 
@@ -210,6 +217,23 @@ class SelfAttention:
                 "use --kv-cache-dtype f16"
             )
 
+    def _integer_noise(self, biases: dict[str, Floats], attention: Attention) -> float:
+        """The error in scores if queries and keys are rounded, as far as their biases and norms foretell it.
+
+        Huge ones, as in a few of Qwen's layers, would leave too few bits for what tells tokens apart.
+        """
+        sizes = []
+        for name, weight in (("q_proj", attention.query_weight), ("k_proj", attention.key_weight)):
+            if weight is not None:
+                sizes.append(_largest_norm(weight[None]))
+            elif name in biases:
+                sizes.append(
+                    _largest_norm(biases[name].reshape(-1, self.head_dim)) + math.sqrt(self.head_dim)
+                )
+            else:
+                return 0
+        return attention.scale * math.prod(sizes) * _INTEGER_ERROR / math.sqrt(self.head_dim)
+
     def _operation(self, scope: Scope) -> Attention:
         slot = scope.slot if self.kv_source is None else scope.earlier_slots[self.kv_source]
         assert slot
@@ -240,3 +264,8 @@ class SelfAttention:
             value_weight=np.ones(self.head_dim, np.float32) if self.value_norm else None,
             epsilon=q_norm.epsilon,
         )
+
+
+def _largest_norm(rows: Floats) -> float:
+    """Its sums are exact, so that every machine decides alike."""
+    return math.sqrt(max(math.fsum(value * value for value in row) for row in rows.tolist()))

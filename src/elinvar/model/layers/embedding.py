@@ -74,12 +74,10 @@ class LmHead:
         else:
             matrix = scope.weights.table(EMBEDDING if self.tied else HEAD, vocabulary, embedding.hidden_size)
 
-        def forward(run: ForwardPass, x: Rows) -> Rows:
-            logits = run.ops.linear(x, matrix)  # [output rows, own vocabulary]
-            if self.scale != 1.0:
-                logits = run.ops.scale(logits, self.scale)
-            if self.soft_cap:
-                logits = run.ops.soft_cap(logits, self.soft_cap)
-            return run.gather(logits, vocabulary)
+        return lambda run, x: run.gather(self.forward(matrix, run, x), vocabulary)
 
-        return forward
+    def forward(self, matrix: PackedMatrix, run: ForwardPass, x: Rows) -> Rows:
+        logits = run.ops.linear(x, matrix)  # [output rows, own vocabulary]
+        if self.scale != 1.0:
+            logits = run.ops.scale(logits, self.scale)
+        return run.ops.soft_cap(logits, self.soft_cap) if self.soft_cap else logits

@@ -40,6 +40,10 @@ class Part:
         return tensor.take(self.rows, axis=0)
 
 
+def piece_name(matrix: str, index: int) -> str:
+    return f"{matrix}#{index}"
+
+
 class Weights(ABC):
     """A source of weights. Tensors go by Llama's names, and every shape is checked."""
 
@@ -102,6 +106,8 @@ class Weights(ABC):
     def _record_served(self, name: str, served: Floats | PackedMatrix) -> None:
         format = served.format if isinstance(served, PackedMatrix) else "f32"
         self.served[name] = f"{format}:{xxhash.xxh3_128_hexdigest(served.data)}"
+        if isinstance(served, PackedMatrix) and served.input_order is not None:
+            self.served[name] += f":{xxhash.xxh3_128_hexdigest(served.input_order.data)}"
 
     def _with_at_least(self, bits: int) -> Quantization:
         if bits > 8:

@@ -6,7 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from elinvar.checkpoint.folder import ModelFolder
-from elinvar.checkpoint.tensors import Tensors
+from elinvar.checkpoint.gguf.tensors import GgufTensors
+from elinvar.checkpoint.prequantized.config import QuantizationConfig, read_quantization
+from elinvar.checkpoint.prequantized.tensors import PrequantizedTensors
+from elinvar.checkpoint.tensors import Checkpoint, Tensors
 from elinvar.errors import SetupError
 from elinvar.model.decoder import Decoder
 from elinvar.model.families import FAMILIES
@@ -54,10 +57,17 @@ def read_decoder(folder: ModelFolder, context: int | None = None) -> Decoder:
     """The architecture alone. `context` is the length asked for, which chooses longrope's factors."""
     settings = Settings(read_config(folder), context)
     family = family_of(folder)
+    _quantization(folder)
     for section in (settings, settings.section("text_config")):
-        _check_quantization(section, family)
         section.require(is_causal=True)
     return family.build(settings)
+
+
+def open_tensors(folder: ModelFolder) -> Tensors:
+    if folder.is_gguf:
+        return GgufTensors(folder.path)
+    config = _quantization(folder)
+    return PrequantizedTensors(Checkpoint(folder), config) if config else Checkpoint(folder)
 
 
 def name_tensors(folder: ModelFolder, decoder: Decoder, stored: Tensors) -> NamedTensors:
@@ -69,6 +79,7 @@ def name_tensors(folder: ModelFolder, decoder: Decoder, stored: Tensors) -> Name
     left_out = [*family_of(folder).left_out(settings), *draft_layers(settings, layers)]
 
     def sources(name: str) -> Iterator[Source]:
+        name = decoder.mtp.stored_name(name) if decoder.mtp else name
         yield from decoder.aliases(name)
         yield Source(name)
 
@@ -79,6 +90,8 @@ def name_tensors(folder: ModelFolder, decoder: Decoder, stored: Tensors) -> Name
         tensors = NamedTensors(stored, partial(gguf.sources, meta, settings), decoder.lm_head.tied, restore)
     else:
         tensors = NamedTensors(stored, sources, decoder.lm_head.tied)
+    if isinstance(stored, PrequantizedTensors):
+        tensors.used |= stored.zero_biases()
     check_tensors(tensors, decoder, left_out)
     return tensors
 
@@ -90,11 +103,12 @@ def _read_gguf(folder: ModelFolder) -> tuple[str, Gguf, Metadata]:
     return *found, Metadata(folder.path, folder.gguf)
 
 
-def _check_quantization(settings: Settings, family: Family) -> None:
-    if not settings.get("quantization_config") and not settings.get("quantization"):
-        return
-    method = settings.section("quantization_config").get("quant_method", "pre-quantized")
-    if method not in family.quant_methods:
-        raise SetupError(
-            f"{method} weights are not supported; use the original model with --quantization int8 or int4"
-        )
+def _quantization(folder: ModelFolder) -> QuantizationConfig | None:
+    """How a folder's weights are quantized, unless its family reads them itself."""
+    settings = Settings(read_config(folder))
+    for section in (settings, settings.section("text_config")):
+        if section.get("quantization_config") or section.get("quantization"):
+            method = section.section("quantization_config").get("quant_method")
+            if method not in family_of(folder).quant_methods:
+                return read_quantization(section.get("quantization_config") or {})
+    return None

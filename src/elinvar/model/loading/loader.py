@@ -1,22 +1,25 @@
 """Reads a folder's architecture, and loads its weights."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import TypeAlias
 
 import numpy as np
 
 from elinvar.backend.base import Backend, Collective, Quantization
+from elinvar.checkpoint import quantized
 from elinvar.checkpoint.folder import ADAPTER_FILE, PACKED_FILE, ModelFolder
-from elinvar.checkpoint.gguf.tensors import GgufTensors
 from elinvar.checkpoint.locate import locate
-from elinvar.checkpoint.tensors import Checkpoint, Tensors
+from elinvar.checkpoint.tensors import Tensors
 from elinvar.errors import SetupError
 from elinvar.model.decoder import Decoder, ModelForward
+from elinvar.model.layers.context import Scope
+from elinvar.model.layers.mtp import MtpHead
 from elinvar.model.layers.weights import Weights
-from elinvar.model.loading.architecture import family_of, find_gguf, name_tensors, read_decoder
+from elinvar.model.loading.architecture import family_of, find_gguf, name_tensors, open_tensors, read_decoder
 from elinvar.model.loading.converted import ConvertedWeights
 from elinvar.model.loading.host import Host
 from elinvar.model.loading.named_tensors import NamedTensors
@@ -24,7 +27,16 @@ from elinvar.model.loading.packing import CheckpointWeights
 from elinvar.model.names import EMBEDDING, HEAD
 from elinvar.model.parallel import WHOLE, Shard
 
-__all__ = ["LoadedModel", "OnProgress", "family_of", "find_model", "load_model", "read_decoder"]
+__all__ = [
+    "LoadedModel",
+    "OnProgress",
+    "check_mtp_head",
+    "family_of",
+    "find_model",
+    "load_model",
+    "load_mtp_head",
+    "read_decoder",
+]
 
 OnProgress: TypeAlias = Callable[[float], None]
 """Is told the fraction that is done."""
@@ -65,10 +77,13 @@ def load_model(
     collective: Collective | None = None,
     context: int | None = None,
     host: Host | None = None,
+    widen: bool = False,
+    hidden: Collective | None = None,
 ) -> LoadedModel:
     """Loads one shard. With no `quantization`, the weights stay as they are stored.
 
     Without a `host`, `backend` must be the CPU's.
+    `widen` is --widen-weights, and `hidden` is as in `Decoder.load`.
     """
     decoder = read_decoder(folder, context)
     host = host or Host.plain(backend)
@@ -76,9 +91,12 @@ def load_model(
     if folder.is_converted:
         weights = _open_converted(folder, backend, host, quantization, shard)
     else:
-        weights = _open_checkpoint(folder, decoder, backend, host, quantization or "none", shard, on_progress)
+        kept = quantized.ALWAYS_KEPT if widen else quantized.ALWAYS_KEPT | quantized.NATIVE
+        weights = _open_checkpoint(
+            folder, decoder, backend, host, quantization or "none", kept, shard, on_progress
+        )
     with closing(weights):
-        forward = decoder.load(weights, shard, collective)
+        forward = decoder.load(weights, shard, collective, hidden)
     if isinstance(weights, CheckpointWeights) and weights.widened:
         _log.warning(
             "The %s tensors were widened to 8 bits, so they take more memory than in the file",
@@ -87,18 +105,47 @@ def load_model(
     return LoadedModel(decoder, weights, forward)
 
 
+def check_mtp_head(folder: ModelFolder, decoder: Decoder) -> MtpHead:
+    """Raises unless the model has a head for --speculate mtp."""
+    if not decoder.mtp:
+        raise SetupError("--speculate mtp is for Qwen3.5, Qwen3-Next and GLM; use ngram or --draft-model")
+    if folder.is_converted:
+        raise SetupError("--speculate mtp needs the original model, since a converted one has no head")
+    if f"{decoder.mtp.prefix}eh_proj.weight" not in name_tensors(folder, decoder, open_tensors(folder)):
+        raise SetupError(f"--speculate mtp needs a head, and {folder.path} was saved without it")
+    return decoder.mtp
+
+
+def load_mtp_head(folder: ModelFolder, model: LoadedModel, backend: Backend, port: Collective) -> LoadedModel:
+    """The head as a model of one layer. It shares the whole `model`'s embedding and `lm_head`."""
+    decoder = model.decoder
+    assert decoder.mtp
+    assert isinstance(model.weights, CheckpointWeights)
+    tensors = name_tensors(folder, decoder, open_tensors(folder))
+    kept = quantized.ALWAYS_KEPT | quantized.NATIVE
+    weights = CheckpointWeights(
+        tensors, backend, backend, model.weights.quantization, kept, WHOLE, lambda count: None
+    )
+    shared = model.weights.matrices
+    lm_head = partial(decoder.lm_head.forward, shared[EMBEDDING if decoder.lm_head.tied else HEAD])
+    with closing(weights):
+        forward = decoder.mtp.load(Scope(weights, WHOLE), shared[EMBEDDING], lm_head, port)
+    return LoadedModel(replace(decoder, layers=[decoder.mtp.layer]), weights, forward)
+
+
 def _open_checkpoint(
     folder: ModelFolder,
     decoder: Decoder,
     backend: Backend,
     host: Host,
     quantization: Quantization,
+    kept: Set[str],
     shard: Shard,
     on_progress: OnProgress,
 ) -> CheckpointWeights:
-    stored = GgufTensors(folder.path) if folder.is_gguf else Checkpoint(folder)
+    stored = open_tensors(folder)
     tensors = name_tensors(folder, decoder, stored)
-    _check_memory(stored, decoder, quantization, backend.free_bytes(), shard)
+    _check_memory(stored, decoder, quantization, kept, backend.free_bytes(), shard)
     _check_tie(tensors, decoder)
     total = decoder.layer_parameters + decoder.table_parameters
     packed = 0
@@ -108,7 +155,7 @@ def _open_checkpoint(
         packed += count
         on_progress(min(1, packed / total))
 
-    return CheckpointWeights(tensors, backend, host.packer, quantization, shard, on_packed)
+    return CheckpointWeights(tensors, backend, host.packer, quantization, kept, shard, on_packed)
 
 
 def _open_converted(
@@ -143,14 +190,14 @@ def _check_tie(tensors: NamedTensors, decoder: Decoder) -> None:
 
 
 def _check_memory(
-    stored: Tensors, decoder: Decoder, quantization: Quantization, free: int, shard: Shard
+    stored: Tensors, decoder: Decoder, quantization: Quantization, kept: Set[str], free: int, shard: Shard
 ) -> None:
     in_layers = decoder.layer_parameters
     in_tables = decoder.table_parameters
     in_mxfp4 = min(stored.mxfp4_weights(), in_layers)
     fixed = in_mxfp4 * 17 // 32 + in_tables
     whole = {
-        "none": int(stored.bytes_per_weight() * (in_layers + in_tables)),
+        "none": int(stored.bytes_per_weight(kept) * (in_layers + in_tables)),
         "int8": in_layers - in_mxfp4 + fixed,
         "int4": (in_layers - in_mxfp4) * 35 // 64 + fixed,
     }

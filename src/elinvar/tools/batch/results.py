@@ -13,7 +13,7 @@ from typing import Any
 import msgspec
 
 from elinvar.errors import SetupError
-from elinvar.request.fingerprint import TODAY, Fingerprint, differences
+from elinvar.request.fingerprint import Fingerprint, differences
 
 _log = logging.getLogger(__name__)
 
@@ -22,14 +22,13 @@ _OPENING = b'{"elinvar_batch":'
 _SYNC_SECONDS = 2
 
 
-def template_date_of(path: Path) -> str | None:
-    """The date that the chat template was told in an earlier try, if it asked for one."""
+def fingerprint_of(path: Path) -> Fingerprint | None:
+    """That of an earlier try, if there has been one."""
     if not path.is_file():
         return None
     # Opening the results says what is wrong with them.
     with suppress(OSError, ValueError, LookupError, TypeError), path.open("rb") as file:
-        date = Fingerprint.parse(msgspec.json.decode(file.readline())["run"]["fingerprint"]).date
-        return None if date == TODAY else date
+        return Fingerprint.parse(msgspec.json.decode(file.readline())["run"]["fingerprint"])
     return None
 
 

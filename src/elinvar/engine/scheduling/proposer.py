@@ -2,6 +2,7 @@
 
 from typing import Final, Protocol
 
+from elinvar.engine.scheduling.batch import Batch
 from elinvar.engine.sequence import Sequence
 
 MAX_DRAFT: Final = 11
@@ -15,5 +16,8 @@ class Proposer(Protocol):
         A draft may be empty. It leaves room for one more token before the sequence's `max_length`.
         """
 
-    def observe(self, sequence: Sequence, drafted: int, accepted: int) -> None:
-        """Is told how many tokens of a draft were right."""
+    def observe(self, batch: Batch, seconds: float) -> None:
+        """Is shown each finished step, with the model's time. Its chunks say how their drafts fared."""
+
+    def forget(self, sequence: Sequence) -> None:
+        """Is told that a sequence has stopped running, maybe within a step that it has yet to observe."""

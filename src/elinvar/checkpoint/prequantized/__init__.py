@@ -1,0 +1,1 @@
+"""Folders whose weights are quantized already: AWQ, GPTQ, compressed-tensors and FP8."""
