@@ -2,8 +2,9 @@
 // multiplies them.
 //
 // A tile is one block of each of 64 outputs. A block is a header of scales, and then `kBits` words for each
-// step of 32 inputs. Every item is stored for all outputs side by side, so that one load fills a vector:
-// what lies `at` bytes into a block begins `at * 64` bytes into the tile.
+// step of 32 inputs. Every item is stored for many outputs side by side, so that one load fills a vector:
+//   header   what lies `at` bytes into a block is [output], and begins `at * 64` bytes into the tile
+//   step     [output / 16][word][16], in the order of use, which hardware prefetchers need
 //
 // A step's values are split into planes of 8, 4, 2 or 1 bits, the low bits first. A plane's word has
 // four neighbouring inputs in its four bytes, and the following ones in those bytes' higher bits.
@@ -40,6 +41,11 @@ ELINVAR_INLINE uint32_t bits_of_bytes(const uint8_t* bytes, int shift, int bits)
   return load<uint32_t>(bytes) >> shift & byte_mask(bits);
 }
 
+// Where an output's first word lies, of the step that begins `at` bytes into its block.
+constexpr size_t step_offset(unsigned at, unsigned bits, unsigned output) {
+  return at * kPanel + output / 16 * bits * kCacheLine + output % 16 * 4;
+}
+
 // Reads a vector of outputs' items.
 struct TileReader {
   const uint8_t* tile;
@@ -52,21 +58,26 @@ struct TileReader {
   ELINVAR_INLINE Floats half(int at) const { return load_f16(items<uint16_t>(at)); }
   ELINVAR_INLINE Floats signed_byte(int at) const { return load_int8(items<int8_t>(at)); }
 
-  // One of a list of small integers. 16 of 6 bits are a plane of nibbles, and then one of 2 bits.
-  template <int Bits> ELINVAR_INLINE Ints field(int at, unsigned index) const {
-    if constexpr (Bits == 6) {
-      return field<4>(at, index) | field<2>(at + 8, index) << 4;
-    } else {
-      return as_signed(word(at + index * Bits / 32 * 4) >> splat(index * Bits % 32) & ((1u << Bits) - 1));
-    }
+  ELINVAR_INLINE Ints nibble(int at, unsigned index) const {
+    return as_signed(word(at + index / 8 * 4) >> splat(index % 8 * 4) & 15);
+  }
+
+  // One of 16 integers of 6 bits, in three words. Each has five, and two bits of the last.
+  ELINVAR_INLINE Ints six_bits(int at, unsigned index) const {
+    static constexpr uint32_t kShifts[] = {0, 6, 12, 18, 24, 0, 6, 12, 18, 24, 0, 6, 12, 18, 24};
+    static constexpr uint8_t kWords[] = {0, 0, 0, 0, 0, 4, 4, 4, 4, 4, 8, 8, 8, 8, 8};
+    if (index < 15) return as_signed(word(at + kWords[index]) >> splat(kShifts[index]) & 63);
+    return as_signed(word(at) >> 30 | word(at + 4) >> 30 << 2 | word(at + 8) >> 30 << 4);
   }
 
   // Four values of the step that begins at `at`, one in each byte.
   template <int Bits> ELINVAR_INLINE Words quad(int at, int index) const {
     constexpr int kLow = low_plane(Bits), kHigh = Bits - kLow;
-    const Words low = word(at + index * kLow / 8 * 4) >> (index * kLow % 8) & byte_mask(kLow);
+    const uint8_t* words = tile + step_offset(at, Bits, output);
+    const Words low =
+        load<Words>(words + index * kLow / 8 * kCacheLine) >> (index * kLow % 8) & byte_mask(kLow);
     if constexpr (kHigh == 0) return low;
-    const Words high = word(at + 4 * kLow + index * kHigh / 8 * 4);
+    const Words high = load<Words>(words + (kLow + index * kHigh / 8) * kCacheLine);
     const int shift = index * kHigh % 8 - kLow;
     return low | (high << greater(0, -shift) >> greater(0, shift) & byte_mask(kHigh) << kLow);
   }
@@ -83,27 +94,30 @@ struct TileWriter {
 
   ELINVAR_INLINE void put_half(int at, const uint8_t* half) const { put(at, load<uint16_t>(half)); }
 
-  template <int Bits, int Count, class Field> ELINVAR_INLINE void put_fields(int at, Field field) const {
-    if constexpr (Bits == 6) {
-      put_fields<4, Count>(at, field);
-      put_fields<2, Count>(at + 8, [&](int index) ELINVAR_LAMBDA { return field(index) >> 4; });
-    } else {
-      constexpr int kInWord = 32 / Bits;
-      for (int first = 0; first < Count; first += kInWord) {
-        uint32_t word = 0;
-        for (int i = 0; i < kInWord; ++i) word |= (field(first + i) & ((1u << Bits) - 1)) << i * Bits;
-        put(at + first / kInWord * 4, word);
-      }
+  ELINVAR_INLINE void put_negated_half(int at, const uint8_t* half) const {
+    put<uint16_t>(at, load<uint16_t>(half) ^ 0x8000);
+  }
+
+  // Stores `field(0)` to `field(15)` for `six_bits`.
+  template <class Field> ELINVAR_INLINE void put_six_bits(int at, Field field) const {
+    ELINVAR_UNROLL
+    for (int index = 0; index < 3; ++index) {
+      uint32_t word = static_cast<uint32_t>(field(15)) >> 2 * index << 30;
+      ELINVAR_UNROLL
+      for (int i = 0; i < 5; ++i) word |= field(5 * index + i) << 6 * i;
+      put(at + 4 * index, word);
     }
   }
 
-  template <int Bits> ELINVAR_INLINE void put_plane(int at, const uint32_t* quads, int shift) const {
+  // Stores so many bits of a step's values, from bit `shift` on.
+  template <int Bits> ELINVAR_INLINE void put_plane(size_t offset, const uint32_t* quads, int shift) const {
     ELINVAR_UNROLL
     for (int index = 0; index < Bits; ++index) {
       uint32_t word = 0;
       ELINVAR_UNROLL
-      for (int i = 0; i < 8 / Bits; ++i) word |= (quads[index * 8 / Bits + i] >> shift & byte_mask(Bits)) << i * Bits;
-      put(at + 4 * index, word);
+      for (int i = 0; i < 8 / Bits; ++i)
+        word |= (quads[index * 8 / Bits + i] >> shift & byte_mask(Bits)) << i * Bits;
+      store(tile + offset + (shift + index) * kCacheLine, word);
     }
   }
 };
@@ -125,7 +139,8 @@ template <class Format, int Bits, int HeaderBytes> struct Blocks {
 
   static constexpr FormatLayout layout(const char* name, SourceBlock source) {
     const size_t block_bytes = HeaderBytes + source.weights * Bits / 8;
-    return {.name = name, .tile_inputs = source.weights, .tile_bytes = kPanel * block_bytes, .source = source};
+    return {
+        .name = name, .tile_inputs = source.weights, .tile_bytes = kPanel * block_bytes, .source = source};
   }
 
   static void pack_panel(const SourceRows& source, const MatrixView&, uint8_t* panel) {
@@ -134,7 +149,8 @@ template <class Format, int Bits, int HeaderBytes> struct Blocks {
     for (int index = 0; index < source.inputs / kSource.weights; ++index) {
       for (int output = 0; output < kPanel; ++output) {
         const auto* row = static_cast<const uint8_t*>(source.rows[output]);
-        pack_block(row ? row + index * kSource.bytes : kZeros, {panel + index * Format::kLayout.tile_bytes, output});
+        pack_block(row ? row + index * kSource.bytes : kZeros,
+                   {panel + index * Format::kLayout.tile_bytes, output});
       }
     }
   }
@@ -148,9 +164,9 @@ template <class Format, int Bits, int HeaderBytes> struct Blocks {
       uint32_t quads[kStep / 4];
       ELINVAR_UNROLL
       for (int i = 0; i < kStep / 4; ++i) quads[i] = Format::source_quad(block, step, i);
-      const int at = HeaderBytes + step * Bits * 4;
-      tile.put_plane<kLow>(at, quads, 0);
-      if constexpr (Bits > kLow) tile.put_plane<Bits - kLow>(at + 4 * kLow, quads, kLow);
+      const size_t offset = step_offset(HeaderBytes + step * Bits * 4, Bits, tile.output);
+      tile.put_plane<kLow>(offset, quads, 0);
+      if constexpr (Bits > kLow) tile.put_plane<Bits - kLow>(offset, quads, kLow);
     }
   }
 };

@@ -15,7 +15,8 @@ struct WidenedFp8 {
 
   ELINVAR_INLINE explicit WidenedFp8(const uint8_t* tile) {
     for (int at = 0; at < kGroup * kPanel; ++at) halves[at] = static_cast<int8_t>(tile[at]) * 128 & 0xbfff;
-    for (int at = 0; at < kPanel; at += kWidth) store(scales + at, load(tile + kGroup * kPanel + 4 * at) * 256.0f);
+    for (int at = 0; at < kPanel; at += kWidth)
+      store(scales + at, load(tile + kGroup * kPanel + 4 * at) * 256.0f);
   }
 
   const uint8_t* bytes() const { return reinterpret_cast<const uint8_t*>(this); }
@@ -36,7 +37,8 @@ struct Fp8 {
   struct Tile : FloatTile<WidenedFp8> {
     template <int Lines>
     static ELINVAR_INLINE void multiply(const uint8_t* tile, const PackedRows& input, size_t slot,
-                                        const RowTiles<kRows>& row_tiles, PanelSums* sums, Prefetcher& ahead) {
+                                        const RowTiles<kRows>& row_tiles, PanelSums* sums,
+                                        Prefetcher& ahead) {
       FloatTile::multiply<Lines>(WidenedFp8(tile).bytes(), input, slot, row_tiles, sums, ahead);
     }
 

@@ -15,8 +15,8 @@ constexpr const char* grouped_name(int bits, int group) {
 }
 
 template <int Bits, int Size> struct Grouped : Blocks<Grouped<Bits, Size>, Bits, 5> {
-  static constexpr FormatLayout kLayout =
-      Grouped::layout(grouped_name(Bits, Size), {.weights = Size, .bytes = 6 + Size * Bits / 8, .float_scale = true});
+  static constexpr FormatLayout kLayout = Grouped::layout(
+      grouped_name(Bits, Size), {.weights = Size, .bytes = 6 + Size * Bits / 8, .float_scale = true});
   static constexpr Offset kOffset = Offset::zero_point;
 
   static ELINVAR_INLINE uint32_t source_quad(const uint8_t* block, int step, int i) {

@@ -20,9 +20,13 @@ template <class Format, int HeaderBytes> struct Iq4 : Blocks<Format, 4, HeaderBy
 struct Iq4Nl : Iq4<Iq4Nl, 2> {
   static constexpr FormatLayout kLayout = layout("iq4_nl", {.weights = 32, .bytes = 18, .scales_end = 2});
 
-  static ELINVAR_INLINE uint32_t source_quad(const uint8_t* block, int, int i) { return nibble_quad(block + 2, i); }
+  static ELINVAR_INLINE uint32_t source_quad(const uint8_t* block, int, int i) {
+    return nibble_quad(block + 2, i);
+  }
 
-  static ELINVAR_INLINE void pack_header(const uint8_t* block, const TileWriter& tile) { tile.put_half(0, block); }
+  static ELINVAR_INLINE void pack_header(const uint8_t* block, const TileWriter& tile) {
+    tile.put_half(0, block);
+  }
 
   static ELINVAR_INLINE RunScales scales(const TileReader& tile, int) { return {tile.half(0)}; }
 };
@@ -44,7 +48,7 @@ struct Iq4Xs : Iq4<Iq4Xs, 8> {
 
   static ELINVAR_INLINE RunScales scales(const TileReader& tile, int run) {
     const Ints high = as_signed(bits_of(tile.signed_byte(2 + run / 4) + kRounder) >> run % 4 * 2 & 3);
-    return {tile.half(0) * to_floats((tile.field<4>(4, run) | high << 4) - 32)};
+    return {tile.half(0) * to_floats((tile.nibble(4, run) | high << 4) - 32)};
   }
 };
 

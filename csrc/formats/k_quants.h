@@ -19,13 +19,13 @@ struct Q2_K : Blocks<Q2_K, 2, 20> {
 
   static ELINVAR_INLINE void pack_header(const uint8_t* block, const TileWriter& tile) {
     tile.put_half(0, block + 80);
-    tile.put_half(2, block + 82);
+    tile.put_negated_half(2, block + 82);
     for (int at = 0; at < 16; at += 4) tile.put(4 + at, load<uint32_t>(block + at));
   }
 
   static ELINVAR_INLINE RunScales scales(const TileReader& tile, int run) {
-    return {tile.half(0) * to_floats(tile.field<4>(4, 2 * run)),
-            -tile.half(2) * to_floats(tile.field<4>(4, 2 * run + 1))};
+    return {tile.half(0) * to_floats(tile.nibble(4, 2 * run)),
+            tile.half(2) * to_floats(tile.nibble(4, 2 * run + 1))};
   }
 };
 
@@ -44,20 +44,21 @@ struct Q3_K : Blocks<Q3_K, 3, 14> {
   static ELINVAR_INLINE void pack_header(const uint8_t* block, const TileWriter& tile) {
     const uint8_t* packed = block + 96;
     tile.put_half(0, block + 108);
-    tile.put_fields<6, 16>(2, [&](int run) ELINVAR_LAMBDA {
+    tile.put_six_bits(2, [&](int run) ELINVAR_LAMBDA {
       return (packed[run % 8] >> run / 8 * 4 & 15) | (packed[8 + run % 4] >> run / 4 * 2 & 3) << 4;
     });
   }
 
   static ELINVAR_INLINE RunScales scales(const TileReader& tile, int run) {
-    return {tile.half(0) * to_floats(tile.field<6>(2, run) - 32)};
+    return {tile.half(0) * to_floats(tile.six_bits(2, run) - 32)};
   }
 };
 
 // Q4_K and Q5_K. Source: 2 f16s, 12 bytes of scales and minimums, in Q5_K 32 of high bits, 128 of nibbles.
 template <int Bits> struct Q45_K : Blocks<Q45_K<Bits>, Bits, 16> {
-  static constexpr FormatLayout kLayout = Q45_K::layout(
-      Bits == 4 ? "q4_k" : "q5_k", {.weights = 256, .bytes = 16 + 32 * Bits, .scales_begin = 0, .scales_end = 4});
+  static constexpr FormatLayout kLayout =
+      Q45_K::layout(Bits == 4 ? "q4_k" : "q5_k",
+                    {.weights = 256, .bytes = 16 + 32 * Bits, .scales_begin = 0, .scales_end = 4});
   static constexpr Offset kOffset = Offset::minimum;
 
   static ELINVAR_INLINE uint32_t source_quad(const uint8_t* block, int step, int i) {
@@ -69,8 +70,8 @@ template <int Bits> struct Q45_K : Blocks<Q45_K<Bits>, Bits, 16> {
   // The fields are the 8 scales, and then the 8 minimums.
   static ELINVAR_INLINE void pack_header(const uint8_t* block, const TileWriter& tile) {
     tile.put_half(0, block);
-    tile.put_half(2, block + 2);
-    tile.put_fields<6, 16>(4, [&](int index) ELINVAR_LAMBDA {
+    tile.put_negated_half(2, block + 2);
+    tile.put_six_bits(4, [&](int index) ELINVAR_LAMBDA {
       const int is_minimum = index / 8;
       const uint8_t early = block[4 + 4 * is_minimum + index % 4];
       if (index % 8 < 4) return early & 63;
@@ -79,7 +80,8 @@ template <int Bits> struct Q45_K : Blocks<Q45_K<Bits>, Bits, 16> {
   }
 
   static ELINVAR_INLINE RunScales scales(const TileReader& tile, int run) {
-    return {tile.half(0) * to_floats(tile.field<6>(4, run)), -tile.half(2) * to_floats(tile.field<6>(4, 8 + run))};
+    return {tile.half(0) * to_floats(tile.six_bits(4, run)),
+            tile.half(2) * to_floats(tile.six_bits(4, 8 + run))};
   }
 };
 

@@ -33,9 +33,29 @@ template <class Format> constexpr WeightFormat describe() {
 }
 
 constexpr WeightFormat kFormats[] = {
-    describe<F32>(),  describe<F16>(),  describe<Bf16>(), describe<Int8>(),
-    describe<Int4>(), describe<Q8_0>(), describe<Q4_0>(), describe<Mxfp4>(),
- describe<Q2_K>(), describe<Q3_K>(), describe<Q45_K<4>>(), describe<Q45_K<5>>(), describe<Q6_K>(), describe<Iq4Nl>(), describe<Iq4Xs>(), describe<Q4_1>(), describe<Q5_0>(), describe<Q5_1>(), describe<Grouped<4, 32>>(), describe<Grouped<4, 128>>(), describe<Grouped<8, 32>>(), describe<Grouped<8, 128>>(), describe<Fp8>(),
+    describe<F32>(),
+    describe<F16>(),
+    describe<Bf16>(),
+    describe<Int8>(),
+    describe<Int4>(),
+    describe<Q8_0>(),
+    describe<Q4_0>(),
+    describe<Mxfp4>(),
+    describe<Q2_K>(),
+    describe<Q3_K>(),
+    describe<Q45_K<4>>(),
+    describe<Q45_K<5>>(),
+    describe<Q6_K>(),
+    describe<Iq4Nl>(),
+    describe<Iq4Xs>(),
+    describe<Q4_1>(),
+    describe<Q5_0>(),
+    describe<Q5_1>(),
+    describe<Grouped<4, 32>>(),
+    describe<Grouped<4, 128>>(),
+    describe<Grouped<8, 32>>(),
+    describe<Grouped<8, 128>>(),
+    describe<Fp8>(),
 };
 
 }  // namespace

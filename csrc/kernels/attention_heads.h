@@ -86,7 +86,8 @@ inline void finish_row(const AttentionTask& task, int row, float* mixed, float t
   if (task.gates) {
     const float* gates = task.gates + token * task.qkv_stride + head * task.gate_stride;
     for (int d = 0; d < value_dim; d += kWidth)
-      store(mixed + d, times_sigmoid(load(mixed + d), task.gate_stride == 1 ? splat(*gates) : load(gates + d)));
+      store(mixed + d,
+            times_sigmoid(load(mixed + d), task.gate_stride == 1 ? splat(*gates) : load(gates + d)));
   }
   __builtin_memcpy(task.out + token * task.out_stride + head * value_dim, mixed, value_dim * sizeof(float));
 }

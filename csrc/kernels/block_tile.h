@@ -30,7 +30,8 @@ ELINVAR_INLINE float power_of_two_above(float x) {
 }
 
 // A level that counts as `shift` more than the dot product takes it for is made up for in `starts`.
-template <int Runs> void round_steps(const float* x, int width, int shift, const PackedRow* places, int count) {
+template <int Runs>
+void round_steps(const float* x, int width, int shift, const PackedRow* places, int count) {
   constexpr int kVectors = kStep / kWidth;
   for (int step = 0; step < width / kStep; ++step, x += kStep) {
     const auto place = [&](int index) ELINVAR_LAMBDA {
@@ -98,7 +99,8 @@ template <class Format> struct BlockTile {
       decode(tile, step, output - lane, weights);
       for (int k = 0; k < kStep; ++k) {
         const RunScales& scales = weights.scales[k / Format::kRun];
-        float value = reinterpret_cast<const uint8_t*>(weights.levels + k / 4)[4 * lane + k % 4] - Format::kZero;
+        float value =
+            reinterpret_cast<const uint8_t*>(weights.levels + k / 4)[4 * lane + k % 4] - Format::kZero;
         if (Format::kOffset == Offset::zero_point) value += lane_of(scales.offset, lane);
         value *= lane_of(scales.scale, lane);
         if (Format::kOffset == Offset::minimum) value += lane_of(scales.offset, lane);

@@ -50,15 +50,20 @@ template <int Distance = 1> ELINVAR_INLINE void hadamard(Group& group) {
 
 // Finds the scale that maps the values it is shown onto -127..127. It is NaN if one is not finite.
 struct Int8Range {
+  // The bits of magnitudes are in their order, with infinity and NaN on top.
   // The floor keeps 127 / peak finite for a run of zeros.
-  Floats peak = splat(0x1p-100f);
-  Floats fault = {};
+  Ints peak = as_signed(bits_of(splat(0x1p-100f)));
 
-  ELINVAR_INLINE void include(Floats x) {
-    peak = larger(peak, magnitude(x));
-    fault += poison(x);
+  static ELINVAR_INLINE Ints higher(Ints a, Ints b) { return b > a ? b : a; }
+
+  ELINVAR_INLINE void include(Floats x) { peak = higher(peak, as_signed(bits_of(magnitude(x)))); }
+
+  ELINVAR_INLINE float scale() const {
+    const float largest = fold_lanes(__builtin_bit_cast(Floats, peak), [](Floats a, Floats b) ELINVAR_LAMBDA {
+      return __builtin_bit_cast(Floats, higher(as_signed(bits_of(a)), as_signed(bits_of(b))));
+    });
+    return (largest + poison(largest)) / 127.0f;
   }
-  ELINVAR_INLINE float scale() const { return (largest_lane(peak) + add_lanes(fault)) / 127.0f; }
 };
 
 // The nearest integers, as `kRounder` leaves them.

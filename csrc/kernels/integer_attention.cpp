@@ -92,10 +92,14 @@ class IntegerAttention {
   int first_seen(int row) const { return greater(0, end_seen(row) - task_.window); }
 
   // The page of a position. Past the last one, any page serves.
-  const uint8_t* page_at(int position) const { return page_of(task_, lesser(position / kBlock, last_block_)); }
+  const uint8_t* page_at(int position) const {
+    return page_of(task_, lesser(position / kBlock, last_block_));
+  }
 
   // Turns a row's scores into powers of two.
-  float exponent_factor(const RowState& state) const { return task_.cap > 0 ? kLog2E : state.query.scale * kLog2E; }
+  float exponent_factor(const RowState& state) const {
+    return task_.cap > 0 ? kLog2E : state.query.scale * kLog2E;
+  }
 
   void begin(int row) {
     RowState& state = states_[row];
@@ -127,8 +131,8 @@ class IntegerAttention {
           return pages[at / kBlock] + offset + at % kBlock * 4;
         };
         KeyDot dots[Rows][kVectors];
-        each_vector<Rows, kVectors>(
-            [&](int r, int v) ELINVAR_LAMBDA { dots[r][v].total = splat(states[r].query.offset); });
+        each_vector<Rows, kVectors>([&](int r, int v)
+                                        ELINVAR_LAMBDA { dots[r][v].total = splat(states[r].query.offset); });
         ELINVAR_NO_UNROLL
         for (size_t d = 0; d < dim; d += 4) {
           ahead[0].advance<2>();
@@ -170,7 +174,8 @@ class IntegerAttention {
       float* const weights = state.scores + chunk % kSegment;
       Floats largest = splat(0x1p-100f);
       for (int half = 0; half < kKeyChunk; half += kBlock) {
-        const float* scales = reinterpret_cast<const float*>(page_at(chunk + half) + task_.layout.scales_at) + kBlock;
+        const float* scales =
+            reinterpret_cast<const float*>(page_at(chunk + half) + task_.layout.scales_at) + kBlock;
         ELINVAR_UNROLL
         for (int at = 0; at < kBlock; at += kWidth) {
           const Floats weight = power_of_two(load(weights + half + at) - peak, factor);
@@ -189,7 +194,8 @@ class IntegerAttention {
       const float inverse = kLargestWeight / state.weight_peaks[first / kKeyChunk];
       ELINVAR_UNROLL
       for (int at = 0; at < kKeyChunk; at += kWidth)
-        store_low_bytes(state.weights + first + at, bits_of(round_scaled(load(state.scores + first + at), inverse)));
+        store_low_bytes(state.weights + first + at,
+                        bits_of(round_scaled(load(state.scores + first + at), inverse)));
     }
   }
 
@@ -207,7 +213,8 @@ class IntegerAttention {
   // Lanes are dimensions. Meanwhile the keys of the next segment are prefetched.
   __attribute__((noinline)) void mix(int chunk) {
     const PageLayout& layout = task_.layout;
-    const uint8_t* const values[2] = {page_at(chunk) + layout.values_at, page_at(chunk + kBlock) + layout.values_at};
+    const uint8_t* const values[2] = {page_at(chunk) + layout.values_at,
+                                      page_at(chunk + kBlock) + layout.values_at};
     Prefetcher ahead[2] = {{page_at(chunk + kSegment), layout.part_bytes},
                            {page_at(chunk + kSegment + kBlock), layout.part_bytes}};
     RowTiles<kIntTileRows>(rows_).each([&]<int Rows>(int row) ELINVAR_LAMBDA {
@@ -239,13 +246,15 @@ class IntegerAttention {
     float* const mixed = mixed_ + row * dim + d;
     each_vector<Rows, Vectors>([&](int r, int v) ELINVAR_LAMBDA {
       float* sum = mixed + r * dim + v * kWidth;
-      store(sum, fused(to_floats(dots[r][v].total), splat(states[r].weight_peaks[first / kKeyChunk]), load(sum)));
+      store(sum,
+            fused(to_floats(dots[r][v].total), splat(states[r].weight_peaks[first / kKeyChunk]), load(sum)));
     });
   }
 
   void finish(int row) {
     const RowState& state = states_[row];
-    float total = sum_row(kSumLanes, [&](Floats sum, int at) ELINVAR_LAMBDA { return sum + load(state.totals + at); });
+    float total =
+        sum_row(kSumLanes, [&](Floats sum, int at) ELINVAR_LAMBDA { return sum + load(state.totals + at); });
     if (task_.sinks) {
       const float exponent = task_.sinks[row % task_.heads] * kLog2E - state.peak * exponent_factor(state);
       total += lane_of(power_of_two(splat(lesser(exponent, 100.0f)), 1.0f), 0);
@@ -291,6 +300,8 @@ void store_integer_kv(const AttentionTask& task, float* scratch, uint8_t* faults
   }
 }
 
-void attend_with_integers(const AttentionTask& task, float* scratch) { IntegerAttention(task, scratch).run(); }
+void attend_with_integers(const AttentionTask& task, float* scratch) {
+  IntegerAttention(task, scratch).run();
+}
 
 }  // namespace elinvar::ELINVAR_ISA

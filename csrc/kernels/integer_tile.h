@@ -86,18 +86,28 @@ template <class Format> struct IntegerTile {
   template <int Lines>
   static ELINVAR_INLINE void multiply(const uint8_t* tile, const PackedRows& input, size_t slot,
                                       const RowTiles<kRows>& row_tiles, PanelSums* sums, Prefetcher& ahead) {
-    alignas(64) uint8_t widened[kPanel * kGroup];
-    if constexpr (kNibbles) widen_nibbles(tile, widened);
     const auto* weight_scales = reinterpret_cast<const Scale*>(tile + kScalesAt);
     const int8_t* inputs = static_cast<const int8_t*>(input.values) + slot * kInputBytes;
     const InputScale* scales = input.scales + slot * kRuns;
-    row_tiles.each([&]<int Rows>(int row) ELINVAR_LAMBDA {
+    const auto multiply_rows = [&]<int Rows, int Bits>(const uint8_t* values, int row) ELINVAR_LAMBDA {
       ELINVAR_NO_UNROLL
       for (int run = 0; run < kRuns; ++run) {
-        multiply_run<Rows, Lines>((kNibbles ? widened : tile) + run * kRun * kPanel,
-                                  weight_scales + run * kPanel, inputs + row * kInputBytes + run * kRun,
-                                  scales + row * kRuns + run, sums + row, ahead);
+        multiply_run<Rows, Bits, Lines>(values + run * kRun * kPanel * Bits / 8, weight_scales + run * kPanel,
+                                        inputs + row * kInputBytes + run * kRun, scales + row * kRuns + run,
+                                        sums + row, ahead);
       }
+    };
+    // Few rows use each nibble once, so storing it as a byte first would only cost time.
+    if (kNibbles && Lines == lines_per_step(Format::kLayout.tile_bytes, kSteps) &&
+        input.rows <= kNibbleRows) {
+      return with_rows<kNibbleRows>(input.rows, [&]<int Rows>() ELINVAR_LAMBDA {
+        multiply_rows.template operator()<Rows, Format::kBits>(tile, 0);
+      });
+    }
+    alignas(64) uint8_t widened[kPanel * kGroup];
+    if constexpr (kNibbles) widen_nibbles(tile, widened);
+    row_tiles.each([&]<int Rows>(int row) ELINVAR_LAMBDA {
+      multiply_rows.template operator()<Rows, 8>(kNibbles ? widened : tile, row);
     });
   }
 
@@ -130,45 +140,64 @@ template <class Format> struct IntegerTile {
   static_assert(kRun >= kMinScaleRun && Format::kLayout.tile_inputs == kGroup);
   static_assert(Format::kLayout.tile_bytes == kScalesAt + (kTileScales ? kRuns * kPanel * sizeof(Scale) : 0));
 
-  // Turns a tile of nibbles into a tile of bytes, once for all rows.
-  static ELINVAR_INLINE void widen_nibbles(const uint8_t* tile, uint8_t* widened) {
-    uint8_t levels[16];
-    for (int i = 0; i < 16; ++i) levels[i] = static_cast<uint8_t>(Format::level(i) + 128);
-    constexpr int kQuadRow = kPanel * 4;
-    for (int word = 0; word < kGroup / 8; ++word) {
-      ELINVAR_UNROLL
-      for (int at = 0; at < kQuadRow; at += sizeof(Words)) {
-        const Words nibbles = load<Words>(tile + word * kQuadRow + at);
-        store(widened + 2 * word * kQuadRow + at, look_up_bytes(levels, nibbles & 0x0f0f0f0f));
-        store(widened + (2 * word + 1) * kQuadRow + at, look_up_bytes(levels, nibbles >> 4 & 0x0f0f0f0f));
-      }
+  static constexpr int kNibbleRows =
+      kInputPlanes == 1 ? lesser(4, kRows) : 1;  // They leave enough registers.
+
+  // The weights of inputs `4 * quad` on, plus 128.
+  template <int Bits> static ELINVAR_INLINE Words load_quads(const uint8_t* values, int quad, int output) {
+    const Words stored = load<Words>(values + (quad * Bits / 8 * kPanel + output) * 4);
+    if constexpr (Bits == 8) {
+      return stored;
+    } else {
+      struct Table {
+        uint8_t levels[16];
+        constexpr Table() {
+          for (int i = 0; i < 16; ++i) levels[i] = static_cast<uint8_t>(Format::level(i) + 128);
+        }
+      };
+      static constexpr Table kTable;
+      return look_up_bytes(kTable.levels, stored >> quad % 2 * 4 & 0x0f0f0f0f);
     }
   }
 
-  // bytes: [kRun / 4][output][4], inputs: [Rows][plane][64], scales: [Rows][kRuns]
-  template <int Rows, int Lines>
-  static ELINVAR_INLINE void multiply_run(const uint8_t* bytes, const Scale* weight_scales,
+  // Turns a tile of nibbles into a tile of bytes, once for all rows.
+  static ELINVAR_INLINE void widen_nibbles(const uint8_t* tile, uint8_t* widened) {
+    for (int word = 0; word < kGroup / 8; ++word, tile += kPanel * 4, widened += kPanel * 8) {
+      each_vector<2, kPanel / kWidth>([&](int quad, int v) ELINVAR_LAMBDA {
+        store(widened + (quad * kPanel + v * kWidth) * 4, load_quads<4>(tile, quad, v * kWidth));
+      });
+    }
+  }
+
+  // values: [kRun * Bits / 32][output][4], inputs: [Rows][plane][64], scales: [Rows][kRuns]
+  template <int Rows, int Bits, int Lines>
+  static ELINVAR_INLINE void multiply_run(const uint8_t* values, const Scale* weight_scales,
                                           const int8_t* inputs, const InputScale* scales, PanelSums* sums,
                                           Prefetcher& ahead) {
     constexpr int kVectors = tile_vectors(Rows, kIntTileSums);
+    constexpr int kQuadsInWord = 8 / Bits;
     for (int first = 0; first < kPanel; first += kVectors * kWidth) {
       Ints dots[Rows][kVectors];
       each_vector<Rows, kVectors>([&](int r, int v) ELINVAR_LAMBDA {
         dots[r][v] = splat(kSumsStartAtOffset ? scales[r * kRuns].offset : 0);
       });
       ELINVAR_NO_UNROLL
-      for (int k = 0; k < kRun; k += 4) {
-        ahead.advance<Lines>();
-        each_vector<Rows, kVectors>([&](int r, int v) ELINVAR_LAMBDA {
-          // Two planes leave no registers to hold the weights, so each row loads them again.
-          if (kInputPlanes == 2 && v == 0) asm("" : "+r"(bytes));
-          const Quads weights = to_quads(load<Words>(bytes + k * kPanel + (first + v * kWidth) * 4));
-          Words planes[kInputPlanes];
-          ELINVAR_UNROLL
-          for (int p = 0; p < kInputPlanes; ++p)
-            planes[p] = splat(load<uint32_t>(inputs + r * kInputBytes + p * kGroup + k));
-          dots[r][v] = dot_quads(dots[r][v], weights, planes);
-        });
+      for (int k = 0; k < kRun; k += 4 * kQuadsInWord) {
+        ahead.advance<Lines * kQuadsInWord, prefetch_stride(Rows)>();
+        ELINVAR_UNROLL
+        for (int quad = 0; quad < kQuadsInWord; ++quad) {
+          each_vector<Rows, kVectors>([&](int r, int v) ELINVAR_LAMBDA {
+            // Two planes leave no registers to hold the weights, so each row loads them again.
+            if (kInputPlanes == 2 && v == 0) asm("" : "+r"(values));
+            const Quads weights =
+                to_quads(load_quads<Bits>(values + k * (kPanel / kQuadsInWord), quad, first + v * kWidth));
+            Words planes[kInputPlanes];
+            ELINVAR_UNROLL
+            for (int p = 0; p < kInputPlanes; ++p)
+              planes[p] = splat(load<uint32_t>(inputs + r * kInputBytes + p * kGroup + k + 4 * quad));
+            dots[r][v] = dot_quads(dots[r][v], weights, planes);
+          });
+        }
       }
       Floats tile_scales[kVectors] = {};
       if constexpr (kTileScales) {

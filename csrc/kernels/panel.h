@@ -20,7 +20,7 @@
 namespace elinvar::ELINVAR_ISA {
 
 // Covers the latency of memory at one core's share of the bandwidth. On Zen 5, half of it costs 8%
-// at 16 rows, and twice as much, or prefetching only into L2, gains nothing.
+// at 16 rows, and twice as much gains nothing.
 constexpr size_t kPrefetchDistance = 8192;
 
 // `Lines` are prefetched at each step of a tile, until the next tile of weights has been asked for.
@@ -41,7 +41,7 @@ static __attribute__((noinline)) void sum_panel(const PanelTask& task, const uin
 template <class Format>
 ELINVAR_INLINE void sum_panel(const PanelTask& task, const uint8_t* panel, PanelSums* sums) {
   using Tile = typename Format::Tile;
-  constexpr int kLines = ceil_div<int>(Format::kLayout.tile_bytes / kCacheLine, Tile::kSteps);
+  constexpr int kLines = lines_per_step(Format::kLayout.tile_bytes, Tile::kSteps);
   if constexpr (Tile::kRows < kRowBlock) {
     if (task.input.rows > 3 * Tile::kRows) return sum_panel<Format, ceil_div(kLines, 4)>(task, panel, sums);
     if (task.input.rows > Tile::kRows) return sum_panel<Format, ceil_div(kLines, 2)>(task, panel, sums);
@@ -66,8 +66,10 @@ ELINVAR_INLINE Floats clamped_swiglu(Floats gate, Floats value, Clamp clamp) {
 }
 
 // Applies the channel scales, the bias, the activation, the gate and the residual, in that order.
-inline void finish_panel(const PanelTask& task, const uint8_t* channel_scales, const PanelSums* sums) {
-  const int width = task.gated ? kPanel / 2 : kPanel;
+// The task is a copy, which the stores cannot alias.
+template <int Width>
+static __attribute__((noinline)) void finish_rows(const PanelTask task, const uint8_t* channel_scales,
+                                                  const PanelSums* sums) {
   const float* bias = task.bias ? task.bias + task.panel * kPanel : nullptr;
   for (int row = 0; row < task.input.rows; ++row) {
     const auto output = [&](int at) ELINVAR_LAMBDA {
@@ -75,18 +77,32 @@ inline void finish_panel(const PanelTask& task, const uint8_t* channel_scales, c
       if (channel_scales) x *= load(channel_scales + 4 * at);
       return bias ? x + load(bias + at) : x;
     };
-    const size_t start = task.out_rows[row] * task.stride + task.panel * width;
-    for (int at = 0; at < width; at += kWidth) {
+    const size_t start = task.out_rows[row] * task.stride + task.panel * Width;
+    for (int at = 0; at < Width; at += kWidth) {
       Floats x = output(at);
-      const auto value = [&] { return task.gated ? output(width + at) : load(task.values + start + at); };
+      const auto value = [&]() ELINVAR_LAMBDA {
+        return Width < kPanel ? output(Width + at) : load(task.values + start + at);
+      };
       if (task.clamp) {
         x = clamped_swiglu(x, value(), *task.clamp);
       } else {
         if (task.activation != Activation::none) x = activated(x, task.activation);
-        if (task.gated || task.values) x *= value();
+        if (Width < kPanel || task.values) x *= value();
       }
       if (task.residual) x += load(task.residual + start + at);
       store(task.out + start + at, x);
+    }
+  }
+}
+
+// Each row's results are a few lines, far from the next row's, so no hardware prefetcher foresees them.
+inline void prefetch_results(const PanelTask& task) {
+  const int width = task.gated ? kPanel / 2 : kPanel;
+  for (int row = 0; row < task.input.rows; ++row) {
+    const size_t start = task.out_rows[row] * task.stride + task.panel * width;
+    for (int at = 0; at < width; at += kCacheLine / sizeof(float)) {
+      __builtin_prefetch(task.out + start + at, 1, 2);
+      if (task.residual) __builtin_prefetch(task.residual + start + at, 0, 2);
     }
   }
 }
@@ -102,8 +118,9 @@ template <class Format> void multiply_panel(const PanelTask& task) {
     // No tile's prefetch covers the bytes that lie this far past the scales.
     Prefetcher(channel_scales + kPrefetchDistance, sizeof(PanelSums)).advance<4>();
   }
+  prefetch_results(task);
   sum_panel<Format>(task, panel, sums);
-  finish_panel(task, channel_scales, sums);
+  (task.gated ? finish_rows<kPanel / 2> : finish_rows<kPanel>)(task, channel_scales, sums);
 }
 
 template <class Format> void read_row(const MatrixView& matrix, int row, float* out) {

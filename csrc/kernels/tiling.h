@@ -63,6 +63,14 @@ template <int Rows, int Vectors, class Visit> ELINVAR_INLINE void each_vector(Vi
   }
 }
 
+// A single row reads weights so steadily that the hardware's prefetcher is faster, if it is only led.
+constexpr int prefetch_stride(int rows) { return rows == 1 ? 2 : 1; }
+
+// The lines to prefetch at each step, if a single pass over a tile must ask for all of the next.
+constexpr int lines_per_step(size_t tile_bytes, int steps) {
+  return ceil_div<int>(tile_bytes / kCacheLine, steps);
+}
+
 // Asks for a range of memory a few lines at a time, between products, so that the memory system
 // and the multipliers are busy together. A prefetch past the end of an allocation is harmless.
 struct Prefetcher {
@@ -71,11 +79,12 @@ struct Prefetcher {
   Prefetcher() = default;
   Prefetcher(const void* from, size_t bytes) : next(reinterpret_cast<uintptr_t>(from)), end(next + bytes) {}
 
-  template <int Lines> ELINVAR_INLINE void advance() {
+  // It asks only the L2 cache, which can wait for more lines at once than L1 can.
+  template <int Lines, int Stride = 1> ELINVAR_INLINE void advance() {
     if (next >= end) return;
     ELINVAR_UNROLL
-    for (int i = 0; i < Lines; ++i)
-      __builtin_prefetch(reinterpret_cast<const void*>(next + i * kCacheLine), 0, 3);
+    for (int i = 0; i < Lines; i += Stride)
+      __builtin_prefetch(reinterpret_cast<const void*>(next + i * kCacheLine), 0, 1);
     next += Lines * kCacheLine;
   }
 };

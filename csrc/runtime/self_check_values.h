@@ -38,7 +38,8 @@ class Random {
       if (block.float_type == FloatType::f16) halves[i] &= 0xb7ff;
       if (offset >= block.scales_begin && offset < block.scales_end) halves[i] &= 0x9fff;
       if (block.float_scale && offset == 2) halves[i] = (halves[i] & 0x81ff) | 0x3a00;
-      if (block.float_scale && offset > 2) halves[i] &= block.weights == kGroup ? 0xf7f7 : 0xffff;  // No FP8 NaN.
+      if (block.float_scale && offset > 2)
+        halves[i] &= block.weights == kGroup ? 0xf7f7 : 0xffff;  // No FP8 NaN.
     }
     return as_bytes(halves);
   }

@@ -1,6 +1,5 @@
 """Loads what drafts for a model: a smaller model, or the model's own head."""
 
-from dataclasses import replace
 from functools import partial
 from typing import Protocol
 
@@ -71,8 +70,7 @@ class Drafting:
 
     def _proposer(self, model: LoadedModel, backend: Backend, new_drafter: _NewDrafter) -> Proposer:
         decoder = model.decoder
-        options = replace(
-            EngineOptions(),
+        options = EngineOptions(
             max_num_seqs=MAX_DRAFT,
             max_num_batched_tokens=MAX_READ + MAX_DRAFT,
             enable_prefix_caching=self._options.enable_prefix_caching and bool(self._draft_folder),
