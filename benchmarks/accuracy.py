@@ -12,14 +12,16 @@ import numpy as np
 import torch
 import transformers
 
-from elinvar.backend.base import BLOCK_SIZE, KvDtype, Quantization, Span, StateShape
+from elinvar.backend.base import BLOCK_SIZE, AttentionDtype, KvDtype, Quantization, Span, StateShape
 from elinvar.backend.devices import Device, open_backend
 from elinvar.checkpoint.locate import locate
 from elinvar.model.loading.loader import load_model
 from elinvar.text.tokenizer import Tokenizer
+from elinvar.tools.bench.prompts import sample_text
 from elinvar.worker.runner import host_for
 
 TOKENS = 1500
+LONG_TOKENS = 8000
 Rounding = Callable[[torch.Tensor], torch.Tensor]
 
 
@@ -52,8 +54,11 @@ def elinvar_logits(
     quantization: Quantization = "none",
     kv_dtype: KvDtype = "f16",
     device: Device = "cpu",
+    attention: AttentionDtype = "f32",
+    widen: bool = False,
+    outputs: int | None = None,
 ) -> tuple[torch.Tensor, int]:
-    """Also returns the bytes of the packed matrices."""
+    """The logits of the last `outputs` tokens, or of all. Also returns the bytes of the packed matrices."""
     backend = open_backend(device, None)
     loaded = load_model(
         locate(model),
@@ -62,13 +67,15 @@ def elinvar_logits(
         lambda fraction: None,
         context=len(tokens),
         host=host_for(backend, None),
+        widen=widen,
     )
-    shapes = loaded.decoder.cache_shapes(kv_dtype)
+    shapes = loaded.decoder.cache_shapes(kv_dtype, attention=attention)
     pages = list(range(len(tokens) // BLOCK_SIZE + 1))
     tables = [[0, 0] if isinstance(shape, StateShape) else pages for shape in shapes]
     program = backend.compile(loaded.forward, shapes, [max(table) + 1 for table in tables])
-    program.step([Span(tokens, 0, len(tokens), tables)])
-    size = sum(matrix.data.size for matrix in loaded.weights.matrices.values() if device == "cpu")
+    program.step([Span(tokens, 0, outputs or len(tokens), tables)])
+    pieces = [piece for matrix in loaded.weights.matrices.values() for piece in matrix.pieces or [matrix]]
+    size = sum(piece.data.size for piece in pieces if device == "cpu")
     return torch.from_numpy(np.array(program.logits())), size
 
 
@@ -84,6 +91,15 @@ def reference_logits(model: str, tokens: list[int], weights: Rounding | None = N
             module.weight.copy_((q8_0 if name == "lm_head" else weights)(module.weight))
             module.register_forward_pre_hook(lambda _, inputs: q8_0(inputs[0]))
     return network(torch.tensor([tokens])).logits[0]
+
+
+def long_attention(model: str, length: int = LONG_TOKENS, scored: int = 1000) -> Accuracy:
+    """What int8 attention alone changes in the last tokens of a long text."""
+    tokens = Tokenizer(locate(model)).encode(sample_text())[:length]
+    exact, rough = (
+        elinvar_logits(model, tokens, attention=each, outputs=scored)[0] for each in ("f32", "int8")
+    )
+    return compare(exact, rough, tokens[-scored:])
 
 
 def q8_0(values: torch.Tensor) -> torch.Tensor:
@@ -117,8 +133,12 @@ def main(model: str = "HuggingFaceTB/SmolLM2-360M-Instruct") -> None:
     for quantization in ("none", "int8", "int4"):
         for kv_dtype in ("f16", "int8"):
             report(f"{quantization}, {kv_dtype} KV", *elinvar_logits(model, tokens, quantization, kv_dtype))
+        report(
+            f"{quantization}, int8 attention", *elinvar_logits(model, tokens, quantization, attention="int8")
+        )
     report("Q8_0", reference_logits(model, tokens, q8_0), None)
     report("Q4_0", reference_logits(model, tokens, q4_0), None)
+    print(f"\nint8 attention at {LONG_TOKENS:,} tokens, against f32 attention: {long_attention(model)}")
 
 
 if __name__ == "__main__":

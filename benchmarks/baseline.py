@@ -35,7 +35,7 @@ def run_round(model: str, quantization: str, programs: dict[str, list[str]]) -> 
             server.seconds(prompts[side], WARM_UP)
         for workload, load in STANDARD.items():
             for side, server in servers.items():
-                rate = counted_tokens(workload) / server.seconds(prompts[side], load)
+                rate = counted_tokens(STANDARD[workload]) / server.seconds(prompts[side], load)
                 figures[side][f"{workload}, tokens a second"] = rate
         for side, server in servers.items():
             figures[side]["peak memory, MB"] = peak_resident_bytes(server.pid) / 1e6

@@ -1,6 +1,6 @@
 """Runs Elinvar, llama.cpp and OpenVINO GenAI in turns on the same weights.
 
-python -m benchmarks.compare [--model ID] [--rounds N] [--formats int8 int4 none] [--chart FILE.svg]
+python -m benchmarks.compare [--model ID] [--rounds N] [--formats ...] [--workloads ...] [--chart FILE]
 """
 
 import argparse
@@ -9,6 +9,7 @@ from collections import defaultdict
 from contextlib import ExitStack
 from dataclasses import astuple, dataclass
 from statistics import median
+from typing import NamedTuple
 
 from benchmarks.machine import THREADS, Limits, measure_limits, processor
 from benchmarks.peers import llama_cpp, openvino
@@ -16,7 +17,24 @@ from benchmarks.servers import WARM_UP, counted_tokens, elinvar_command, prompts
 from elinvar.checkpoint.locate import locate
 from elinvar.model.loading.loader import read_decoder
 from elinvar.request.options import DEFAULT_MODEL
-from elinvar.tools.bench.workloads import STANDARD
+from elinvar.tools.bench.workloads import STANDARD, Load
+
+
+class Recipe(NamedTuple):
+    quantization: str
+    """Elinvar's; or the peer's type, if Elinvar serves the very same file."""
+    peer_type: str
+    attention: str = "f32"
+
+
+RECIPES = {
+    "int8": Recipe("int8", "Q8_0"),
+    "int8+attention": Recipe("int8", "Q8_0", "int8"),
+    "int4": Recipe("int4", "Q4_0"),
+    "Q4_K_M": Recipe("Q4_K_M", "Q4_K_M"),
+    "none": Recipe("none", "BF16"),
+}
+WORKLOADS = STANDARD | {"long": Load(8000, 1)}
 
 
 @dataclass(frozen=True)
@@ -33,25 +51,43 @@ class Row:
         return median(ours / theirs for ours, theirs in zip(self.rates["Elinvar"], other, strict=True))
 
 
-def compare(model: str, quantization: str, rounds: int, limits: list[Limits]) -> list[Row]:
+def commands(model: str, recipe: Recipe, workloads: list[str]) -> dict[str, list[str]]:
+    file = llama_cpp.weights_of(model, recipe.peer_type)
+    source, quantization = (
+        (str(file), "none") if recipe.quantization == recipe.peer_type else (model, recipe.quantization)
+    )
+    # Each of llama.cpp's slots has an equal part of its context.
+    slots = ["--parallel", "4"] if "long" in workloads else []
+    return {
+        "Elinvar": elinvar_command(source, quantization, "--attention", recipe.attention),
+        "llama.cpp": llama_cpp.file_command(file, *slots),
+    }
+
+
+def compare(
+    model: str, quantization: str, workloads: list[str], rounds: int, limits: list[Limits]
+) -> list[Row]:
+    recipe = RECIPES[quantization]
     prompts = prompts_for(model)
     decoder = read_decoder(locate(model))
-    rates: dict[str, dict[str, list[float]]] = {workload: defaultdict(list) for workload in STANDARD}
+    rates: dict[str, dict[str, list[float]]] = {workload: defaultdict(list) for workload in workloads}
     with ExitStack() as stack:
         # Idle engines sleep, so all stay loaded and each workload's turns follow closely.
         engines = {
-            "Elinvar": stack.enter_context(serving(elinvar_command(model, quantization))).seconds,
-            "llama.cpp": stack.enter_context(serving(llama_cpp.server_command(model, quantization))).seconds,
+            name: stack.enter_context(serving(command)).seconds
+            for name, command in commands(model, recipe, workloads).items()
         }
-        for name, settings in openvino.SETTINGS.items() if quantization == "int8" else ():
+        for name, settings in openvino.SETTINGS.items() if recipe.quantization == "int8" else ():
             engines[f"OpenVINO ({name})"] = stack.enter_context(openvino.running(model, settings))
         for run in engines.values():
             run(prompts, WARM_UP)
         for _ in range(rounds):
-            limits.append(measure_limits())
-            for workload, load in STANDARD.items():
-                tokens = counted_tokens(workload)
-                rates[workload]["limit"].append(tokens / limits[-1].seconds(decoder, quantization, load))
+            for workload in workloads:
+                limits.append(measure_limits())
+                load = WORKLOADS[workload]
+                tokens = counted_tokens(load)
+                least = limits[-1].seconds(decoder, recipe.quantization, load, recipe.attention)
+                rates[workload]["limit"].append(tokens / least)
                 for name, run in engines.items():
                     rates[workload][name].append(tokens / run(prompts, load))
                 print(
@@ -78,7 +114,7 @@ def print_table(rows: list[Row]) -> None:
     )
     for row in rows:
         cells = [
-            f"{row.quantization} / {llama_cpp.FORMATS[row.quantization]}",
+            f"{row.quantization} / {RECIPES[row.quantization].peer_type}",
             row.workload,
             _rate(row.rates["Elinvar"]),
         ]
@@ -102,7 +138,10 @@ def draw_chart(rows: list[Row], title: str, path: str) -> None:
     colours = {"Elinvar": "#1f6feb", "llama.cpp": "#8c959f", "OpenVINO": "#d4a72c"}
     figure = Figure(figsize=(10, 3.2), layout="constrained")
     figure.suptitle(f"{title}: tokens a second")
-    for axes, workload in zip(figure.subplots(1, len(STANDARD), sharey=True), STANDARD, strict=True):
+    workloads = list(dict.fromkeys(row.workload for row in rows))
+    for axes, workload in zip(
+        figure.subplots(1, len(workloads), sharey=True, squeeze=False)[0], workloads, strict=True
+    ):
         bars = [(row, name) for row in rows if row.workload == workload for name in row.rates]
         labels = [f"{name} {row.quantization.replace('none', 'bf16')}" for row, name in bars]
         drawn = axes.barh(
@@ -119,12 +158,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--formats", nargs="+", choices=llama_cpp.FORMATS, default=list(llama_cpp.FORMATS))
+    parser.add_argument("--formats", nargs="+", choices=RECIPES, default=list(RECIPES))
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(STANDARD))
     parser.add_argument("--chart")
     arguments = parser.parse_args()
+    if {"long", "crowd"} <= set(arguments.workloads):
+        parser.error("llama.cpp needs other slots for long than for crowd; run them apart")
     limits: list[Limits] = []
     rows = [
-        row for name in arguments.formats for row in compare(arguments.model, name, arguments.rounds, limits)
+        row
+        for name in arguments.formats
+        for row in compare(arguments.model, name, arguments.workloads, arguments.rounds, limits)
     ]
     typical = Limits(*map(median, zip(*map(astuple, limits), strict=True)))
     print(f"{arguments.model} on {processor()}, {THREADS} threads: {typical}\n")

@@ -51,7 +51,9 @@ def take_turns(name: str, rounds: int) -> Rates:
         for _ in range(rounds):
             for workload, load in STANDARD.items():
                 for engine, server in servers.items():
-                    rates[workload][engine].append(counted_tokens(workload) / server.seconds(prompts, load))
+                    rates[workload][engine].append(
+                        counted_tokens(STANDARD[workload]) / server.seconds(prompts, load)
+                    )
                     print(f"{name} {workload} {engine}: {rates[workload][engine][-1]:.1f}", file=sys.stderr)
     return rates
 

@@ -15,6 +15,8 @@ from elinvar.model.decoder import Decoder
 from elinvar.tools.bench.workloads import Load
 
 THREADS = usable_cores()
+AVX2_ONLY = os.environ.get("ELINVAR_ISA") == "avx2"
+"""Forcing Elinvar's kernel set also holds the peers, and the limits, to a processor with AVX2 alone."""
 
 
 def work_path(name: str) -> Path:
@@ -38,11 +40,17 @@ class Limits:
             f"{self.int8_products / 1e9:.0f} G int8 multiply-adds/s"
         )
 
-    def seconds(self, decoder: Decoder, quantization: str, load: Load) -> float:
+    def seconds(self, decoder: Decoder, quantization: str, load: Load, attention: str = "f32") -> float:
         """The least time for a load, if reading memory and multiplying overlapped perfectly."""
         products = self.float_products if quantization == "none" else self.int8_products
+        attention_products = self.float_products if attention == "f32" else self.int8_products
         table = decoder.vocab_size * decoder.hidden_size
-        in_layers, in_table = {"none": (2, 2), "int8": (1, 1), "int4": (35 / 64, 1)}[quantization]
+        in_layers, in_table = {
+            "none": (2, 2),
+            "int8": (1, 1),
+            "int4": (35 / 64, 1),
+            "Q4_K_M": (0.6, 210 / 256),
+        }[quantization]
         active = sum(mixer.active_parameters for mixer in decoder.mixers())
         weights = active * in_layers + table * in_table
         context_products = sum(mixer.context_products for mixer in decoder.mixers())
@@ -51,9 +59,9 @@ class Limits:
 
         def step(tokens: int, context: float, cached: float) -> float:
             linear = (tokens * active + table) / products
-            attention = tokens * context * context_products / self.float_products
-            reads = weights + load.requests * cached * kv_values * 2
-            return max(reads / self.bytes, load.requests * (linear + attention))
+            attending = tokens * context * context_products / attention_products
+            reads = weights + load.requests * cached * kv_values * (2 if attention == "f32" else 1)
+            return max(reads / self.bytes, load.requests * (linear + attending))
 
         context = load.input_tokens + load.output_tokens / 2
         return step(load.input_tokens, load.input_tokens / 2, 0) + (load.output_tokens - 1) * step(
@@ -78,6 +86,16 @@ def processor() -> str:
 def _limits_program() -> Path:
     source, program = Path(__file__).with_name("limits.cpp"), work_path("limits")
     subprocess.run(
-        ["c++", "-std=c++20", "-O2", "-march=native", "-pthread", source, "-o", program], check=True
+        [
+            "c++",
+            "-std=c++20",
+            "-O2",
+            "-march=haswell" if AVX2_ONLY else "-march=native",
+            "-pthread",
+            source,
+            "-o",
+            program,
+        ],
+        check=True,
     )
     return program

@@ -161,7 +161,7 @@ def memory(model: str) -> None:
                 for _ in range(3):
                     with serving(command) as server:
                         starts.append(server.seconds_to_start)
-                with _PeakMemory() as peak, serving(command) as server:
+                with PeakMemory() as peak, serving(command) as server:
                     server.run(prompts, crowd)
                     idle = _idle_cpu(server)
                 print(
@@ -171,12 +171,12 @@ def memory(model: str) -> None:
                 )
 
 
-class _PeakMemory(threading.Thread):
+class PeakMemory(threading.Thread):
     """Samples the summed proportional set size of this process's descendants."""
 
     bytes = 0
 
-    def __enter__(self) -> "_PeakMemory":
+    def __enter__(self) -> "PeakMemory":
         self._done = threading.Event()
         self.start()
         return self

@@ -1,5 +1,6 @@
 """Starts a server on loopback, and puts loads on it."""
 
+import json
 import socket
 import subprocess
 import sys
@@ -8,6 +9,7 @@ import urllib.request
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from typing import Any
 
 import uvloop
 
@@ -15,7 +17,7 @@ from benchmarks.machine import THREADS, work_path
 from elinvar.checkpoint.locate import locate
 from elinvar.text.tokenizer import Tokenizer
 from elinvar.tools.bench.prompts import Prompts, sample_text
-from elinvar.tools.bench.workloads import STANDARD, Load, Result, measure, measure_stall
+from elinvar.tools.bench.workloads import Load, Result, measure, measure_stall
 from elinvar.tools.openai_client import connect
 
 ELINVAR = [sys.executable, "-m", "elinvar"]
@@ -42,15 +44,21 @@ class Server:
         assert round(result.output_tokens_per_second * result.seconds) == load.requests * load.output_tokens
         return result.seconds
 
+    def post(self, path: str, **body: object) -> Any:
+        headers = {"Content-Type": "application/json"}
+        with _direct().open(
+            urllib.request.Request(self.url + path, json.dumps(body).encode(), headers)
+        ) as reply:
+            return json.load(reply)
+
 
 def prompts_for(model: str) -> Prompts:
     return Prompts(Tokenizer(locate(model)).encode(sample_text()), seed=0)
 
 
-def counted_tokens(workload: str) -> int:
-    """The tokens that a standard workload's rate counts."""
-    load = STANDARD[workload]
-    return load.input_tokens if workload == "prefill" else load.requests * load.output_tokens
+def counted_tokens(load: Load) -> int:
+    """The tokens that a workload's rate counts."""
+    return load.input_tokens if load.output_tokens == 1 else load.requests * load.output_tokens
 
 
 def elinvar_command(model: str, quantization: str, *flags: str, program: list[str] = ELINVAR) -> list[str]:
@@ -76,8 +84,11 @@ def serving(command: list[str]) -> Iterator[Server]:
             process.terminate()
 
 
+def _direct() -> urllib.request.OpenerDirector:
+    return urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
 def _is_healthy(url: str) -> bool:
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with suppress(OSError), direct.open(f"{url}/health"):
+    with suppress(OSError), _direct().open(f"{url}/health"):
         return True
     return False

@@ -2,41 +2,79 @@
 
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
-from benchmarks.machine import THREADS, work_path
+import numpy as np
+from numpy.typing import NDArray
+
+from benchmarks.machine import AVX2_ONLY, THREADS, work_path
 from benchmarks.peers.llama_cpp_source import convert, source_folder
 from elinvar.checkpoint.locate import locate
 
-FORMATS = {"int8": "Q8_0", "int4": "Q4_0", "none": "BF16"}
+_AVX2 = ["-DGGML_NATIVE=OFF", *(f"-DGGML_{name}=ON" for name in ("AVX", "AVX2", "BMI2", "F16C", "FMA"))]
 # Measured against these and no faster: --flash-attn off, --kv-unified, --ubatch-size 128.
 _SETTINGS = ["--flash-attn", "on", "--parallel", "16", "--ctx-size", "32768", "--cache-ram", "0"]
 
 
-def server_command(model: str, quantization: str) -> list[str]:
-    return file_command(_weights(model, FORMATS[quantization]))
+def file_command(weights: Path, *flags: str) -> list[str]:
+    return [
+        str(_program("llama-server")),
+        "--model",
+        str(weights),
+        "--threads",
+        str(THREADS),
+        *_SETTINGS,
+        *flags,
+    ]
 
 
-def file_command(weights: Path) -> list[str]:
-    return [str(_program("llama-server")), "--model", str(weights), "--threads", str(THREADS), *_SETTINGS]
+def logprobs(weights: Path, text: str, context: int) -> tuple[list[int], NDArray[np.float32]]:
+    """The text's first `context` tokens, and the log-probabilities within their second half.
+
+    The last token has none. The text must have twice as many.
+    """
+    with tempfile.TemporaryDirectory() as folder:
+        source, output = Path(folder, "text"), Path(folder, "logits")
+        source.write_text(text)
+        flags = [
+            "--ctx-size",
+            str(context),
+            "--batch-size",
+            str(context),
+            "--chunks",
+            "1",
+            "--threads",
+            str(THREADS),
+        ]
+        command = [_program("llama-perplexity"), "--model", weights, "--file", source, *flags]
+        subprocess.run([*command, "--kl-divergence-base", output], check=True, capture_output=True)
+        data = output.read_bytes()
+    # After a magic number, three sizes and the tokens, a row is an f32 scale, an f32 offset, and u16s.
+    vocabulary = int(np.frombuffer(data, np.int32, 1, 12)[0])
+    tokens = np.frombuffer(data, np.int32, context, 20)
+    row = np.dtype([("scale", "f4"), ("offset", "f4"), ("levels", "u2", vocabulary + vocabulary % 2)])
+    rows = np.frombuffer(data, row, offset=20 + 4 * context)
+    return tokens.tolist(), rows["scale"][:, None] * rows["levels"][:, :vocabulary] + rows["offset"][:, None]
 
 
-def _weights(model: str, format: str) -> Path:
+def weights_of(model: str, format: str) -> Path:
+    """A GGUF file of the model, which is made once."""
     path = work_path(f"{Path(model).name}.{format}.gguf")
     if not path.exists():
         unfinished = path.with_suffix(".part")
         if format == "BF16":
             convert(Path(locate(model).path), unfinished)
         else:
-            command = [_program("llama-quantize"), _weights(model, "BF16"), unfinished, format]
+            command = [_program("llama-quantize"), weights_of(model, "BF16"), unfinished, format]
             subprocess.run(command, check=True, capture_output=True)
         unfinished.rename(path)
     return path
 
 
 def _program(name: str) -> Path:
-    root = work_path("llama.cpp")
-    if not (root / "build/bin" / name).exists():
+    folder = work_path("llama.cpp") / ("build-avx2" if AVX2_ONLY else "build")
+    if not (folder / "bin" / name).exists():
         print("Building llama.cpp, once; this takes about ten minutes", file=sys.stderr)
         off = [
             "LLAMA_OPENSSL",
@@ -45,17 +83,10 @@ def _program(name: str) -> Path:
             "LLAMA_BUILD_UI",
             "LLAMA_USE_PREBUILT_UI",
         ]
-        flags = ["-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", *(f"-D{option}=OFF" for option in off)]
-        configure = [source_folder(), "-B", root / "build", *flags]
-        build = [
-            "--build",
-            root / "build",
-            "--parallel",
-            str(THREADS),
-            "--target",
-            "llama-server",
-            "llama-quantize",
-        ]
+        target = _AVX2 if AVX2_ONLY else ["-DGGML_NATIVE=ON"]
+        flags = ["-DCMAKE_BUILD_TYPE=Release", *target, *(f"-D{option}=OFF" for option in off)]
+        configure = [source_folder(), "-B", folder, *flags]
+        build = ["--build", folder, "--parallel", str(THREADS), "--target", name]
         for arguments in (configure, build):
             subprocess.run(["cmake", *arguments], check=True, stdout=sys.stderr)
-    return root / "build/bin" / name
+    return folder / "bin" / name

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from benchmarks.machine import THREADS, work_path
+from benchmarks.machine import AVX2_ONLY, THREADS, work_path
 from elinvar.checkpoint.locate import locate
 from elinvar.tools.bench.prompts import Prompts
 from elinvar.tools.bench.workloads import Load
@@ -26,6 +26,7 @@ def running(model: str, settings: dict[str, object]) -> Iterator[Callable[[Promp
     """Yields a function that runs a load and returns its seconds."""
     properties = json.dumps(settings | {"INFERENCE_NUM_THREADS": THREADS})
     command = [
+        *(["env", "ONEDNN_MAX_CPU_ISA=AVX2"] if AVX2_ONLY else []),
         _tool("python"),
         "-P",
         Path(__file__).with_name("openvino_driver.py"),
