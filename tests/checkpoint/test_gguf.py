@@ -68,7 +68,7 @@ def test_real_weights_tokenizer_and_template(small_model, tmp_path):
     assert LLM(file).chat(HELLO, PARAMS) == expected
 
 
-@pytest.mark.parametrize("kind", quantized.KEPT)
+@pytest.mark.parametrize("kind", sorted(quantized.ALWAYS_KEPT))
 def test_blocks_keep_their_values_exactly(kind):
     number = gguf.GGMLQuantizationType[kind]
     data = gguf.quantize(np.random.default_rng(0).standard_normal((70, 96), np.float32), number)
@@ -101,6 +101,8 @@ def test_quantized_files(folder, tmp_path, caplog, type_of, widened):
     file = write_gguf(folder, tmp_path / "model.gguf", type_of)
     with caplog.at_level(logging.WARNING):
         found = accuracy.elinvar_logits(str(file), TOKENS)[0]
+        assert not caplog.text
+        accuracy.elinvar_logits(str(file), TOKENS, widen=True)
     assert f"The {widened} tensors were widened" in caplog.text if widened else not caplog.text
     assert accuracy.compare(accuracy.reference_logits(str(folder), TOKENS), found, TOKENS).mean_kl <= 0.02
     rng, recipe = random.Random(0), {"max_model_len": CONTEXT}

@@ -100,12 +100,10 @@ def test_use_is_reported_by_the_fullest_group():
     assert (rig.scheduler.stats.used_blocks, rig.scheduler.stats.total_blocks) == (20, 100)
 
 
-def test_old_idle_blocks_are_reused_before_new_memory_is_touched():
-    pool = BlockPool(100, max_idle=3)
+def test_idle_blocks_stay_until_the_whole_pool_is_used_and_then_the_oldest_go():
+    pool = BlockPool(40)
     for key in range(50):
         block = pool.allocate()
         pool.publish(block, bytes([key]))
         pool.release([block], keep=True)
-        assert block <= 3
-    assert bytes([49]) in pool
-    assert bytes([0]) not in pool
+    assert [key for key in range(50) if bytes([key]) in pool] == list(range(10, 50))

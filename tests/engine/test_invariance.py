@@ -100,6 +100,7 @@ def with_async_llm(model, options, workload):
     [
         ("none", "f16"),
         ("int8", "int8"),
+        ("int8", "int8 attention"),
         pytest.param("int4", "f16", marks=pytest.mark.slow),
         pytest.param("none", "int8", marks=pytest.mark.slow),
         pytest.param("int8", "f16", marks=pytest.mark.slow),
@@ -109,6 +110,8 @@ def with_async_llm(model, options, workload):
 def test_every_answer_is_what_it_is_alone(tiny_model, monkeypatch, quantization, kv_cache_dtype):
     rng = random.Random(f"{quantization} {kv_cache_dtype}")
     recipe = {"quantization": quantization, "kv_cache_dtype": kv_cache_dtype, "max_model_len": CONTEXT}
+    if kv_cache_dtype == "int8 attention":
+        recipe |= {"kv_cache_dtype": "int8", "attention": "int8"}
     workload = random_workload(rng)
     expected = alone(tiny_model, recipe, workload)
     assert {sample.finish_reason for output in expected for sample in output.outputs} == {"stop", "length"}

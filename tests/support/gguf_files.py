@@ -10,6 +10,40 @@ from safetensors.numpy import load_file, save_file
 from tests.support import tiny
 
 ARCHITECTURES = {"qwen2": "qwen2", "qwen3": "qwen3", "qwen3_moe": "qwen3moe"}
+# Where each type's f16 scales lie in a block, and a size for them that keeps weights near 0.1.
+_SCALES = {
+    "Q2_K": ([80, 82], 2**-7),
+    "Q3_K": ([108], 2**-9),
+    "Q4_K": ([0, 2], 2**-11),
+    "Q5_K": ([0, 2], 2**-12),
+    "Q6_K": ([208], 2**-13),
+    "IQ4_XS": ([0], 2**-13),
+    "IQ4_NL": ([0], 2**-9),
+    "Q4_1": ([0, 2], 2**-6),
+    "Q5_0": ([0], 2**-6),
+    "Q5_1": ([0, 2], 2**-7),
+}
+NATIVE_TYPES = list(_SCALES)
+
+
+def random_blocks(kind, shape, rng, filling=None):
+    """A matrix's bytes. Any are valid beside the scales, and every one may be `filling`."""
+    weights, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
+    blocks = rng.integers(256, size=(shape[0], shape[1] // weights, size), dtype=np.uint8)
+    if filling is not None:
+        blocks[:] = filling
+    places, scale = _SCALES[kind]
+    for at in places:
+        halves = (rng.integers(-1024, 1024, (*blocks.shape[:2], 1)) / 1024 * scale).astype(np.float16)
+        blocks[..., at : at + 2] = halves.view(np.uint8)
+    return blocks.reshape(shape[0], -1)
+
+
+def _quantize(name, weights, kind):
+    """The gguf package cannot quantize to every type. Those get random values."""
+    if kind.name.endswith("_K") or kind.name.startswith("IQ"):
+        return random_blocks(kind.name, weights.shape, np.random.Generator(np.random.PCG64(list(name.encode()))))
+    return gguf.quantize(weights, kind)
 
 
 def write_gguf(folder, path, type_of=lambda name: "F32", describe=None, extra=None, **options):
@@ -29,7 +63,7 @@ def write_gguf(folder, path, type_of=lambda name: "F32", describe=None, extra=No
     for name in sorted(weights):
         is_small = weights[name].ndim == 1 or name.endswith(".gate.weight")
         kind = gguf.GGMLQuantizationType["F32" if is_small else type_of(name)]
-        data = gguf.quantize(weights[name], kind)
+        data = _quantize(name, weights[name], kind)
         weights[name] = gguf.dequantize(data, kind)
         if architecture == "llama" and re.search(r"[qk]_proj", name):
             data = data.reshape(-1, 2, head_dim // 2, *data.shape[1:]).swapaxes(1, 2).reshape(data.shape)
