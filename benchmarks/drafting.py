@@ -143,12 +143,8 @@ def main() -> None:
     kinds = arguments.kinds
     compare = partial(take_turns, rounds=arguments.rounds)
     plain = elinvar_command(TARGET, "int8")
-    print(
-        f"On {processor()}\n")
-    print("| Drafter | Workload | Plain | Drafted | Ratio | Its range |\n"
-        + "|---" * 6
-        + "|"
-    )
+    print(f"On {processor()}\n")
+    print("| Drafter | Workload | Plain | Drafted | Ratio | Its range |\n" + "|---" * 6 + "|")
     if "drafted" in kinds:
         compare("135M", plain, ["--draft-model", DRAFTER], questions(0, 0.7))
     if "peer" in kinds:

@@ -30,7 +30,10 @@ def any_type(name):
     ("family", "changes"),
     [
         ("qwen2", {"use_sliding_window": False}),
-        ("qwen3_moe", {"mlp_only_layers": [], "norm_topk_prob": True, "moe_intermediate_size": 256, "num_experts": 4}),
+        (
+            "qwen3_moe",
+            {"mlp_only_layers": [], "norm_topk_prob": True, "moe_intermediate_size": 256, "num_experts": 4},
+        ),
     ],
 )
 def test_a_file_of_mixed_types(family, changes, tmp_path, caplog):

@@ -73,7 +73,9 @@ def test_a_folder_answers_as_its_values_do_in_every_layout_and_when_converted(sa
         assert accuracy.compare(expected, found, TOKENS).mean_kl <= 0.005
     assert size < 1.35 * (folder / "model.safetensors").stat().st_size  # Padding to 64 rows counts here.
     assert sharded_logits(folder, TOKENS, 2) == sharded_logits(folder, TOKENS)
-    assert sharded_logits(folder, TOKENS, quantization="int8") == sharded_logits(floats, TOKENS, quantization="int8")
+    assert sharded_logits(folder, TOKENS, quantization="int8") == sharded_logits(
+        floats, TOKENS, quantization="int8"
+    )
 
     convert_model(str(folder), tmp_path / "converted", EngineOptions())
     original, converted = LLM(folder), LLM(tmp_path / "converted")
@@ -104,7 +106,10 @@ def test_the_zero_biases_that_autogptq_adds_are_passed_over_and_others_are_not(t
         bias = {"model.layers.0.mlp.up_proj.bias": torch.full((128,), value)}
         return write_sample(tmp_path / name, "gptq-3-bits", lambda tensors: tensors.update(bias))
 
-    assert LLM(with_bias("zero", 0.0)).fingerprint == LLM(write_sample(tmp_path / "plain", "gptq-3-bits")).fingerprint
+    assert (
+        LLM(with_bias("zero", 0.0)).fingerprint
+        == LLM(write_sample(tmp_path / "plain", "gptq-3-bits")).fingerprint
+    )
     with pytest.raises(SetupError, match=r"no use for.*up_proj\.bias"):
         LLM(with_bias("one", 1.0))
 

@@ -25,7 +25,9 @@ SAMPLE = Path(__file__).with_name("prefix-cache-format-1")
 @pytest.fixture(scope="module")
 def models(tiny_model, hybrid_model, tmp_path_factory):
     def written(family, **changes):
-        return families.write_family(tmp_path_factory.mktemp(family), family, max_position_embeddings=4096, **changes)
+        return families.write_family(
+            tmp_path_factory.mktemp(family), family, max_position_embeddings=4096, **changes
+        )
 
     return {
         "attention": tiny_model,
@@ -91,7 +93,9 @@ def test_twelve_users_reuse_their_turns_in_memory_and_after_a_restart(kind, mode
 @pytest.mark.parametrize("kind", ["attention", "hybrid"])
 def test_they_outlive_eviction(kind, models, tmp_path):
     histories = [tokens(user, 800) for user in range(4)]
-    llm = LLM(models[kind], max_model_len=1024, kv_cache_tokens=1024, state_snapshots=4, prefix_cache_dir=tmp_path)
+    llm = LLM(
+        models[kind], max_model_len=1024, kv_cache_tokens=1024, state_snapshots=4, prefix_cache_dir=tmp_path
+    )
     take_turns(llm, histories)
     assert take_turns(llm, histories, LLM(models[kind])) > 0.9
 
@@ -181,7 +185,11 @@ def test_other_weights_recipes_and_salts_find_nothing_even_under_the_same_names(
     answer(LLM(tiny_model, prefix_cache_dir=folder), prompt)
     (first,) = folder.glob("*/*/")
     other = tiny.write_model(tmp_path / "other", edit=lambda weights: weights["lm_head.weight"].__imul__(2))
-    for model, options in [(other, {}), (tiny_model, {"quantization": "int8"}), (tiny_model, {"attention": "int8"})]:
+    for model, options in [
+        (other, {}),
+        (tiny_model, {"quantization": "int8"}),
+        (tiny_model, {"attention": "int8"}),
+    ]:
         known = set(folder.glob("*/*/"))
         expected = answer(LLM(model, **options), prompt)
         assert answer(LLM(model, **options, prefix_cache_dir=folder), prompt) == expected
@@ -197,7 +205,11 @@ def test_two_engines_share_a_folder_within_its_bound_and_it_keeps_the_latest(tin
     options = {"prefix_cache_dir": tmp_path, "prefix_cache_dir_gb": 0.001, "threads": 1}
     engines = [LLM(tiny_model, **options) for _ in range(2)]
     with ThreadPoolExecutor(2) as threads:
-        list(threads.map(lambda side: [answer(engines[side], tokens([side, n], 300)) for n in range(8)], (0, 1)))
+        list(
+            threads.map(
+                lambda side: [answer(engines[side], tokens([side, n], 300)) for n in range(8)], (0, 1)
+            )
+        )
     assert 0.8e6 < sum(path.stat().st_blocks * 512 for path in files(tmp_path)) <= 1e6
     output, _ = answer(engines[0], tokens(7, 300))
     assert answer(engines[1], tokens(7, 300)) == (output, 288)
@@ -258,7 +270,10 @@ def test_a_server_finds_what_one_that_was_killed_had_read(hybrid_model, tmp_path
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"prefix_cache_dir": "/dev/null/cache"}, "--prefix-cache-dir /dev/null/cache cannot be used: Not a directory"),
+        (
+            {"prefix_cache_dir": "/dev/null/cache"},
+            "--prefix-cache-dir /dev/null/cache cannot be used: Not a directory",
+        ),
         ({"prefix_cache_dir": ""}, "must name a folder"),
         ({"prefix_cache_dir": "cache", "enable_prefix_caching": False}, "needs the prefix cache"),
         ({"prefix_cache_dir_gb": 0}, "--prefix-cache-dir-gb must be a number above 0"),

@@ -110,7 +110,9 @@ def test_real_weights(small_model, small_llm, eager):
 
 def test_what_cannot_draft_is_refused_by_name(tiny_model, hybrid_model, tmp_path):
     other = shutil.copytree(tiny_model, tmp_path / "other")
-    (other / "tokenizer.json").write_text((other / "tokenizer.json").read_text().replace("<|pad|>", "<|other|>"))
+    (other / "tokenizer.json").write_text(
+        (other / "tokenizer.json").read_text().replace("<|pad|>", "<|other|>")
+    )
     for model, options, message in [
         (tiny_model, {"draft_model": other}, f"--draft-model {other} has another vocabulary: its token 0"),
         (tiny_model, {"draft_model": tmp_path / "absent"}, "absent"),

@@ -34,7 +34,11 @@ TYPES = {
 
 def mixed_file(folder):
     sizes = {"hidden_size": 256, "intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1}
-    settings = {"head_dim": 32, "tie_word_embeddings": True, "rope_parameters": {"rope_theta": 1e4, "rope_type": "default"}}
+    settings = {
+        "head_dim": 32,
+        "tie_word_embeddings": True,
+        "rope_parameters": {"rope_theta": 1e4, "rope_type": "default"},
+    }
     source = tiny.write_model(folder / "source", np.float32, **sizes, **settings, num_hidden_layers=1)
     return write_gguf(source, folder / "model.gguf", lambda name: TYPES[name.split(".")[-2]])
 

@@ -42,7 +42,9 @@ def random_blocks(kind, shape, rng, filling=None):
 def _quantize(name, weights, kind):
     """The gguf package cannot quantize to every type. Those get random values."""
     if kind.name.endswith("_K") or kind.name.startswith("IQ"):
-        return random_blocks(kind.name, weights.shape, np.random.Generator(np.random.PCG64(list(name.encode()))))
+        return random_blocks(
+            kind.name, weights.shape, np.random.Generator(np.random.PCG64(list(name.encode())))
+        )
     return gguf.quantize(weights, kind)
 
 

@@ -31,12 +31,16 @@ def write_with_head(folder, family):
 
     prefix = f"model.layers.{count}."
     layer = revert_weight_conversion(made, head.mtp_block.state_dict(prefix=prefix))
-    tensors = {name.replace(prefix, "mtp.layers.0.") if is_qwen else name: each for name, each in layer.items()}
+    tensors = {
+        name.replace(prefix, "mtp.layers.0.") if is_qwen else name: each for name, each in layer.items()
+    }
     for ours, qwens in QWEN_NAMES.items():
         stored = qwens if is_qwen else prefix + ours.replace("post_norm", "shared_head.norm")
         tensors[f"{stored}.weight"] = getattr(head, ours).weight.data
     tensors = {name: each.clone().contiguous() for name, each in tensors.items()}
     save_file(load_file(folder / "model.safetensors") | tensors, folder / "model.safetensors")
-    tiny.edit_json(folder / "config.json", **{"mtp_num_hidden_layers" if is_qwen else "num_nextn_predict_layers": 1})
+    tiny.edit_json(
+        folder / "config.json", **{"mtp_num_hidden_layers" if is_qwen else "num_nextn_predict_layers": 1}
+    )
     made.head = head
     return folder, made.eval()

@@ -20,7 +20,9 @@ def stored_and_values(kind):
     if kind in NATIVE_TYPES:
         number = gguf.GGMLQuantizationType[kind]
         data = random_blocks(kind, (OUTPUTS, INPUTS), rng)
-        return data.view(quantized.block_dtype(kind, *gguf.GGML_QUANT_SIZES[number])), gguf.dequantize(data, number)
+        return data.view(quantized.block_dtype(kind, *gguf.GGML_QUANT_SIZES[number])), gguf.dequantize(
+            data, number
+        )
     bits, size = GROUPED.get(kind, (8, 64))
     levels = rng.integers(2**bits, size=(OUTPUTS, INPUTS), dtype=np.uint8)
     scales = rng.standard_normal((OUTPUTS, INPUTS // size), np.float32)
@@ -75,7 +77,9 @@ def test_the_largest_levels_and_inputs_do_not_saturate(kind, backend):
     data = random_blocks(kind, (2, 256), np.random.default_rng(0), filling=255)
     matrix = backend.pack([data.view(quantized.block_dtype(kind, *gguf.GGML_QUANT_SIZES[number]))], "none")
     rows = np.array([[127] * 256, [-127] * 256], np.float32)
-    np.testing.assert_allclose(products(rows, matrix, backend), rows @ gguf.dequantize(data, number).T, rtol=1e-4)
+    np.testing.assert_allclose(
+        products(rows, matrix, backend), rows @ gguf.dequantize(data, number).T, rtol=1e-4
+    )
 
 
 @pytest.mark.parametrize("fault", [np.nan, np.inf])

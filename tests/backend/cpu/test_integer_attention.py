@@ -53,7 +53,10 @@ def test_it_is_near_float_attention_and_exact_under_any_division(variant, head_d
     cuts = [1, 2, 31, 64, 65, 250, 251, 255, 256, 257, 500, 599]
     for threads, kernels in enumerate(_kernels.supported_sets(), 1):
         monkeypatch.setenv("ELINVAR_ISA", kernels)
-        assert attend(rows, head_dim, variant, cuts, dtype="int8", threads=threads)[0].tobytes() == whole.tobytes()
+        assert (
+            attend(rows, head_dim, variant, cuts, dtype="int8", threads=threads)[0].tobytes()
+            == whole.tobytes()
+        )
 
 
 @pytest.mark.parametrize("part", [HEADS, HEADS + KV_HEADS], ids=["key", "value"])
@@ -78,11 +81,15 @@ def biased_model(folder, norm, is_slow):
     return str(families.save(made, folder))
 
 
-@pytest.mark.parametrize(("norm", "is_slow"), [(30, True), (60, False), (100, True), (750, True), (750, False)])
+@pytest.mark.parametrize(
+    ("norm", "is_slow"), [(30, True), (60, False), (100, True), (750, True), (750, False)]
+)
 def test_large_key_biases_cost_no_accuracy(norm, is_slow, tmp_path):
     model = biased_model(tmp_path, norm, is_slow)
     tokens = np.random.default_rng(0).integers(3, 260, 8000).tolist()
-    exact, rough = (accuracy.elinvar_logits(model, tokens, attention=each, outputs=500)[0] for each in ("f32", "int8"))
+    exact, rough = (
+        accuracy.elinvar_logits(model, tokens, attention=each, outputs=500)[0] for each in ("f32", "int8")
+    )
     assert 0 < accuracy.compare(exact, rough, tokens[-500:]).mean_kl <= 0.005
 
 

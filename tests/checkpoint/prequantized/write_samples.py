@@ -56,7 +56,9 @@ def awq(group):
     tensors, values = {}, {}
     for name, linear in linears(network(torch.float16)).items():
         scales, zeros = ranges(linear.weight, torch.arange(128) // group, 4)
-        packed = WQLinear_GEMM.from_linear(linear, 4, group, False, scales.T.contiguous(), zeros.T.contiguous())
+        packed = WQLinear_GEMM.from_linear(
+            linear, 4, group, False, scales.T.contiguous(), zeros.T.contiguous()
+        )
         tensors |= packed.state_dict(prefix=f"{name}.")
         values[name] = dequantize_gemm(packed.qweight, packed.qzeros, packed.scales, 4, group).T
     return tensors, values, AwqConfig(q_group_size=group).to_transformers_dict()
@@ -72,14 +74,18 @@ def gptq(bits, group, desc_act, format):
     tensors, values = {}, {}
     for name, linear in linears(network(torch.float16)).items():
         groups = (torch.randperm(128) if desc_act else torch.arange(128)) // (group if group > 0 else 128)
-        packed = TorchLinear(**settings, in_features=128, out_features=linear.out_features, register_buffers=True)
+        packed = TorchLinear(
+            **settings, in_features=128, out_features=linear.out_features, register_buffers=True
+        )
         packed.pack_original(linear, *ranges(linear.weight, groups, bits), groups.int())
         packed.optimize = lambda *arguments, **options: None  # It would compile the module.
         packed.post_init()
         values[name] = packed.dequantize_weight().T
         if format == "gptq":
             convert_gptq_v2_to_v1_format_module(packed, config)
-        tensors |= {f"{name}.{part}": getattr(packed, part) for part in ("qweight", "qzeros", "scales", "g_idx")}
+        tensors |= {
+            f"{name}.{part}": getattr(packed, part) for part in ("qweight", "qzeros", "scales", "g_idx")
+        }
     return tensors, values, {key: value for key, value in config.to_dict().items() if key != "meta"}
 
 
@@ -103,7 +109,9 @@ def compressed(dtype, weights, inputs=None):
             linear.input_scale.data.fill_(0.1)
     compressor = ModelCompressor.from_pretrained_model(made)
     compressor.compress_model(made)
-    tensors = {name: each.clone() for name, each in made.state_dict().items() if name.startswith(tuple(chosen))}
+    tensors = {
+        name: each.clone() for name, each in made.state_dict().items() if name.startswith(tuple(chosen))
+    }
     with tempfile.TemporaryDirectory() as folder:
         made.config.save_pretrained(folder)
         compressor.update_config(folder)
@@ -124,7 +132,7 @@ def fp8(block):
         own = Fp8Quantize(quantizer).convert({f"{name}.weight": [linear.weight]})
         tensors |= own
         parts = {"weight$": [own[f"{name}.weight"]], "weight_scale_inv": [own[f"{name}.weight_scale_inv"]]}
-        (values[name],) = Fp8Dequantize(quantizer).convert(parts, full_layer_name=name).values()
+        ([values[name]],) = Fp8Dequantize(quantizer).convert(parts, full_layer_name=name).values()
     return tensors, values, config.to_dict()
 
 
@@ -138,8 +146,12 @@ SAMPLES = {
     "gptq-v2-8-bits": lambda: gptq(8, -1, False, "gptq_v2"),
     "compressed-w4a16": lambda: compressed(torch.bfloat16, INT4 | {"group_size": 128}),
     "compressed-asymmetric": lambda: compressed(torch.float16, INT4 | {"group_size": 32, "symmetric": False}),
-    "compressed-w8a8": lambda: compressed(torch.float32, INT8 | {"strategy": "channel"}, INT8 | {"strategy": "tensor"}),
-    "compressed-fp8": lambda: compressed(torch.bfloat16, FP8 | {"strategy": "tensor"}, FP8 | {"strategy": "tensor"}),
+    "compressed-w8a8": lambda: compressed(
+        torch.float32, INT8 | {"strategy": "channel"}, INT8 | {"strategy": "tensor"}
+    ),
+    "compressed-fp8": lambda: compressed(
+        torch.bfloat16, FP8 | {"strategy": "tensor"}, FP8 | {"strategy": "tensor"}
+    ),
     "fp8-blocks": lambda: fp8((32, 64)),
 }
 
@@ -153,6 +165,12 @@ if __name__ == "__main__":
     for sample, make in SAMPLES.items():
         torch.manual_seed(0)
         tensors, values, config = make()
-        expected = {name: [str(each.dtype).removeprefix("torch."), digest(each)] for name, each in values.items()}
+        expected = {
+            name: [str(each.dtype).removeprefix("torch."), digest(each)] for name, each in values.items()
+        }
         metadata = {"quantization_config": json.dumps(config, default=str), "values": json.dumps(expected)}
-        save_file({name: each.contiguous() for name, each in tensors.items()}, HERE / f"{sample}.safetensors", metadata)
+        save_file(
+            {name: each.contiguous() for name, each in tensors.items()},
+            HERE / f"{sample}.safetensors",
+            metadata,
+        )

@@ -19,7 +19,7 @@ from elinvar.model.parallel import WHOLE, Shard, Split
 # accuracy as they do with 8-bit weights; the loss grows with its square.
 _MAX_SCORE_NOISE = 0.1
 # The noise above which a layer keeps to floats under --attention int8. It is part of that arithmetic.
-_MAX_INTEGER_NOISE = 0.04
+_MAX_INTEGER_NOISE = 0.08
 # Rounding a rotated head to int8 leaves about this share of its size as error, in a query and in a key.
 _INTEGER_ERROR = 0.008
 
