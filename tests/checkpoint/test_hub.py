@@ -69,7 +69,7 @@ def test_gates_wrong_names_the_cache_and_no_network(tmp_path):
 
 @pytest.mark.parametrize(
     ("changes", "message"),
-    [({"model_type": "mamba"}, "'mamba'"), ({"quantization_config": {"quant_method": "awq"}}, "awq")],
+    [({"model_type": "mamba"}, "'mamba'"), ({"quantization_config": {"quant_method": "hqq"}}, "hqq")],
 )
 def test_an_unsupported_model_is_refused_before_its_weights_are_downloaded(hub, changes, message):
     tiny.edit_json(hub.folder / "config.json", **changes)

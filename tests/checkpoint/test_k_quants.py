@@ -43,7 +43,9 @@ def test_a_file_of_mixed_types(family, changes, tmp_path, caplog):
     with caplog.at_level(logging.WARNING):
         found, size = accuracy.elinvar_logits(str(file), TOKENS)
     assert not caplog.text
-    assert size < 1.05 * file.stat().st_size
+    # A matrix is padded to 64 rows, which is much for three fp32 routers of 4.
+    router_padding = 3 * 60 * 256 * 4 if "num_experts" in changes else 0
+    assert size - router_padding < 1.05 * file.stat().st_size
     assert accuracy.compare(accuracy.reference_logits(str(folder), TOKENS), found, TOKENS).mean_kl <= 0.02
     assert sharded_logits(file, TOKENS, 2, 2) == sharded_logits(file, TOKENS)
 

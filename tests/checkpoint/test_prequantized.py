@@ -116,7 +116,7 @@ def test_the_zero_biases_that_autogptq_adds_are_passed_over_and_others_are_not(t
 
 @pytest.mark.parametrize(("family", "block"), [("qwen3_5_moe_text", 64), ("glm4_moe_lite", 64), ("phi3", 16)])
 def test_fp8_in_stacked_experts_joined_matrices_and_blocks_of_any_size(family, block, tmp_path):
-    sizes = {"hidden_size": 128, "moe_intermediate_size": 64}
+    sizes = {} if family == "phi3" else {"hidden_size": 128, "moe_intermediate_size": 64}
     folder = families.save(families.network(family, **sizes), tmp_path / "fp8", save_original_format=False)
     floats = load_file(folder / "model.safetensors")
     tensors = dict(floats)

@@ -28,6 +28,12 @@ def test_tgi_flags_and_variables():
     assert "ignored: --cuda-graphs --dtype" in notes and "secret" not in line + notes
 
 
+def test_tgis_name_for_a_quantized_checkpoint_is_not_needed():
+    line, notes = translated("tgi", "--model-id", "a/b-AWQ", "--quantize", "awq")
+    assert "--quantization" not in line
+    assert "--quantize awq is not needed" in notes
+
+
 def test_jetstream_flags(tiny_model, tmp_path):
     flags = "--size=7b --batch_size 8 --max_cache_length=2048 --quantize_weights "
     flags += "--quantize_type=int4_blockwise --noquantize_kv_cache --num_hosts=4 "
@@ -50,7 +56,7 @@ def test_jetstream_flags(tiny_model, tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        ("tgi --quantize gptq", "gptq is not supported"),
+        ("tgi --quantize exl2", "exl2 is not supported"),
         ("tgi --lora-adapters a", "would change the answers"),
         ("tgi --port x", "whole number"),
         ("jetstream --size=7b", "--checkpoint_path is required"),

@@ -13,6 +13,7 @@ import psutil
 import pytest
 
 from elinvar import LLM, AsyncLLM, SamplingParams, SetupError
+from tests.engine.test_disk_cache import written
 from tests.engine.test_invariance import CONTEXT, alone, random_workload
 from tests.support import tiny
 from tests.support.crashes import BODIES, streams
@@ -113,6 +114,21 @@ def test_a_hybrid_over_ranks_and_stages_gives_the_bits_of_one_process(hybrid_mod
     assert llm.generate(*zip(*workload, strict=True)) == alone(hybrid_model, recipe, workload)
     stats = llm._engine.stats
     assert stats.cached_tokens and stats.drafted_tokens > stats.accepted_drafts > 0
+
+
+def test_prefixes_on_disk_come_back_into_ranks_and_stages(hybrid_model, cluster, tmp_path):
+    params = SamplingParams(seed=0, max_tokens=10, logprobs=1)
+    prompt = list(range(3, 203))
+    layout = {"tensor_parallel_size": 2, "pipeline_parallel_size": 2, "ray_address": cluster.address}
+    cache = {"prefix_cache_dir": tmp_path, "state_snapshots": 4, "kv_cache_tokens": 256}
+    llm = LLM(hybrid_model, **layout, **cache, threads=1)
+    expected = LLM(hybrid_model).generate(prompt, params)
+    assert llm.generate(prompt, params) == expected
+    for token in range(5, 11):  # They evict it from memory.
+        llm.generate([token] * 200, params)
+    written(llm)
+    assert llm.generate(prompt, params) == expected
+    assert llm._engine.stats.restored_tokens >= 192
 
 
 @pytest.mark.parametrize(

@@ -258,7 +258,8 @@ def test_a_server_finds_what_one_that_was_killed_had_read(hybrid_model, tmp_path
     body = {"prompt": tokens(0, 500), "max_tokens": 5, "seed": 1, "logprobs": 1}
     with serving(hybrid_model, "--prefix-cache-dir", tmp_path) as server:
         first = server.complete(**body)
-        wait_until(lambda: len(list(tmp_path.glob("*/*/state/*"))) >= 2)
+        # The snapshot, and each block before it.
+        wait_until(lambda: list(tmp_path.glob("*/*/state/*")) and len(list(tmp_path.glob("*/*/kv/*"))) >= 16)
         server.process.kill()
     with serving(hybrid_model, "--prefix-cache-dir", tmp_path) as server:
         second = server.complete(**body)

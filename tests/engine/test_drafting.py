@@ -88,12 +88,12 @@ def test_an_answer_with_drafts_survives_a_crash(tiny_model, tiny_llm):
     async def run():
         async with AsyncLLM(tiny_model, draft_model=tiny_model) as llm:
             tokens = []
-            worker = llm._engine.replicas[0].worker
+            worker = llm._engine.replicas[0]._worker
             async for event in llm.stream("one", params):
                 tokens.append(event.logprob)
                 if len(tokens) == 20:
                     worker._process.kill()
-            assert llm._engine.replicas[0].worker is not worker
+            assert llm._engine.replicas[0]._worker is not worker
             return tokens
 
     assert asyncio.run(run()) == tiny_llm.generate("one", params)[0].outputs[0].logprobs

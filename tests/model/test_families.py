@@ -167,7 +167,7 @@ def test_a_config_as_transformers_4_wrote_it(tmp_path, family):
         ({"rope_scaling": {"type": "longrope", "short_factor": [1]}}, "short_factor.*10 numbers"),
         ({"rope_scaling": {"type": "yarn", "rope_theta": 1}}, "do not fit together"),
         ({"hidden_act": "relu"}, "hidden_act 'relu'.*silu"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "gptq.*--quantization"),
+        ({"quantization_config": {"quant_method": "aqlm"}}, "aqlm.*--quantization"),
         ({"model_type": "gemma", "use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ({"model_type": "mistral", "layer_types": ["chunked_attention"] * 2}, "'chunked_attention'"),
         ({"model_type": "mixtral", "num_experts_per_tok": 9}, "9 of only 8 experts"),

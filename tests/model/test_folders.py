@@ -126,7 +126,7 @@ def configure(**changes):
             configure(rope_scaling={"type": "spiral"}),
             "'spiral' in config.json is not supported",
         ),
-        ("config.json", configure(quantization_config={"quant_method": "awq"}), "awq.*--quantization"),
+        ("config.json", configure(quantization_config={"quant_method": "hqq"}), "hqq.*--quantization"),
     ],
 )
 def test_damage_is_named(folder, file, damage, message):

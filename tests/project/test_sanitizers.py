@@ -14,10 +14,12 @@ from tests.support.environments import ROOT, environment_with_elinvar
 TESTS = [
     "tests/backend/cpu/test_arithmetic.py",
     "tests/backend/cpu/test_bindings.py",
+    "tests/backend/cpu/test_blocks.py",
     "tests/backend/cpu/test_sampler.py",
     "tests/backend/test_cache_groups.py",
     "tests/backend/test_graph.py",
     "tests/release/test_golden.py::test_tiny_model",
+    "tests/release/test_quantized_files.py::test_new_arithmetic_keeps_its_bits",
     "tests/project/test_sanitizers.py::test_a_small_mixed_workload",
 ]
 # Sixty rounds of the scalar kernels would take minutes. Every back end runs one round when it starts.

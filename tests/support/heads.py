@@ -26,6 +26,7 @@ def write_with_head(folder, family):
     pattern = made.config.layer_types.index("full_attention") if is_qwen else count - 1
     head = MtpLayer(made.config, type(made.model.layers[pattern]), type(made.model.norm), pattern)
     head.mtp_block = copy.deepcopy(made.model.layers[pattern])
+    head.mtp_block.mlp = copy.deepcopy(made.model.layers[-1].mlp)
     for weights in head.parameters():
         weights.data += torch.randn_like(weights) * 0.1
 

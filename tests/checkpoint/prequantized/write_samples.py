@@ -131,8 +131,8 @@ def fp8(block):
     for name, linear in linears(network(torch.float32)).items():
         own = Fp8Quantize(quantizer).convert({f"{name}.weight": [linear.weight]})
         tensors |= own
-        parts = {"weight$": [own[f"{name}.weight"]], "weight_scale_inv": [own[f"{name}.weight_scale_inv"]]}
-        ([values[name]],) = Fp8Dequantize(quantizer).convert(parts, full_layer_name=name).values()
+        parts = {"weight": [own[f"{name}.weight"]], "weight_scale_inv": [own[f"{name}.weight_scale_inv"]]}
+        (values[name],) = Fp8Dequantize(quantizer).convert(parts, full_layer_name=name).values()
     return tensors, values, config.to_dict()
 
 

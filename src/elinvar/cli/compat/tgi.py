@@ -23,6 +23,8 @@ _QUANTIZATIONS = {
     "bitsandbytes-nf4": "int4",
     "bitsandbytes-fp4": "int4",
 }
+# These name how a checkpoint is stored, which its own config says too.
+_STORED_METHODS = ("awq", "gptq", "marlin", "compressed-tensors")
 _HANDLED = [
     "model-id",
     "hostname",
@@ -84,7 +86,10 @@ def translate(words: Sequence[str]) -> Translation:
     for flag, value in renamed.items():
         result.add(flag, value)
 
-    if method := given.pop("quantize", None):
+    method = given.pop("quantize", None)
+    if method in _STORED_METHODS:
+        result.notes.append(f"--quantize {method} is not needed, since the model's config says so")
+    elif method:
         if method not in _QUANTIZATIONS:
             raise SetupError(
                 f"--quantize {method} is not supported; use the original model with one of "

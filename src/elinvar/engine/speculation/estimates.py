@@ -13,7 +13,8 @@ _INHERITED_TRIALS = 4
 _FORGETTING = 0.97
 # Until steps of different sizes have shown it, a further row is taken to cost this share of a step.
 _FIRST_ROW_SHARE = 0.05
-_FIRST_ROW_WEIGHT = 0.1
+# Steps of one size say nothing about a row, so the last estimate counts as this much variance of sizes.
+_LAST_ROW_WEIGHT = 0.1
 
 
 class Average:
@@ -54,15 +55,11 @@ class StepTime:
         self._seconds = Average(0, 0)
         self._squares = Average(1, 0)
         self._products = Average(0, 0)
+        self._row_share = _FIRST_ROW_SHARE
 
     @property
     def per_row(self) -> float:
-        rows = self._rows.value
-        seconds = self._seconds.value
-        variance = self._squares.value - rows * rows
-        covariance = self._products.value - rows * seconds
-        slope = (covariance + _FIRST_ROW_WEIGHT * _FIRST_ROW_SHARE * seconds) / (variance + _FIRST_ROW_WEIGHT)
-        return min(max(slope, 0.01 * seconds), seconds / rows)
+        return self._row_share * self._seconds.value
 
     def of(self, rows: int) -> float:
         return self._seconds.value + (rows - self._rows.value) * self.per_row
@@ -72,3 +69,13 @@ class StepTime:
         self._seconds.add(seconds)
         self._squares.add(rows * rows)
         self._products.add(rows * seconds)
+        if self._seconds.value > 0:
+            self._row_share = self._fit_row_share()
+
+    def _fit_row_share(self) -> float:
+        rows = self._rows.value
+        seconds = self._seconds.value
+        variance = self._squares.value - rows * rows
+        covariance = self._products.value / seconds - rows
+        share = (covariance + _LAST_ROW_WEIGHT * self._row_share) / (variance + _LAST_ROW_WEIGHT)
+        return min(max(share, 0.01), 1 / rows)
