@@ -4,7 +4,6 @@ The samples in widened/ were written by that release, from `mixed_file`. Nothing
 """
 
 import json
-import shutil
 from pathlib import Path
 
 import numpy as np
@@ -84,7 +83,5 @@ def test_new_arithmetic_keeps_its_bits(tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["K-quants", "gptq-desc-act"])
-def test_a_model_of_format_version_3_opens(kind, tmp_path):
-    folder = shutil.copytree(FORMAT_3 / kind, tmp_path / "model")
-    tiny.write_tokenizer(folder)
-    assert behaviour(LLM(folder)) == json.loads(PINNED.read_text())[kind]
+def test_a_model_of_format_version_3_opens(kind):
+    assert behaviour(LLM(FORMAT_3 / kind)) == json.loads(PINNED.read_text())[kind]
