@@ -130,8 +130,8 @@ def head_cost(folder: Path) -> None:
     guess = proposer._guess_seconds.value
     row = proposer._step_time.per_row
     print(
-        f"mtp: a step takes {1000 * step:.1f} ms, a guess {1000 * guess:.1f} ms and its row {1000 * row:.1f} ms; "
-        f"it pays above an acceptance of {(guess + row) / step:.2f}"
+        f"mtp: a step takes {1000 * step:.1f} ms, a guess {1000 * guess:.1f} ms "
+        f"and its row {1000 * row:.1f} ms; it pays above an acceptance of {(guess + row) / step:.2f}"
     )
 
 
