@@ -113,6 +113,7 @@ def test_requests_that_arrive_together_compute_their_prefix_once(kind, restarts,
             written(llm)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["attention", "hybrid", "windows and state"])
 def test_any_workload_answers_as_it_does_alone(kind, models, tmp_path):
     rng = random.Random(kind)

@@ -45,10 +45,12 @@ def test_a_draft_model_changes_no_bit(tiny_model, eager):
     check_exact(tiny_model, {"draft_model": tiny_model}, size=24)
 
 
+@pytest.mark.slow
 def test_nor_does_a_hybrid_that_drafts_for_a_hybrid(hybrid_model, eager):
     check_exact(hybrid_model, {"draft_model": hybrid_model})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("padding", [-40, 90])
 def test_nor_one_with_windows_a_shorter_context_and_other_padding(padding, tmp_path, eager):
     size = tiny.TOKENS + 50
@@ -65,6 +67,7 @@ def test_nor_one_that_drafts_for_shards(tiny_model, eager):
     assert llm._engine.stats.accepted_drafts
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["qwen3_5_moe_text", "glm4_moe_lite"])
 def test_nor_the_models_own_head(family, tmp_path, eager):
     folder, _ = write_with_head(tmp_path, family)

@@ -100,7 +100,7 @@ def with_async_llm(model, options, workload):
     [
         ("none", "f16"),
         ("int8", "int8"),
-        ("int8", "int8 attention"),
+        pytest.param("int8", "int8 attention", marks=pytest.mark.slow),
         pytest.param("int4", "f16", marks=pytest.mark.slow),
         pytest.param("none", "int8", marks=pytest.mark.slow),
         pytest.param("int8", "f16", marks=pytest.mark.slow),

@@ -27,7 +27,7 @@ def tokens(rng, count):
 
 def without_freeing(model, recipe, workload):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(group.CacheGroup, "_first_held", lambda self, computed: 0)
+        patch.setattr(group.CacheGroup, "first_held", lambda self, computed: 0)
         llm = LLM(model, **recipe, max_num_batched_tokens=CONTEXT, max_num_seqs=1, threads=1)
         return [llm.generate(prompt, params)[0] for prompt, params in workload]
 

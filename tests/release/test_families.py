@@ -40,7 +40,7 @@ CASES = {family: {"family": family} for family in FAMILIES} | {
     "llama f32": {"family": "llama", "dtype": np.float32},
     "llama q8_0": {"family": "llama", "dtype": np.float32, "gguf": "Q8_0"},
     "llama q4_0": {"family": "llama", "dtype": np.float32, "gguf": "Q4_0"},
-    "llama q5_0": {"family": "llama", "dtype": np.float32, "gguf": "Q5_0"},
+    "llama q5_0": {"family": "llama", "dtype": np.float32, "gguf": "Q5_0", "widen_weights": True},
     "llama with biases": {
         "family": "llama",
         "attention_bias": True,
@@ -55,13 +55,14 @@ CASES = {family: {"family": family} for family in FAMILIES} | {
 }
 
 
-def answers(folder, gguf=None, max_model_len=None, **checkpoint):
+def answers(folder, gguf=None, max_model_len=None, widen_weights=False, **checkpoint):
     model = write_checkpoint(folder, **checkpoint)
     if gguf:
         model = write_gguf(folder, folder / "model.gguf", lambda name: gguf)
+    options = {"max_model_len": max_model_len, "widen_weights": widen_weights, "threads": 1}
     found = {}
     for weights, kv in RECIPES:
-        llm = LLM(model, quantization=weights, kv_cache_dtype=kv, max_model_len=max_model_len, threads=1)
+        llm = LLM(model, quantization=weights, kv_cache_dtype=kv, **options)
         outputs = llm.generate([PROMPT] * len(PARAMS), PARAMS)
         bits = [(output.prompt_logprobs, [s.logprobs for s in output.outputs]) for output in outputs]
         found[base_of(llm.fingerprint)] = hashlib.sha256(msgspec.msgpack.encode(bits)).hexdigest()[:24]

@@ -24,9 +24,9 @@ def of_family(family, quantization, folder):
     return LLM(write_checkpoint(folder, family), quantization=quantization, threads=1)
 
 
-def of_gguf(kind, folder):
+def of_gguf(kind, folder, **options):
     write_checkpoint(folder, "llama", dtype=np.float32)
-    return LLM(write_gguf(folder, folder / "model.gguf", lambda name: kind))
+    return LLM(write_gguf(folder, folder / "model.gguf", lambda name: kind), **options)
 
 
 def with_every_setting(folder, **options):
@@ -45,7 +45,8 @@ CASES = {
         for family in FAMILIES
         for quantization in ("none", "int8", "int4")
     },
-    **{f"gguf {kind}": partial(of_gguf, kind) for kind in ("F32", "F16", "Q8_0", "Q4_0", "Q5_0")},
+    **{f"gguf {kind}": partial(of_gguf, kind) for kind in ("F32", "F16", "Q8_0", "Q4_0")},
+    "gguf Q5_0": partial(of_gguf, "Q5_0", widen_weights=True),
     "every setting": with_every_setting,
     "a pinned date": partial(with_every_setting, template_date="2025-01-31"),
     "a given template": partial(with_every_setting, chat_template="{{ eos_token }}"),

@@ -127,7 +127,7 @@ def test_a_gguf_file_with_a_prediction_layer_and_quantized_heads(tmp_path):
         ({"moe_layer_freq": 2}, "moe_layer_freq 2"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor 0.5"),
         ({"mlp_layer_types": ["dense"]}, "1 entries, for 2 layers"),
-        ({"quantization_config": {"quant_method": "fp8"}}, "fp8 weights"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes"),
     ],
 )
 def test_what_would_change_the_result_is_refused_by_name(tmp_path, changes, message):

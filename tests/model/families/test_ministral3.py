@@ -69,7 +69,7 @@ def test_a_head_that_only_the_text_model_ties_is_tied():
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        (wrapped() | {"quantization_config": {"quant_method": "fp8"}}, "fp8 weights are not supported"),
+        (wrapped() | {"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes"),
         (wrapped(model_type="mistral4"), "model_type 'mistral4'.*ministral3"),
         (wrapped(is_causal=False), "is_causal"),
         (wrapped(sliding_window=9, layer_types=["full_attention"] * 40), "layer_types"),

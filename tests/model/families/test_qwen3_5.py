@@ -214,11 +214,8 @@ def test_a_gguf_file_with_a_prediction_layer_and_quantized_reordered_heads(tmp_p
     assert error(folder, to_gguf(folder, tmp_path / "q8_0.gguf", "q8_0")).mean_kl <= 0.02
 
 
-@pytest.mark.parametrize(
-    ("kind", "value_dim", "result"),
-    [("Q4_0", 64, "Q4_0"), ("TQ2_0", 128, "Q8_0"), ("Q8_0", 48, None)],
-)
-def test_quantized_columns_are_put_back_in_order_whether_or_not_blocks_span_heads(kind, value_dim, result):
+@pytest.mark.parametrize(("kind", "value_dim"), [("Q4_0", 64), ("TQ2_0", 128), ("Q8_0", 48)])
+def test_quantized_columns_are_put_back_in_order_whether_or_not_blocks_span_heads(kind, value_dim):
     settings = Settings(
         {
             "hidden_size": 3,
@@ -235,8 +232,7 @@ def test_quantized_columns_are_put_back_in_order_whether_or_not_blocks_span_head
     found = FAMILIES["qwen3_5_text"].gguf.restore(
         settings, "model.layers.0.linear_attn.out_proj.weight", blocks
     )
-    assert quantized.block_type(found) == result
+    assert quantized.block_type(found) == kind
     assert quantized.shape_of(found) == stored.shape
-    cut = quantized.to_q8_0(blocks) if result == "Q8_0" else blocks
-    expected = quantized.to_floats(cut).reshape(3, 6, -1)[:, [0, 2, 4, 1, 3, 5]]
+    expected = quantized.to_floats(blocks).reshape(3, 6, -1)[:, [0, 2, 4, 1, 3, 5]]
     np.testing.assert_array_equal(quantized.to_floats(found), expected.reshape(3, -1))
