@@ -9,6 +9,12 @@
 
 namespace elinvar {
 
+#if defined(__x86_64__)
+const bool kPrefetchesIntoL2 = (__builtin_cpu_init(), __builtin_cpu_is("amd"));
+#else
+const bool kPrefetchesIntoL2 = false;
+#endif
+
 std::vector<Isa> supported_isas() {
   std::vector<Isa> found;
 #if defined(__x86_64__)

@@ -6,6 +6,15 @@
 namespace elinvar::ELINVAR_ISA {
 namespace {
 
+// The scores of a long context outgrow the L2 cache, so each pass asks for them this many positions ahead.
+constexpr int kScoresAhead = 2 * kKeyChunk;
+// More widened keys or values than this would not stay in the L1 cache.
+constexpr int kMostWidened = 4096;
+
+// A step prefetches if its index has none of these bits. That spreads the next pages over all the passes
+// that share the present ones, where a burst in the first pass would stall it.
+constexpr int prefetch_pace(int passes) { return passes >= 4 ? 3 : passes >= 2 ? 1 : 0; }
+
 // Rounds one head and returns its scale (1 for f16), which is NaN if the format cannot hold it.
 template <class Item> float round_head(const float* x, int padded_dim, Item* out) {
   Int8Range range;
@@ -24,6 +33,7 @@ template <class Item> float round_head(const float* x, int padded_dim, Item* out
 }
 
 ELINVAR_INLINE Floats load_items(const uint16_t* from) { return load_f16(from); }
+ELINVAR_INLINE Floats load_items(const float* from) { return load(from); }
 ELINVAR_INLINE Floats load_items(const int8_t* from) { return load_int8(from); }
 
 template <class Item>
@@ -135,6 +145,11 @@ template <class Item> class Attention {
   int end_seen(int row) const { return task_.position + row / task_.heads + 1; }
   int first_seen(int row) const { return greater(0, end_seen(row) - task_.window); }
 
+  // Whether to turn keys or values into floats once, and not in each pass over them.
+  bool pays_to_widen(int passes, int positions) const {
+    return passes > 2 && positions * dim_ <= kMostWidened;
+  }
+
   // Memory is read as the keys of every block, then their values. This is part `index` of that.
   Prefetcher prefetch_part(int index) const {
     const PageLayout& layout = task_.layout;
@@ -157,13 +172,22 @@ template <class Item> class Attention {
         for (int next = block + 2; next < block + 4; ++next)
           Prefetcher(key_scales(task_, next), 1).advance<4>();
       }
-      score_chunk(
-          row_tiles, block, ahead,
-          [&](int d, int at)
-              ELINVAR_LAMBDA { return load_items(keys[at / kBlock] + d * kBlock + at % kBlock); },
-          [&](Floats sums, int at) ELINVAR_LAMBDA {
-            return kScaled ? sums * load(key_scales(task_, pair[at / kBlock]) + at % kBlock) : sums;
-          });
+      const auto stored = [&](int d, int at) ELINVAR_LAMBDA {
+        return load_items(keys[at / kBlock] + d * kBlock + at % kBlock);
+      };
+      const auto scaled = [&](Floats sums, int at) ELINVAR_LAMBDA {
+        return kScaled ? sums * load(key_scales(task_, pair[at / kBlock]) + at % kBlock) : sums;
+      };
+      if (!pays_to_widen(row_tiles.count, kKeyChunk)) {
+        score_chunk(row_tiles, block, ahead, stored, scaled);
+        continue;
+      }
+      float* const widened = widened_;
+      for (int d = 0, head_dim = task_.layout.head_dim; d < head_dim; ++d) {
+        ELINVAR_UNROLL
+        for (int at = 0; at < kKeyChunk; at += kWidth) store(widened + d * kKeyChunk + at, stored(d, at));
+      }
+      score_widened(row_tiles, block, ahead, scaled);
     }
   }
 
@@ -175,10 +199,7 @@ template <class Item> class Attention {
       widen_latents(block, widened_);
       widen_latents(second, widened_ + kBlock);
       Prefetcher ahead[2] = {prefetch_part(second + 1), prefetch_part(second + 2)};
-      score_chunk(
-          row_tiles, block, ahead,
-          [&](int d, int at) ELINVAR_LAMBDA { return load(widened_ + d * kKeyChunk + at); },
-          [](Floats sums, int) ELINVAR_LAMBDA { return sums; });
+      score_widened(row_tiles, block, ahead, [](Floats sums, int) ELINVAR_LAMBDA { return sums; });
     }
   }
 
@@ -203,11 +224,20 @@ template <class Item> class Attention {
     }
   }
 
+  template <class Scaled>
+  ELINVAR_INLINE void score_widened(const RowTiles<kFloatTileRows>& row_tiles, int block,
+                                    Prefetcher (&ahead)[2], Scaled scaled) const {
+    const float* const widened = widened_;
+    const auto keys = [&](int d, int at) ELINVAR_LAMBDA { return load(widened + d * kKeyChunk + at); };
+    score_chunk(row_tiles, block, ahead, keys, scaled);
+  }
+
   // Scores two blocks. `keys(d, at)` gives a dimension of the positions from `at` in the chunk, and
   // `scaled(sums, at)` turns their sums into scores.
   template <class Keys, class Scaled>
   ELINVAR_INLINE void score_chunk(const RowTiles<kFloatTileRows>& row_tiles, int block,
                                   Prefetcher (&ahead)[2], Keys keys, Scaled scaled) const {
+    const int pace = prefetch_pace(row_tiles.count);
     row_tiles.each([&]<int Rows>(int row) ELINVAR_LAMBDA {
       constexpr int kVectors = tile_vectors(Rows, kFloatTileSums);
       ELINVAR_UNROLL
@@ -217,8 +247,10 @@ template <class Item> class Attention {
         const int head_dim = task_.layout.head_dim;
         ELINVAR_NO_UNROLL
         for (int d = 0; d < head_dim; ++d) {
-          ahead[0].template advance<1>();
-          ahead[1].template advance<1>();
+          if ((d & pace) == 0) {
+            ahead[0].template advance<1>();
+            ahead[1].template advance<1>();
+          }
           add_outer_product(sums, queries + d, dim_,
                             [&](int v) ELINVAR_LAMBDA { return keys(d, first + v * kWidth); });
         }
@@ -227,6 +259,8 @@ template <class Item> class Attention {
         each_vector<Rows, kVectors>([&](int r, int v) ELINVAR_LAMBDA {
           const int at = first + v * kWidth;
           store(scores + r * stride + at, scaled(sums[r][v], at));
+          if (v * kWidth % kLineFloats == 0)
+            __builtin_prefetch(scores + r * stride + at + kScoresAhead, 1, 1);
         });
       }
     });
@@ -246,7 +280,9 @@ template <class Item> class Attention {
     }
     float peak = largest_of(scores, count);
     if (sink) peak = greater(peak, *sink);
+    const size_t stride = stride_;
     const float total = sum_row(count, [&](Floats sum, int at) ELINVAR_LAMBDA {
+      __builtin_prefetch(scores + stride + at, 1, 1);  // The next row's.
       const Floats weights = exp_of_negative(load(scores + at) - peak);
       store(scores + at,
             kScaled ? weights * load(value_scales(task_, (skipped + at) / kBlock) + at % kBlock) : weights);
@@ -276,30 +312,49 @@ template <class Item> class Attention {
       const int count = lesser(end - begin, kBlock - begin % kBlock);
       const Item* values =
           reinterpret_cast<Item*>(page_of(task_, block) + task_.layout.values_at) + begin % kBlock * dim_;
-      Prefetcher ahead = prefetch_part(blocks_ + block - first_block_ + 2);
-      row_tiles.each([&]<int Rows>(int row) ELINVAR_LAMBDA {
-        constexpr int kVectors = tile_vectors(Rows, kFloatTileSums);
-        const float* weights = scores_ + (first_row + row) * stride_ + begin;
-        float* mixed = mixed_ + (first_row + row) * dim_;
-        int d = 0;
-        for (; d + kVectors * kWidth <= value_dim; d += kVectors * kWidth)
-          mix_tile<Rows, kVectors>(weights, values + d, count, mixed + d, ahead);
-        for (; d < value_dim; d += kWidth) mix_tile<Rows, 1>(weights, values + d, count, mixed + d, ahead);
-      });
+      const Prefetcher ahead = prefetch_part(blocks_ + block - first_block_ + 2);
+      if (pays_to_widen(row_tiles.count, kBlock)) {
+        float* const widened = widened_;
+        for (int at = 0, items = (count - 1) * dim_ + value_dim; at < items; at += kWidth)
+          store(widened + at, load_items(values + at));
+        mix_block(row_tiles, first_row, begin, count, widened, ahead);
+      } else {
+        mix_block(row_tiles, first_row, begin, count, values, ahead);
+      }
       begin += count;
     }
   }
 
-  template <int Rows, int Vectors>
-  ELINVAR_INLINE void mix_tile(const float* weights, const Item* values, int count, float* mixed,
-                               Prefetcher& ahead) const {
+  template <class Value>
+  ELINVAR_INLINE void mix_block(const RowTiles<kFloatTileRows>& row_tiles, int first_row, int begin,
+                                int count, const Value* values, Prefetcher ahead) const {
+    const int value_dim = round_up(task_.layout.value_dim, kSumLanes);
+    const int pace = prefetch_pace(row_tiles.count);
+    row_tiles.each([&]<int Rows>(int row) ELINVAR_LAMBDA {
+      constexpr int kVectors = tile_vectors(Rows, kFloatTileSums);
+      const float* weights = scores_ + (first_row + row) * stride_ + begin;
+      float* mixed = mixed_ + (first_row + row) * dim_;
+      each_vector<Rows, kBlock / kLineFloats>([&](int r, int line) ELINVAR_LAMBDA {
+        __builtin_prefetch(weights + r * stride_ + line * kLineFloats + kScoresAhead, 0, 1);
+      });
+      int d = 0;
+      for (; d + kVectors * kWidth <= value_dim; d += kVectors * kWidth)
+        mix_tile<Rows, kVectors>(weights, values + d, count, mixed + d, ahead, pace);
+      for (; d < value_dim; d += kWidth)
+        mix_tile<Rows, 1>(weights, values + d, count, mixed + d, ahead, pace);
+    });
+  }
+
+  template <int Rows, int Vectors, class Value>
+  ELINVAR_INLINE void mix_tile(const float* weights, const Value* values, int count, float* mixed,
+                               Prefetcher& ahead, int pace) const {
     const size_t dim = dim_, stride = stride_;
     Floats sums[Rows][Vectors];
     each_vector<Rows, Vectors>([&](int r, int v)
                                    ELINVAR_LAMBDA { sums[r][v] = load(mixed + r * dim + v * kWidth); });
     ELINVAR_NO_UNROLL
     for (int at = 0; at < count; ++at) {
-      ahead.advance<2>();
+      if ((at & pace) == 0) ahead.advance<2>();
       add_outer_product(sums, weights + at, stride,
                         [&](int v) ELINVAR_LAMBDA { return load_items(values + at * dim + v * kWidth); });
     }
@@ -315,7 +370,7 @@ template <class Item> class Attention {
   float* const queries_;  // [rows][dim_]
   float* const mixed_;    // [rows][dim_]
   float* const totals_;   // [rows]
-  float* const widened_;  // [dim_][kKeyChunk], for latent keys.
+  float* const widened_;  // Keys as [dim_][kKeyChunk], or values as [kBlock][dim_].
 };
 
 }  // namespace

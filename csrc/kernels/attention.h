@@ -43,8 +43,7 @@ static constexpr size_t score_stride(int context) { return round_up(context, kKe
 
 static constexpr size_t attention_scratch_floats(const AttentionTask& task) {
   const size_t row = score_stride(task.position + task.tokens) + 2 * task.layout.padded_dim + 1;
-  const size_t keys = task.layout.latent ? kKeyChunk + 3 : 2;
-  return row * task.tokens * task.heads + keys * task.layout.padded_dim;
+  return row * task.tokens * task.heads + (kKeyChunk + 3) * task.layout.padded_dim;
 }
 
 // Sets `faults[token]` when that token's key or value is not finite as stored.

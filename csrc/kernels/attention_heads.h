@@ -44,6 +44,7 @@ inline void prepare_head(const AttentionTask& task, int token, const float* x, c
   for (; i < layout.padded_dim; ++i) out[i] = 0.0f;
 }
 
+// It also asks for the lines of the row's result, which are far from the next row's.
 inline void prepare_query(const AttentionTask& task, int row, float* out) {
   const int token = row / task.heads;
   float scale = task.scale;
@@ -51,6 +52,8 @@ inline void prepare_query(const AttentionTask& task, int row, float* out) {
     const float periods = (task.position + token) / task.position_period;
     scale *= 1.0f + task.position_beta * lane_of(logarithm(splat(1.0f + periods)), 0);
   }
+  const float* result = task.out + token * task.out_stride + row % task.heads * task.layout.value_dim;
+  for (int d = 0; d < task.layout.value_dim; d += kLineFloats) __builtin_prefetch(result + d, 1, 2);
   const float* query = task.queries + token * task.qkv_stride + row % task.heads * task.query_stride;
   prepare_head(task, token, query, task.query_weight, scale, out);
 }

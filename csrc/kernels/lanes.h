@@ -11,6 +11,7 @@
 namespace elinvar::ELINVAR_ISA {
 
 constexpr float kInfinity = __builtin_inff();
+constexpr int kLineFloats = kCacheLine / sizeof(float);
 
 template <class Vector = Floats> ELINVAR_INLINE Vector load(const void* from) {
   Vector x;

@@ -23,6 +23,19 @@ namespace elinvar::ELINVAR_ISA {
 // at 16 rows, and twice as much gains nothing.
 constexpr size_t kPrefetchDistance = 8192;
 
+// Each row's results are a few lines, far from the next row's, so no hardware prefetcher foresees them.
+// It must be inlined: GCC drops calls to a function that only prefetches.
+ELINVAR_INLINE void prefetch_results(const PanelTask& task, int first_row, int end_row) {
+  const int width = task.gated ? kPanel / 2 : kPanel;
+  for (int row = first_row; row < lesser(end_row, task.input.rows); ++row) {
+    const size_t start = task.out_rows[row] * task.stride + task.panel * width;
+    for (int at = 0; at < width; at += kLineFloats) {
+      __builtin_prefetch(task.out + start + at, 1, 2);
+      if (task.residual) __builtin_prefetch(task.residual + start + at, 0, 2);
+    }
+  }
+}
+
 // `Lines` are prefetched at each step of a tile, until the next tile of weights has been asked for.
 template <class Format, int Lines>
 static __attribute__((noinline)) void sum_panel(const PanelTask& task, const uint8_t* tile, PanelSums* sums) {
@@ -30,7 +43,9 @@ static __attribute__((noinline)) void sum_panel(const PanelTask& task, const uin
   constexpr size_t kTileBytes = Format::kLayout.tile_bytes;
   const RowTiles<Tile::kRows> row_tiles(task.input.rows);
   const int tiles = ceil_div(task.matrix.inputs, Format::kLayout.tile_inputs);
+  const int rows_per_tile = ceil_div(task.input.rows, tiles);
   for (int index = 0; index < tiles; ++index, tile += kTileBytes) {
+    prefetch_results(task, index * rows_per_tile, (index + 1) * rows_per_tile);
     const size_t slot = static_cast<size_t>(index) * task.input.rows;
     Prefetcher ahead(tile + greater(kPrefetchDistance, kTileBytes), kTileBytes);
     Tile::template multiply<Lines>(tile, task.input, slot, row_tiles, sums, ahead);
@@ -95,18 +110,6 @@ static __attribute__((noinline)) void finish_rows(const PanelTask task, const ui
   }
 }
 
-// Each row's results are a few lines, far from the next row's, so no hardware prefetcher foresees them.
-inline void prefetch_results(const PanelTask& task) {
-  const int width = task.gated ? kPanel / 2 : kPanel;
-  for (int row = 0; row < task.input.rows; ++row) {
-    const size_t start = task.out_rows[row] * task.stride + task.panel * width;
-    for (int at = 0; at < width; at += kCacheLine / sizeof(float)) {
-      __builtin_prefetch(task.out + start + at, 1, 2);
-      if (task.residual) __builtin_prefetch(task.residual + start + at, 0, 2);
-    }
-  }
-}
-
 template <class Format> void multiply_panel(const PanelTask& task) {
   const size_t size = panel_bytes(Format::kLayout, task.matrix.inputs);
   const uint8_t* panel = task.matrix.data + task.panel * size;
@@ -118,7 +121,6 @@ template <class Format> void multiply_panel(const PanelTask& task) {
     // No tile's prefetch covers the bytes that lie this far past the scales.
     Prefetcher(channel_scales + kPrefetchDistance, sizeof(PanelSums)).advance<4>();
   }
-  prefetch_results(task);
   sum_panel<Format>(task, panel, sums);
   (task.gated ? finish_rows<kPanel / 2> : finish_rows<kPanel>)(task, channel_scales, sums);
 }

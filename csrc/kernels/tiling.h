@@ -1,6 +1,7 @@
 // Tiles of sums that stay in registers, and the prefetching between their products.
 #pragma once
 
+#include "isa/dispatch.h"
 #include "kernels/lanes.h"
 
 namespace elinvar::ELINVAR_ISA {
@@ -63,7 +64,7 @@ template <int Rows, int Vectors, class Visit> ELINVAR_INLINE void each_vector(Vi
   }
 }
 
-// A single row reads weights so steadily that the hardware's prefetcher is faster, if it is only led.
+// A single row reads weights so steadily that the L2 cache's own prefetcher is faster, if it is only led.
 constexpr int prefetch_stride(int rows) { return rows == 1 ? 2 : 1; }
 
 // The lines to prefetch at each step, if a single pass over a tile must ask for all of the next.
@@ -79,12 +80,16 @@ struct Prefetcher {
   Prefetcher() = default;
   Prefetcher(const void* from, size_t bytes) : next(reinterpret_cast<uintptr_t>(from)), end(next + bytes) {}
 
-  // It asks only the L2 cache, which can wait for more lines at once than L1 can.
   template <int Lines, int Stride = 1> ELINVAR_INLINE void advance() {
     if (next >= end) return;
-    ELINVAR_UNROLL
-    for (int i = 0; i < Lines; i += Stride)
-      __builtin_prefetch(reinterpret_cast<const void*>(next + i * kCacheLine), 0, 1);
+    const auto* from = reinterpret_cast<const uint8_t*>(next);
+    if (kPrefetchesIntoL2) {
+      ELINVAR_UNROLL
+      for (int i = 0; i < Lines; i += Stride) __builtin_prefetch(from + i * kCacheLine, 0, 1);
+    } else {
+      ELINVAR_UNROLL
+      for (int i = 0; i < Lines; ++i) __builtin_prefetch(from + i * kCacheLine, 0, 3);
+    }
     next += Lines * kCacheLine;
   }
 };
