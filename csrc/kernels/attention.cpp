@@ -11,9 +11,25 @@ constexpr int kScoresAhead = 2 * kKeyChunk;
 // More widened keys or values than this would not stay in the L1 cache.
 constexpr int kMostWidened = 4096;
 
-// A step prefetches if its index has none of these bits. That spreads the next pages over all the passes
-// that share the present ones, where a burst in the first pass would stall it.
-constexpr int prefetch_pace(int passes) { return passes >= 4 ? 3 : passes >= 2 ? 1 : 0; }
+// Calls `step(index)` `count` times, and prefetches two lines a step. If several `passes` share the present
+// pages, the next ones are spread over them, since a burst would stall the first. No range outlasts the
+// first.
+template <int Ranges, class Step>
+ELINVAR_INLINE void paced_steps(int count, int passes, Prefetcher (&ahead)[Ranges], Step step) {
+  const int skipped = passes >= 4 ? 3 : passes >= 2 ? 1 : 0;
+  int index = 0;
+  ELINVAR_NO_UNROLL
+  for (; index < count; ++index) {
+    if (ahead[0].next >= ahead[0].end) break;
+    if ((index & skipped) == 0) {
+      ELINVAR_UNROLL
+      for (Prefetcher& range : ahead) range.template advance<2 / Ranges>();
+    }
+    step(index);
+  }
+  ELINVAR_NO_UNROLL
+  for (; index < count; ++index) step(index);
+}
 
 // Rounds one head and returns its scale (1 for f16), which is NaN if the format cannot hold it.
 template <class Item> float round_head(const float* x, int padded_dim, Item* out) {
@@ -237,23 +253,16 @@ template <class Item> class Attention {
   template <class Keys, class Scaled>
   ELINVAR_INLINE void score_chunk(const RowTiles<kFloatTileRows>& row_tiles, int block,
                                   Prefetcher (&ahead)[2], Keys keys, Scaled scaled) const {
-    const int pace = prefetch_pace(row_tiles.count);
     row_tiles.each([&]<int Rows>(int row) ELINVAR_LAMBDA {
       constexpr int kVectors = tile_vectors(Rows, kFloatTileSums);
       ELINVAR_UNROLL
       for (int first = 0; first < kKeyChunk; first += kVectors * kWidth) {
         Floats sums[Rows][kVectors] = {};
         const float* queries = queries_ + row * dim_;
-        const int head_dim = task_.layout.head_dim;
-        ELINVAR_NO_UNROLL
-        for (int d = 0; d < head_dim; ++d) {
-          if ((d & pace) == 0) {
-            ahead[0].template advance<1>();
-            ahead[1].template advance<1>();
-          }
+        paced_steps(task_.layout.head_dim, row_tiles.count, ahead, [&](int d) ELINVAR_LAMBDA {
           add_outer_product(sums, queries + d, dim_,
                             [&](int v) ELINVAR_LAMBDA { return keys(d, first + v * kWidth); });
-        }
+        });
         float* scores = scores_ + row * stride_ + block * kBlock;
         const size_t stride = stride_;
         each_vector<Rows, kVectors>([&](int r, int v) ELINVAR_LAMBDA {
@@ -312,7 +321,7 @@ template <class Item> class Attention {
       const int count = lesser(end - begin, kBlock - begin % kBlock);
       const Item* values =
           reinterpret_cast<Item*>(page_of(task_, block) + task_.layout.values_at) + begin % kBlock * dim_;
-      const Prefetcher ahead = prefetch_part(blocks_ + block - first_block_ + 2);
+      Prefetcher ahead[1] = {prefetch_part(blocks_ + block - first_block_ + 2)};
       if (pays_to_widen(row_tiles.count, kBlock)) {
         float* const widened = widened_;
         for (int at = 0, items = (count - 1) * dim_ + value_dim; at < items; at += kWidth)
@@ -327,9 +336,8 @@ template <class Item> class Attention {
 
   template <class Value>
   ELINVAR_INLINE void mix_block(const RowTiles<kFloatTileRows>& row_tiles, int first_row, int begin,
-                                int count, const Value* values, Prefetcher ahead) const {
+                                int count, const Value* values, Prefetcher (&ahead)[1]) const {
     const int value_dim = round_up(task_.layout.value_dim, kSumLanes);
-    const int pace = prefetch_pace(row_tiles.count);
     row_tiles.each([&]<int Rows>(int row) ELINVAR_LAMBDA {
       constexpr int kVectors = tile_vectors(Rows, kFloatTileSums);
       const float* weights = scores_ + (first_row + row) * stride_ + begin;
@@ -339,25 +347,23 @@ template <class Item> class Attention {
       });
       int d = 0;
       for (; d + kVectors * kWidth <= value_dim; d += kVectors * kWidth)
-        mix_tile<Rows, kVectors>(weights, values + d, count, mixed + d, ahead, pace);
+        mix_tile<Rows, kVectors>(weights, values + d, count, mixed + d, ahead, row_tiles.count);
       for (; d < value_dim; d += kWidth)
-        mix_tile<Rows, 1>(weights, values + d, count, mixed + d, ahead, pace);
+        mix_tile<Rows, 1>(weights, values + d, count, mixed + d, ahead, row_tiles.count);
     });
   }
 
   template <int Rows, int Vectors, class Value>
   ELINVAR_INLINE void mix_tile(const float* weights, const Value* values, int count, float* mixed,
-                               Prefetcher& ahead, int pace) const {
+                               Prefetcher (&ahead)[1], int passes) const {
     const size_t dim = dim_, stride = stride_;
     Floats sums[Rows][Vectors];
     each_vector<Rows, Vectors>([&](int r, int v)
                                    ELINVAR_LAMBDA { sums[r][v] = load(mixed + r * dim + v * kWidth); });
-    ELINVAR_NO_UNROLL
-    for (int at = 0; at < count; ++at) {
-      if ((at & pace) == 0) ahead.advance<2>();
+    paced_steps(count, passes, ahead, [&](int at) ELINVAR_LAMBDA {
       add_outer_product(sums, weights + at, stride,
                         [&](int v) ELINVAR_LAMBDA { return load_items(values + at * dim + v * kWidth); });
-    }
+    });
     each_vector<Rows, Vectors>([&](int r, int v)
                                    ELINVAR_LAMBDA { store(mixed + r * dim + v * kWidth, sums[r][v]); });
   }

@@ -84,8 +84,8 @@ template <class Format> struct BlockTile {
         for (int v = 0; v < kBlockTileVectors; ++v) decode(tile, step, first + v * kWidth, weights[v]);
         int row = 0;
         ELINVAR_NO_UNROLL
-        for (; row + kBlockTileRows <= rows; row += kBlockTileRows)
-          multiply_rows<kBlockTileRows>(weights, inputs + row, &sums[row][first]);
+        for (; row + kTileRows <= rows; row += kTileRows)
+          multiply_rows<kTileRows>(weights, inputs + row, &sums[row][first]);
         ELINVAR_NO_UNROLL
         for (; row < rows; ++row) multiply_rows<1>(weights, inputs + row, &sums[row][first]);
       }
@@ -113,6 +113,7 @@ template <class Format> struct BlockTile {
   static constexpr int kStepsInTile = Format::kLayout.tile_inputs / kStep;
   static constexpr int kRuns = kStep / Format::kRun;
   static constexpr int kRunQuads = Format::kRun / 4;
+  static constexpr int kTileRows = ceil_div(kBlockTileRows, kRuns);
   using Inputs = StepInputs<kRuns>;
   using Dot = LevelDot<Format::kLargest, kRunQuads>;
 
@@ -136,28 +137,33 @@ template <class Format> struct BlockTile {
   template <int Rows>
   static ELINVAR_INLINE void multiply_rows(const Decoded (&weights)[kBlockTileVectors], const Inputs* inputs,
                                            float* sums) {
-    ELINVAR_UNROLL
-    for (int run = 0; run < kRuns; ++run) {
-      Dot dots[Rows][kBlockTileVectors];
-      each_vector<Rows, kBlockTileVectors>(
-          [&](int r, int v) ELINVAR_LAMBDA { dots[r][v].total = as_signed(splat(inputs[r].starts[run])); });
+    Dot dots[kRuns][Rows][kBlockTileVectors];
+    each_vector<Rows, kBlockTileVectors>([&](int r, int v) ELINVAR_LAMBDA {
       ELINVAR_UNROLL
-      for (int i = 0; i < kRunQuads; ++i) {
-        const int quad = run * kRunQuads + i;
-        each_vector<Rows, kBlockTileVectors>([&](int r, int v) ELINVAR_LAMBDA {
-          dots[r][v].add(weights[v].levels[quad], splat(load<uint32_t>(inputs[r].values + 4 * quad)), i);
-        });
-      }
+      for (int run = 0; run < kRuns; ++run) dots[run][r][v].total = as_signed(splat(inputs[r].starts[run]));
+    });
+    each_vector<kRunQuads, kRuns>([&](int i, int run) ELINVAR_LAMBDA {
+      const int quad = run * kRunQuads + i;
       each_vector<Rows, kBlockTileVectors>([&](int r, int v) ELINVAR_LAMBDA {
+        dots[run][r][v].add(weights[v].levels[quad], splat(load<uint32_t>(inputs[r].values + 4 * quad)), i);
+      });
+    });
+    ELINVAR_UNROLL
+    for (int r = 0; r < Rows; ++r, sums += kPanel) {
+      // Loads bound this loop, so a row's sums are stored together: a store makes the inputs be read again.
+      Floats row_sums[kBlockTileVectors];
+      each_vector<kRuns, kBlockTileVectors>([&](int run, int v) ELINVAR_LAMBDA {
         const RunScales& scales = weights[v].scales[run];
         const Floats total = splat(inputs[r].totals[run]);
-        float* place = sums + r * kPanel + v * kWidth;
-        Floats dot = __builtin_bit_cast(Floats, dots[r][v].total) - inputs[r].origin;
+        Floats& sum = row_sums[v];
+        if (run == 0) sum = load(sums + v * kWidth);
+        Floats dot = __builtin_bit_cast(Floats, dots[run][r][v].total) - inputs[r].origin;
         if (Format::kOffset == Offset::zero_point) dot = fused(total, scales.offset, dot);  // It is exact.
-        Floats sum = fused(dot, scales.scale, load(place));
+        sum = fused(dot, scales.scale, sum);
         if (Format::kOffset == Offset::minimum) sum = fused(total, scales.offset, sum);
-        store(place, sum);
       });
+      ELINVAR_UNROLL
+      for (int v = 0; v < kBlockTileVectors; ++v) store(sums + v * kWidth, row_sums[v]);
     }
   }
 };
