@@ -3,15 +3,32 @@
 The names exported here are the whole public Python API.
 """
 
+import importlib as _importlib
 import sys as _sys
+import typing as _typing
 
-from elinvar.async_llm import AsyncLLM
 from elinvar.errors import ElinvarError, RequestError, SetupError, UnavailableError
-from elinvar.llm import LLM
 from elinvar.request.events import Event, Logprob
 from elinvar.request.outputs import CompletionOutput, RequestOutput
 from elinvar.sampling.params import SamplingParams
 from elinvar.version import VERSION
+
+# These import the whole frontend, which workers and sandboxes would otherwise wait for.
+_ON_FIRST_USE = {"LLM": "elinvar.llm", "AsyncLLM": "elinvar.async_llm"}
+
+if _typing.TYPE_CHECKING:
+    from elinvar.async_llm import AsyncLLM
+    from elinvar.llm import LLM
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in _ON_FIRST_USE:
+            raise AttributeError(f"module 'elinvar' has no attribute {name!r}")
+        return getattr(_importlib.import_module(_ON_FIRST_USE[name]), name)
+
+    def __dir__() -> list[str]:
+        return [*globals(), *_ON_FIRST_USE]
+
 
 __version__ = VERSION
 

@@ -103,6 +103,8 @@ class EngineClient:
         self.unfinished = 0
         """Sequences, of samples or of beams, that have been submitted and have not ended."""
         self.is_open = False
+        self.launching = asyncio.Event()
+        """Is set once the model is found, and its workers are starting."""
         self._ids = itertools.count()
         self._in_flight: dict[int, _InFlightRequest] = {}
         self._pending = _PendingRequests()
@@ -128,6 +130,7 @@ class EngineClient:
                 await in_download_thread(find_model, self.options.draft_model, None, None)
             place = await asyncio.to_thread(placement, self.model, folder, self.options)
             self.replicas = [Replica(place.launch, self) for _ in range(self.options.replicas)]
+            self.launching.set()
             with progress_bar("Loading") as on_progress:
                 starts = [replica.start(place.load, on_progress) for replica in self.replicas]
                 tokenizer = asyncio.create_task(asyncio.to_thread(Tokenizer, folder))

@@ -25,6 +25,7 @@ _SWITCH_SECONDS = 0.001
 
 OnReady: TypeAlias = Callable[[Service, str, str | None], None]
 """A callback that takes the service, its URL and its gRPC address."""
+_Listening: TypeAlias = Callable[[Service, Ports], contextlib.AbstractAsyncContextManager[None]]
 
 
 def serve(
@@ -40,15 +41,21 @@ def serve(
         uvloop.run(_run(service, ports, on_ready))
 
 
-def _import_listening() -> Callable[[Service, Ports], contextlib.AbstractAsyncContextManager[None]]:
-    """Imports every protocol and its libraries. That is slow, so it runs while the worker loads."""
+def _import_listening() -> _Listening:
+    """Imports every protocol and its libraries."""
     from elinvar.server.listeners import listening
 
     return listening
 
 
+async def _import_while_loading(engine: EngineClient) -> _Listening:
+    """The import is slow. Any sooner, it would hold the GIL while the workers wait to be started."""
+    await engine.launching.wait()
+    return await asyncio.to_thread(_import_listening)
+
+
 async def _run(service: Service, ports: Ports, on_ready: OnReady) -> None:
-    starting = asyncio.gather(service.start(), asyncio.to_thread(_import_listening))
+    starting = asyncio.gather(service.start(), _import_while_loading(service.engine))
     stop = asyncio.Event()
 
     def on_signal() -> None:
