@@ -13,11 +13,11 @@ from typing import NamedTuple
 
 from benchmarks.machine import THREADS, Limits, measure_limits, processor
 from benchmarks.peers import llama_cpp, openvino
-from benchmarks.servers import WARM_UP, counted_tokens, elinvar_command, prompts_for, serving
+from benchmarks.servers import LONG, WARM_UP, counted_tokens, elinvar_command, prompts_for, serving
 from elinvar.checkpoint.locate import locate
 from elinvar.model.loading.loader import read_decoder
 from elinvar.request.options import DEFAULT_MODEL
-from elinvar.tools.bench.workloads import STANDARD, Load
+from elinvar.tools.bench.workloads import STANDARD
 
 
 class Recipe(NamedTuple):
@@ -34,7 +34,7 @@ RECIPES = {
     "Q4_K_M": Recipe("Q4_K_M", "Q4_K_M"),
     "none": Recipe("none", "BF16"),
 }
-WORKLOADS = STANDARD | {"long": Load(8000, 1)}
+WORKLOADS = STANDARD | {"long": LONG}
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from types import SimpleNamespace
 import httpx
 import psutil
 
-from benchmarks.servers import Server, elinvar_command, prompts_for, serving
+from benchmarks.servers import LONG, Server, elinvar_command, prompts_for, serving
 from elinvar.backend.cpu import CpuBackend
 from elinvar.checkpoint.locate import locate
 from elinvar.model.loading.loader import read_decoder
@@ -90,6 +90,20 @@ def context(model: str) -> None:
         rounds = [[rate(server, length) for _, server, length in cases] for _ in range(3)]
     for (name, _, length), rates in zip(cases, zip(*rounds, strict=True), strict=True):
         print(f"decoding after {length} tokens, {name} KV: {median(rates):.1f} tokens/s")
+
+
+def long(model: str, rounds: int = 3) -> None:
+    """The long workload, with each kind of attention in turn."""
+    prompts = prompts_for(model)
+    with (
+        serving(elinvar_command(model, "int8")) as f32,
+        serving(elinvar_command(model, "int8", "--attention", "int8")) as int8,
+    ):
+        for _ in range(rounds):
+            slow, fast = (LONG.input_tokens / server.seconds(prompts, LONG) for server in (f32, int8))
+            print(
+                f"long: {slow:.0f} tokens/s; with int8 attention {fast:.0f}, {fast / slow:.2f}x", flush=True
+            )
 
 
 def clients(model: str) -> None:
@@ -201,7 +215,9 @@ def _idle_cpu(server: Server, seconds: float = 3) -> float:
     return (sum(sum(process.cpu_times()[:2]) for process in family) - before) / seconds
 
 
-SECTIONS = {section.__name__: section for section in (stall, context, clients, speculation, formats, memory)}
+SECTIONS = {
+    section.__name__: section for section in (stall, context, long, clients, speculation, formats, memory)
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -22,6 +22,7 @@ from elinvar.tools.openai_client import connect
 
 ELINVAR = [sys.executable, "-m", "elinvar"]
 WARM_UP = Load(32, 8, concurrency=16, requests=16)
+LONG = Load(8000, 1)
 
 
 @dataclass(frozen=True)
