@@ -14,7 +14,10 @@ from elinvar.backend.cpu import _kernels
 ROOT = Path(__file__).parents[3]
 ROUNDS = 12
 
-pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="these emulate from x86-64")
+pytestmark = [
+    pytest.mark.skipif(platform.machine() != "x86_64", reason="these emulate from x86-64"),
+    pytest.mark.timeout(900),  # Two of them compile every kernel.
+]
 
 
 def need(present, package):
