@@ -18,7 +18,7 @@ from benchmarks import shapes
 from benchmarks.machine import THREADS, processor, work_path
 from benchmarks.peers import llama_cpp
 from benchmarks.random_model import write_random_model
-from benchmarks.servers import Server, elinvar_command, prompts_for, serving
+from benchmarks.servers import Server, counted_tokens, elinvar_command, prompts_for, serving
 from elinvar import LLM, SamplingParams
 from elinvar.checkpoint.locate import locate
 from elinvar.tools.bench.workloads import STANDARD, Load
@@ -53,7 +53,7 @@ def ask(question: str, temperature: float, server: Server, seed: int) -> tuple[i
 
 def put_load(model: str, load: Load) -> Trial:
     prompts = prompts_for(model)
-    return lambda server, seed: (load.requests * load.output_tokens, server.seconds(prompts, load))
+    return lambda server, seed: (counted_tokens(load), server.seconds(prompts, load))
 
 
 def questions(*temperatures: float) -> dict[str, list[Trial]]:
