@@ -3,7 +3,6 @@
 The names exported here are the whole public Python API.
 """
 
-import importlib as _importlib
 import sys as _sys
 import typing as _typing
 
@@ -13,21 +12,25 @@ from elinvar.request.outputs import CompletionOutput, RequestOutput
 from elinvar.sampling.params import SamplingParams
 from elinvar.version import VERSION
 
-# These import the whole frontend, which workers and sandboxes would otherwise wait for.
-_ON_FIRST_USE = {"LLM": "elinvar.llm", "AsyncLLM": "elinvar.async_llm"}
-
 if _typing.TYPE_CHECKING:
     from elinvar.async_llm import AsyncLLM
     from elinvar.llm import LLM
 else:
+    # These two import the whole frontend, which workers and sandboxes would otherwise wait for.
 
     def __getattr__(name: str) -> object:
-        if name not in _ON_FIRST_USE:
-            raise AttributeError(f"module 'elinvar' has no attribute {name!r}")
-        return getattr(_importlib.import_module(_ON_FIRST_USE[name]), name)
+        if name == "LLM":
+            from elinvar.llm import LLM
+
+            return LLM
+        if name == "AsyncLLM":
+            from elinvar.async_llm import AsyncLLM
+
+            return AsyncLLM
+        raise AttributeError(f"module 'elinvar' has no attribute {name!r}")
 
     def __dir__() -> list[str]:
-        return [*globals(), *_ON_FIRST_USE]
+        return list({*globals(), *__all__})
 
 
 __version__ = VERSION
