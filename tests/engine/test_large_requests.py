@@ -29,6 +29,12 @@ def sample_requests(stepper):
     return seen
 
 
+def queue_up(stepper, sequences):
+    """Lets jobs start sequences while the model stands still."""
+    while stepper.engine.stats.waiting < sequences:
+        stepper.engine._run_tasks()
+
+
 def test_beams_read_few_tokens_however_many_could_end_them(stepper):
     seen = sample_requests(stepper)
     stepper.answer(beam_width=4, stop_token_ids=list(range(3, 60)) * 70)
@@ -74,8 +80,9 @@ def test_a_stream_goes_on_while_long_samples_are_replayed(stepper):
 def test_a_short_request_starts_at_once_beside_many_beam_searches(stepper):
     for prompt in range(16):
         stepper.add([prompt + 3], submission=-1, beam_width=256, ignore_eos=True)
-    while stepper.engine.stats.waiting < 1000:
-        stepper.step()
+    queue_up(stepper, 16)
+    stepper.step()
+    queue_up(stepper, 1000)
     short = stepper.add(max_tokens=8, ignore_eos=True)
     for _ in range(12):
         stepper.step()
@@ -88,8 +95,7 @@ def test_samples_share_their_prompt_and_settings(stepper):
     tracemalloc.start()
     try:
         stepper.add(prompt, n=256, repetition_penalty=2, bad_words=words, logit_bias=dict.fromkeys(prompt, 1))
-        while stepper.engine.stats.running + stepper.engine.stats.waiting < 256:
-            stepper.engine._run_tasks()
+        queue_up(stepper, 256)
         held, _ = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
