@@ -23,7 +23,7 @@ constexpr const char* kIsaNames[] = {ELINVAR_EACH_ISA(ELINVAR_NAME, )};
 constexpr int kIsaCount = sizeof kIsaNames / sizeof *kIsaNames;
 
 // Whether weights and KV pages are prefetched only as far as the L2 cache. That reads up to 40% faster on
-// Zen 4, and up to 15% slower on Ice Lake.
+// Zen 4, but up to 15% slower on Ice Lake and 30% on Zen 5, so only Zen 4 does it.
 [[gnu::visibility("hidden")]] extern const bool kPrefetchesIntoL2;
 
 // Every set's version of one single-threaded function.
