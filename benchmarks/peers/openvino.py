@@ -24,6 +24,9 @@ SETTINGS = {
 @contextmanager
 def running(model: str, settings: dict[str, object]) -> Iterator[Callable[[Prompts, Load], float]]:
     """Yields a function that runs a load and returns its seconds."""
+    if AVX2_ONLY:
+        # The default follows the real processor, and AVX2 has no kernels for its bf16.
+        settings = settings | {"INFERENCE_PRECISION_HINT": "f32"}
     properties = json.dumps(settings | {"INFERENCE_NUM_THREADS": THREADS})
     command = [
         *(["env", "ONEDNN_MAX_CPU_ISA=AVX2"] if AVX2_ONLY else []),
