@@ -25,8 +25,8 @@ SETTINGS = {
 def running(model: str, settings: dict[str, object]) -> Iterator[Callable[[Prompts, Load], float]]:
     """Yields a function that runs a load and returns its seconds."""
     if AVX2_ONLY:
-        # The default follows the real processor, and AVX2 has no kernels for its bf16.
-        settings = settings | {"INFERENCE_PRECISION_HINT": "f32"}
+        # OpenVINO chooses bf16 and 8-bit inputs by the real processor, and then finds no AVX2 kernel.
+        settings = settings | {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
     properties = json.dumps(settings | {"INFERENCE_NUM_THREADS": THREADS})
     command = [
         *(["env", "ONEDNN_MAX_CPU_ISA=AVX2"] if AVX2_ONLY else []),
