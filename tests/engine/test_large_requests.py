@@ -66,12 +66,15 @@ def test_a_finished_search_sends_its_events_over_several_steps_and_can_be_cancel
     assert events[-1].finish_reason == "cancelled" and not stepper.engine.busy
 
 
-def test_a_stream_goes_on_while_long_samples_are_replayed(stepper):
+@pytest.mark.parametrize("seconds_for_tasks", [0.001, 0.02], ids=["slow machine", "fast machine"])
+def test_a_stream_goes_on_while_long_samples_are_replayed(stepper, monkeypatch, seconds_for_tasks):
+    monkeypatch.setattr(tasks, "_SECONDS_PER_STEP", seconds_for_tasks)
     stream = stepper.add(ignore_eos=True)
+    stepper.step()  # Until its first token, it would wait behind samples that have resumed.
     resumed = stepper.add(n=256, max_tokens=4000, sent=dict.fromkeys(range(256), [5] * 3999))
     for _ in range(5):
         stepper.step()
-    assert len(stepper.events[stream]) == 5
+    assert len(stepper.events[stream]) == 1 + 5
     stats = stepper.engine.stats
     assert stats.running + stats.waiting < 256 and resumed in stepper.engine
 
