@@ -19,14 +19,14 @@ SETTINGS = {
     "f32, groups of 32": {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 32},
 }
 """Which is faster depends on the processor and the workload, so all run, and the best counts."""
+if AVX2_ONLY:
+    # OpenVINO chooses bf16 and 8-bit inputs by the real processor, and then finds no AVX2 kernel.
+    SETTINGS = {"f32": {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}}
 
 
 @contextmanager
 def running(model: str, settings: dict[str, object]) -> Iterator[Callable[[Prompts, Load], float]]:
     """Yields a function that runs a load and returns its seconds."""
-    if AVX2_ONLY:
-        # OpenVINO chooses bf16 and 8-bit inputs by the real processor, and then finds no AVX2 kernel.
-        settings = settings | {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
     properties = json.dumps(settings | {"INFERENCE_NUM_THREADS": THREADS})
     command = [
         *(["env", "ONEDNN_MAX_CPU_ISA=AVX2"] if AVX2_ONLY else []),
