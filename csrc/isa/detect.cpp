@@ -6,20 +6,14 @@
 #include <asm/hwcap.h>
 #include <sys/auxv.h>
 #endif
-#if defined(__x86_64__)
-#include <cpuid.h>
-#endif
 
 namespace elinvar {
 
 #if defined(__x86_64__)
 static bool is_zen4() {
   __builtin_cpu_init();
-  unsigned signature, ebx, ecx, edx;
-  __cpuid(1, signature, ebx, ecx, edx);
-  const unsigned family = (signature >> 8 & 0xf) + (signature >> 20 & 0xff);
   // Zen 3 has the same family, but no AVX-512.
-  return __builtin_cpu_is("amd") && family == 0x19 && __builtin_cpu_supports("avx512f");
+  return __builtin_cpu_is("amdfam19h") && __builtin_cpu_supports("avx512f");
 }
 
 const bool kPrefetchesIntoL2 = is_zen4();
