@@ -16,7 +16,7 @@ def renamed_fields(names: Mapping[str, str]) -> Iterator[None]:
     try:
         yield
     except RequestError as error:
-        raise RequestError(names.get(error.field, error.field), error.problem) from None
+        raise error.for_field(names.get(error.field, error.field)) from None
     finally:
         _renamings.reset(token)
 

@@ -10,7 +10,7 @@ from functools import cache, partial
 from typing import Any, Protocol, Self, TypeAlias
 
 from elinvar.checkpoint.folder import ModelFolder
-from elinvar.errors import RequestError
+from elinvar.errors import ContextLengthError, RequestError
 from elinvar.frontend.chat_request import Chat, ChatRequest, Conversation
 from elinvar.frontend.chat_templates import ChatTemplates
 from elinvar.frontend.guard import Guard, blaming
@@ -297,10 +297,8 @@ class InputProcessor:
         if not length:
             raise RequestError(field, "must have at least one token")
         if length >= limit:
-            raise RequestError(
-                field,
-                f"has {qualifier}{length} tokens, but the context limit is {limit}, the answer included",
-            )
+            problem = f"has {qualifier}{length} tokens, but the context limit is {limit}, the answer included"
+            raise ContextLengthError(field, problem, length, limit)
 
     def _check_limit(self, limit: str, field: str, size: int) -> None:
         if self._limits:

@@ -2,7 +2,7 @@
 
 import logging
 
-from elinvar.errors import ElinvarError, RequestError, UnavailableError
+from elinvar.errors import ContextLengthError, ElinvarError, RequestError, UnavailableError
 from elinvar.request.events import GRAMMAR_FAILED, NOTHING_ALLOWED, Event
 
 _log = logging.getLogger(__name__)
@@ -23,10 +23,22 @@ class ApiError(ElinvarError):
         return self.message
 
 
+class ContextFull(ApiError):
+    """A prompt that is too long, which each protocol reports in the words that its clients act on."""
+
+    def __init__(self, cause: ContextLengthError) -> None:
+        super().__init__(400, str(cause), cause.field)
+        self.args = (cause,)
+        self.prompt_tokens = cause.prompt_tokens
+        self.limit = cause.limit
+
+
 def as_api_error(error: Exception) -> ApiError:
     """Gives any error its status. An unexpected one is logged, and its message kept from the client."""
     if isinstance(error, ApiError):
         return error
+    if isinstance(error, ContextLengthError):
+        return ContextFull(error)
     if isinstance(error, RequestError):
         return ApiError(400, str(error), error.field)
     if isinstance(error, UnavailableError):

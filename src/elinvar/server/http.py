@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, Coroutine, Iterable, Mapping
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable, Mapping
 from contextlib import aclosing
 from typing import Any, ParamSpec, TypeVar
 
@@ -172,11 +172,13 @@ class EventStream(_ChunkedResponse):
         generation: Generation,
         events: AsyncGenerator[Iterable[bytes], None],
         headers: Mapping[str, str] | None = None,
+        keep_alive: Callable[[], Iterable[bytes]] = lambda: [b": keep-alive\n\n"],
     ) -> None:
-        """`events` gives runs of whole events, each in pieces."""
+        """`events` gives runs of whole events, each in pieces. `keep_alive` gives what fills a silence."""
         all_headers = {**STREAM_HEADERS, **(headers or {})}
         super().__init__(service, _paced_runs(events), all_headers, "text/event-stream")
         self._generation = generation
+        self._keep_alive = keep_alive
         self._last_sent = time.monotonic()
         self._is_between_events = True
 
@@ -203,7 +205,7 @@ class EventStream(_ChunkedResponse):
             await asyncio.sleep(self._last_sent + interval - time.monotonic())
             if time.monotonic() >= self._last_sent + interval:
                 if self._is_between_events:
-                    await super()._send_chunk(send, b": keep-alive\n\n")
+                    await super()._send_chunk(send, b"".join(self._keep_alive()))
                 self._last_sent = time.monotonic()
 
 
