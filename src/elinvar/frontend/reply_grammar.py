@@ -65,7 +65,7 @@ def _messages(
 
 def _arguments_schema(tool: Tool, use: ToolUse) -> Schema:
     schema: Schema = {"type": "object"}
-    if not use.required and not tool.strict:
+    if not use.required and not tool.strict and not tool.is_custom:
         return schema
     # A function that lists its parameters, or has none, takes no others.
     if "properties" in tool.parameters or not tool.parameters:
