@@ -16,8 +16,9 @@ from elinvar.server.generation import Generation
 from elinvar.server.limits import Limits
 from elinvar.server.monitor import Monitor
 from elinvar.server.options import ServerOptions
+from elinvar.server.preparation.left_out import log_omissions
 from elinvar.server.preparation.preparer import Preparer, Reader
-from elinvar.server.preparation.served_model import ServedModel
+from elinvar.server.preparation.served_model import ServedModel, read_with_omissions
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -85,7 +86,9 @@ class Service:
     ) -> _T:
         """What the reader makes of a body, in the sandbox, if there is room for it."""
         with self.admission.preparing(len(data), room=self.model.capacity - self.engine.unfinished):
-            return await self.preparer.run(reader, data, *arguments, **named)
+            result, omissions = await self.preparer.run(read_with_omissions, data, reader, arguments, named)
+        log_omissions(omissions)
+        return result
 
     def submit(self, requests: list[Request], protocol: str, request_id: str, streamed: bool) -> Generation:
         """Queues the requests together. `protocol` and `request_id` label their metrics and log line."""

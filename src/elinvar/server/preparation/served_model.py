@@ -1,8 +1,9 @@
 """All that reading a request needs to know. The server and its sandbox each have a copy."""
 
 import re
-from dataclasses import dataclass, replace
-from typing import Self
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, Self, TypeVar
 
 from elinvar.errors import RequestError
 from elinvar.frontend.inputs import InputProcessor
@@ -11,8 +12,11 @@ from elinvar.server.errors import ApiError
 from elinvar.server.limits import Limits
 from elinvar.server.options import ServerOptions
 from elinvar.server.preparation.cost import CostMeter
+from elinvar.server.preparation.left_out import LeftOut, Omissions
 from elinvar.server.serializing import chunks, json_pieces
 from elinvar.text.tokenizer import Tokenizer
+
+_T = TypeVar("_T")
 
 # TGI's clients send placeholders, and agent frameworks a hosted model's name.
 _DEFAULT_NAMES = re.compile(r"tgi|dummy|(gpt-[3-9]|claude-).*")
@@ -27,6 +31,8 @@ class ServedModel:
     """The most sequences that may be running or waiting."""
     input_processor: InputProcessor
     meter: CostMeter | None = None
+    left_out: LeftOut = field(default_factory=LeftOut)
+    """What the reader leaves out of one request. The service logs it."""
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -44,7 +50,8 @@ class ServedModel:
     def for_request(self, body_bytes: int) -> Self:
         """A copy that holds one client's request to the limits."""
         meter = CostMeter(self.limits, self.info.max_model_len, body_bytes)
-        return replace(self, input_processor=self.input_processor.for_call(meter), meter=meter)
+        input_processor = self.input_processor.for_call(meter)
+        return replace(self, input_processor=input_processor, meter=meter, left_out=LeftOut())
 
     def expect_stream(self, is_streamed: bool | None) -> None:
         """A reply that is streamed holds less, so it costs less."""
@@ -84,3 +91,10 @@ class ServedModel:
                 f"asks for {sequences} samples or beams, but the queue holds {self.capacity} "
                 "(--max-queued-requests)",
             )
+
+
+def read_with_omissions(
+    served: ServedModel, data: bytes | bytearray, reader: Callable[..., _T], arguments: Any, named: Any
+) -> tuple[_T, Omissions]:
+    """A reader's result, and what it left out."""
+    return reader(served, data, *arguments, **named), dict(served.left_out.counts)
