@@ -19,6 +19,7 @@ from elinvar.checkpoint.locate import locate  # noqa: E402
 from tests.support import tiny  # noqa: E402
 from tests.support.processes import children_end_with_the_run  # noqa: E402, F401
 from tests.support.server import SMALL_MODEL, serving  # noqa: E402
+from tests.support.tokenizer_kinds import tokenizer_pair  # noqa: E402, F401
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -2,19 +2,13 @@
 
 import pickle
 import random
-import shutil
 
 import pytest
-import tokenizers
-from tokenizers import AddedToken, Regex, pre_tokenizers, processors
 
-from elinvar.checkpoint.gguf.vocabulary import SPLITTERS
-from elinvar.checkpoint.locate import locate, locate_tokenizer
-from elinvar.checkpoint.tokenizer_files import tokenizer_json
+from elinvar.checkpoint.locate import locate
 from elinvar.text import slices
 from elinvar.text.tokenizer import Tokenizer
 from elinvar.tools.bench.prompts import sample_text
-from tests.support import spm, tiny
 
 SLICE = 2000
 PROSE = sample_text()[:50_000]
@@ -28,12 +22,6 @@ RUNS = [
     "<|im_end|>",
     "<s>",
 ]
-SENTENCEPIECE = {
-    "sentencepiece": {},
-    "not legacy": {},
-    "unigram": {"model_type": "unigram"},
-    "normalizing": {"normalization_rule_name": "nmt_nfkc", "remove_extra_whitespaces": True},
-}
 
 
 @pytest.fixture
@@ -41,31 +29,6 @@ def short_slices(monkeypatch):
     for module in ("slices", "tokenizer"):
         monkeypatch.setattr(f"elinvar.text.{module}.SLICE_CHARS", SLICE)
     monkeypatch.setattr(slices, "_MARGIN", 200)
-
-
-@pytest.fixture(scope="module", params=["smollm", "llama3", "qwen2", "tekken", "stripping", *SENTENCEPIECE])
-def pair(request, small_model, tmp_path_factory):
-    """Our tokenizer and the library's. The byte-level ones split SmolLM2's vocabulary by others' patterns."""
-    folder = tmp_path_factory.mktemp("tokenizer")
-    kind = request.param
-    shutil.copy(locate(small_model).file("config.json"), folder)
-    if kind in SENTENCEPIECE:
-        spm.train(folder, allow_whitespace_only_pieces=True, **SENTENCEPIECE[kind])
-        tiny.edit_json(folder / "tokenizer_config.json", legacy=kind != "not legacy")
-    else:
-        inner = tokenizers.Tokenizer.from_str(tokenizer_json(locate(small_model)))
-        if kind == "stripping":
-            inner.add_tokens([AddedToken("<s>", lstrip=True, rstrip=True)])
-            inner.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=True)
-            inner.post_processor = processors.RobertaProcessing(("<|im_end|>", 2), ("<|im_start|>", 1))
-        elif kind != "smollm":
-            split = pre_tokenizers.Split(Regex(SPLITTERS[kind].patterns[0]), "isolated")
-            to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-            inner.pre_tokenizer = pre_tokenizers.Sequence([split, to_bytes])
-            inner.normalizer = tokenizers.normalizers.NFC() if kind == "qwen2" else None
-        inner.save(str(folder / "tokenizer.json"))
-    found = locate_tokenizer(str(folder))
-    return Tokenizer(found), tokenizers.Tokenizer.from_str(tokenizer_json(found))
 
 
 def random_text(rng):
@@ -82,8 +45,8 @@ def random_text(rng):
 
 
 @pytest.mark.slow
-def test_slices_give_the_whole_texts_tokens(pair, short_slices):
-    ours, library = pair
+def test_slices_give_the_whole_texts_tokens(tokenizer_pair, short_slices):
+    ours, library = tokenizer_pair
     for seed in range(20):
         text = random_text(random.Random(seed))
         add_special_tokens = bool(seed % 2)
@@ -97,13 +60,13 @@ def test_slices_give_the_whole_texts_tokens(pair, short_slices):
 @pytest.mark.parametrize(
     "unit", [PROSE[:999], "1234567", " ", "a", "😀", "<|im_end|>"], ids=lambda unit: unit[:9]
 )
-def test_no_slice_grows(pair, short_slices, unit, request):
-    ours, library = pair
+def test_no_slice_grows(tokenizer_pair, short_slices, unit, request):
+    ours, library = tokenizer_pair
     text = unit * (5 * SLICE // len(unit))
     assert ours.encode(text, False) == library.encode(text, add_special_tokens=False).ids
     longest = max(part.stop - part.start for part in slices.Slicer(library).slices(text, False))
     # These tokenize such a run by its whole length, or by what stands at its end.
-    kind = request.node.callspec.params["pair"]
+    kind = request.node.callspec.params["tokenizer_pair"]
     is_one_word = kind == "unigram" and unit != PROSE[:999]
     assert longest == SLICE or is_one_word or (unit == " " and kind in ("stripping", "normalizing"))
 

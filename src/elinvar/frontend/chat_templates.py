@@ -6,8 +6,10 @@ from elinvar.checkpoint.folder import ModelFolder
 from elinvar.checkpoint.templates import read_template
 from elinvar.errors import RequestError, SetupError
 from elinvar.request.options import EngineOptions
+from elinvar.text.chat.provenance import Provenance
 from elinvar.text.chat.template import ChatTemplate
 from elinvar.text.chat.turns import Turns
+from elinvar.text.control_tokens import ControlTokens
 from elinvar.text.tokenizer import Tokenizer
 
 
@@ -19,6 +21,7 @@ class ChatTemplates:
         self._date = options.pinned_date()
         self._compiled: dict[str, ChatTemplate] = {}
         self._turns: dict[ChatTemplate, Turns] = {}
+        self._provenances: dict[ChatTemplate, Provenance] = {}
         self._sources: dict[str, str | SetupError] = {}
         """By name: each template's source, or why it cannot be read."""
         if options.chat_template:
@@ -36,7 +39,7 @@ class ChatTemplates:
         return bool(self._sources.get("default"))
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_compiled": {}, "_turns": {}}
+        return vars(self) | {"_compiled": {}, "_turns": {}, "_provenances": {}}
 
     def choose(self, has_tools: bool) -> ChatTemplate:
         name = "tool_use" if has_tools and "tool_use" in self._sources else "default"
@@ -54,6 +57,11 @@ class ChatTemplates:
         if template not in self._turns:
             self._turns[template] = Turns(template, self._tokenizer)
         return self._turns[template]
+
+    def provenance(self, template: ChatTemplate) -> Provenance:
+        if template not in self._provenances:
+            self._provenances[template] = Provenance(ControlTokens(self._tokenizer, template.source))
+        return self._provenances[template]
 
     def _compile(self, name: str) -> ChatTemplate:
         if name not in self._compiled:

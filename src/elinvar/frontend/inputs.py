@@ -28,8 +28,9 @@ from elinvar.sampling.seeds import random_seed
 from elinvar.sampling.thinking import ThinkingBudget
 from elinvar.text.chat.messages import last_question
 from elinvar.text.chat.reply import ReplySpec
-from elinvar.text.chat.template import ChatTemplate
+from elinvar.text.chat.template import ChatTemplate, Hide
 from elinvar.text.chat.tools import ToolUse
+from elinvar.text.control_tokens import ChatText, ControlTokens
 from elinvar.text.slices import SLICE_CHARS
 from elinvar.text.tokenizer import Tokenizer
 
@@ -94,9 +95,19 @@ class InputProcessor:
         self._check_limit("max_stop_chars", field, max(map(len, stops), default=0))
 
     def render(self, chat: Chat) -> str:
-        """The text of a chat's prompt."""
+        """The text of a chat's prompt, to be read. Tokenizing it needs `chat_text`."""
+        return self.chat_text(chat).text
+
+    def chat_text(self, chat: Chat) -> ChatText:
+        provenance = self.templates.provenance(self._template_for(chat))
         with blaming("messages"):
-            return self._render(chat)
+            try:
+                return provenance.render(partial(self._render, chat))
+            except RecursionError:
+                raise RequestError("messages", "are nested too deeply") from None
+
+    def control_tokens(self, chat: Chat) -> ControlTokens:
+        return self.templates.provenance(self._template_for(chat)).controls
 
     def encode(self, prompt: Prompt, field: str = "prompt", add_special_tokens: bool = True) -> list[int]:
         """The checked token ids of a text, or a checked copy of token ids."""
@@ -105,7 +116,9 @@ class InputProcessor:
         return self._token_ids(prompt, field, add_special_tokens)
 
     def encode_chat(self, chat: Chat) -> list[int]:
-        return self.encode(self.render(chat), "messages", chat.add_special_tokens)
+        rendered = self.chat_text(chat)
+        self._check_limit("max_prompt_chars", "messages", len(rendered.text))
+        return self._chat_ids(chat, rendered)
 
     def completion(
         self,
@@ -128,8 +141,9 @@ class InputProcessor:
         """
         if params.thinking_token_budget is not None:
             raise RequestError("thinking_token_budget", "applies only to chats")
+        encode = partial(self._token_ids, prompt, field, add_special_tokens)
         return self._request(
-            self._prompt_ids(prompt, field, add_special_tokens, keep_last),
+            self._prompt_ids(prompt, field, encode, keep_last),
             params,
             field,
             allow_empty=allow_empty,
@@ -141,11 +155,13 @@ class InputProcessor:
     def chat(self, chat: Chat, params: SamplingParams, *, keep_last: int | None = None) -> ChatRequest:
         """The request that answers a chat. `keep_last` truncates its prompt to that many tokens."""
         template = self._template_for(chat)
-        text = self.render(chat)
+        rendered = self.chat_text(chat)
+        text = rendered.text
         binds_at_once = chat.plain_reply and format_of(params) is not None
         if binds_at_once and template.channel_format and not chat.continue_final_message:
             text += "".join(template.channel_format.answer_header)
-        ids = self._prompt_ids(text, "messages", chat.add_special_tokens, keep_last)
+        encode = partial(self._chat_ids, chat, replace(rendered, text=text))
+        ids = self._prompt_ids(text, "messages", encode, keep_last)
         with blaming("messages"):
             turns = self.templates.turns(template)
 
@@ -207,14 +223,14 @@ class InputProcessor:
             for conversation, each in zip(batch, self._params_for_each(params, len(batch)), strict=True)
         ]
 
-    def _render(self, chat: Chat) -> str:
+    def _render(self, chat: Chat, hide: Hide) -> str:
         template = self._template_for(chat)
         tools = chat.tool_use.shown
         variables = {} if chat.reasoning_effort is None else template.efforts.variables(chat.reasoning_effort)
         variables.update(chat.template_kwargs or {})
         if chat.continue_final_message:
-            return template.render_continued(chat.messages, variables, tools)
-        return template.render(chat.messages, chat.add_generation_prompt, variables, tools)
+            return template.render_continued(chat.messages, variables, tools, hide)
+        return template.render(chat.messages, chat.add_generation_prompt, variables, tools, hide)
 
     def _request(
         self,
@@ -267,17 +283,26 @@ class InputProcessor:
         return None if asked is None else self._format_part(asked)
 
     def _prompt_ids(
-        self, prompt: Prompt, field: str, add_special_tokens: bool, keep_last: int | None
+        self, prompt: Prompt, field: str, encode: Callable[[int | None], list[int]], keep_last: int | None
     ) -> list[int]:
-        """A long text that cannot fit the context is refused without being tokenized whole."""
+        """A long text that cannot fit the context is refused without being tokenized whole.
+
+        `encode` takes the number of tokens after which it may stop.
+        """
+        characters = len(prompt) if isinstance(prompt, str) else 0
+        self._check_limit("max_prompt_chars", field, characters)
         if keep_last is not None:
-            return self.encode(prompt, field, add_special_tokens)[-keep_last:]
-        if not isinstance(prompt, str) or len(prompt) <= SLICE_CHARS:
-            return self.encode(prompt, field, add_special_tokens)
-        self._check_limit("max_prompt_chars", field, len(prompt))
-        ids = self._token_ids(prompt, field, add_special_tokens, stop_after=self.info.max_model_len)
+            return encode(None)[-keep_last:]
+        if characters <= SLICE_CHARS:
+            return encode(None)
+        ids = encode(self.info.max_model_len)
         self._check_length(field, len(ids), qualifier="at least ")
         return ids
+
+    def _chat_ids(self, chat: Chat, rendered: ChatText, stop_after: int | None = None) -> list[int]:
+        checks.text("messages", rendered.text)
+        ids = self.control_tokens(chat).encode(rendered, chat.add_special_tokens, stop_after)
+        return checks.token_ids("messages", ids, self.info.vocab_size)
 
     def _token_ids(
         self, prompt: Prompt, field: str, add_special_tokens: bool, stop_after: int | None = None

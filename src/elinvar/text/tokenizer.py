@@ -50,16 +50,16 @@ class Tokenizer:
         path = folder.file("tokenizer.json")
         text = tokenizer_json(folder)
         try:
-            self._inner = tokenizers.Tokenizer.from_str(text)
+            self.inner = tokenizers.Tokenizer.from_str(text)
         except Exception as error:  # The library raises nothing more specific.
             raise SetupError(f"{path} is not a valid tokenizer ({error}); download it again") from error
-        self._inner.no_truncation()
-        self._inner.no_padding()
+        self.inner.no_truncation()
+        self.inner.no_padding()
 
         self.special_tokens = named_tokens(folder)
         """Texts by role, such as "bos_token"."""
-        named = {role: self._inner.token_to_id(text) for role, text in self.special_tokens.items()}
-        added = self._inner.get_added_tokens_decoder()
+        named = {role: self.inner.token_to_id(text) for role, text in self.special_tokens.items()}
+        added = self.inner.get_added_tokens_decoder()
         self.special_ids = frozenset(token for token, entry in added.items() if entry.special)
         # llguidance counts an added token in angle brackets as special, whatever its flag says.
         self._controls = {
@@ -77,7 +77,7 @@ class Tokenizer:
         """A space at the very start of a text is the tokenizer's own, and not part of the text."""
         self._byte_fallback = False
         self._replacements: list[tuple[str, str]] = []
-        decoder = self._inner.decoder
+        decoder = self.inner.decoder
         self._read_decoder(json.loads(decoder.__getstate__()) if decoder else {"type": None})
         self._bytes: dict[int, bytes] = {}
 
@@ -89,24 +89,25 @@ class Tokenizer:
         ids: list[int] = []
         if len(text) <= SLICE_CHARS:
             # Unlike `encode`, the batch call releases the GIL.
-            ids = self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+            ids = self.inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
         else:
             for part in self._slicer.slices(text, add_special_tokens, stop_after):
                 ids += part.ids()
                 if stop_after is not None and len(ids) > stop_after + 1:  # One may be a second BOS.
                     break
-        if add_special_tokens and ids[:2] == [self.added_bos_id] * 2:
-            del ids[0]
-        return ids
+        return self.with_one_bos(ids) if add_special_tokens else ids
+
+    def with_one_bos(self, ids: list[int]) -> list[int]:
+        return ids[1:] if ids[:2] == [self.added_bos_id] * 2 else ids
 
     @cached_property
     def _slicer(self) -> Slicer:
-        return Slicer(self._inner)
+        return Slicer(self.inner)
 
     @cached_property
     def added_bos_id(self) -> int | None:
         """The BOS token, if the tokenizer puts it before every text."""
-        return self.bos_id if self._inner.encode("").ids[:1] == [self.bos_id] else None
+        return self.bos_id if self.inner.encode("").ids[:1] == [self.bos_id] else None
 
     def encode_with_spans(self, text: str, add_special_tokens: bool) -> Iterator[Span]:
         """Each token, with where its characters start and stop."""
@@ -115,13 +116,13 @@ class Tokenizer:
 
     def piece(self, token: int) -> str | None:
         """The vocabulary's own spelling, or None for an id that has no text."""
-        piece: str | None = self._inner.id_to_token(token)
+        piece: str | None = self.inner.id_to_token(token)
         return piece
 
     @cached_property
     def size(self) -> int:
         """One more than the largest id."""
-        return int(max(self._inner.get_vocab().values(), default=-1)) + 1
+        return int(max(self.inner.get_vocab().values(), default=-1)) + 1
 
     def control_id(self, text: str) -> int | None:
         """The token for a marker, if it is one that a grammar cannot spell as text."""
@@ -136,7 +137,7 @@ class Tokenizer:
         Control tokens get other names, since it would turn a grammar's text that spells one into that
         token, and then reject it. `spare_end` adds an end token, with the id `size`.
         """
-        content = msgspec.json.decode(self._inner.to_str())
+        content = msgspec.json.decode(self.inner.to_str())
         _rename(content, {text: f"<\ue000{token}>" for text, token in self._controls.items()})
         if spare_end:
             flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)

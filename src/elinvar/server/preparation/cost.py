@@ -5,7 +5,7 @@ The constants are bytes. `benchmarks.isolation` measures requests whose cost is 
 
 import msgspec
 
-from elinvar.errors import RequestError
+from elinvar.errors import ContextLengthError, RequestError
 from elinvar.request.request import Request
 from elinvar.server.limits import Limits
 
@@ -68,7 +68,12 @@ class CostMeter:
         self._spent = body_bytes
 
     def check(self, limit: str, field: str, size: int) -> None:
-        self._limits.check(limit, field, size)
+        try:
+            self._limits.check(limit, field, size)
+        except RequestError as error:
+            if limit == "max_input_tokens" and (most := self._limits.max_input_tokens):
+                raise ContextLengthError(field, error.problem, size, most) from None
+            raise
 
     def admit(self, request: Request) -> None:
         self.spend(request_cost(request, self._context, self.is_streamed))

@@ -1,9 +1,10 @@
 """Chat templates, rendered in Jinja's sandbox with the settings that Transformers uses."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from datetime import datetime
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeAlias
 
 import jinja2
 from jinja2 import nodes
@@ -23,12 +24,16 @@ from elinvar.text.chat.tools import Tool
 # Marks the end of a message that is to be continued. It is Transformers', which some templates look for.
 _CONTINUE = "CONTINUE_FINAL_MESSAGE_TAG "
 
+Hide: TypeAlias = Callable[[Any], Any]
+"""Takes JSON that a client supplied, and gives what the template sees of it. See provenance.py."""
+
 
 class ChatTemplate:
     """A compiled template, with the formats of calls and thinking that its source shows."""
 
     def __init__(self, source: str, special_tokens: Mapping[str, str], date: datetime | None = None) -> None:
         """`date` is what the template is told that it is; by default the present."""
+        self.source = source
         self.call_format = detect_call_format(source)
         self.thinking_format = detect_thinking_format(source)
         self.channel_format = detect_channel_format(source)
@@ -57,9 +62,11 @@ class ChatTemplate:
         add_generation_prompt: bool = True,
         variables: Mapping[str, Any] | None = None,
         tools: Sequence[Tool] = (),
+        hide: Hide = lambda value: value,
     ) -> str:
         """The prompt's text. Messages are rewritten if the template would refuse them, or drop any."""
-        variables = variables or {}
+        variables = hide(variables or {})
+        tools = [_hidden_tool(tool, hide) for tool in tools]
 
         def render(form: Messages, shown: Sequence[Tool]) -> str:
             passes_tools = shown and self.call_format.template_takes_tools
@@ -78,34 +85,35 @@ class ChatTemplate:
                 raise RefusalError(error) from error
 
         has_own_tools = any(str(name).endswith("tools") for name in variables)
-        return render_whole(render, self.call_format, self._prepared(messages), tools, not has_own_tools)
+        prepared = self._prepared(messages, hide)
+        return render_whole(render, self.call_format, prepared, tools, not has_own_tools)
 
     def render_continued(
         self,
         messages: Sequence[Message],
         variables: Mapping[str, Any] | None = None,
         tools: Sequence[Tool] = (),
+        hide: Hide = lambda value: value,
     ) -> str:
         """The prompt up to the end of the last message's text, for the reply to go on from there."""
         *earlier, last = normalize(messages)
         if last["role"] != "assistant" or last.get("tool_calls"):
             raise RequestError("messages", "can be continued only if the last is an assistant's text")
         marked = last | {"content": last["content"] + _CONTINUE}
-        prompt, mark, rest = self.render([*earlier, marked], False, variables, tools).rpartition(
-            _CONTINUE.strip()
-        )
+        whole = self.render([*earlier, marked], False, variables, tools, hide)
+        prompt, mark, rest = whole.rpartition(_CONTINUE.strip())
         if not mark:
             raise RequestError("messages", "cannot be continued: the model's chat template changes the last")
         # A template that trims the mark's space would have trimmed the text.
         return prompt if rest.startswith(" ") else prompt.rstrip()
 
-    def _prepared(self, messages: Sequence[Message]) -> Messages:
+    def _prepared(self, messages: Sequence[Message], hide: Hide) -> Messages:
         prepared = []
         for index, given in enumerate(normalize(messages)):
             message = with_parsed_calls(given, f"messages[{index}].tool_calls")
             if message["role"] == "assistant":
                 message = with_thinking_as(self._without_headers(message), self._thinking_keys)
-            prepared.append(message)
+            prepared.append(hide(message))
         if self.thinking_format and self._thinking_is_text:
             return self.thinking_format.with_thinking_as_text(prepared)
         return prepared
@@ -133,6 +141,11 @@ class _GenerationTag(Extension):
     def parse(self, parser: Parser) -> list[nodes.Node]:
         next(parser.stream)
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _hidden_tool(tool: Tool, hide: Hide) -> Tool:
+    shown = hide({"name": tool.name, "description": tool.description, "parameters": tool.parameters})
+    return replace(tool, **shown)
 
 
 def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:

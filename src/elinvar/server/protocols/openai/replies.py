@@ -14,7 +14,7 @@ from elinvar.frontend.subscription import Arrived
 from elinvar.request.events import Logprob
 from elinvar.request.outputs import as_part
 from elinvar.request.request import Request
-from elinvar.server.errors import ApiError
+from elinvar.server.errors import ApiError, ContextFull
 from elinvar.server.generation import Generation
 from elinvar.server.http import EventStream, collect, json_response, whole_response
 from elinvar.server.protocols.openai.reading import ReplyOptions
@@ -33,8 +33,15 @@ class ChoiceWriter(Protocol):
 
 
 def error_json(error: ApiError) -> Json:
+    """An error that clients act on has OpenAI's code. Any other has its status, as in vLLM."""
     kind = _ERROR_TYPES.get(error.status, "invalid_request_error" if error.status < 500 else "server_error")
-    return {"error": {"message": error.message, "type": kind, "param": error.field, "code": error.status}}
+    message = error.message
+    code: str | int = "rate_limit_exceeded" if error.status == 429 else error.status
+    if isinstance(error, ContextFull):
+        # Agents look for this code, or for these words, and then shorten their history.
+        code = "context_length_exceeded"
+        message = f"This model's maximum context length is {error.limit} tokens. However, {message}"
+    return {"error": {"message": message, "type": kind, "param": error.field, "code": code}}
 
 
 def render_error(error: ApiError) -> Response:

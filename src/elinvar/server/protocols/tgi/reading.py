@@ -11,6 +11,7 @@ from elinvar.server.preparation.served_model import ServedModel
 from elinvar.server.protocols.openai.bodies import ChatBody
 from elinvar.server.protocols.tgi.bodies import GenerateBody
 from elinvar.server.serializing import Json, LazyList
+from elinvar.text.slices import Span
 
 _SPANS_PER_PIECE = 1024
 
@@ -64,7 +65,8 @@ def read_generate(
 
 def tokenize(served: ServedModel, data: Data) -> bytearray:
     body = parse(served, GenerateBody, data)
-    spans = _spans(served, body.inputs, add_special_tokens=True)
+    served.limits.check("max_prompt_chars", "inputs", len(body.inputs))
+    spans = _described(body.inputs, served.tokenizer.encode_with_spans(body.inputs, add_special_tokens=True))
     if keep_last := body.settings.keep_last():
         spans = deque(spans, keep_last)
     return served.write_reply(LazyList(spans, _SPANS_PER_PIECE))
@@ -72,14 +74,15 @@ def tokenize(served: ServedModel, data: Data) -> bytearray:
 
 def chat_tokenize(served: ServedModel, data: Data) -> bytearray:
     body = parse(served, ChatBody, data)
-    text = served.input_processor.render(body.to_chat(body.messages))
-    spans = LazyList(_spans(served, text, add_special_tokens=False), _SPANS_PER_PIECE)
-    return served.write_reply({"tokenize_response": spans, "templated_text": text})
+    chat = body.to_chat(body.messages)
+    rendered = served.input_processor.chat_text(chat)
+    served.limits.check("max_prompt_chars", "inputs", len(rendered.text))
+    spans = served.input_processor.control_tokens(chat).spans(rendered, add_special_tokens=False)
+    described = LazyList(_described(rendered.text, spans), _SPANS_PER_PIECE)
+    return served.write_reply({"tokenize_response": described, "templated_text": rendered.text})
 
 
-def _spans(served: ServedModel, text: str, add_special_tokens: bool) -> Iterable[Json]:
-    served.limits.check("max_prompt_chars", "inputs", len(text))
-    spans = served.tokenizer.encode_with_spans(text, add_special_tokens)
+def _described(text: str, spans: Iterable[Span]) -> Iterable[Json]:
     return (
         {"id": token, "text": text[start:stop], "start": start, "stop": stop} for token, start, stop in spans
     )
