@@ -28,6 +28,8 @@ class Chat:
     plain_reply: bool = False
     """The reply is not parsed, so thinking is ordinary text, which a format binds too."""
     reasoning_effort: str | None = None
+    documents: Sequence[Mapping[str, Any]] = ()
+    """Sources to answer from, for a template that has a place for them."""
 
 
 @dataclass(frozen=True)

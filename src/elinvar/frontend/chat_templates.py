@@ -38,6 +38,11 @@ class ChatTemplates:
     def __bool__(self) -> bool:
         return bool(self._sources.get("default"))
 
+    @property
+    def default_source(self) -> str | None:
+        source = self._sources.get("default")
+        return source if isinstance(source, str) else None
+
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_compiled": {}, "_turns": {}, "_provenances": {}}
 

@@ -4,6 +4,7 @@ chat -> render -> text -> encode -> token ids -> truncate -> check, constrain an
 """
 
 import copy
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from dataclasses import replace
 from functools import cache, partial
@@ -31,6 +32,7 @@ from elinvar.text.chat.reply import ReplySpec
 from elinvar.text.chat.template import ChatTemplate, Hide
 from elinvar.text.chat.tools import ToolUse
 from elinvar.text.control_tokens import ChatText, ControlTokens
+from elinvar.text.infill import Infill
 from elinvar.text.slices import SLICE_CHARS
 from elinvar.text.tokenizer import Tokenizer
 
@@ -128,6 +130,7 @@ class InputProcessor:
         *,
         add_special_tokens: bool = True,
         keep_last: int | None = None,
+        keep_first: int | None = None,
         allow_empty: bool = False,
         counting: Counting = "answer",
         stop_sequences: Iterable[Sequence[int]] = (),
@@ -135,15 +138,13 @@ class InputProcessor:
     ) -> Request:
         """The request that continues a text or token ids.
 
-        `field` is the protocol's name for the prompt, and `keep_last` truncates it to that many
-        tokens. `allow_empty` is the protocol's default, which `params` overrule. The sequences come
+        `field` is the protocol's name for the prompt, and `keep_last` or `keep_first` truncates it to that
+        many tokens. `allow_empty` is the protocol's default, which `params` overrule. The sequences come
         from `encode`.
         """
-        if params.thinking_token_budget is not None:
-            raise RequestError("thinking_token_budget", "applies only to chats")
         encode = partial(self._token_ids, prompt, field, add_special_tokens)
         return self._request(
-            self._prompt_ids(prompt, field, encode, keep_last),
+            self._prompt_ids(prompt, field, encode, keep_last, keep_first),
             params,
             field,
             allow_empty=allow_empty,
@@ -152,8 +153,28 @@ class InputProcessor:
             bad_sequences=bad_sequences,
         )
 
-    def chat(self, chat: Chat, params: SamplingParams, *, keep_last: int | None = None) -> ChatRequest:
-        """The request that answers a chat. `keep_last` truncates its prompt to that many tokens."""
+    def infill(
+        self, prefix: Prompt, suffix: str, params: SamplingParams, add_special_tokens: bool
+    ) -> Request:
+        """The request for the text that belongs between two others."""
+        if not (infill := Infill.of(self.tokenizer)):
+            raise RequestError("suffix", "is not supported by this model, which has no tokens for filling in")
+        before = self.encode(prefix, "prompt", add_special_tokens=False) if prefix else []
+        after = self.encode(suffix, "suffix", add_special_tokens=False)
+        bos_id = self.tokenizer.added_bos_id if add_special_tokens else None
+        ids = [*([] if bos_id is None else [bos_id]), *infill.prompt(before, after)]
+        ids = checks.token_ids("suffix", ids, self.info.vocab_size)
+        return self._request(ids, params, "prompt", allow_empty=True, turn_end_ids=infill.end_ids)
+
+    def chat(
+        self,
+        chat: Chat,
+        params: SamplingParams,
+        *,
+        keep_last: int | None = None,
+        keep_first: int | None = None,
+    ) -> ChatRequest:
+        """The request that answers a chat. Its prompt is truncated as in `completion`."""
         template = self._template_for(chat)
         rendered = self.chat_text(chat)
         text = rendered.text
@@ -161,7 +182,7 @@ class InputProcessor:
         if binds_at_once and template.channel_format and not chat.continue_final_message:
             text += "".join(template.channel_format.answer_header)
         encode = partial(self._chat_ids, chat, replace(rendered, text=text))
-        ids = self._prompt_ids(text, "messages", encode, keep_last)
+        ids = self._prompt_ids(text, "messages", encode, keep_last, keep_first)
         with blaming("messages"):
             turns = self.templates.turns(template)
 
@@ -177,6 +198,7 @@ class InputProcessor:
             ids,
             params,
             "messages",
+            is_chat=True,
             grammar=reply_grammar(self.tokenizer, self._guard, spec, chat.tool_use, answer_format),
             markers=markers,
             turn_end_ids=turns.end_ids,
@@ -227,6 +249,12 @@ class InputProcessor:
         template = self._template_for(chat)
         tools = chat.tool_use.shown
         variables = {} if chat.reasoning_effort is None else template.efforts.variables(chat.reasoning_effort)
+        if chat.documents:
+            if not re.search(r"\bdocuments\b", template.source):
+                raise RequestError(
+                    "documents", "have no place in this model's template; put them in a message"
+                )
+            variables["documents"] = chat.documents
         variables.update(chat.template_kwargs or {})
         if chat.continue_final_message:
             return template.render_continued(chat.messages, variables, tools, hide)
@@ -238,6 +266,7 @@ class InputProcessor:
         params: SamplingParams,
         field: str,
         *,
+        is_chat: bool = False,
         allow_empty: bool = False,
         counting: Counting = "answer",
         stop_sequences: Iterable[Sequence[int]] = (),
@@ -249,6 +278,8 @@ class InputProcessor:
         budget: ThinkingBudget | None = None,
     ) -> Request:
         """The last stage. A `grammar` must include any format that `params` ask for."""
+        if params.thinking_token_budget is not None and not is_chat:
+            raise RequestError("thinking_token_budget", "applies only to chats")
         self._check_limit("max_input_tokens", field, len(prompt))
         if not grammar and (answer_format := self._answer_format(params)):
             grammar = joined(answer_format)
@@ -256,6 +287,7 @@ class InputProcessor:
         vocab_size = self.info.vocab_size
         checks.token_ids("logit_bias", params.logit_bias.keys(), vocab_size)
         checks.token_ids("stop_token_ids", params.stop_token_ids, vocab_size)
+        checks.token_ids("allowed_token_ids", params.allowed_token_ids or (), vocab_size)
         if budget:
             checks.token_ids("thinking_token_budget", budget.closing + budget.final_closing, vocab_size)
         empty_by_default = allow_empty or self._options.allow_empty
@@ -283,7 +315,12 @@ class InputProcessor:
         return None if asked is None else self._format_part(asked)
 
     def _prompt_ids(
-        self, prompt: Prompt, field: str, encode: Callable[[int | None], list[int]], keep_last: int | None
+        self,
+        prompt: Prompt,
+        field: str,
+        encode: Callable[[int | None], list[int]],
+        keep_last: int | None,
+        keep_first: int | None,
     ) -> list[int]:
         """A long text that cannot fit the context is refused without being tokenized whole.
 
@@ -293,6 +330,8 @@ class InputProcessor:
         self._check_limit("max_prompt_chars", field, characters)
         if keep_last is not None:
             return encode(None)[-keep_last:]
+        if keep_first is not None:
+            return encode(None)[:keep_first]
         if characters <= SLICE_CHARS:
             return encode(None)
         ids = encode(self.info.max_model_len)

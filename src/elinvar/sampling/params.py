@@ -28,7 +28,7 @@ class SamplingParams:
     top_k: int = 0
     """Keep this many of the likeliest tokens; 0 or -1 keeps all."""
     top_p: float = 1.0
-    """Keep the fewest likeliest tokens whose probabilities add up to this."""
+    """Keep the fewest likeliest tokens whose probabilities add up to this; 0 keeps one."""
     min_p: float = 0.0
     """Drop tokens less likely than this share of the likeliest."""
     typical_p: float = 1.0
@@ -43,6 +43,8 @@ class SamplingParams:
     """Added to these tokens' logits, from -100 to 100."""
     bad_words: str | Sequence[str] = ()
     """Words whose tokens are never completed, with or without a space before them."""
+    allowed_token_ids: Sequence[int] | None = None
+    """Only these tokens are generated. The answer can end at an end token only if that is among them."""
     json_schema: Any = None
     """The answer is JSON that fits this schema, given as a mapping, as JSON text or as a pydantic model."""
     regex: str | None = None
@@ -97,14 +99,17 @@ class SamplingParams:
         normalize("seed", checks.integer, -(2**63), 2**64 - 1, optional=True)
         normalize("temperature", checks.number, 0, 1000)
         normalize("top_k", checks.integer, -1)
-        normalize("top_p", checks.positive_number, 1)
+        normalize("top_p", checks.number, 0, 1)
         normalize("min_p", checks.number, 0, 1)
-        normalize("typical_p", checks.positive_number, 1)
+        normalize("typical_p", checks.number, 0, 1)
         normalize("repetition_penalty", checks.positive_number, 1000)
         normalize("presence_penalty", checks.number, -2, 2)
         normalize("frequency_penalty", checks.number, -2, 2)
         normalize("logit_bias", _biases)
         normalize("bad_words", checks.texts)
+        normalize("allowed_token_ids", _distinct_ids, optional=True)
+        if self.allowed_token_ids == ():
+            raise RequestError("allowed_token_ids", "must have at least one token id")
         normalize("json_schema", checks.json_schema, optional=True)
         normalize("regex", checks.text, optional=True)
         normalize("choice", checks.texts, optional=True)
@@ -119,7 +124,7 @@ class SamplingParams:
             "min_tokens", checks.integer, 0, checks.MAX_INT32 if self.max_tokens is None else self.max_tokens
         )
         normalize("stop", checks.texts)
-        normalize("stop_token_ids", lambda name, value: tuple(dict.fromkeys(checks.token_ids(name, value))))
+        normalize("stop_token_ids", _distinct_ids)
         normalize("allow_empty", checks.flag, optional=True)
         for name in ("include_stop_str_in_output", "ignore_eos", "skip_special_tokens"):
             normalize(name, checks.flag)
@@ -127,6 +132,10 @@ class SamplingParams:
             normalize(name, checks.integer, 0, MAX_TOP_LOGPROBS, optional=True)
         if self.logprobs_mode not in ("raw", "processed"):
             raise RequestError("logprobs_mode", "must be 'raw' or 'processed'")
+
+
+def _distinct_ids(name: str, value: object) -> tuple[int, ...]:
+    return tuple(dict.fromkeys(checks.token_ids(name, value)))
 
 
 def _biases(name: str, value: object) -> dict[int, float]:

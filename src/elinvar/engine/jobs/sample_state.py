@@ -75,6 +75,9 @@ class SampleState:
         self._matcher = matcher
         self._thinking = ThinkingMeter(request.thinking_budget) if request.thinking_budget else None
         self._mask_bytes = -(-vocabulary.size // 32) * 4
+        self._allowed_ids = None
+        if params.allowed_token_ids:
+            self._allowed_ids = _mask_of(as_ids(params.allowed_token_ids), self._mask_bytes)
         self._has_prose = not request.grammar or request.grammar.has_prose
         self._stops = StopScanner(params.stop, params.include_stop_str_in_output)
         self._shows_end = params.include_stop_str_in_output
@@ -179,8 +182,10 @@ class SampleState:
         return not self._matcher or self._matcher.status.may_end
 
     def _allowed(self) -> NDArray[np.uint8] | None:
-        """The one token that closes the thinking, if that is due and fits the grammar. Else the grammar's."""
+        """What the grammar and `allowed_token_ids` allow; of that, the end of the thinking if it is due."""
         mask = self._grammar_mask()
+        if self._allowed_ids is not None:
+            mask = self._allowed_ids if mask is None else mask[: self._mask_bytes] & self._allowed_ids
         token = self._thinking.forced if self._thinking else None
         if token is None:
             return mask
@@ -195,9 +200,7 @@ class SampleState:
         mask = np.frombuffer(self._matcher.mask, np.uint8)
         if not self._may_end:
             return mask
-        is_end = np.zeros(8 * len(mask), bool)
-        is_end[np.frombuffer(self.end_ids, np.int32)] = True
-        return mask | np.packbits(is_end, bitorder="little")
+        return mask | _mask_of(np.frombuffer(self.end_ids, np.int32), len(mask))
 
     def _ending(
         self, token: int, is_end: bool, may_stop: bool
@@ -210,3 +213,10 @@ class SampleState:
         if self.length == self.limit:
             return "length", self._limit_name
         return None
+
+
+def _mask_of(ids: Ids, size: int) -> NDArray[np.uint8]:
+    """`size` bytes, with a bit set for each of the tokens."""
+    is_set = np.zeros(8 * size, bool)
+    is_set[ids] = True
+    return np.packbits(is_set, bitorder="little")

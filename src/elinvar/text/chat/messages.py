@@ -7,11 +7,14 @@ from contextlib import suppress
 from typing import Any, TypeAlias
 
 from elinvar.errors import RequestError
+from elinvar.text.chat.tools import CUSTOM_INPUT
 
 Message: TypeAlias = Mapping[str, Any]
 
 THINKING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _ROLES = ("system", "developer", "user", "assistant", "tool")
+_BESIDES_CONTENT = {"refusal", "tools", "tool_calls", *THINKING_KEYS}
+_ADDRESS_KEYS = {"role", "name", "tool_call_id"}
 
 
 def normalize(messages: Sequence[Message]) -> list[dict[str, Any]]:
@@ -24,9 +27,21 @@ def normalize(messages: Sequence[Message]) -> list[dict[str, Any]]:
             raise RequestError(f"messages[{index}].role", f"must be one of {', '.join(_ROLES)}")
         role = "system" if message["role"] == "developer" else message["role"]
         given = {key: value for key, value in message.items() if value is not None}
-        content = text_of(message.get("content"), f"messages[{index}].content")
+        field = f"messages[{index}].content"
+        if "content" not in message and _needs_content(given):
+            raise RequestError(field, "is required")
+        content = text_of(message.get("content"), field) or text_of(message.get("refusal"), field)
         normalized.append(given | {"role": role, "content": content})
     return normalized
+
+
+def _needs_content(message: Message) -> bool:
+    """Clients that leave out nulls send an empty reply or result so. Other keys may hold misplaced text."""
+    if message["role"] == "user":
+        return True
+    if message.keys() & _BESIDES_CONTENT:
+        return False
+    return message["role"] not in ("assistant", "tool") or bool(message.keys() - _ADDRESS_KEYS)
 
 
 def last_question(messages: Sequence[Message]) -> str:
@@ -46,6 +61,9 @@ def with_parsed_calls(message: dict[str, Any], field: str) -> dict[str, Any]:
                 with suppress(TypeError, ValueError, RecursionError):
                     arguments = json.loads(arguments)
                 calls.append({**call, "type": "function", "function": {"name": name, "arguments": arguments}})
+            case {"custom": {"name": str(name), "input": str(text)}}:
+                function = {"name": name, "arguments": {CUSTOM_INPUT: text}}
+                calls.append({"id": call.get("id", ""), "type": "function", "function": function})
             case _:
                 raise RequestError(field, "must be a list of calls, each with a function's name")
     parsed = {key: value for key, value in message.items() if key != "tool_calls"}
@@ -84,10 +102,14 @@ def text_of(content: object, field: str) -> str:
     texts = []
     for part in content:
         match part:
-            case str(text) | {
-                "type": "text" | "input_text" | "output_text" | "reasoning_text" | "summary_text",
-                "text": str(text),
-            }:
+            case (
+                str(text)
+                | {"type": "refusal", "refusal": str(text)}
+                | {
+                    "type": "text" | "input_text" | "output_text" | "reasoning_text" | "summary_text",
+                    "text": str(text),
+                }
+            ):
                 texts.append(text)
             case {"type": str(kind)} if kind != "text":
                 raise RequestError(field, f"has a part of type {kind[:40]!r}; only text is supported")

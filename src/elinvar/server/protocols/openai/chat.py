@@ -8,7 +8,7 @@ from elinvar.frontend.assistant_message import MessageBuilder
 from elinvar.request.events import Logprob
 from elinvar.server.http import prepare
 from elinvar.server.protocols.openai.reading import PreparedChat, read_chat
-from elinvar.server.protocols.openai.replies import Reply, token_text
+from elinvar.server.protocols.openai.replies import Reply, token_spelling
 from elinvar.server.serializing import Json, lazy
 from elinvar.server.service import Service
 from elinvar.text.tokenizer import Tokenizer
@@ -26,6 +26,7 @@ def chat_reply(service: Service, prepared: PreparedChat) -> Reply:
         id_prefix="chatcmpl",
         kind="chat.completion.chunk" if prepared.options.stream else "chat.completion",
         new_writer=lambda position: _MessageWriter(service.model.tokenizer, prepared),
+        heading={} if prepared.prompt_text is None else {"prompt_text": prepared.prompt_text},
     )
 
 
@@ -34,11 +35,16 @@ class _MessageWriter:
 
     def __init__(self, tokenizer: Tokenizer, prepared: PreparedChat) -> None:
         self._tokenizer = tokenizer
+        self._spell = token_spelling(tokenizer, prepared.options)
+        self._shows_thinking = prepared.shows_thinking
         self._builder = MessageBuilder(prepared.chat, prepared.options.stream)
         self._key = "delta" if prepared.options.stream else "message"
 
     def write(self, part: Part, answer: Answer) -> Json:
-        choice: Json = {self._key: self._builder.push(part), "logprobs": None}
+        message = self._builder.push(part)
+        if not self._shows_thinking:
+            message.pop("reasoning_content", None)
+        choice: Json = {self._key: message, "logprobs": None}
         if part.logprobs:
             choice["logprobs"] = {"content": lazy(map(self._with_top, part.logprobs), len(part.logprobs))}
         if self._builder.call_count and part.finish_reason == "stop":
@@ -51,4 +57,4 @@ class _MessageWriter:
 
     def _entry(self, token: int, logprob: float) -> Json:
         data = list(self._tokenizer.token_bytes(token))
-        return {"token": token_text(self._tokenizer, token), "logprob": logprob, "bytes": data}
+        return {"token": self._spell(token), "logprob": logprob, "bytes": data}

@@ -1,6 +1,6 @@
 """POST /v1/completions"""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 
 from starlette.requests import Request as HttpRequest
@@ -11,7 +11,7 @@ from elinvar.request.events import Logprob
 from elinvar.request.request import Request
 from elinvar.server.http import prepare
 from elinvar.server.protocols.openai.reading import Echo, PreparedCompletion, read_completion
-from elinvar.server.protocols.openai.replies import Reply, token_text
+from elinvar.server.protocols.openai.replies import Reply, token_spelling
 from elinvar.server.serializing import Json, lazy, scalars
 from elinvar.server.service import Service
 from elinvar.text.detokenizer import Detokenizer
@@ -23,8 +23,11 @@ async def complete(service: Service, http: HttpRequest) -> Response:
 
 
 def completion_reply(service: Service, prepared: PreparedCompletion) -> Reply:
+    tokenizer = service.model.tokenizer
+    spell = token_spelling(tokenizer, prepared.options)
+
     def new_writer(position: int) -> _TextWriter:
-        return _TextWriter(service.model.tokenizer, prepared.requests[position], prepared.echoes[position])
+        return _TextWriter(tokenizer, spell, prepared.requests[position], prepared.echoes[position])
 
     return Reply(service, prepared.options, prepared.requests, "cmpl", "text_completion", new_writer)
 
@@ -32,8 +35,10 @@ def completion_reply(service: Service, prepared: PreparedCompletion) -> Reply:
 class _TextWriter:
     """The `ChoiceWriter` of completions. Its first part begins with the `echo`."""
 
-    def __init__(self, tokenizer: Tokenizer, request: Request, echo: Echo | None) -> None:
-        self._tokenizer = tokenizer
+    def __init__(
+        self, tokenizer: Tokenizer, spell: Callable[[int], str], request: Request, echo: Echo | None
+    ) -> None:
+        self._spell = spell
         self._request = request
         self._echo = echo
         self._offset = len(echo.text) if echo else 0
@@ -52,7 +57,7 @@ class _TextWriter:
             own = part.logprobs or ()
             return chain([None], prompt_logprobs, own) if echo else own
 
-        texts = (token_text(self._tokenizer, token) for token in chain(echoed_ids, part.token_ids))
+        texts = map(self._spell, chain(echoed_ids, part.token_ids))
         logprobs = {
             "tokens": scalars(texts, count),
             "token_logprobs": lazy((score and score.logprob for score in scores()), count),
@@ -69,5 +74,5 @@ class _TextWriter:
     def _by_text(self, score: Logprob) -> dict[str, float]:
         top: dict[str, float] = {}
         for token, logprob in (*score.top, (score.token_id, score.logprob)):
-            top.setdefault(token_text(self._tokenizer, token), logprob)
+            top.setdefault(self._spell(token), logprob)
         return top

@@ -37,6 +37,7 @@ class ReplyOptions:
     final_usage: bool
     continuous_usage: bool
     token_ids: bool
+    tokens_as_ids: bool
     prompt_logprobs: bool
 
     @classmethod
@@ -47,6 +48,7 @@ class ReplyOptions:
             final_usage=bool(usage.include_usage),
             continuous_usage=bool(usage.continuous_usage_stats),
             token_ids=bool(body.return_token_ids),
+            tokens_as_ids=bool(body.return_tokens_as_token_ids),
             prompt_logprobs=body.prompt_logprobs is not None,
         )
 
@@ -69,6 +71,8 @@ class PreparedCompletion:
 class PreparedChat:
     chat: ChatRequest
     options: ReplyOptions
+    shows_thinking: bool
+    prompt_text: str | None
 
 
 def read_chat(served: ServedModel, data: Data) -> PreparedChat:
@@ -77,10 +81,13 @@ def read_chat(served: ServedModel, data: Data) -> PreparedChat:
     served.expect_stream(body.stream)
     format_field, _ = body.structured_output()
     with format_named(format_field):
-        chat = served.input_processor.chat(
-            body.to_chat(body.messages), _chat_params(served, body), keep_last=body.keep_last(served)
-        )
-    return PreparedChat(chat, ReplyOptions.of(body))
+        asked = body.to_chat(served, body.messages)
+        chat = served.input_processor.chat(asked, _chat_params(served, body), **body.truncation(served))
+    prompt_text = None
+    if body.return_prompt_text:
+        prompt_text = served.input_processor.render(asked)
+        served.spend(sys.getsizeof(prompt_text))
+    return PreparedChat(chat, ReplyOptions.of(body), body.include_reasoning is not False, prompt_text)
 
 
 def read_completion(served: ServedModel, data: Data) -> PreparedCompletion:
@@ -92,16 +99,7 @@ def read_completion(served: ServedModel, data: Data) -> PreparedCompletion:
         params = _completion_params(served, body)
         prompts = _as_batch(body.prompt)
         served.check_batch("prompt", len(prompts), len(prompts) * max(params.n, params.beam_width))
-        requests = [
-            served.input_processor.completion(
-                prompt,
-                params,
-                add_special_tokens=body.add_special_tokens is not False,
-                keep_last=body.keep_last(served),
-                allow_empty=True,
-            )
-            for prompt in prompts
-        ]
+        requests = [_completion(served, body, prompt, params) for prompt in prompts]
     echoes = [
         _echo(served, body, prompt, request) if body.echo else None
         for prompt, request in zip(prompts, requests, strict=True)
@@ -112,8 +110,9 @@ def read_completion(served: ServedModel, data: Data) -> PreparedCompletion:
 def tokenize(served: ServedModel, data: Data) -> bytearray:
     body = parse(served, TokenizeBody, data)
     served.check_name(body.model)
+    body.refuse_unsupported()
     if body.messages is not None:
-        ids = served.input_processor.encode_chat(body.to_chat(body.messages))
+        ids = served.input_processor.encode_chat(body.to_chat(served, body.messages))
     elif body.prompt is None:
         raise RequestError("prompt", "is required, unless messages are given")
     elif body.prompt:
@@ -134,31 +133,39 @@ def detokenize(served: ServedModel, data: Data) -> bytearray:
 
 
 def _chat_params(served: ServedModel, body: ChatBody) -> SamplingParams:
-    limit_field = "max_tokens" if body.max_completion_tokens is None else "max_completion_tokens"
-    max_tokens = getattr(body, limit_field)
-    if max_tokens is not None:
-        checks.integer(limit_field, max_tokens, 1)
-    top_logprobs = checks.integer("top_logprobs", body.top_logprobs or 0, 0, MAX_TOP_LOGPROBS)
-    if top_logprobs and not body.logprobs:
+    max_tokens = body.token_limit(served, least=1)
+    name, count = body.under_any_name("top_logprobs", "n_probs")
+    top_logprobs = checks.integer(name, count or 0, 0, MAX_TOP_LOGPROBS)
+    if body.top_logprobs and not body.logprobs:
         raise RequestError("top_logprobs", "needs logprobs to be true")
-    return body.sampling_params(
-        served,
-        max_tokens=max_tokens,
-        logprobs=top_logprobs if body.logprobs else None,
-        thinking_token_budget=body.thinking_budget(),
-    )
+    logprobs = top_logprobs if body.logprobs or top_logprobs else None
+    return body.sampling_params(served, max_tokens=max_tokens, logprobs=logprobs)
 
 
 def _completion_params(served: ServedModel, body: CompletionBody) -> SamplingParams:
-    max_tokens = body.max_tokens
+    may_only_score = body.echo or body.prompt_logprobs is not None
+    max_tokens = body.token_limit(served, least=0 if may_only_score else 1)
     if max_tokens is None:
         max_tokens = served.input_processor.params().max_tokens or _DEFAULT_MAX_TOKENS
-    may_only_score = body.echo or body.prompt_logprobs is not None
-    checks.integer("max_tokens", max_tokens, 0 if may_only_score else 1)
-    prompt_logprobs = body.logprobs if body.echo and body.logprobs is not None else body.prompt_logprobs
+    logprobs = (body.n_probs or None) if body.logprobs is None else body.logprobs
+    if isinstance(logprobs, bool):  # As a chat has it.
+        logprobs = 1 if logprobs else None
+    prompt_logprobs = logprobs if body.echo and logprobs is not None else body.prompt_logprobs
     return body.sampling_params(
-        served, max_tokens=max_tokens, logprobs=body.logprobs, prompt_logprobs=prompt_logprobs
+        served, max_tokens=max_tokens, logprobs=logprobs, prompt_logprobs=prompt_logprobs
     )
+
+
+def _completion(served: ServedModel, body: CompletionBody, prompt: Prompt, params: SamplingParams) -> Request:
+    add_special_tokens = body.add_special_tokens is not False
+    if not body.suffix:
+        return served.input_processor.completion(
+            prompt, params, add_special_tokens=add_special_tokens, allow_empty=True, **body.truncation(served)
+        )
+    for other in ("echo", "truncate_prompt_tokens"):
+        if getattr(body, other):
+            raise RequestError("suffix", f"cannot be combined with {other}")
+    return served.input_processor.infill(prompt, body.suffix, params, add_special_tokens)
 
 
 def _echo(served: ServedModel, body: CompletionBody, prompt: Prompt, request: Request) -> Echo:
@@ -177,7 +184,7 @@ def _echo(served: ServedModel, body: CompletionBody, prompt: Prompt, request: Re
 def _echo_text(served: ServedModel, body: CompletionBody, prompt: Prompt, request: Request) -> str:
     """The prompt as it was sent, if it was a text and is whole. Otherwise, its tokens' text."""
     if isinstance(prompt, str):
-        if len(request.prompt) != body.keep_last(served):
+        if len(request.prompt) not in body.truncation(served).values():
             return prompt
         whole = served.input_processor.encode(prompt, add_special_tokens=body.add_special_tokens is not False)
         if len(whole) == len(request.prompt):

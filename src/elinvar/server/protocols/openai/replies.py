@@ -3,6 +3,7 @@
 import time
 import uuid
 from collections.abc import AsyncGenerator, Callable
+from functools import partial
 from itertools import chain
 from typing import Protocol
 
@@ -59,12 +60,18 @@ class Reply:
         id_prefix: str,
         kind: str,
         new_writer: Callable[[int], ChoiceWriter],
+        heading: Json | None = None,
     ) -> None:
-        """`new_writer` takes a request's position."""
+        """`new_writer` takes a request's position.
+
+        A chat has a `heading`: fields for the top level of the reply, or of its first chunk. What the choices
+        say about the prompt joins them, since vLLM has it there.
+        """
         self.requests = requests
         self._service = service
         self._options = options
         self._new_writer = new_writer
+        self._heading = heading
         self._writers: dict[int, ChoiceWriter] = {}
         """For the choices that have begun and have not ended."""
         self._unbegun = [request.params.n for request in requests]
@@ -94,7 +101,8 @@ class Reply:
             for sample in answer.samples
         )
         generated = sum(sample.length for answer in answers for sample in answer.samples)
-        return self._envelope | {"choices": LazyList(choices), "usage": _usage(generation, generated)}
+        envelope = self._envelope | self._take_heading(generation)
+        return envelope | {"choices": LazyList(choices), "usage": _usage(generation, generated)}
 
     async def _stream(self, generation: Generation) -> AsyncGenerator[Pieces, None]:
         try:
@@ -108,12 +116,17 @@ class Reply:
 
     def _chunks(self, generation: Generation, page: Arrived) -> Pieces:
         for position, event in page:
-            chunk = self._envelope | {"choices": [self._choice(generation, position, as_part(event))]}
+            chunk = self._envelope | self._take_heading(generation)
+            chunk["choices"] = [self._choice(generation, position, as_part(event))]
             if event.token_id is not None:
                 self._generated += 1
             if self._options.continuous_usage:
                 chunk["usage"] = _usage(generation, self._generated)
             yield from sse(chunk)
+
+    def _take_heading(self, generation: Generation) -> Json:
+        heading, self._heading = self._heading, None
+        return {} if heading is None else heading | self._about_prompt(generation.answers[0])
 
     def _choice(self, generation: Generation, position: int, part: Part) -> Json:
         answer = generation.answers[position]
@@ -144,6 +157,11 @@ class Reply:
             scores = (_by_id(tokenizer, score) for score in answer.prompt_logprobs)
             fields["prompt_logprobs"] = LazyList(chain([None], scores))
         return fields
+
+
+def token_spelling(tokenizer: Tokenizer, options: ReplyOptions) -> Callable[[int], str]:
+    """How a reply's log-probabilities name a token."""
+    return "token_id:{}".format if options.tokens_as_ids else partial(token_text, tokenizer)
 
 
 def token_text(tokenizer: Tokenizer, token: int) -> str:

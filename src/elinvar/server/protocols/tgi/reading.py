@@ -74,7 +74,7 @@ def tokenize(served: ServedModel, data: Data) -> bytearray:
 
 def chat_tokenize(served: ServedModel, data: Data) -> bytearray:
     body = parse(served, ChatBody, data)
-    chat = body.to_chat(body.messages)
+    chat = body.to_chat(served, body.messages)
     rendered = served.input_processor.chat_text(chat)
     served.limits.check("max_prompt_chars", "inputs", len(rendered.text))
     spans = served.input_processor.control_tokens(chat).spans(rendered, add_special_tokens=False)
