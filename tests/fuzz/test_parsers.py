@@ -8,7 +8,7 @@ import struct
 import pytest
 
 from elinvar import LLM, SetupError
-from elinvar.tools.batch import rows
+from elinvar.tools.batch.reading import rows
 from tests.fuzz import batch_rows, gguf_headers, replies
 
 LLAMA = gguf_headers.MODELS[0]
@@ -97,20 +97,20 @@ def test_wrong_metadata_is_named(tmp_path, changes, cause):
 
 def test_a_damaged_gzip_stream_is_named():
     data = gzip.compress(b'"a"\n' * 100)
-    with pytest.raises(SetupError, match="the input cannot be read"):
-        list(rows.read_rows(io.BytesIO(data[:10] + b"\xff" + data[11:])))
+    with pytest.raises(SetupError, match="cannot be read"):
+        batch_rows.read(io.BytesIO(data[:10] + b"\xff" + data[11:]))
 
 
-@pytest.mark.parametrize("start", [b'"a"\n"', b'["a",\n"'])
+@pytest.mark.parametrize("start", [b'"a"\n"', b'["a",\n"', b"a\n", b"id,prompt\n1,"])
 @pytest.mark.parametrize("letter", [b"a", b"\\"])
 def test_a_row_without_an_end_is_not_read_whole(monkeypatch, start, letter):
-    monkeypatch.setattr(rows, "_MAX_ROW", 1000)
+    monkeypatch.setattr(rows, "MAX_ROW", 1000)
     file = io.BytesIO(start + letter * (1 << 20))
     with pytest.raises(SetupError, match="over 1,000 characters, on line 2"):
-        list(rows.read_rows(file))
+        batch_rows.read(file)
     assert file.tell() < 1 << 18
 
 
 def test_an_array_whose_first_line_ends_with_an_inner_bracket():
-    found = rows.read_rows(io.BytesIO(b'[{"prompt": "]", "stop": ["a"]\n}, "b"]'))
-    assert [row.canonical() for row in found] == [b'{"prompt": "]", "stop": ["a"]}', b'"b"']
+    found = batch_rows.read(io.BytesIO(b'[{"prompt": "]", "stop": ["a"]\n}, "b"]'))
+    assert [row.canonical for row in found] == [b'{"prompt": "]", "stop": ["a"]}', b'"b"']

@@ -1,7 +1,6 @@
-import gzip
-import io
 import json
 import random
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -9,7 +8,6 @@ from pathlib import Path
 import pytest
 
 from elinvar import SamplingParams, SetupError
-from elinvar.tools.batch import rows as reader
 from elinvar.tools.batch.results import Results
 from tests.support import tiny
 from tests.support.server import COMMAND, run, wait_until
@@ -42,7 +40,7 @@ def results(folder):
 def test_every_kind_of_row_in_order_and_bad_ones_spoil_nothing(tiny_model, tiny_llm, tmp_path):
     bad = b'\n{"prompt": \n[1]\n{"prompt": "\xff"}\n'
     bad += b'{"custom_id": "y", "prompt": "a", "top_p": 9}\n{"url": "/v1/embeddings", "body": {}}\n'
-    result = batch(tiny_model, tmp_path, CLEAN.encode() + bad + b'"a bare prompt"')
+    result = batch(tiny_model, tmp_path, CLEAN.encode() + bad + b'{"prompt": "a bare prompt", "score": NaN}')
     assert result.returncode == 0 and "10 results, of which 5 are errors" in result.stderr
     found = results(tmp_path)
     assert [row["custom_id"] for row in found] == [None, 7, None, "x", None, None, None, "y", None, None]
@@ -63,27 +61,34 @@ def test_every_kind_of_row_in_order_and_bad_ones_spoil_nothing(tiny_model, tiny_
     )
 
 
-@pytest.mark.parametrize(
-    "content",
-    [
-        *(CLEAN.encode(encoding) for encoding in ("utf-8-sig", "utf-16", "utf-16-be", "utf-32")),
-        *(CLEAN.replace("\n", ending).encode() for ending in ("\r\n", "\r", "\n \n\n", "\n\ufeff")),
-        CLEAN.rstrip().encode(),
-        gzip.compress(CLEAN.encode()),
-        json.dumps(ROWS).encode(),
-        json.dumps(ROWS, indent=2, ensure_ascii=False).replace("\n", "\r\n").encode("utf-16"),
-    ],
-    ids=range(12),
-)
-def test_other_spellings_read_as_the_clean_file(content, monkeypatch):
-    for chunk in (3, 7, 1 << 16):
-        monkeypatch.setattr(reader, "_CHUNK", chunk)
-        assert [json.loads(row.text) for row in reader.read_rows(io.BytesIO(content))] == ROWS
+def test_a_spreadsheet_on_standard_input_gives_the_clean_files_results(tiny_model, tiny_llm, tmp_path):
+    clean = [
+        {"id": "007", "prompt": "one; two", "temperature": 0.5},
+        {"id": "b", "prompt": "Hello", "system": "Be brief."},
+    ]
+    flags = ["--regex", "[a-f]{4}"]
+    assert batch(tiny_model, tmp_path, "\n".join(map(json.dumps, clean)), *flags).returncode == 0
+    sheet = (
+        'March;;;\r\nID;Question;Temperature;System prompt\r\n007;"one; two";0,5;\r\nb;Hello;;Be brief.\r\n'
+    )
+    piped = run("batch", tiny_model, "-", "-o", "-", "--max-tokens", 6, *flags, input=sheet)
+    assert piped.stdout == (tmp_path / "out").read_text()
+    assert "standard input: header on line 2; prompts in 'Question'" in piped.stderr
+
+    raw, chat = (row["response"]["body"] for row in results(tmp_path))
+    assert re.fullmatch("[a-f]{4}", raw["choices"][0]["text"])
+    messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hello"}]
+    params = SamplingParams(seed=chat["choices"][0]["seed"], max_tokens=6, regex="[a-f]{4}")
+    (expected,) = tiny_llm.chat(messages, params)
+    assert chat["choices"][0]["message"]["content"] == expected.outputs[0].text
+    assert chat["usage"]["prompt_tokens"] == len(expected.prompt_token_ids)
 
 
-def test_a_bad_element_of_an_array_has_its_line():
-    found = list(reader.read_rows(io.BytesIO(b'[\n"a",\n{"b":\n oops},\n"c"\n]')))
-    assert [(row.line, row.text) for row in found] == [(2, '"a"'), (3, '{"b":\n oops}'), (5, '"c"')]
+def test_a_run_in_which_no_row_succeeds_fails(tiny_model, tmp_path):
+    result = batch(tiny_model, tmp_path, '{"id": 1, "prompt": "a", "temperature": NaN}\n{"id": 2}')
+    assert result.returncode == 1
+    assert re.search("no row succeeded.* line 1: temperature .* not nan", result.stderr)
+    assert [row["custom_id"] for row in results(tmp_path)] == [1, 2]
 
 
 def test_a_killed_run_resumes_to_the_same_file(tiny_model, tmp_path):

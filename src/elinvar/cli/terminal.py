@@ -1,4 +1,4 @@
-"""Prints an answer as it arrives."""
+"""Prints an answer as it arrives, and notes beside it."""
 
 import re
 import sys
@@ -23,16 +23,33 @@ def print_answer(events: Generator[Event, None, None], pieces: list[str]) -> str
         try:
             for event in events:
                 pieces.append(event.text)
-                print(_escaped(event.text) if sys.stdout.isatty() else event.text, end="", flush=True)
+                print_text(event.text)
         finally:
             print(flush=True)
     if event.finish_reason == "error":
         raise ElinvarError(f"generation failed: {event.stop_reason}")
     count = len(pieces) - 1 if event.token_id is None else len(pieces)
-    speed = count / (time.perf_counter() - started)
-    ending = f"{event.finish_reason} ({event.stop_reason!r})"
-    return f"[{count} tokens, {speed:.0f} a second; {ending}; seed {event.seed}]"
+    return describe_ending(count, started, event.finish_reason, event.stop_reason, event.seed)
 
 
-def _escaped(text: str) -> str:
+def describe_ending(
+    tokens: int, started: float, finish_reason: object, stop_reason: object, seed: object
+) -> str:
+    """`started` is a reading of `time.perf_counter`."""
+    speed = tokens / (time.perf_counter() - started)
+    return f"[{tokens} tokens, {speed:.0f} a second; {finish_reason} ({stop_reason!r}); seed {seed}]"
+
+
+def print_text(text: str) -> None:
+    """A model's text. A file or a pipe gets it exactly."""
+    print(escaped(text) if sys.stdout.isatty() else text, end="", flush=True)
+
+
+def note(text: str, end: str = "\n") -> None:
+    """Prints on standard error, dimly."""
+    text = escaped(text)
+    print(f"\x1b[2m{text}\x1b[0m" if sys.stderr.isatty() else text, end=end, file=sys.stderr, flush=True)
+
+
+def escaped(text: str) -> str:
     return _CONTROLS.sub(lambda control: f"\\x{ord(control[0]):02x}", text)

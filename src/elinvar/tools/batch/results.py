@@ -3,6 +3,7 @@
 import fcntl
 import logging
 import os
+import re
 import stat
 import time
 from collections.abc import Iterator
@@ -20,6 +21,8 @@ _log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 _OPENING = b'{"elinvar_batch":'
 _SYNC_SECONDS = 2
+# JSON leaves these as they are, and a terminal would obey them.
+_RAW_CONTROLS = re.compile(rb"\x7f|\xc2[\x80-\x9f]")
 
 
 def fingerprint_of(path: Path) -> Fingerprint | None:
@@ -41,6 +44,9 @@ class Results:
     def __init__(self, path: Path, run: dict[str, str]) -> None:
         self.rows = 0
         self.errors = 0
+        self.first_error: dict[str, Any] | None = None
+        self.is_from_release = False
+        """Whether release 0.1.0 began the file."""
         self._path = path
         self._run = run
         self._synced = time.monotonic()
@@ -64,7 +70,10 @@ class Results:
             # It is the engine's, except in a file that began with only its base.
             result["response"]["body"]["system_fingerprint"] = self._run["fingerprint"]
         line = {"elinvar_batch": FORMAT_VERSION, "id": f"batch_req_{self.rows}"} | result | {"run": self._run}
-        unwritten = memoryview(msgspec.json.encode(line) + b"\n")
+        data = msgspec.json.encode(line) + b"\n"
+        if not self._is_stored and self._file.isatty():
+            data = _RAW_CONTROLS.sub(lambda control: b"\\u%04x" % control[0][-1], data)
+        unwritten = memoryview(data)
         with self._explained():
             while unwritten:
                 unwritten = unwritten[self._file.write(unwritten) :]
@@ -107,7 +116,8 @@ class Results:
                     break
                 self._count(self._checked(line))
                 whole_bytes += len(line)
-        if self._run != given:
+        self.is_from_release = self._run != given
+        if self.is_from_release:
             _log.warning(
                 "%s was begun by a release that did not record its tokenizer, end tokens or chat template. "
                 "They are taken to be this run's, and its further lines do not record them either.",
@@ -137,6 +147,7 @@ class Results:
         self.rows += 1
         if row.get("error") is not None:
             self.errors += 1
+            self.first_error = self.first_error or row["error"]
 
     def _refusal(self, cause: str) -> SetupError:
         return SetupError(f"cannot resume {self._path}: {cause}; choose another --output, or remove it")

@@ -1,0 +1,29 @@
+"""How `batch` reads its input. The fields are flags."""
+
+import io
+from dataclasses import dataclass
+from typing import Literal
+
+from elinvar.errors import SetupError
+
+
+@dataclass(frozen=True, kw_only=True)
+class InputOptions:
+    format: Literal["json", "jsonl", "csv", "tsv", "text"] | None = None
+    """What the input is; text has a prompt a line. By default its name and its first lines tell."""
+    prompt_column: list[str] | None = None
+    """The column or key that has the prompt. If it is repeated, a blank line joins the texts."""
+    id_column: str | None = None
+    """The column or key that becomes each result's custom_id."""
+    header: bool = True
+    """Whether a table names its columns. If not, they are called 1, 2 and so on."""
+    sheet: str | None = None
+    """Which sheet of an .xlsx file to read."""
+    encoding: str | None = None
+    """For a file that is not in Unicode, such as cp1252."""
+
+    def __post_init__(self) -> None:
+        try:
+            io.TextIOWrapper(io.BytesIO(), self.encoding or "utf-8")
+        except LookupError:
+            raise SetupError(f"--encoding must be one such as cp1252, not {self.encoding!r}") from None

@@ -1,0 +1,1 @@
+"""Turns each kind of input file into rows. docs/commands.md describes the kinds."""

@@ -1,0 +1,161 @@
+"""Turns JSON into rows: its lines or elements, or those of the list in {"prompts": [...]}."""
+
+import itertools
+import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any, TextIO
+
+from elinvar.errors import RequestError
+from elinvar.server.serializing import Json
+from elinvar.tools.batch.options import InputOptions
+from elinvar.tools.batch.reading.columns import (
+    PLURALS,
+    find_columns,
+    id_name,
+    is_known,
+    listed,
+    names_a_prompt,
+    simplified,
+)
+from elinvar.tools.batch.reading.json_pieces import Piece, split_json, split_values
+from elinvar.tools.batch.reading.rows import NOT_TEXT, UNDECODABLE, InputError, Row
+
+_LIST_NAMES = (*PLURALS, "requests", "rows", "data", "items", "records", "examples")
+_OPENING = re.compile(r"""\{\s*("|'|\}|$)|\[\s*(["'{\[]|\]\s*$|$)""")
+_COMMENTS = re.compile(r"\A(\s*//.*\n)+")
+_WHOLE_STRING = re.compile(r'"([^"\\]|\\.)*("\s*,?)?')
+
+
+def is_json(head: str) -> bool:
+    """Whether text begins as an object or an array does, or most of its lines are JSON rows."""
+    if begins_structure(_COMMENTS.sub("", head)):
+        return True
+    lines = [line.strip() for line in head.split("\n") if line.strip()]
+    count = sum(begins_structure(line) or bool(_WHOLE_STRING.fullmatch(line)) for line in lines)
+    has_request = any(re.match(r'\{.*"(prompt|messages|body)"\s*:', line) for line in lines)
+    return has_request or 2 * count > len(lines)
+
+
+def begins_structure(text: str) -> bool:
+    """Prose may begin with a bracket too, as in [INST]."""
+    return _OPENING.match(text.lstrip()) is not None
+
+
+def json_rows(text: TextIO, head: str, options: InputOptions) -> Iterator[Row]:
+    pieces = split_json(text, head)
+    first = list(itertools.islice(pieces, 2))
+    shared: Json = {}
+    if len(first) == 1 and (unwrapped := _unwrap(first[0], options)):
+        pieces, shared = unwrapped
+        first = []
+    for piece in itertools.chain(first, pieces):
+        yield _row(piece, shared, options)
+
+
+def _unwrap(piece: Piece, options: InputOptions) -> tuple[Iterator[Piece], Json] | None:
+    """For an object that holds the rows in a list: those, and the settings beside it."""
+    try:
+        whole = json.loads(piece.text)
+    except (ValueError, RecursionError):
+        return None
+    if not isinstance(whole, dict) or whole.keys() & {"prompt", "messages", "body"}:
+        return None
+    if any(names_a_prompt(key, options) and isinstance(value, str) for key, value in whole.items()):
+        return None
+    keys = [key for key, value in whole.items() if _holds_rows(key, value, options)]
+    if not keys:
+        return None
+    if len(keys) > 1:
+        raise InputError(f"has the lists {listed(keys)}; keep only the one with the prompts")
+    elements = whole.pop(keys[0])
+    shared = {
+        key: value for key, value in whole.items() if is_known(key) and not names_a_prompt(key, options)
+    }
+    if (own_id := id_name(list(shared), options)) is not None:
+        if isinstance(shared[own_id], list):
+            raise InputError(
+                f"has {listed([own_id, *keys])} as separate lists; write one object for each row"
+            )
+        del shared[own_id]
+    return _elements(piece, elements), shared
+
+
+def _holds_rows(key: str, value: object, options: InputOptions) -> bool:
+    if not isinstance(value, list):
+        return False
+    if simplified(key) in _LIST_NAMES or names_a_prompt(key, options):
+        return True
+    return not is_known(key) and bool(value) and all(isinstance(each, dict) for each in value)
+
+
+def _elements(whole: Piece, elements: list[Any]) -> Iterator[Piece]:
+    """Finds a list in the text that it was parsed from, for its elements' lines."""
+    for match in re.finditer(r'(?<!\\)"\s*:\s*\[', whole.text):
+        with suppress(ValueError):
+            value, end = json.JSONDecoder().raw_decode(whole.text, match.end() - 1)
+            if value == elements:
+                return split_values(whole, match.end(), end - 1)
+    return (Piece(whole.line, json.dumps(each)) for each in elements)
+
+
+def _row(piece: Piece, shared: Json, options: InputOptions) -> Row:
+    # As release 0.1.0 has it, so that its runs resume.
+    try:
+        canonical = json.dumps(json.loads(piece.text), sort_keys=True).encode()
+    except (ValueError, RecursionError):
+        canonical = piece.text.encode(errors="backslashreplace")
+    if shared:
+        canonical += json.dumps(shared, sort_keys=True).encode()
+    custom_id = None
+    try:
+        values = _decode(piece.text, options)
+        if (name := id_name(list(values), options)) is not None:
+            custom_id = _checked_id(values[name])
+        if UNDECODABLE in piece.text:
+            raise RequestError("row", NOT_TEXT)
+        fields = _fields(shared | values, options)
+    except RequestError as error:
+        return Row(piece.line, {}, canonical, custom_id, error)
+    return Row(piece.line, fields, canonical, custom_id)
+
+
+def _decode(text: str, options: InputOptions) -> Json:
+    """Python's parser takes NaN, which pandas writes for an empty cell."""
+    try:
+        value = json.loads(text.removesuffix(","))
+    except json.JSONDecodeError as error:
+        raise RequestError("row", f"is not valid JSON: {error.msg} (character {error.pos + 1})") from None
+    except (ValueError, RecursionError) as error:
+        raise RequestError("row", f"is not valid JSON: {error}") from None
+    match value:
+        case dict():
+            return value
+        case str():
+            return {(options.prompt_column or ["prompt"])[0]: value}
+        case [{"role": _}, *_]:
+            return {"messages": value}
+    raise RequestError("row", "must be a string, or an object with prompt, messages or body")
+
+
+def _checked_id(value: object) -> object:
+    try:
+        json.dumps(value, ensure_ascii=False).encode()
+    except (UnicodeError, RecursionError):
+        raise RequestError("id", NOT_TEXT) from None
+    return value
+
+
+def _fields(values: Json, options: InputOptions) -> Json:
+    if "body" in values and not options.prompt_column and not _is_data(values):
+        return values
+    columns = find_columns(list(values), options)
+    # The route ignores an unknown key, or refuses it by name.
+    others = {name: values[name] for name in columns.unused if name not in ("prompt", "messages", "body")}
+    return others | columns.rename(values)
+
+
+def _is_data(values: Json) -> bool:
+    """Whether `body` is a column beside a prompt, such as an email's, and not a request."""
+    return not isinstance(values["body"], dict) and bool(values.keys() & {"prompt", "messages"})

@@ -1,0 +1,48 @@
+"""The first pass over the input, which finds what is wrong with it before a model is loaded."""
+
+import hashlib
+from dataclasses import dataclass
+
+from elinvar.errors import SetupError
+from elinvar.tools.batch.bodies import RowDefaults, is_raw
+from elinvar.tools.batch.reading.rows import Row
+from elinvar.tools.batch.reading.source import Source
+
+_IGNORED_BY_RELEASE = frozenset(("system", "json_schema", "regex", "choice", "grammar"))
+
+
+@dataclass
+class Survey:
+    rows: int = 0
+    digest: str = ""
+    raw_prompts: int = 0
+    """Rows that are continued, and not answered through the chat template."""
+    first_misread: int | None = None
+    """The position of the first row with a field that release 0.1.0 ignored."""
+
+
+def survey_input(source: Source, defaults: RowDefaults) -> Survey:
+    """Raises `SetupError` if no row can be read."""
+    survey = Survey()
+    digest = hashlib.sha256()
+    bad_rows = 0
+    first_bad: Row | None = None
+    for row in source.rows():
+        digest.update(row.canonical + b"\n")
+        if row.error:
+            bad_rows += 1
+            first_bad = first_bad or row
+        elif is_raw(row.fields, defaults):
+            survey.raw_prompts += 1
+        if survey.first_misread is None and _IGNORED_BY_RELEASE & {*row.fields, *defaults.settings}:
+            survey.first_misread = survey.rows
+        survey.rows += 1
+    if not survey.rows:
+        raise SetupError(f"{source.name} has no rows")
+    if first_bad and bad_rows == survey.rows:
+        cure = "; if it is not JSON, give --format" if "row is not valid JSON" in str(first_bad.error) else ""
+        raise SetupError(
+            f"{source.name} has no usable row. On line {first_bad.line}, {first_bad.error}{cure}"
+        )
+    survey.digest = digest.hexdigest()[:16]
+    return survey
