@@ -69,7 +69,7 @@ def test_chat_remembers_the_conversation_until_cleared(small_model, small_llm):
         (["serve", "TINY", "--port", "0", "--max-model-len", "99999"], "the model's limit is 4096"),
         (["serve", "TINY", "--port", "0", "--kv-cache-tokens", "2000000000"], "GB is free"),
         (["serve", "TINY", "--threads", "0"], "--threads must be an integer from 1"),
-        (["generate", "TINY", "--prompt", "a", "--top-p", "2"], "top_p must be a number above 0"),
+        (["generate", "TINY", "--prompt", "a", "--top-p", "2"], "top_p must be a number from 0 to 1"),
         (["bench", "127.0.0.1:9"], "cannot be reached"),
     ],
 )

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tomllib
 
+import openpyxl
 import pytest
 
 from tests.support import tiny, tool_models
@@ -87,13 +88,15 @@ def test_every_protocol(lowest, model):
 
 
 def test_batch_on_a_converted_model(lowest, model, tmp_path):
-    rows = [{"prompt": "one", "max_tokens": 8}, {"messages": HELLO, "max_tokens": 8}]
-    (tmp_path / "rows.json").write_text(json.dumps(rows))
+    book = openpyxl.Workbook()
+    for row in [("prompt", "system", "max_tokens"), ("one", None, 8), ("Hello", "Be brief.", 8)]:
+        book.active.append(row)
+    book.save(tmp_path / "rows.xlsx")
 
     def results(command, folder):
         output_of(command, "convert", model, "--output", folder / "int4", "--quantization", "int4")
         output_of(
-            command, "batch", folder / "int4", "--input", tmp_path / "rows.json", "--output", folder / "out"
+            command, "batch", folder / "int4", "--input", tmp_path / "rows.xlsx", "--output", folder / "out"
         )
         lines = (folder / "out").read_text().splitlines()
         return [json.loads(line)["response"]["body"]["choices"] for line in lines]
@@ -116,7 +119,8 @@ def test_chat_with_a_gguf_file(lowest, tmp_path):
 
 def test_a_download_and_a_start_from_the_cache(lowest, model, tmp_path):
     flags = ["--prompt", "one", "--seed", 1, "--max-tokens", 20]
-    expected = output_of(COMMAND, "generate", model, *flags)
+    expected = output_of(lowest, "generate", model, *flags[2:], typed="one")
+    assert output_of(COMMAND, "generate", model, *flags) == expected
     with serving_hub(model, tmp_path / "cache") as hub:
         assert output_of(lowest, "generate", "owner/model", *flags, env=hub.env) == expected
         hub.downloads.clear()

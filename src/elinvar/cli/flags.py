@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 from cyclopts import Parameter
 
+from elinvar.cli.schema_file import read_schema
 from elinvar.request.options import EngineOptions
 
 EngineFlags = Annotated[EngineOptions | None, Parameter(name="*", group="Engine")]
@@ -31,7 +32,7 @@ class Sampling:
     logit_bias: dict[str, float] | None = None
     """Added to a token's logit, as in --logit-bias.198=-100."""
     json_schema: Annotated[str | None, Parameter(json_dict=False)] = None
-    """The answer is JSON that fits this schema."""
+    """The answer is JSON that fits this schema, given as JSON or as a file."""
     regex: Annotated[str | None, Parameter(allow_leading_hyphen=True)] = None
     """The whole answer matches this."""
     choice: Annotated[list[str] | None, Parameter(json_list=False)] = None
@@ -57,6 +58,8 @@ class Sampling:
     def given(self) -> dict[str, Any]:
         """The flags that were given, as arguments of `SamplingParams`."""
         given = {name: value for name, value in asdict(self).items() if value is not None}
+        if self.json_schema:
+            given["json_schema"] = read_schema(self.json_schema)
         if self.logit_bias:
             given["logit_bias"] = {
                 int(key) if key.isdecimal() else key: bias for key, bias in self.logit_bias.items()

@@ -4,6 +4,7 @@ import io
 import logging
 import os
 import sys
+from functools import partial
 
 import cyclopts
 
@@ -14,8 +15,10 @@ from elinvar.cli.batch import batch
 from elinvar.cli.bench import bench
 from elinvar.cli.chat import chat
 from elinvar.cli.convert import convert
-from elinvar.cli.generate import generate
+from elinvar.cli.generate import generate, prompt_from_pipe
+from elinvar.cli.hints import explain
 from elinvar.cli.serve import serve
+from elinvar.cli.terminal import escaped
 from elinvar.errors import ElinvarError
 
 app = cyclopts.App(
@@ -23,7 +26,7 @@ app = cyclopts.App(
     help="Serve language models, with the same bits for a request whatever else is running.",
     help_epilogue="Every flag is also an environment variable: --max-num-seqs is ELINVAR_MAX_NUM_SEQS.",
     version=elinvar.__version__,
-    config=cyclopts.config.Env("ELINVAR_", command=False, show=False),
+    config=(cyclopts.config.Env("ELINVAR_", command=False, show=False), prompt_from_pipe),
     default_parameter=cyclopts.Parameter(negative_iterable=(), negative_none=()),
     result_action="return_value",
 )
@@ -49,11 +52,11 @@ def main() -> None:
     logging.basicConfig(format="%(message)s")
     try:
         try:
-            app()
+            app(error_formatter=partial(explain, app, sys.argv[1:]))
         finally:
             _flush_output()
     except ElinvarError as error:
-        sys.exit(f"elinvar: {error}")
+        sys.exit(f"elinvar: {escaped(str(error))}")  # It may quote a model's files, or a server.
     except KeyboardInterrupt:
         sys.exit(130)
     except BrokenPipeError:

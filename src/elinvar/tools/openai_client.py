@@ -58,7 +58,7 @@ class Client:
                     continue
                 chunk = _decode(line[5:])
                 if not isinstance(chunk, dict) or chunk.get("error"):
-                    raise ServerError(f"{self.root} ended a stream with an error: {str(chunk)[:300]!r}")
+                    raise ServerError(f"{self.root} ended a stream with an error: {_reason(line[5:])!r}")
                 yield chunk
 
     async def stream(
@@ -93,8 +93,9 @@ class Client:
                 allow_redirects=False,
             ) as response:
                 if response.status != 200:
-                    text = await response.text(errors="replace")
-                    raise ServerError(f"{url} answered {response.status}: {text[:300]!r}", response.status)
+                    reason = _reason(await response.read())
+                    cure = "; give its key with --api-key" if response.status == 401 else ""
+                    raise ServerError(f"{url} answered {response.status}: {reason!r}{cure}", response.status)
                 yield response
         # A malformed URL or key is a ValueError.
         except (aiohttp.ClientError, HttpProcessingError, TimeoutError, ValueError) as error:
@@ -109,7 +110,7 @@ async def connect(
     root = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
     async with aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0, force_close=True),
-        headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
+        headers={"Authorization": f"Bearer {api_key.strip()}"} if api_key else None,
         timeout=aiohttp.ClientTimeout(sock_connect=30, sock_read=read_timeout),
     ) as session:
         client = Client(session, root)
@@ -118,6 +119,14 @@ async def connect(
         except (LookupError, TypeError) as error:
             raise ServerError(f"{root}/v1/models lists no model; name one with --model") from error
         yield client
+
+
+def _reason(body: bytes) -> str:
+    """An error's message, or else how its body begins."""
+    try:
+        return str(msgspec.json.decode(body)["error"]["message"])[:300]
+    except (ValueError, LookupError, TypeError):
+        return body.decode(errors="replace").strip()[:300]
 
 
 def _decode(data: bytes) -> Any:

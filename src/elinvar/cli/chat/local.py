@@ -1,0 +1,18 @@
+"""A chat with a model that this process loads."""
+
+from dataclasses import asdict
+from typing import Any
+
+from elinvar.cli.chat.session import Message
+from elinvar.cli.terminal import print_answer
+from elinvar.llm import LLM
+from elinvar.request.options import EngineOptions
+
+
+class LocalModel:
+    def __init__(self, model: str, engine: EngineOptions) -> None:
+        self.name = model
+        self._llm = LLM(model, **asdict(engine))
+
+    def answer(self, messages: list[Message], settings: dict[str, Any], pieces: list[str]) -> str:
+        return print_answer(self._llm.stream_chat(messages, self._llm.sampling_params(**settings)), pieces)
