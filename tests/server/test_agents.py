@@ -85,7 +85,8 @@ def test_anthropic(small_server):
     settings = prompt | {"max_tokens": 60, "extra_body": {"temperature": 0}}
     reply = client.create(**settings, tools=tools, tool_choice={"type": "tool", "name": "report"})
     assert Report(**reply.content[0].input) and reply.stop_reason == "tool_use"
-    assert client.count_tokens(**prompt, tools=tools).input_tokens == reply.usage.input_tokens
+    prompt_tokens = reply.usage.input_tokens + reply.usage.cache_read_input_tokens
+    assert client.count_tokens(**prompt, tools=tools).input_tokens == prompt_tokens
     result = {
         "type": "tool_result",
         "tool_use_id": reply.content[0].id,

@@ -14,7 +14,7 @@ import numpy as np
 from elinvar.server.preparation.parsing import Body
 from elinvar.server.protocols.anthropic.bodies import MessagesBody, PromptBody
 from elinvar.server.protocols.openai.bodies import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
-from elinvar.server.protocols.openai.response_input import ResponseBody
+from elinvar.server.protocols.openai.responses.body import ResponseBody
 from elinvar.server.protocols.tgi.bodies import GenerateBody
 from elinvar.server.protocols.triton.codec import DTYPES
 from elinvar.server.protocols.triton.models import MODELS
@@ -29,6 +29,7 @@ SCHEMA = {
 }
 _CALL = {"id": "c", "type": "function", "function": {"name": "f", "arguments": '{"a": 1}'}}
 _USER = {"role": "user", "content": "one"}
+_NAMESPACE = {"type": "namespace", "name": "n", "tools": [{"type": "custom", "name": "g"}]}
 _FORMATS = [{"type": "json_object"}, {"type": "json_schema", "schema": SCHEMA}]
 
 # By field: valid values. Flags and nested bodies need no entry.
@@ -48,6 +49,17 @@ VALUES = {
     **dict.fromkeys(["reasoning_budget_tokens", "thinking_budget_tokens"], (-1, 3)),
     **dict.fromkeys(["reasoning_effort", "effort"], ("none", "high")),
     **dict.fromkeys(["format", "output_format"], _FORMATS),
+    **dict.fromkeys(["n_cmpl", "repeat_penalty"], (1,)),
+    **dict.fromkeys(["n_predict", "n_probs", "value"], (0, 3)),
+    **dict.fromkeys(["documents", "json_schema", "previous_response_id", "suffix", "task_budget"], (None,)),
+    "allowed_token_ids": [[5, 6, tiny.END]],
+    "repeat_last_n": [-1],
+    "truncation_side": ["left", "right"],
+    "truncation": ["auto", "disabled"],
+    "include": [["message.output_text.logprobs"]],
+    "verbosity": ["low"],
+    "context": ["current_turn"],
+    "mode": ["standard"],
     "skip_special_tokens": [False],
     "model": ["gpt-4"],
     "adapter_id": [None],
@@ -73,9 +85,35 @@ VALUES = {
             {"type": "function_call", "call_id": "c", "name": "f", "arguments": "{}"},
             {"type": "function_call_output", "call_id": "c", "output": "1"},
         ],
+        [
+            {"type": "additional_tools", "role": "developer", "tools": [_NAMESPACE]},
+            {"role": "user", "content": [{"type": "input_file", "file_data": "data:text/plain;base64,YQ=="}]},
+            {"type": "custom_tool_call", "call_id": "c", "namespace": "n", "name": "g", "input": "a"},
+            {"type": "custom_tool_call_output", "call_id": "c", "output": [{"type": "input_image"}]},
+            {"type": "tool_search_call", "call_id": "d", "arguments": {}},
+            {"type": "tool_search_output", "call_id": "d", "tools": [_NAMESPACE, {"type": "web_search"}]},
+            {"type": "web_search_call"},
+        ],
     ],
 }
+_EDITS = [
+    {"type": "clear_thinking_20251015", "keep": {"type": "thinking_turns", "value": 0}},
+    {
+        "type": "clear_tool_uses_20250919",
+        "trigger": {"type": "tool_uses", "value": 0},
+        "keep": {"type": "tool_uses", "value": 0},
+        "clear_tool_inputs": True,
+    },
+]
+_BLOCKS = [
+    {"type": "document", "title": "one", "source": {"type": "text", "data": "two"}},
+    {"type": "search_result", "source": "one", "content": [{"type": "text", "text": "two"}]},
+    {"type": "tool_reference", "tool_name": "f"},
+    {"type": "image", "source": {}},
+]
+_ADDITION = {"type": "tool_addition", "tool": {"type": "tool_definition", "definition": {"name": "g"}}}
 ANTHROPIC_VALUES = VALUES | {
+    "edits": [_EDITS],
     "tools": [[{"name": "f", "description": "one", "input_schema": SCHEMA}]],
     "type": ["auto", "any", "tool"],
     "name": ["f"],
@@ -87,6 +125,7 @@ ANTHROPIC_VALUES = VALUES | {
             {"role": "assistant", "content": [{"type": "tool_use", "id": "c", "name": "f", "input": {}}]},
             {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "c", "content": "1"}]},
         ],
+        [{"role": "user", "content": _BLOCKS}, {"role": "system", "content": [_ADDITION]}],
     ],
 }
 # By meaning: valid rows of a tensor, where one element of value 1 is not.
@@ -168,15 +207,18 @@ def grpc_request(rng, method):
 
 def _body(rng, kind, values):
     body = {}
-    for name, field in kind.model_fields.items():
+    for attribute, field in kind.model_fields.items():
+        name = field.alias or attribute
         types = typing.get_args(field.annotation)
         nested = [each for each in types if isinstance(each, type) and issubclass(each, Body)]
-        if nested and name != "messages":
+        if nested and name not in ("messages", "edits"):
             choices = [_body(rng, nested[0], values)]
         else:
             choices = [True, False] if bool in types else values[name]
-        is_usual = name.startswith("max_") or name in ("parameters", "messages", "tools", "stream")
-        if field.is_required() or rng.random() < (0.7 if is_usual else 0.15):
+        is_usual = name.startswith("max_") or name in ("parameters", "messages", "input", "tools", "stream")
+        # Each further field is a further reason for a refusal.
+        rare = min(0.15, 4 / len(kind.model_fields))
+        if field.is_required() or rng.random() < (0.7 if is_usual else rare):
             body[name] = copy.deepcopy(rng.choice(choices))
     return body
 

@@ -30,11 +30,13 @@ class Limits:
     """The most memory that one request may take: while it is prepared, and by its cost after that."""
     max_prepare_seconds: int = 5
     """The most CPU time for parsing, rendering and tokenizing a request; as much again for each MiB."""
+    max_stored_mb: int = 128
+    """The memory for stored responses, of which one may take an eighth; 0 stores none."""
 
     def __post_init__(self) -> None:
         for limit in fields(self):
             value = getattr(self, limit.name)
-            least = 0 if limit.name == "max_queued_requests" else 1
+            least = 0 if limit.name in ("max_queued_requests", "max_stored_mb") else 1
             if value is not None and value < least:
                 raise SetupError(f"{flag(limit.name)} must be at least {least}")
 

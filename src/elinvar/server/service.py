@@ -18,7 +18,9 @@ from elinvar.server.monitor import Monitor
 from elinvar.server.options import ServerOptions
 from elinvar.server.preparation.left_out import log_omissions
 from elinvar.server.preparation.preparer import Preparer, Reader
-from elinvar.server.preparation.served_model import ServedModel, read_with_omissions
+from elinvar.server.preparation.served_model import ServedModel, call_reader
+from elinvar.server.serializing import chunks, sliced
+from elinvar.server.store import ResponseStore, StoredItemsWanted, StoreKey
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -38,6 +40,7 @@ class Service:
         self.monitor = Monitor(engine, options)
         self.admission = Admission(limits)
         self.preparer = Preparer(limits, warm_up)
+        self.store = ResponseStore(limits.max_stored_mb * 10**6)
         self.started = int(time.time())
         self.draining = False
         self._generations: WeakSet[Generation] = WeakSet()
@@ -85,10 +88,30 @@ class Service:
         self, reader: Reader[_P, _T], data: bytes | bytearray, /, *arguments: _P.args, **named: _P.kwargs
     ) -> _T:
         """What the reader makes of a body, in the sandbox, if there is room for it."""
-        with self.admission.preparing(len(data), room=self.model.capacity - self.engine.unfinished):
-            result, omissions = await self.preparer.run(read_with_omissions, data, reader, arguments, named)
-        log_omissions(omissions)
-        return result
+        call = (reader, arguments, named)
+        stored_sizes = None
+        while True:
+            try:
+                with self.admission.preparing(len(data), room=self.model.capacity - self.engine.unfinished):
+                    result, omissions = await self.preparer.run(call_reader, data, call, stored_sizes)
+            except StoredItemsWanted as wanted:
+                data, stored_sizes = await self._with_stored(data, wanted)
+            else:
+                log_omissions(omissions)
+                return result
+
+    async def _with_stored(
+        self, data: bytes | bytearray, wanted: StoredItemsWanted
+    ) -> tuple[bytearray, dict[StoreKey, int]]:
+        """Appends stored items to a body, so that they count towards all of its limits."""
+        stored = self.store.items(wanted.keys)
+        sizes = {key: len(items) for key, items in stored.items()}
+        size = len(data) + sum(sizes.values())
+        self.limits.check("max_body_bytes", "input, with the stored items that it refers to,", size)
+        with self.admission.answering(), self.admission.holding() as hold:
+            hold(size)
+            pieces = (piece for part in (data, *stored.values()) for piece in sliced(part))
+            return await joined(pieces), sizes
 
     def submit(self, requests: list[Request], protocol: str, request_id: str, streamed: bool) -> Generation:
         """Queues the requests together. `protocol` and `request_id` label their metrics and log line."""
@@ -103,6 +126,15 @@ class Service:
         generation = Generation(subscription, self.limits, watcher)
         self._generations.add(generation)
         return generation
+
+
+async def joined(pieces: Iterable[bytes]) -> bytearray:
+    """Joins any amount of bytes, with turns for other tasks in between."""
+    whole = bytearray()
+    for chunk in chunks(pieces):
+        whole += chunk
+        await asyncio.sleep(0)
+    return whole
 
 
 def _key_in(header: str, value: str) -> str:

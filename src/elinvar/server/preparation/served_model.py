@@ -1,7 +1,7 @@
 """All that reading a request needs to know. The server and its sandbox each have a copy."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Self, TypeVar
 
@@ -14,6 +14,7 @@ from elinvar.server.options import ServerOptions
 from elinvar.server.preparation.cost import CostMeter
 from elinvar.server.preparation.left_out import LeftOut, Omissions
 from elinvar.server.serializing import chunks, json_pieces
+from elinvar.server.store import StoredItemsWanted, StoreKey
 from elinvar.text.tokenizer import Tokenizer
 
 _T = TypeVar("_T")
@@ -33,6 +34,8 @@ class ServedModel:
     meter: CostMeter | None = None
     left_out: LeftOut = field(default_factory=LeftOut)
     """What the reader leaves out of one request. The service logs it."""
+    stored: Mapping[StoreKey, bytes] | None = None
+    """What the service has fetched from its store for one request."""
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -62,6 +65,12 @@ class ServedModel:
         """Adds bytes to the request's cost, for a reply that has to be whole in memory."""
         assert self.meter
         self.meter.spend(size)
+
+    def stored_items(self, keys: Collection[StoreKey]) -> Mapping[StoreKey, bytes]:
+        """The JSON of those lists that the store has. A reader may ask once, and should do so early."""
+        if keys and self.stored is None:
+            raise StoredItemsWanted(keys)
+        return self.stored or {}
 
     def write_reply(self, content: object) -> bytearray:
         """The JSON of a reply that needs no engine. It costs twice, since the server gets a copy."""
@@ -93,8 +102,20 @@ class ServedModel:
             )
 
 
-def read_with_omissions(
-    served: ServedModel, data: bytes | bytearray, reader: Callable[..., _T], arguments: Any, named: Any
+def call_reader(
+    served: ServedModel,
+    data: bytes | bytearray,
+    call: tuple[Callable[..., _T], Any, Any],
+    stored_sizes: Mapping[StoreKey, int] | None,
 ) -> tuple[_T, Omissions]:
-    """A reader's result, and what it left out."""
+    """A reader's result, and what it left out. Stored items of those sizes follow the body in `data`."""
+    if stored_sizes is not None:
+        stored = {}
+        end = len(data)
+        for key, size in reversed(list(stored_sizes.items())):
+            stored[key] = bytes(memoryview(data)[end - size : end])
+            end -= size
+        data = data[:end]
+        served = replace(served, stored=stored)
+    reader, arguments, named = call
     return reader(served, data, *arguments, **named), dict(served.left_out.counts)

@@ -5,6 +5,7 @@ An agent sends its whole history on each turn, so refusing one image would end i
 
 import base64
 import re
+from typing import Any
 
 from elinvar.errors import RequestError
 from elinvar.server.preparation.left_out import LeftOut
@@ -36,7 +37,18 @@ def note_for(left_out: LeftOut, kind: str) -> str:
     return f"[{noun} left out: this model cannot read it]"
 
 
-def _part_text(left_out: LeftOut, part: object, field: str) -> str:
+def without_unreadable_data(part: Any) -> Any:
+    """A part as it is worth keeping: one that only gives a note loses its data, and gives the same note."""
+    match part:
+        case {"type": "input_image" | "input_audio" | "input_file"}:
+            left_out = LeftOut()
+            _part_text(left_out, part, "")
+            if left_out.counts:
+                return {name: part[name] for name in ("type", "detail", "filename") if name in part}
+    return part
+
+
+def _part_text(left_out: LeftOut, part: Any, field: str) -> str:
     match part:
         case str(text) | {"type": str(), "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
             return text
@@ -51,8 +63,8 @@ def _part_text(left_out: LeftOut, part: object, field: str) -> str:
         case {"type": "tool_reference", "tool_name": str(name)}:
             return name
         case {"type": "file", "file": dict(file)} | ({"type": "input_file"} as file):
-            text = _text_in(file.get("file_data"))
-            return note_for(left_out, "file") if text is None else _headed(text, file.get("filename"))
+            decoded = _text_in(file.get("file_data"))
+            return note_for(left_out, "file") if decoded is None else _headed(decoded, file.get("filename"))
         case {"type": str(kind)} if kind not in _TEXT_TYPES:
             return note_for(left_out, kind)
     raise RequestError(field, 'has a part that is not of the form {"type": "text", "text": ...}')

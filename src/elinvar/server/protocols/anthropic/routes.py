@@ -2,17 +2,16 @@
 
 import uuid
 
-import pydantic_core
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
 from elinvar.frontend.answers import Answer
-from elinvar.frontend.chat_request import ChatRequest
-from elinvar.server.content_blocks import Block, send_blocks
-from elinvar.server.errors import ApiError
+from elinvar.request.events import Logprob
+from elinvar.server.content_blocks import Block, arguments_object, send_blocks
+from elinvar.server.errors import ApiError, ContextFull
 from elinvar.server.http import json_response, prepare
-from elinvar.server.protocols.anthropic.bodies import count_tokens, read_messages
+from elinvar.server.protocols.anthropic.bodies import PreparedMessage, count_tokens, read_messages
 from elinvar.server.routing import routes
 from elinvar.server.serializing import Json, Pieces, lazy, named_sse
 from elinvar.server.service import Service
@@ -42,12 +41,18 @@ def anthropic_routes(service: Service) -> list[Route]:
 
 
 def _error(error: ApiError) -> Json:
-    return {"type": _ERROR_TYPES.get(error.status, "invalid_request_error"), "message": error.message}
+    message = error.message
+    if isinstance(error, ContextFull):
+        # Claude Code looks for these words, and shortens its history by the difference.
+        most = min(error.limit, error.prompt_tokens - 1)
+        message = f"prompt is too long: {error.prompt_tokens} tokens > {most} maximum ({message})"
+    return {"type": _ERROR_TYPES.get(error.status, "invalid_request_error"), "message": message}
 
 
 async def _create(service: Service, http: Request) -> Response:
-    chat, streamed = await prepare(service, http, read_messages)
-    return await send_blocks(service, http, chat, _Writer(service, chat), "anthropic", streamed)
+    prepared = await prepare(service, http, read_messages)
+    writer = _Writer(service, prepared)
+    return await send_blocks(service, http, prepared.chat, writer, "anthropic", prepared.stream)
 
 
 async def _count_tokens(service: Service, http: Request) -> Response:
@@ -59,7 +64,8 @@ class _Writer:
 
     repeats_blocks = False
 
-    def __init__(self, service: Service, chat: ChatRequest) -> None:
+    def __init__(self, service: Service, prepared: PreparedMessage) -> None:
+        request = prepared.chat.request
         self.id = f"msg_{uuid.uuid4().hex}"
         self._message: Json = {
             "id": self.id,
@@ -69,10 +75,12 @@ class _Writer:
             "content": [],
             "stop_reason": None,
             "stop_sequence": None,
-            "usage": {"input_tokens": len(chat.request.prompt), "output_tokens": 0},
-            "seed": chat.request.seed,
+            "usage": _usage(len(request.prompt), cached=0, generated=0),
+            "seed": request.seed,
             "system_fingerprint": service.model.info.fingerprint,
         }
+        edits = prepared.applied_edits
+        self._edits: Json = {} if edits is None else {"context_management": {"applied_edits": edits}}
 
     def begin(self) -> Pieces:
         return named_sse("message_start", message=self._message)
@@ -80,23 +88,25 @@ class _Writer:
     def open(self, block: Block) -> Pieces:
         return named_sse("content_block_start", index=block.index, content_block=_content(block))
 
-    def extend(self, block: Block, text: str) -> Pieces:
+    def extend(self, block: Block, text: str, logprobs: list[Logprob]) -> Pieces:
         kind, field = _DELTAS[block.kind]
         return named_sse("content_block_delta", index=block.index, delta={"type": kind, field: text})
 
     def close(self, block: Block) -> Pieces:
         return named_sse("content_block_stop", index=block.index)
 
-    def end(self, blocks: list[Block], answer: Answer) -> Pieces:
-        message = self.whole(blocks, answer)
-        delta = {name: message[name] for name in ("stop_reason", "stop_sequence")}
-        yield from named_sse("message_delta", delta=delta, usage=message["usage"])
+    def keep_alive(self, block: Block | None) -> Pieces:
+        return named_sse("ping")
+
+    def end(self, blocks: list[Block]) -> Pieces:
+        delta = {name: self._message[name] for name in ("stop_reason", "stop_sequence")}
+        yield from named_sse("message_delta", delta=delta, usage=self._message["usage"], **self._edits)
         yield from named_sse("message_stop")
 
     def fail(self, error: ApiError) -> Pieces:
         return named_sse("error", error=_error(error))
 
-    def whole(self, blocks: list[Block], answer: Answer) -> Json:
+    def finish(self, blocks: list[Block], answer: Answer) -> None:
         (sample,) = answer.samples
         if sample.finish_reason == "length":
             reason = _LIMITS[str(sample.stop_reason)]
@@ -104,26 +114,30 @@ class _Writer:
             reason = "tool_use"
         else:
             reason = "stop_sequence" if isinstance(sample.stop_reason, str) else "end_turn"
-        return self._message | {
-            "content": lazy(map(_content, blocks), len(blocks)),
+        self._message |= {
             "stop_reason": reason,
             "stop_sequence": sample.stop_reason if reason == "stop_sequence" else None,
-            "usage": self._message["usage"] | {"output_tokens": sample.length},
+            "usage": _usage(len(answer.request.prompt), answer.cached_tokens, sample.length),
         }
+
+    def whole(self, blocks: list[Block]) -> Json:
+        return self._message | self._edits | {"content": lazy(map(_content, blocks), len(blocks))}
+
+
+def _usage(prompt: int, cached: int, generated: int) -> Json:
+    """Clients add the three counts of the input, so `input_tokens` leaves out those that were cached."""
+    return {
+        "input_tokens": prompt - cached,
+        "cache_read_input_tokens": cached,
+        "cache_creation_input_tokens": 0,
+        "output_tokens": generated,
+    }
 
 
 def _content(block: Block) -> Json:
     if block.kind == "call":
-        return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": _as_object(block.text)}
+        arguments = arguments_object(block.text)
+        return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": arguments}
     if block.kind == "thinking":
         return {"type": "thinking", "thinking": block.text, "signature": ""}
     return {"type": "text", "text": block.text}
-
-
-def _as_object(arguments: str) -> Json:
-    """A call's input. One that was cut off keeps its whole members, and what is no object stays text."""
-    try:
-        parsed = pydantic_core.from_json(arguments or "{}", allow_partial=True, allow_inf_nan=False)
-    except ValueError:
-        parsed = None
-    return parsed if isinstance(parsed, dict) else {"invalid_json": arguments}

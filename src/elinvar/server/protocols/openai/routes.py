@@ -12,7 +12,7 @@ from elinvar.server.protocols.openai import reading
 from elinvar.server.protocols.openai.chat import chat
 from elinvar.server.protocols.openai.completions import complete
 from elinvar.server.protocols.openai.replies import render_error
-from elinvar.server.protocols.openai.responses import respond
+from elinvar.server.protocols.openai.responses.routes import responses_routes
 from elinvar.server.routing import Handler, routes
 from elinvar.server.serializing import Json
 from elinvar.server.service import Service
@@ -22,7 +22,8 @@ _REFUSED = {
     ("POST", "/v1/audio/{rest:path}"): "audio models",
     ("POST", "/v1/images/{rest:path}"): "image models",
     ("POST", "/v1/load_lora_adapter"): "LoRA adapters",
-    **{(method, "/v1/responses/{rest:path}"): "stored responses" for method in ("GET", "DELETE")},
+    ("POST", "/v1/responses/compact"): "compactions",
+    ("POST", "/v1/responses/{id}/cancel"): "background responses",
 }
 
 
@@ -30,13 +31,12 @@ def openai_routes(service: Service) -> list[Route]:
     table: list[tuple[str, str, Handler]] = [
         ("POST", "/v1/completions", complete),
         ("POST", "/v1/chat/completions", chat),
-        ("POST", "/v1/responses", respond),
         *((method, path, partial(_refuse, feature)) for (method, path), feature in _REFUSED.items()),
         ("GET", "/v1/models", _list_models),
         ("GET", "/v1/models/{model:path}", _get_model),
         ("POST", "/detokenize", _detokenize),
     ]
-    return routes(service, table, render_error)
+    return [*routes(service, table, render_error), *responses_routes(service)]
 
 
 async def _refuse(feature: str, service: Service, http: Request) -> Response:
