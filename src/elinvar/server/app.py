@@ -1,15 +1,19 @@
 """All HTTP routes, as one ASGI application."""
 
+from functools import partial
+
 import prometheus_client
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import Response
+from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from elinvar.server.errors import ApiError
 from elinvar.server.http import peek
+from elinvar.server.paths import no_such_route, with_mended_paths
 from elinvar.server.playground.routes import playground_routes
 from elinvar.server.preparation.shared_paths import read_kind
 from elinvar.server.protocols.anthropic.routes import anthropic_routes
@@ -20,6 +24,7 @@ from elinvar.server.protocols.openai.replies import render_error
 from elinvar.server.protocols.tgi import routes as tgi
 from elinvar.server.protocols.triton.http import triton_routes
 from elinvar.server.protocols.triton.inference import LiveRequests
+from elinvar.server.refusals import record_refusal
 from elinvar.server.routing import routes
 from elinvar.server.service import Service
 
@@ -30,20 +35,18 @@ def create_app(service: Service, triton_requests: LiveRequests) -> ASGIApp:
         ("POST", "/invocations", _invoke),
         ("GET", "/metrics", _metrics),
     ]
-    app = Starlette(
-        routes=[
-            *openai.openai_routes(service),
-            *routes(
-                service, [("GET", "/health", _health), ("GET", "/livez", _live)], render_error, public=True
-            ),
-            *routes(service, shared, render_error),
-            *playground_routes(service),
-            *anthropic_routes(service),
-            *tgi.tgi_routes(service),
-            *triton_routes(service, triton_requests),
-        ],
-        exception_handlers={HTTPException: _no_such_route},
-    )
+    table = [
+        *openai.openai_routes(service),
+        *routes(service, [("GET", "/health", _health), ("GET", "/livez", _live)], render_error, public=True),
+        *routes(service, shared, render_error),
+        *playground_routes(service),
+        *anthropic_routes(service),
+        *tgi.tgi_routes(service),
+        *triton_routes(service, triton_requests),
+    ]
+    routed = Starlette(routes=table, exception_handlers={HTTPException: partial(_refuse, service, table)})
+    routed.router.redirect_slashes = False
+    app = with_mended_paths(routed, table)
     if origins := service.options.allowed_origins:
         return CORSMiddleware(
             app,
@@ -89,10 +92,11 @@ async def _invoke(service: Service, http: Request) -> Response:
     return await complete(service, http)
 
 
-async def _no_such_route(http: Request, error: Exception) -> Response:
+async def _refuse(service: Service, table: list[Route], http: Request, error: Exception) -> Response:
+    """Answers a request that no route takes."""
     assert isinstance(error, HTTPException)
-    response = render_error(
-        ApiError(error.status_code, f"{error.detail}: {http.method} {http.url.path[:200]}")
-    )
+    failure = no_such_route(http, error.status_code, table)
+    record_refusal(service, failure)
+    response = render_error(failure)
     response.headers.update(error.headers or {})
     return response

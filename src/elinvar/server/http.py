@@ -11,8 +11,10 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from elinvar.frontend.answers import Answer
+from elinvar.server.compression import decompress, http_codings
 from elinvar.server.errors import ApiError
 from elinvar.server.generation import Generation
+from elinvar.server.preparation.parsing import Data
 from elinvar.server.preparation.preparer import Reader
 from elinvar.server.serializing import CHUNK_BYTES, Pieces, chunks, encode, sliced
 from elinvar.server.service import Service
@@ -46,7 +48,22 @@ async def peek(service: Service, http: Request, reader: Reader[[], _T]) -> _T:
     return result
 
 
-async def _read_bytes(service: Service, http: Request) -> bytearray:
+async def _read_bytes(service: Service, http: Request) -> Data:
+    """The body, decompressed."""
+    codings = http_codings(
+        http.headers.getlist("content-encoding") + http.headers.getlist("transfer-encoding")
+    )
+    data = await _receive_body(service, http)
+    if not codings:
+        return data
+    limit = service.limits.max_body_bytes
+    plain = await _while_connected(http.receive, decompress(service, data, codings, limit))
+    if plain is None:
+        raise ApiError(413, f"the decompressed body is larger than {limit} bytes (--max-body-bytes)")
+    return plain
+
+
+async def _receive_body(service: Service, http: Request) -> bytearray:
     limit = service.limits.max_body_bytes
     too_large = ApiError(413, f"the body is larger than {limit} bytes (--max-body-bytes)")
     if int(http.headers.get("content-length", 0)) > limit:

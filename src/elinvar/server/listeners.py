@@ -153,6 +153,8 @@ def _rpc_server(
         ],
         options=[
             ("grpc.max_receive_message_length", min(service.limits.max_body_bytes, 2**31 - 1)),
+            # gRPC would decompress on the event loop, where no limit counts the result.
+            ("grpc.per_message_decompression", 0),
             ("grpc.max_concurrent_streams", min(max_calls, 2**31 - 1)),
             ("grpc.max_connection_idle_ms", 1000 * _IDLE_CHANNEL_SECONDS),
         ],

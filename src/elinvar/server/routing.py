@@ -8,6 +8,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from elinvar.server.browsers import check_host, check_origin
+from elinvar.server.compression import ACCEPTED_CODINGS
 from elinvar.server.errors import CANCELLED, ApiError, as_api_error
 from elinvar.server.refusals import record_refusal
 from elinvar.server.service import Service
@@ -15,7 +16,12 @@ from elinvar.server.service import Service
 Handler: TypeAlias = Callable[[Service, Request], Awaitable[Response]]
 RenderError: TypeAlias = Callable[[ApiError], Response]
 
-_ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
+_ERROR_HEADERS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    415: {"Accept-Encoding": ACCEPTED_CODINGS},
+    429: {"Retry-After": "1"},
+    503: {"Retry-After": "1"},
+}
 
 
 def routes(

@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 import grpc
 
 from elinvar.server.calls import REQUEST_ID, begin_call
+from elinvar.server.compression import decompress, grpc_codings
 from elinvar.server.connections.accepting import UNREAD_TIMEOUTS
 from elinvar.server.connections.grpc import RpcConnection
 from elinvar.server.errors import CANCELLED, ApiError, as_api_error
@@ -27,6 +28,7 @@ _STATUSES = {
     401: grpc.StatusCode.UNAUTHENTICATED,
     404: grpc.StatusCode.NOT_FOUND,
     408: grpc.StatusCode.DEADLINE_EXCEEDED,
+    413: grpc.StatusCode.RESOURCE_EXHAUSTED,
     429: grpc.StatusCode.RESOURCE_EXHAUSTED,
     CANCELLED: grpc.StatusCode.CANCELLED,
     501: grpc.StatusCode.UNIMPLEMENTED,
@@ -60,26 +62,30 @@ def _method_handler(
     request_class = message_class(described.input_type)
     reply_class = message_class(described.output_type)
 
-    def read(data: bytes) -> Any:
+    async def read(data: bytes) -> Any:
+        limit = service.limits.max_body_bytes if raw else LARGE_BODY_BYTES
+        plain: bytes | None = data
+        if len(data) <= limit and (codings := grpc_codings(data)):
+            plain = await decompress(service, data, codings, limit)
+        if plain is not None and len(plain) <= limit:
+            return plain if raw else decode(request_class, plain)
         if raw:
-            return data
-        if len(data) > LARGE_BODY_BYTES:
-            raise ApiError(400, f"{described.name} takes a message of at most {LARGE_BODY_BYTES} bytes")
-        return decode(request_class, data)
+            raise ApiError(413, f"the decompressed message is larger than {limit} bytes (--max-body-bytes)")
+        raise ApiError(400, f"{described.name} takes a message of at most {limit} bytes")
 
     async def unary(connection: RpcConnection, context: Context) -> bytes:
         data = await _only_message(connection, context)
         with connection.serving():
-            return bytes(reply_class(**await method(read(data), context)).SerializeToString())
+            return bytes(reply_class(**await method(await read(data), context)).SerializeToString())
 
     async def server_streaming(connection: RpcConnection, context: Context) -> None:
         data = await _only_message(connection, context)
         with connection.serving():
-            await _Writer(service, context, reply_class).write_all(method(read(data), context))
+            await _Writer(service, context, reply_class).write_all(method(await read(data), context))
 
     async def bidirectional(connection: RpcConnection, context: Context) -> None:
         with ExitStack() as serving:
-            requests = (read(each) async for each in _stream(connection, context, serving))
+            requests = (await read(each) async for each in _stream(connection, context, serving))
             await _Writer(service, context, reply_class).write_all(method(requests, context))
 
     # To gRPC every method takes a stream, which is the same on the wire. Otherwise it would read a whole

@@ -5,6 +5,7 @@ import time
 from collections import deque
 from http import HTTPStatus
 
+import httptools
 import uvicorn
 from uvicorn.protocols.http.flow_control import HIGH_WATER_LIMIT, FlowControl
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
@@ -21,6 +22,11 @@ _MAX_HEADER_BYTES = 64 << 10
 _PIECE_BYTES = 2 << 10
 # Parsing gives way to the event loop's other work after this long.
 _SLICE_SECONDS = 0.002
+# By their first bytes.
+_OTHER_PROTOCOLS = {
+    b"PR": "it may be HTTP/2, which only the gRPC port takes",
+    b"\x16\x03": "it is TLS; use http://, or give the server --ssl-certfile",
+}
 
 
 class _Flow(FlowControl):
@@ -48,6 +54,8 @@ class HttpConnection(HttpToolsProtocol):
         """The part of a request that is arriving, or None between requests."""
         self._header_bytes = 0
         """Bytes in a row that are no body's: headers, trailers, or the framing of chunks."""
+        self._head_to_repeat = b""
+        """The head of a request that has offered an upgrade, without the offer."""
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -73,6 +81,9 @@ class HttpConnection(HttpToolsProtocol):
         self._receiving = Phase.HEAD
 
     def on_headers_complete(self) -> None:
+        if self.parser.should_upgrade():
+            self._head_to_repeat = self._head_without_upgrade()
+            return
         super().on_headers_complete()
         self._unanswered.append(self.cycle)
         self._receiving = Phase.BODY
@@ -86,6 +97,8 @@ class HttpConnection(HttpToolsProtocol):
             self._connection.note_upload(len(body))
 
     def on_message_complete(self) -> None:
+        if self._head_to_repeat:
+            return
         super().on_message_complete()
         self._receiving = None
         self._header_bytes = 0
@@ -103,9 +116,6 @@ class HttpConnection(HttpToolsProtocol):
         super().resume_writing()
         self._report_phase()
 
-    def send_400_response(self, msg: str) -> None:
-        self._refuse(ApiError(400, "the request is not valid HTTP"))
-
     def _parse(self) -> None:
         """Parses until a request must wait for the one before it, or until the slice is over."""
         deadline = time.monotonic() + _SLICE_SECONDS
@@ -113,7 +123,7 @@ class HttpConnection(HttpToolsProtocol):
             piece = bytes(self._unparsed[:_PIECE_BYTES])
             del self._unparsed[:_PIECE_BYTES]
             self._header_bytes += len(piece)
-            super().data_received(piece)
+            self._feed(piece)
             if self._header_bytes > _MAX_HEADER_BYTES and not self.transport.is_closing():
                 self._refuse(ApiError(431, f"the headers are larger than {_MAX_HEADER_BYTES} bytes"))
             elif time.monotonic() > deadline:
@@ -127,6 +137,32 @@ class HttpConnection(HttpToolsProtocol):
             else:
                 self._read_on()
         self._report_phase()
+
+    def _feed(self, piece: bytes) -> None:
+        self._unset_keepalive_if_required()
+        try:
+            self.parser.feed_data(piece)
+        except httptools.HttpParserUpgrade as offer:
+            self._decline_upgrade(piece[offer.args[0] :])
+        except httptools.HttpParserError as error:
+            cause = _OTHER_PROTOCOLS.get(piece[:2], error)
+            self._refuse(ApiError(400, f"the request is not valid HTTP/1.1: {cause}"))
+
+    def _decline_upgrade(self, rest: bytes) -> None:
+        """A parser takes an offer's body for another protocol, so a new one reads the request again."""
+        if self.parser.get_method() == b"CONNECT":
+            self._refuse(ApiError(400, "the server is not a proxy, and does not take CONNECT"))
+            return
+        self._unparsed[:0] = self._head_to_repeat + rest
+        self._head_to_repeat = b""
+        self._header_bytes = 0
+        self.parser = httptools.HttpRequestParser(self)
+
+    def _head_without_upgrade(self) -> bytes:
+        version = self.parser.get_http_version().encode()
+        start = b"%s %s HTTP/%s" % (self.parser.get_method(), self.url, version)
+        fields = [b"%s:%s" % (name, value) for name, value in self.headers if name.strip() != b"upgrade"]
+        return b"\r\n".join([start, *fields, b"", b""])
 
     def _hold(self) -> None:
         if not self.transport.is_closing():

@@ -1,6 +1,7 @@
 """Serves the playground's files. They hold no secret, so they need no API key."""
 
 from importlib.resources import files
+from urllib.parse import unquote_to_bytes
 
 from starlette.requests import Request
 from starlette.responses import Response
@@ -13,7 +14,7 @@ from elinvar.server.service import Service
 
 _MEDIA_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
 _HEADERS = {
-    # Trusted types make the browser itself refuse to chat any string into markup.
+    # Trusted types make the browser itself refuse to turn any string into markup.
     "Content-Security-Policy": "default-src 'self'; base-uri 'none'; form-action 'none'; "
     "frame-ancestors 'none'; require-trusted-types-for 'script'",
     "X-Content-Type-Options": "nosniff",
@@ -28,6 +29,10 @@ def playground_routes(service: Service) -> list[Route]:
         name = http.path_params.get("name", "index.html")
         if name not in contents:
             raise ApiError(404, "the playground has no such file")
-        return Response(contents[name], headers=_HEADERS, media_type=_MEDIA_TYPES.get(name.split(".")[-1]))
+        content = contents[name]
+        if name == "index.html" and not unquote_to_bytes(http.scope["raw_path"]).endswith(b"/ui"):
+            # Links are relative, for a proxy's prefix, and at /ui/ the page is already in their folder.
+            content = content.replace(b'="ui/', b'="')
+        return Response(content, headers=_HEADERS, media_type=_MEDIA_TYPES.get(name.split(".")[-1]))
 
     return routes(service, [("GET", "/ui", send), ("GET", "/ui/{name}", send)], render_error, public=True)

@@ -37,11 +37,24 @@ def parse(served: ServedModel, kind: type[_Body], data: Data) -> _Body:
         return kind.model_validate_json(data)
     except pydantic.ValidationError as invalid:
         error = invalid.errors(include_input=False)[0]
+        if error["type"] == "json_invalid":
+            _check_utf8(data)
         field = "".join(
             f"[{part}]" if isinstance(part, int) else f".{part[:40]}" for part in error["loc"]
         ).lstrip(".")
         problem = "is required" if error["type"] == "missing" else f"is invalid: {error['msg']}"
         raise RequestError(field or "body", problem) from None
+
+
+def _check_utf8(data: Data) -> None:
+    try:
+        data.decode()
+    except UnicodeDecodeError as error:
+        raise RequestError(
+            "body",
+            f"is not UTF-8, at byte {error.start}; send JSON in UTF-8, and name any compression in "
+            "Content-Encoding",
+        ) from None
 
 
 def _depth(data: Data) -> int:

@@ -12,6 +12,7 @@ from elinvar.errors import RequestError
 from elinvar.sandbox import Sandbox, SandboxError
 from elinvar.sandbox.pool import SandboxPool
 from elinvar.server.limits import Limits
+from elinvar.server.preparation import decompression  # noqa: F401  The fork server imports it once, here.
 from elinvar.server.preparation.served_model import ServedModel
 
 _P = ParamSpec("_P")

@@ -9,7 +9,6 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from elinvar.errors import RequestError
 from elinvar.server.errors import ApiError
 from elinvar.server.http import EventStream, collect, json_response, prepare, whole_response
 from elinvar.server.protocols.triton import codec, models
@@ -78,8 +77,6 @@ async def _ready(service: Service, http: Request) -> Response:
 
 async def _infer(live: LiveRequests, service: Service, http: Request) -> Response:
     model = _model(http)
-    if http.headers.get("content-encoding", "identity") != "identity":
-        raise RequestError("Content-Encoding", "is not supported; send the request uncompressed")
     with live.preparing() as stopped_ids:
         prepared, binary = await prepare(
             service, http, read_infer, model.name, http.headers.get(HEADER_LENGTH)
