@@ -32,7 +32,7 @@ def strict(tiny_model):
         "json",
         "--log-prompts",
         "--allowed-origins",
-        "http://friend",
+        "http://Friend:80/",
     ]
     with serving(tiny_model, *flags, *others, "--worker-timeout", 200) as server:
         yield server
@@ -231,7 +231,7 @@ def test_the_key_and_tls_guard_http_and_grpc(tiny_model, tmp_path):
     flags = ["--ssl-certfile", tmp_path / "chain", "--ssl-keyfile", tmp_path / "key"]
     trust = ssl.create_default_context(cafile=tmp_path / "ca")
     with (
-        serving(tiny_model, *flags, env={"ELINVAR_API_KEY": "sesame"}) as server,
+        serving(tiny_model, *flags, env={"ELINVAR_API_KEY": "sesame\r\n"}) as server,
         httpx.Client(base_url=server.url, verify=trust, trust_env=False) as http,
         tritonclient.grpc.InferenceServerClient(
             server.grpc_address, ssl=True, root_certificates=tmp_path / "ca"

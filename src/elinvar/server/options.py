@@ -1,12 +1,22 @@
 """The server's settings."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from elinvar.errors import RequestError, SetupError
 from elinvar.request.options import flag
 from elinvar.sampling.params import SamplingParams
+from elinvar.server import typed_settings
+
+_CLEANERS: dict[str, Callable[[Any], object]] = {
+    "host": typed_settings.listening_host,
+    "served_model_name": typed_settings.trimmed,
+    "api_key": typed_settings.api_key,
+    "allowed_origins": typed_settings.origins,
+    "allowed_hosts": typed_settings.host_names,
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,8 +66,9 @@ class ServerOptions:
         for name in ("port", "grpc_port", "metrics_port"):
             if not 0 <= (getattr(self, name) or 0) <= 65535:
                 raise SetupError(f"{flag(name)} must be from 0 to 65535, not {getattr(self, name)}")
-        if self.api_key == "":
-            raise SetupError("--api-key is empty; leave it out to serve without a key")
+        for name, clean in _CLEANERS.items():
+            if (typed := getattr(self, name)) is not None:
+                object.__setattr__(self, name, clean(typed))
         if (self.ssl_certfile is None) != (self.ssl_keyfile is None):
             raise SetupError("--ssl-certfile and --ssl-keyfile must be given together")
         if not (0 <= self.drain_seconds < 1e6 and 0 < self.keep_alive_seconds < 1e6):
