@@ -5,7 +5,7 @@ import socket
 import pytest
 from starlette.datastructures import Headers
 
-from elinvar.server.browsers import check_host
+from elinvar.server.browsers import check_host, check_origin
 from elinvar.server.errors import ApiError
 from elinvar.server.options import ServerOptions
 from tests.support.browser import chromium
@@ -55,6 +55,26 @@ def test_the_operator_adds_names():
         assert is_served("llm.example:8000", CHROME, **options)
     assert is_served("llm.example", {"origin": "http://app"}, allowed_origins=["http://app"])
     assert not is_served("llm.example", {"origin": "http://llm.example"}, allowed_origins=["*"])
+
+
+def test_behind_a_proxy_a_page_must_show_that_it_is_the_servers_own():
+    def passes(origin, headers, **options):
+        try:
+            check_origin(
+                ServerOptions(**options), Headers(headers | {"host": "127.0.0.1:1", "origin": origin})
+            )
+        except ApiError:
+            return False
+        return True
+
+    playground = {"x-elinvar-playground": "1"}
+    for proof in (playground, {"sec-fetch-site": "same-origin"}):
+        assert passes("http://10.1.2.3", proof) and passes("https://llm.example", proof)
+        assert not passes("http://llm.example", proof) and not passes("null", proof)
+        assert passes("http://llm.example", proof, allowed_hosts=["llm.example"])
+        assert passes("http://llm.example", proof, api_key="sesame")
+    for doubt in ({}, playground | {"sec-fetch-site": "same-site"}):
+        assert not passes("https://10.1.2.3", doubt, allowed_hosts=["*"], api_key="sesame")
 
 
 def test_a_rebound_name_is_refused_on_every_protocol(tiny_server):

@@ -2,44 +2,65 @@ import json
 import os
 import re
 import subprocess
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import pytest
+import trustme
 from playwright.sync_api import expect
 
 from tests.support import tiny
 from tests.support.browser import chromium
-from tests.support.server import serving, wait_until
+from tests.support.proxy import free_port, nginx
+from tests.support.server import COMMAND, running, wait_until
 
 pytestmark = pytest.mark.slow
 
 MARKUP = "<img src=x onerror=alert(1)><b>it's $(bold)</b>"
+NARROW = {"width": 360, "height": 640}
 expect.set_options(timeout=60_000)
 
 
 @pytest.fixture(scope="module")
 def browser():
-    with chromium() as launched:
+    with chromium(loopback_names=["llm.example", "other.example", "localhost"]) as launched:
         yield launched
 
 
 @contextmanager
-def opened(browser, server, **options):
+def opened(browser, url, path="/ui", **options):
     with browser.new_context(permissions=["clipboard-read", "clipboard-write"], **options) as context:
         page, faults, urls = context.new_page(), [], []
         page.on("pageerror", faults.append)
         page.on("console", lambda line: "Policy" in line.text and faults.append(line.text))
         page.on("request", lambda request: urls.append(request.url))
-        page.goto(f"{server.url}/ui")
+        page.goto(url + path)
         yield page
         assert not faults
-        assert all(url.startswith(server.url) for url in urls)
+        assert all(each.startswith(f"{url}/") for each in urls)
 
 
 @pytest.fixture
 def page(browser, small_server):
-    with opened(browser, small_server) as page:
+    with opened(browser, small_server.url) as page:
         yield page
+
+
+@pytest.fixture
+def tiny_page(browser, tiny_server):
+    with opened(browser, tiny_server.url) as page:
+        yield page
+
+
+def add_to_chats(page, **fields):
+    """Gives the page's chat requests fields that its form lacks."""
+    page.route(
+        "**/chat/completions",
+        lambda route: route.continue_(post_data=json.dumps(route.request.post_data_json | fields)),
+    )
+
+
+def button(page, name):
+    return page.get_by_role("button", name=name, exact=True)
 
 
 def send(page, text, **settings):
@@ -97,31 +118,23 @@ def test_the_keyboard_reaches_each_tokens_alternatives(page, small_server):
 
 
 def test_a_replay_runs_among_15_others_and_is_identical(page):
-    send(page, "Tell me a story.", max_tokens=24)
+    send(page, "Tell me a story.", max_tokens=32, seed=1)
     answered(page)
     page.get_by_text("Replay in a crowd").click()
-    expect(page.locator(".verdict")).to_contain_text("Identical")
+    expect(page.locator(".verdict")).to_have_text(re.compile("Identical.*among 15 others"))
     assert page.locator("path[d]").count() == 16
 
 
 def test_a_replay_that_differs_says_so(page):
     send(page, "Tell me a story.", max_tokens=12, seed=1)
     answered(page)
-    page.route(
-        "**/chat/completions",
-        lambda route: route.continue_(post_data=json.dumps(route.request.post_data_json | {"max_tokens": 5})),
-    )
+    add_to_chats(page, max_tokens=5)
     page.get_by_text("Replay in a crowd").click()
     expect(page.locator(".verdict")).to_contain_text("Different, from token 4")
 
 
 def test_markup_stays_text_in_the_page_and_in_the_command(page):
-    page.route(
-        "**/chat/completions",
-        lambda route: route.continue_(
-            post_data=json.dumps(route.request.post_data_json | {"guided_choice": [MARKUP]})
-        ),
-    )
+    add_to_chats(page, guided_choice=[MARKUP])
     send(page, MARKUP, max_tokens=64)
     assert answered(page) == page.locator(".question").text_content() == MARKUP
     assert page.locator("article img, article b").count() == 0
@@ -131,12 +144,7 @@ def test_markup_stays_text_in_the_page_and_in_the_command(page):
 
 
 def test_stop_frees_the_server_and_keeps_what_came(page, small_server):
-    page.route(
-        "**/chat/completions",
-        lambda route: route.continue_(
-            post_data=json.dumps(route.request.post_data_json | {"ignore_eos": True})
-        ),
-    )
+    add_to_chats(page, ignore_eos=True)
     send(page, "Count.", max_tokens=8000)
     expect(page.locator(".token").first).to_be_visible()
     page.keyboard.press("Escape")
@@ -152,7 +160,7 @@ def test_a_refused_request_says_why_and_keeps_the_question(page):
 
 
 def test_a_narrow_dark_screen(browser, small_server):
-    with opened(browser, small_server, viewport={"width": 360, "height": 640}, color_scheme="dark") as page:
+    with opened(browser, small_server.url, viewport=NARROW, color_scheme="dark") as page:
         page.get_by_text("Settings").click()
         send(page, "x" * 200, max_tokens=16)
         answered(page)
@@ -161,15 +169,209 @@ def test_a_narrow_dark_screen(browser, small_server):
         assert max(map(int, re.findall(r"\d+", colour))) < 64
 
 
-def test_an_api_key_and_a_model_without_a_template(browser, tmp_path):
-    model = tiny.write_model(tmp_path / "base")
-    (model / "tokenizer_config.json").write_text("{}")
-    with serving(model, "--api-key", "sesame") as server, opened(browser, server) as page:
-        expect(page.get_by_role("status")).to_have_text("This server needs an API key.")
-        page.keyboard.type("sesame")
-        send(page, "Once upon a time", max_tokens=10)
-        answer = answered(page)
-        command, choice = copied_curl(page, ELINVAR_API_KEY="sesame")
-        assert "sesame" not in command
-        assert choice["text"] == answer
-        assert server.http.get("/ui/..%2Froutes.py").status_code == 404
+def test_clicks_and_escape_do_only_what_they_say(page):
+    add_to_chats(page, ignore_eos=True)
+    page.locator("[name=max_tokens]").fill("8000")
+    message = page.get_by_label("Message")
+    message.fill("Count.")
+    button(page, "Send").dblclick()
+    expect(page.locator(".token").nth(3)).to_be_visible()
+    page.locator("h1").click()
+    page.keyboard.press("Escape")
+    answered(page)
+
+    send(page, "Go on.")
+    expect(page.locator("article").nth(1).locator(".token").first).to_be_visible()
+    message.fill("A draft")
+    button(page, "Stop").dblclick()
+    answered(page, 1)
+    expect(button(page, "Send")).to_be_enabled()
+    expect(message).to_have_value("A draft")
+    expect(message).to_be_focused()
+    assert page.locator(".question").all_text_contents() == ["Count.", "Go on."]
+
+
+def test_numbers_are_read_as_people_type_them(tiny_page):
+    page = tiny_page
+    seeds = {"42 ": 42, "-1": None, "-5": -5, "\uff17": 7, str(2**64 - 1): 2**64 - 1}
+    for turn, (typed, seed) in enumerate(seeds.items()):
+        with page.expect_request("**/chat/completions") as sent:
+            send(page, "Hello", seed=typed, temperature=" 0,7", max_tokens="3 ")
+        body = sent.value.post_data_json
+        assert (body.get("seed"), body["temperature"], body["max_tokens"]) == (seed, 0.7, 3)
+        answer = answered(page, turn)
+    expect(page.locator(".facts").last).to_contain_text(f"seed {2**64 - 1}")
+    assert copied_curl(page)[1]["message"]["content"] == answer
+    for name, typed, said in [
+        ("seed", str(2**64), "seed"),
+        ("seed", "4.2", "Seed must be a whole number"),
+        ("max_tokens", "1,000", "Max tokens must be a whole number"),
+    ]:
+        send(page, "Hello", **{name: typed})
+        expect(page.get_by_role("status")).to_contain_text(said)
+        expect(page.locator("[aria-invalid]")).to_have_attribute("name", name)
+        expect(page.get_by_label("Message")).to_have_value("Hello")
+
+
+def test_the_alternatives_keep_to_their_token_and_show_parts_of_characters(tiny_page):
+    page = tiny_page
+    add_to_chats(page, guided_choice=["🦉" + "\n." * 60])
+    send(page, "Hello")
+    answered(page)
+    tooltip = page.get_by_role("tooltip")
+    owl = page.locator(".token", has_text="🦉")
+    owl.hover()
+    expect(tooltip.locator(".chosen")).to_contain_text('"🦉"part of a character: 89')
+    assert "bytes:" not in tooltip.text_content()
+    page.mouse.move(0, 0)
+    owl.focus()
+    gap = tooltip.bounding_box()["y"] - owl.bounding_box()["y"]
+    page.evaluate("scrollBy(0, 10)")
+    wait_until(lambda: tooltip.bounding_box()["y"] - owl.bounding_box()["y"] == pytest.approx(gap, abs=1), 10)
+    page.evaluate("scrollBy(0, 1000)")
+    expect(tooltip).to_be_hidden()
+    expect(button(page, "New chat")).to_be_in_viewport()
+
+
+def test_a_full_context_points_to_a_new_chat(tiny_page):
+    page = tiny_page
+    status = page.get_by_role("status")
+    send(page, "x" * 5000)
+    expect(status).to_contain_text("The message is too long")
+    add_to_chats(page, ignore_eos=True)
+    send(page, "x" * 4070)
+    expect(status).to_contain_text("has filled the model's context. Press New chat")
+    send(page, "x" * 100)
+    expect(status).to_contain_text("too long for the model's context. Press New chat")
+    button(page, "New chat").click()
+    expect(status).to_be_empty()
+    expect(page.get_by_label("Message")).to_have_value("x" * 100)
+    page.reload()
+    expect(page.locator("#welcome")).to_be_visible()
+
+
+def test_a_reload_keeps_the_chat_and_the_settings(tiny_page):
+    page = tiny_page
+    send(page, "Hello", system="Be brief.", max_tokens=12)
+    first = answered(page)
+    facts = page.locator(".facts").text_content()
+    page.locator("#shade").uncheck()
+    page.get_by_label("Message").fill("A draft")
+    page.reload()
+    assert (answered(page), page.locator(".facts").text_content()) == (first, facts)
+    expect(page.locator("[name=system]")).to_have_value("Be brief.")
+    expect(page.locator("#shade")).not_to_be_checked()
+    expect(page.get_by_label("Message")).to_have_value("A draft")
+    page.get_by_text("Replay in a crowd").click()
+    expect(page.locator(".verdict")).to_contain_text("Identical")
+
+    page.route("**/chat/completions", lambda route: None)
+    with page.expect_request("**/chat/completions") as sent:
+        send(page, "Not yet answered")
+    assert sent.value.post_data_json["messages"][2] == {"role": "assistant", "content": first}
+    page.reload()
+    expect(page.get_by_label("Message")).to_have_value("Not yet answered")
+    expect(page.locator("article")).to_have_count(1)
+
+
+def test_a_browser_without_room_still_chats(tiny_page):
+    tiny_page.evaluate(
+        """() => { for (let size = 1 << 22; size > 8; size >>= 1) {
+            try { sessionStorage.setItem(size, "a".repeat(size)); } catch {}
+        } }"""
+    )
+    send(tiny_page, "Hello", max_tokens=3)
+    answered(tiny_page)
+    expect(tiny_page.get_by_role("status")).to_contain_text("no room")
+
+
+def test_behind_nginx_under_a_prefix(browser, tiny_server, tmp_path):
+    with nginx(tmp_path, tiny_server.url) as url:
+        for prefix, path in [("/llm", "/ui/"), ("/plain", "/ui"), ("/plain", "/ui/index.html")]:
+            with opened(browser, url + prefix, path) as page:
+                send(page, "Hello", max_tokens=3)
+                assert answered(page) == copied_curl(page)[1]["message"]["content"]
+                expect(page.locator("header")).to_have_css("display", "flex")
+    trustme.CA().issue_cert("llm.example").private_key_and_cert_chain_pem.write_to_path(tmp_path / "pem")
+    with nginx(tmp_path, tiny_server.url, tmp_path / "pem") as url:
+        named = url.replace("127.0.0.1", "llm.example")
+        with opened(browser, f"{named}/plain", ignore_https_errors=True) as page:
+            send(page, "Hello", max_tokens=3)
+            answered(page)
+
+
+def test_behind_nginx_other_pages_are_still_refused(browser, tiny_server, tmp_path):
+    post = """([url, options]) => fetch(url, {method: "POST", body: '{"prompt": "a"}', ...options})
+        .then(() => "sent", () => "blocked")"""
+    accepted = 'elinvar_requests_total{protocol="openai"}'
+    before = tiny_server.metrics().get(accepted)
+    with nginx(tmp_path, tiny_server.url) as url:
+        rebound = url.replace("127.0.0.1", "other.example")
+        for prefix in ("/llm", "/plain"):
+            with opened(browser, rebound + prefix) as page:
+                send(page, "Hello")
+                expect(page.get_by_role("status")).to_contain_text("--allowed-hosts")
+        # A page with a name that the server trusts, but of another origin than the proxy's.
+        with browser.new_page() as page:
+            page.goto(tiny_server.url.replace("127.0.0.1", "localhost") + "/v1/models")
+            for proxy in (url, rebound):
+                target = f"{proxy}/plain/v1/completions"
+                assert page.evaluate(post, [target, {"mode": "no-cors"}]) == "sent"
+                assert page.evaluate(post, [target, {"headers": {"X-Elinvar-Playground": "1"}}]) == "blocked"
+    assert tiny_server.metrics().get(accepted) == before
+
+
+def test_a_key_a_stopped_server_and_a_restart_with_another_model(browser, tiny_model, tmp_path):
+    base = tiny.write_model(tmp_path / "base")
+    (base / "tokenizer_config.json").write_text("{}")
+    port = free_port()
+    url = f"http://127.0.0.1:{port}"
+    key = "sésame-ключ"
+
+    def server(model, *flags):
+        command = [*COMMAND, "serve", model, "--port", str(port), "--grpc-port", "0", *flags]
+        return running(command, {"ELINVAR_API_KEY": f"{key}\n"})
+
+    with ExitStack() as stack:
+        proxy = stack.enter_context(nginx(tmp_path, url)).replace("127.0.0.1", "llm.example")
+        with server(tiny_model, "--served-model-name", "first"):
+            page = stack.enter_context(opened(browser, url))
+            status, message = page.get_by_role("status"), page.get_by_label("Message")
+            expect(status).to_have_text("This server needs an API key.")
+            expect(page.get_by_label("API key")).to_be_focused()
+            page.keyboard.type("鍵")
+            message.click()
+            expect(status).to_have_text("The server does not accept this API key.")
+            page.keyboard.type("Hello\n")
+            expect(status).to_have_text("The server does not accept this API key.")
+            expect(message).to_have_value("Hello")
+            expect(message).to_be_focused()
+
+            proxied = stack.enter_context(opened(browser, f"{proxy}/plain"))
+            for each in (page, proxied):
+                each.get_by_label("API key").fill(key)
+                send(each, "Hello", max_tokens=3)
+                answered(each)
+                expect(each.locator("#model")).to_have_text("first")
+
+        for each in (page, proxied):
+            send(each, "Once upon a time", max_tokens=40)
+            expect(each.get_by_role("status")).to_contain_text("the server cannot be reached")
+
+        with server(base, "--served-model-name", "second", "--max-num-seqs", "1") as second:
+            message.press("Enter")
+            answer = answered(page, 1)
+            expect(page.locator("#model")).to_contain_text("second has no chat template")
+            command, choice = copied_curl(page, ELINVAR_API_KEY=key)
+            assert key not in command
+            assert choice["text"] == answer
+            page.get_by_text("Replay in a crowd").last.click()
+            expect(page.locator(".verdict")).to_have_text(re.compile("Identical.*no other stream"))
+            assert second.http.get("/ui/..%2Froutes.py").status_code == 404
+
+            page.reload()
+            expect(status).to_have_text("This server needs an API key.")
+            stored = page.evaluate(
+                "JSON.stringify([{...sessionStorage}, {...localStorage}, document.cookie])"
+            )
+            assert "Once upon a time" in stored and "ключ" not in stored

@@ -11,6 +11,7 @@ from elinvar.server.options import ServerOptions
 
 # Every browser names its engine. PowerShell and some crawlers begin with "Mozilla" too, but name none.
 _BROWSER_AGENT = re.compile(r"AppleWebKit/|Gecko/|Trident/")
+_PLAYGROUND_HEADER = "x-elinvar-playground"
 
 
 def check_origin(options: ServerOptions, headers: Headers) -> None:
@@ -19,8 +20,26 @@ def check_origin(options: ServerOptions, headers: Headers) -> None:
     if not origin or origin.partition("://")[2] == headers.get("host"):
         return
     allowed = options.allowed_origins or ()
-    if origin not in allowed and "*" not in allowed:
+    if origin in allowed or "*" in allowed:
+        return
+    if not _is_same_origin(headers):
         raise ApiError(403, "pages of this origin may not call the server (--allowed-origins)")
+    # A proxy has replaced the Host header, so only the origin can show a rebound name. Over TLS there is
+    # none, since the proxy has no certificate for it.
+    name = _host_name(origin)
+    if options.api_key is None and not origin.startswith("https://") and not _is_our_name(options, name):
+        raise _foreign_name(name)
+
+
+def _is_same_origin(headers: Headers) -> bool:
+    """Whether the browser has sent the request to its page's own origin.
+
+    It says so only over TLS and to localhost. Elsewhere the playground's header shows it: a page of another
+    origin can send that only after a preflight, which the server refuses.
+    """
+    if "sec-fetch-site" in headers:
+        return headers["sec-fetch-site"] == "same-origin"
+    return _PLAYGROUND_HEADER in headers
 
 
 def check_host(options: ServerOptions, headers: Headers) -> None:
@@ -34,7 +53,11 @@ def check_host(options: ServerOptions, headers: Headers) -> None:
     name = _host_name(headers["host"])
     if _is_our_name(options, name) or headers.get("origin") in (options.allowed_origins or ()):
         return
-    raise ApiError(
+    raise _foreign_name(name)
+
+
+def _foreign_name(name: str) -> ApiError:
+    return ApiError(
         403,
         f"a browser may call this server as {name[:255]!r} only with an API key (--api-key), or if "
         "--allowed-hosts lists that name",

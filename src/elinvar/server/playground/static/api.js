@@ -1,24 +1,36 @@
-// Calls the server that sent this page. Paths are relative, so a proxy may add a prefix.
+// Calls the server that sent this page, under whatever prefix a proxy has added.
+
+const BASE = location.origin + new URL(import.meta.url).pathname.replace(/ui\/+api\.js$/, "");
+const UNREACHABLE = "the server cannot be reached. Is it still running?";
+const CUT_OFF = "the connection to the server was lost before the answer ended";
+const GATEWAY_STATUSES = [502, 503, 504];
 
 class ApiError extends Error {
-  constructor({ message, code }) {
+  constructor({ message, code, param }, status) {
     super(message);
-    this.status = code;
+    Object.assign(this, { code, param, status });
   }
 }
 
 export class Api {
   // Kept in memory only.
   key = "";
+  #known = {};
 
-  async model() {
-    return (await (await this.#fetch("v1/models")).json()).data[0].id;
+  // What is served now, which a restart may have changed.
+  async served(signal) {
+    const response = await this.#fetch("v1/models", null, signal);
+    const { data } = await response.json().catch(explaining("the answer is not the server's. Does a proxy want a login?"));
+    const { id: name, system_fingerprint: fingerprint } = data[0];
+    const canChat = fingerprint === this.#known.fingerprint ? this.#known.canChat : await this.#canChat(signal);
+    this.#known = { name, fingerprint, canChat };
+    return this.#known;
   }
 
   // Tokenizing a chat fails if the model has no template.
-  async canChat() {
+  async #canChat(signal) {
     try {
-      await this.#fetch("tokenize", { messages: [{ role: "user", content: "Hello" }] });
+      await this.#fetch("tokenize", { messages: [{ role: "user", content: "Hello" }] }, signal);
       return true;
     } catch (error) {
       if (error.status === 400) return false;
@@ -32,8 +44,8 @@ export class Api {
     const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
     let unread = "";
     for (;;) {
-      const { done, value } = await reader.read();
-      if (done) throw new Error("the connection closed before the answer ended");
+      const { done, value } = await reader.read().catch(explaining(CUT_OFF));
+      if (done) throw new Error(CUT_OFF);
       const lines = (unread + value).split("\n");
       unread = lines.pop();
       for (const line of lines.filter((each) => each.startsWith("data: "))) {
@@ -48,21 +60,39 @@ export class Api {
   asCurl({ path, body }) {
     const quoted = (text) => `'${text.replaceAll("'", "'\\''")}'`;
     return [
-      `curl ${quoted(new URL(path, location.href).href)}`,
+      `curl ${quoted(BASE + path)}`,
       ...(this.key ? ['-H "Authorization: Bearer $ELINVAR_API_KEY"'] : []),
       "-H 'Content-Type: application/json'",
-      `-d ${quoted(JSON.stringify(body))}`,
+      `-d ${quoted(asJson(body))}`,
     ].join(" \\\n  ");
   }
 
   async #fetch(path, body, signal) {
-    const headers = { "Content-Type": "application/json" };
-    if (this.key) headers.Authorization = `Bearer ${this.key}`;
-    const response = await fetch(path, body ? { method: "POST", body: JSON.stringify(body), headers, signal } : { headers });
+    // Behind a proxy, the second shows the server that its own page is calling.
+    const headers = { "Content-Type": "application/json", "X-Elinvar-Playground": "1" };
+    // A header holds bytes. Authorization is left to a proxy that has a login of its own.
+    if (this.key) headers["X-Api-Key"] = String.fromCharCode(...new TextEncoder().encode(this.key));
+    const sent = body ? { method: "POST", body: asJson(body) } : {};
+    const response = await fetch(BASE + path, { ...sent, headers, signal }).catch(explaining(UNREACHABLE));
     if (response.ok) return response;
-    const said = await response.json().catch(() => ({}));
-    throw new ApiError(said.error ?? { message: `the server answered ${response.status}`, code: response.status });
+    const said = await response.json().catch(() => null);
+    if (said?.error?.message) throw new ApiError(said.error, response.status);
+    const cause = GATEWAY_STATUSES.includes(response.status) ? `: ${UNREACHABLE}` : ` ${response.statusText}`;
+    throw new Error(`a proxy answered ${response.status}${cause}`);
   }
+}
+
+// Replaces the browser's own error, which tells a user nothing.
+function explaining(message) {
+  return (error) => {
+    throw error.name === "AbortError" ? error : new Error(message);
+  };
+}
+
+// A seed is kept as its digits, since a number holds only 53 of its 64 bits.
+function asJson({ seed, ...rest }) {
+  const json = JSON.stringify(rest);
+  return seed === undefined ? json : `${json.slice(0, -1)},"seed":${seed}}`;
 }
 
 function asStep({ index, text, delta, logprobs, finish_reason, seed }) {
@@ -71,14 +101,19 @@ function asStep({ index, text, delta, logprobs, finish_reason, seed }) {
     seed,
     text: text ?? delta.content ?? "",
     reasoning: delta?.reasoning_content ?? "",
-    score: logprobs && (logprobs.content?.[0] ?? completionScore(logprobs)),
+    score: logprobs && (logprobs.content ? chatScore(logprobs.content[0]) : completionScore(logprobs)),
     finishReason: finish_reason,
     time: performance.now(),
   };
 }
 
+function chatScore(entry) {
+  if (!entry) return null;
+  const top = entry.top_logprobs.map(({ token, logprob }) => [token, logprob]);
+  return { token: entry.token, logprob: entry.logprob, top };
+}
+
 function completionScore({ tokens, token_logprobs, top_logprobs }) {
   if (!tokens?.length) return null;
-  const others = Object.entries(top_logprobs[0]).map(([token, logprob]) => ({ token, logprob }));
-  return { token: tokens[0], logprob: token_logprobs[0], top_logprobs: others };
+  return { token: tokens[0], logprob: token_logprobs[0], top: Object.entries(top_logprobs[0]) };
 }

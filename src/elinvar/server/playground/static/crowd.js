@@ -1,5 +1,5 @@
-// Sends a request again among 15 others, draws all 16 streams, and compares the answer.
-import { element } from "./dom.js";
+// Sends a request again with 15 others, draws all 16 streams, and compares the answer.
+import { counted, element } from "./dom.js";
 
 // A browser opens six connections to a host, so the 15 travel as three requests of five prompts.
 const NEIGHBOURS = [
@@ -7,30 +7,35 @@ const NEIGHBOURS = [
   ["def main():", "Why is the sky", "Chapter One", "The rules of chess", "Ten facts about owls:"],
   ["My first job", "The moon is", "To build a boat,", "Breaking news:", "A short poem:"],
 ];
-const ARRIVAL_GAP_MS = 120;
+const OTHERS = NEIGHBOURS.flat().length;
 const SVG = "http://www.w3.org/2000/svg";
 
-export async function replayInCrowd(api, request, original, section, signal) {
+// `fingerprint` is that of the model that is served now. Returns the verdict.
+export async function replayInCrowd(api, turn, fingerprint, signal) {
+  const { steps: original, crowd: section } = turn;
   const timeline = new Timeline();
-  const verdict = element("p", "verdict", "Sending it among 15 others…");
+  const verdict = element("p", "verdict", `Sending it with ${OTHERS} others…`);
   section.replaceChildren(verdict, timeline.figure);
   section.hidden = false;
   section.scrollIntoView({ block: "nearest" });
 
   const replayed = [];
-  const follow = async (sent, firstRow, delay) => {
-    await new Promise((resolve) => setTimeout(resolve, delay));
-    for await (const step of api.stream(sent, signal)) {
-      timeline.mark(firstRow + step.index, step.time);
-      if (firstRow === 0) replayed.push(step);
+  // For each other stream, how many of the replay's tokens had come when each of its own did.
+  const progress = Array.from({ length: OTHERS }, () => new Set());
+  const follow = async (request, firstRow) => {
+    for await (const step of api.stream(request, signal)) {
+      const row = firstRow + step.index;
+      timeline.mark(row, step.time);
+      if (row === 0) replayed.push(step);
+      else progress[row - 1].add(replayed.length);
     }
   };
   const length = Math.min(Math.max(original.length, 24), 256);
-  const crowd = NEIGHBOURS.map((prompt, turn) => {
-    const body = { prompt, max_tokens: Math.round(length * (1.2 - 0.3 * turn)), temperature: 1, ignore_eos: true };
-    return follow({ path: "v1/completions", body }, 1 + turn * prompt.length, turn * ARRIVAL_GAP_MS);
+  const crowd = NEIGHBOURS.map((prompt, group) => {
+    const body = { prompt, max_tokens: Math.round(length * (1.2 - 0.3 * group)), temperature: 1, ignore_eos: true };
+    return follow({ path: "v1/completions", body }, 1 + group * prompt.length);
   });
-  const outcomes = await Promise.allSettled([follow(request, 0, ARRIVAL_GAP_MS / 2), ...crowd]);
+  const outcomes = await Promise.allSettled([follow(turn.seededRequest, 0), ...crowd]);
   const failure = outcomes.find((outcome) => outcome.status === "rejected");
   if (failure) {
     section.hidden = true;
@@ -39,11 +44,23 @@ export async function replayInCrowd(api, request, original, section, signal) {
 
   const at = firstDifference(original, replayed);
   verdict.classList.add(at < 0 ? "same" : "different");
-  verdict.textContent =
-    at < 0
-      ? `Identical: the same ${original.length} tokens and log-probabilities, bit for bit, among 15 others.`
-      : `Different, from token ${at}. Has the server's model or version changed since the first answer?`;
+  if (at < 0) {
+    const same = `the same ${counted(original.length, "token")} and log-probabilities, bit for bit`;
+    verdict.textContent = `Identical: ${same}, ${company(progress, replayed.length)}.`;
+  } else {
+    const model = fingerprint === turn.fingerprint ? "is the same" : "has changed since the first answer";
+    verdict.textContent = `Different, from token ${at}. The server's fingerprint ${model}.`;
+  }
   return verdict.textContent;
+}
+
+// A stream ran beside the replay if their tokens came by turns. One turn may be only the network's doing.
+function company(progress, length) {
+  const turnsOf = (counts) => [...counts].filter((count) => count > 0 && count < length).length;
+  const beside = progress.filter((counts) => turnsOf(counts) > 1).length;
+  if (beside === OTHERS) return `among ${OTHERS} others`;
+  if (beside) return `among ${beside} of the ${OTHERS} others; the rest ran before or after it`;
+  return "but no other stream was seen to run beside it. The answer may be too short, or --max-num-seqs too low";
 }
 
 function firstDifference(expected, found) {

@@ -5,3 +5,7 @@ export function element(tag, className, ...children) {
   made.append(...children);
   return made;
 }
+
+export function counted(count, noun) {
+  return `${count} ${noun}${count === 1 ? "" : "s"}`;
+}

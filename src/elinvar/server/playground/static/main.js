@@ -1,27 +1,43 @@
-// The conversation: reads the forms, and sends one thing at a time.
+// The conversation: sends one thing at a time, and says what went wrong.
 import { Api } from "./api.js";
+import { replayInCrowd } from "./crowd.js";
+import { clearMarks, markInvalid, readSettings, restoreSettings, typedSettings } from "./settings.js";
+import { load, save } from "./storage.js";
+import { hideAlternatives } from "./tokens.js";
 import { Turn } from "./turn.js";
 
 const ALTERNATIVES = 5;
+const CONTEXT_IS_FULL = "The conversation has filled the model's context. Press New chat to go on.";
 const byId = (id) => document.getElementById(id);
-const [message, settings, status] = ["message", "settings", "status"].map(byId);
+const [message, key, status] = ["message", "key", "status"].map(byId);
 
 const api = new Api();
 let turns = [];
-let canChat;
+// The controllers of the job that is running, and of the latest check of the server.
 let running = null;
+let checking = null;
 
-async function connect() {
-  const model = await api.model();
-  canChat = await api.canChat();
-  byId("model").textContent = canChat ? model : `${model} has no chat template, so it continues your text`;
+async function connect(signal) {
+  const served = await api.served(signal);
+  const { name, canChat } = served;
+  byId("model").textContent = canChat ? name : `${name} has no chat template, so it continues your text`;
+  return served;
 }
 
-function requestFor(question) {
-  const { system, ...numbers } = Object.fromEntries(new FormData(settings));
-  const given = Object.entries(numbers).filter(([, value]) => value !== "");
-  const sampling = Object.fromEntries(given.map(([name, value]) => [name, Number(value)]));
-  if (!Number.isSafeInteger(sampling.seed ?? 0)) throw new Error("a browser cannot send a seed of 2^53 or more");
+// Connects without a question. Whatever the user does next makes its outcome stale.
+async function checkServer() {
+  if (running) return;
+  checking?.abort();
+  const { signal } = (checking = new AbortController());
+  try {
+    await connect(signal);
+    if (!signal.aborted) report("");
+  } catch (error) {
+    if (!signal.aborted) complain(error);
+  }
+}
+
+function requestFor(question, { system, sampling }, canChat) {
   if (!canChat) return { path: "v1/completions", body: { prompt: question, ...sampling, logprobs: ALTERNATIVES } };
   const messages = [
     ...(system ? [{ role: "system", content: system }] : []),
@@ -35,25 +51,46 @@ function requestFor(question) {
 }
 
 async function ask(signal) {
+  const settings = readSettings();
   const question = message.value;
-  if (canChat === undefined) await connect();
-  const turn = new Turn(question, requestFor(question));
-  byId("turns").append(turn.article);
   message.value = "";
+  let turn;
   try {
+    const { canChat, fingerprint } = await connect(signal);
+    turn = addTurn({ question, request: requestFor(question, settings, canChat), fingerprint });
     turn.article.scrollIntoView({ block: "nearest" });
     for await (const step of api.stream(turn.request, signal)) keepingTheEndInView(() => turn.add(step));
   } finally {
-    if (turn.steps.length) {
-      turns.push(turn);
-      keepingTheEndInView(() => turn.finish(api, perform));
+    if (turn?.steps.length) {
+      keepingTheEndInView(() => finish(turn));
     } else {
       // Nothing came of it, so the question goes back to where it can be sent again.
-      turn.article.remove();
-      message.value ||= question;
+      if (turn) turns.pop().article.remove();
+      message.value = beforeDraft(question);
     }
   }
-  return turn.answer;
+  if (!saveAll()) warn("The browser has no room to keep this answer through a reload.");
+  else if (turn.hasFilledContext) warn(CONTEXT_IS_FULL);
+  else report(turn.answer);
+}
+
+function beforeDraft(question) {
+  return message.value ? `${question}\n${message.value}` : question;
+}
+
+function addTurn(facts) {
+  const turn = new Turn(facts);
+  turns.push(turn);
+  byId("turns").append(turn.article);
+  return turn;
+}
+
+function finish(turn) {
+  const replay = async (signal) => {
+    const { fingerprint } = await connect(signal);
+    report(await replayInCrowd(api, turn, fingerprint, signal));
+  };
+  turn.finish(api, () => perform(replay));
 }
 
 function keepingTheEndInView(change) {
@@ -63,65 +100,119 @@ function keepingTheEndInView(change) {
   if (atEnd) page.scrollTop = page.scrollHeight;
 }
 
-// What `job` returns is said to screen readers; an error is shown to all.
 async function perform(job) {
   if (running) return;
+  checking?.abort();
   running = new AbortController();
   showRunning();
   report("");
   try {
-    report(await job(running.signal));
+    await job(running.signal);
   } catch (error) {
-    if (error.name !== "AbortError") complain(error);
+    if (!running.signal.aborted) complain(error);
   } finally {
     running = null;
     showRunning();
   }
 }
 
+// Send and Stop are two buttons, so that a second or a late click cannot do the opposite of what was meant.
 function showRunning() {
-  byId("send").textContent = running ? "Stop" : "Send";
+  byId("send").disabled = Boolean(running);
   byId("clear").disabled = Boolean(running);
+  byId("stop").disabled = !running;
   document.body.classList.toggle("running", Boolean(running));
 }
 
-function report(text, isError = false) {
+// Said to screen readers only.
+function report(text) {
   status.textContent = text;
-  status.className = isError ? "error" : "unseen";
+  status.className = "unseen";
+  clearMarks();
+}
+
+function warn(text) {
+  keepingTheEndInView(() => {
+    status.textContent = text;
+    status.className = "error";
+  });
 }
 
 function complain(error) {
-  if (error.status !== 401) return report(`Error: ${error.message}`, true);
-  report(api.key ? "The server does not accept this API key." : "This server needs an API key.", true);
-  byId("panel").open = true;
-  byId("key").focus();
+  if (error.status === 401) {
+    warn(api.key ? "The server does not accept this API key." : "This server needs an API key.");
+    markInvalid(key.id);
+  } else if (error.code === "context_length_exceeded") {
+    const cure = turns.length ? "Press New chat, or shorten the message." : "Shorten it, or the system prompt.";
+    warn(`The ${turns.length ? "conversation" : "message"} is too long for the model's context. ${cure}`);
+  } else {
+    warn(`Error: ${error.message}`);
+    markInvalid(error.param);
+  }
 }
 
-function send() {
-  if (!message.value.trim()) return;
-  if (settings.checkValidity()) return perform(ask);
-  byId("panel").open = true;
-  settings.reportValidity();
+// False if the turns could not be kept.
+function saveAll() {
+  const unanswered = turns.find((turn) => !turn.steps.length);
+  save("form", { settings: typedSettings(), draft: unanswered ? beforeDraft(unanswered.question) : message.value });
+  return save("turns", turns.filter((turn) => turn.steps.length));
+}
+
+function restoreAll() {
+  const form = load("form");
+  if (form) {
+    restoreSettings(form.settings);
+    message.value = form.draft;
+  }
+  for (const { steps, ...facts } of load("turns") ?? []) {
+    const turn = addTurn(facts);
+    for (const step of steps) turn.add(step);
+    finish(turn);
+  }
 }
 
 byId("composer").addEventListener("submit", (event) => {
   event.preventDefault();
-  if (running) running.abort();
-  else send();
+  message.focus();
+  if (message.value.trim()) perform(ask);
 });
-message.addEventListener("keydown", (event) => {
-  if (event.key === "Escape") running?.abort();
-  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
-  event.preventDefault();
-  send();
+// The second click of a double one falls through its disabled button, and would take the focus away.
+byId("composer").addEventListener("mousedown", (event) => event.target === event.currentTarget && event.preventDefault());
+byId("stop").addEventListener("click", () => {
+  running?.abort();
+  message.focus();
 });
-byId("key").addEventListener("input", ({ target }) => (api.key = target.value.trim()));
-byId("key").addEventListener("change", () => connect().then(() => running || report(""), complain));
 byId("clear").addEventListener("click", () => {
   turns = [];
   byId("turns").replaceChildren();
+  hideAlternatives();
+  report("");
+  saveAll();
   message.focus();
 });
+message.addEventListener("keydown", (event) => {
+  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+  event.preventDefault();
+  byId("composer").requestSubmit();
+});
+key.addEventListener("input", () => (api.key = key.value.trim()));
+key.addEventListener("change", checkServer);
+key.addEventListener("keydown", (event) => event.key === "Enter" && message.focus());
+addEventListener("keydown", (event) => {
+  if (event.key !== "Escape" || event.isComposing) return;
+  hideAlternatives();
+  running?.abort();
+});
+// The server may have been restarted from another window. If it is not there, the next question says so.
+addEventListener("focus", () => byId("model").textContent && connect().catch(() => {}));
+addEventListener("pagehide", saveAll);
+// A browser may discard a hidden tab without another event.
+document.addEventListener("visibilitychange", saveAll);
 
 byId("panel").open = matchMedia("(min-width: 50rem)").matches;
-connect().catch(complain);
+restoreAll();
+const restoredDraft = message.value;
+await checkServer();
+// Only here does the focus move by itself, and only if nothing has been typed.
+const isUntouched = !running && message.value === restoredDraft && document.activeElement.matches("body, #message");
+if (key.hasAttribute("aria-invalid") && !api.key && isUntouched) key.focus();
