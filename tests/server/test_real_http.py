@@ -6,8 +6,10 @@ import json
 import random
 import socket
 import subprocess
+import sys
 import time
 import zlib
+from contextlib import ExitStack
 from pathlib import Path
 
 import brotli
@@ -16,7 +18,6 @@ import httpx
 import pytest
 import tritonclient.grpc
 import tritonclient.http
-import zstandard
 from tritonclient.utils import InferenceServerException
 
 from elinvar.server.limits import Limits
@@ -25,12 +26,17 @@ from tests.support.proxy import installed, nginx
 from tests.support.server import lines_of, wait_until
 from tests.support.triton import Stream, as_lists, infer, tensors
 
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
 BODY = json.dumps({"prompt": "one two " * 20, "max_tokens": 5, "seed": 1}).encode()
 OFFER = b"Connection: Upgrade, HTTP2-Settings\r\nUpgrade: h2c\r\nHTTP2-Settings: AAMAAABk\r\n"
 COMPRESSORS = {
     "gzip": lambda data: gzip.compress(data, 1),
     "deflate": lambda data: zlib.compress(data, 1),
-    "zstd": zstandard.compress,
+    "zstd": zstd.compress,
     "br": lambda data: brotli.compress(data, quality=1),
 }
 
@@ -46,7 +52,7 @@ def post(server, content, encoding, path="/v1/completions"):
 
 def streamed_zstd(data):
     """A frame that does not give its size, as Codex writes it."""
-    compressor = zstandard.ZstdCompressor().compressobj()
+    compressor = zstd.ZstdCompressor()
     return compressor.compress(data) + compressor.flush()
 
 
@@ -100,19 +106,30 @@ def test_the_limit_holds_for_the_decompressed_size(tiny_server, encoding):
     assert "--max-body-bytes" in response.text
 
 
+def compressing_stream(client, algorithm):
+    stream = Stream(client)
+    client.start_stream(
+        lambda result, error: stream.arrived.put((result, error)), compression_algorithm=algorithm
+    )
+    return stream
+
+
 def test_decompressed_bytes_take_the_room_of_large_bodies(tiny_server):
-    compressed = zstandard.compress(BODY.ljust(8 << 20))
+    compressed = zstd.compress(BODY.ljust(Limits.max_body_bytes))
     head = b"POST /v1/completions HTTP/1.1\r\nContent-Length: %d\r\n\r\n" % Limits.max_body_bytes
-    clients = [connect(tiny_server.url) for _ in range(4)]
-    try:
-        for client in clients:
-            client.sendall(head + bytes(Limits.max_body_bytes - (1 << 20)))
+    with tritonclient.grpc.InferenceServerClient(tiny_server.grpc_address) as client, ExitStack() as uploads:
+        for _ in range(4):
+            uploads.enter_context(connect(tiny_server.url)).sendall(head + bytes(Limits.max_body_bytes - 1))
         wait_until(lambda: post(tiny_server, compressed, "zstd").status_code == 429, 20)
-        assert post(tiny_server, zstandard.compress(BODY), "zstd").status_code == 200
-    finally:
-        for client in clients:
-            client.close()
-    wait_until(lambda: post(tiny_server, compressed, "zstd").status_code == 200)
+        assert post(tiny_server, zstd.compress(BODY), "zstd").status_code == 200
+        stream = compressing_stream(client, "gzip")
+        stream.send("a", text_input="a" * (1 << 17), max_tokens=1)
+        stream.send("b", text_input="a", max_tokens=1)
+        time.sleep(0.2)
+        uploads.close()
+        too_long, short = stream.until_final(2)
+        assert "error" in too_long and short["id"] == "b"
+    assert post(tiny_server, compressed, "zstd").status_code == 200
 
 
 @pytest.mark.parametrize("algorithm", ["gzip", "deflate"])
@@ -129,10 +146,7 @@ def test_tritons_client_compresses_on_both_transports(tiny_server, algorithm):
         too_large = tensors(text_input="a" * Limits.max_body_bytes)
         with pytest.raises(InferenceServerException, match=r"RESOURCE_EXHAUSTED.*--max-body-bytes"):
             client.infer("ensemble", too_large, compression_algorithm=algorithm)
-        stream = Stream(client)
-        client.start_stream(
-            lambda result, error: stream.arrived.put((result, error)), compression_algorithm=algorithm
-        )
+        stream = compressing_stream(client, algorithm)
         stream.send("a", **values)
         assert stream.until_final()[0]["text_output"] == plain
 

@@ -23,6 +23,7 @@ Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 
 # A large reply gets time for a link as slow as this.
 _SLOW_BYTES_PER_SECOND = 100_000
+_RETRY_SECONDS = 0.5
 _STATUSES = {
     400: grpc.StatusCode.INVALID_ARGUMENT,
     401: grpc.StatusCode.UNAUTHENTICATED,
@@ -73,6 +74,16 @@ def _method_handler(
             raise ApiError(413, f"the decompressed message is larger than {limit} bytes (--max-body-bytes)")
         raise ApiError(400, f"{described.name} takes a message of at most {limit} bytes")
 
+    async def read_when_there_is_room(data: bytes) -> Any:
+        """A refusal would end a stream with all of its requests, since this one's id is not yet known."""
+        while True:
+            try:
+                return await read(data)
+            except ApiError as error:
+                if error.status != 429:
+                    raise
+            await asyncio.sleep(_RETRY_SECONDS)
+
     async def unary(connection: RpcConnection, context: Context) -> bytes:
         data = await _only_message(connection, context)
         with connection.serving():
@@ -85,7 +96,8 @@ def _method_handler(
 
     async def bidirectional(connection: RpcConnection, context: Context) -> None:
         with ExitStack() as serving:
-            requests = (await read(each) async for each in _stream(connection, context, serving))
+            messages = _stream(connection, context, serving)
+            requests = (await read_when_there_is_room(each) async for each in messages)
             await _Writer(service, context, reply_class).write_all(method(requests, context))
 
     # To gRPC every method takes a stream, which is the same on the wire. Otherwise it would read a whole
