@@ -12,7 +12,7 @@ from elinvar.cli import generate, hints
 from elinvar.cli.chat.session import Session
 from elinvar.cli.main import app
 from elinvar.cli.schema_file import read_schema
-from tests.support.server import COMMAND, run
+from tests.support.server import COMMAND, run, serving
 
 SCHEMA = {"type": "object", "properties": {"é": {"type": "boolean"}}, "required": ["é"]}
 
@@ -143,6 +143,15 @@ def test_chat_in_a_terminal_with_a_running_server(tiny_server):
         terminal.sendeof()
         terminal.expect(pexpect.EOF)
     assert terminal.exitstatus == 0
+
+
+@pytest.mark.slow
+def test_chat_sends_the_servers_key(tiny_model):
+    with serving(tiny_model, "--api-key", "key") as server:
+        refused = run("chat", server.url, input="Hi\n")
+        answered = run("chat", server.url, "--choice", "Yes", input="Hi\n", env={"ELINVAR_API_KEY": "key\n"})
+    assert refused.returncode == 1 and "give its key with --api-key" in refused.stderr
+    assert (answered.returncode, answered.stdout) == (0, "Yes\n")
 
 
 def test_chat_with_a_server_gives_the_local_models_answers(tiny_server, tiny_llm):

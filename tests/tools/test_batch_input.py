@@ -155,6 +155,7 @@ def test_any_cells_come_back_from_any_separator():
         ('// mine\n[\n "a",\n "b"\n]', "in", "text above the JSON that begins on line 2"),
         ('// mine\n{"prompts": ["a"]}', "in", "text above the JSON"),
         ('{"prompts": ["a"], "rows": ["b"]}', "in", "has the lists 'prompts', 'rows'"),
+        ('{"prompt": {"0": "a"}}', "in", "an object for each column"),
         ('{"id": [1], "text": ["b"]}', "in", "separate lists"),
         ('[{"role": "user", "content": "a"}]', "in", "no prompt, messages or body among 'role', 'content'"),
         ("{'prompt': 'a'}", "in", "no usable row. On line 1, row is not valid JSON"),

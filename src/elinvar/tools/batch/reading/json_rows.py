@@ -60,7 +60,11 @@ def _unwrap(piece: Piece, options: InputOptions) -> tuple[Iterator[Piece], Json]
         whole = json.loads(piece.text)
     except (ValueError, RecursionError):
         return None
-    if not isinstance(whole, dict) or whole.keys() & {"prompt", "messages", "body"}:
+    if not isinstance(whole, dict):
+        return None
+    if any(names_a_prompt(key, options) and _is_column(value) for key, value in whole.items()):
+        raise InputError('has an object for each column; save it with orient="records", as one for each row')
+    if whole.keys() & {"prompt", "messages", "body"}:
         return None
     if any(names_a_prompt(key, options) and isinstance(value, str) for key, value in whole.items()):
         return None
@@ -80,6 +84,11 @@ def _unwrap(piece: Piece, options: InputOptions) -> tuple[Iterator[Piece], Json]
             )
         del shared[own_id]
     return _elements(piece, elements), shared
+
+
+def _is_column(value: object) -> bool:
+    """As pandas writes one by default."""
+    return isinstance(value, dict) and "0" in value
 
 
 def _holds_rows(key: str, value: object, options: InputOptions) -> bool:
