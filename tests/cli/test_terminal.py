@@ -44,6 +44,9 @@ def test_a_pipe_needs_no_prompt_and_a_silent_one_holds_nothing_up(monkeypatch, c
         assert app.parse_args(["generate"])[1].arguments["prompt"] == "-"
         assert generate._whole_prompt("a", None) == "a"
     assert "is not used. --stdin waits" in capsys.readouterr().err
+    with open(os.devnull, "w") as unreadable:  # As under nohup.
+        monkeypatch.setattr("sys.stdin", unreadable)
+        assert generate._whole_prompt("a", None) == "a"
 
 
 @pytest.mark.parametrize(

@@ -180,6 +180,7 @@ def test_flags_settle_what_is_unclear():
     assert prompts("1;a\n2;b", header=False, prompt_column=["2"]) == ["a", "b"]
     assert prompts("prompt\n{}", format="text") == ["prompt", "{}"]
     assert prompts("café".encode("cp1252"), encoding="cp1252") == ["café"]
+    assert prompts('\ufeff["a"]', encoding="utf-8") == ["a"]
     assert prompts(workbook(A=TABLE, B=[["prompt"], [12]]), sheet="b") == ["12"]
 
 

@@ -1,6 +1,8 @@
 """elinvar generate"""
 
+import os
 import select
+import stat
 import sys
 from dataclasses import asdict
 from pathlib import Path
@@ -72,7 +74,11 @@ def _whole_prompt(prompt: str, use_stdin: bool | None) -> str:
 
 
 def _is_piped() -> bool:
-    return sys.stdin is not None and not sys.stdin.isatty()
+    """A terminal is a device, and so is what nohup leaves, which cannot be read."""
+    try:
+        return sys.stdin is not None and not stat.S_ISCHR(os.fstat(sys.stdin.fileno()).st_mode)
+    except OSError:
+        return False
 
 
 def _begins_soon() -> bool:

@@ -77,6 +77,8 @@ class Source:
     def _read_text(self, text: TextIO) -> Iterator[Row]:
         head = text.read(_HEAD).lstrip("\ufeff")
         text.seek(0)
+        if text.read(1) != "\ufeff":  # It is still there after --encoding utf-8.
+            text.seek(0)
         match self.options.format or self._format_of(head):
             case "json" | "jsonl":
                 return json_rows(text, head, self.options)
