@@ -245,6 +245,7 @@ OWN, FLAG = ({"role": "system", "content": text} for text in ("own", "flag"))
     ("row", "flags", "messages"),
     [
         ({"prompt": "a", "system": None}, {}, None),
+        ({"prompt": "a", "system": float("nan"), "messages": None}, {"chat": True}, [USER]),
         ({"prompt": "a"}, {"chat": True}, [USER]),
         ({"prompt": "a"}, {"system": "flag"}, [FLAG, USER]),
         ({"prompt": "a", "system_prompt": "own"}, {"system": "flag"}, [OWN, USER]),

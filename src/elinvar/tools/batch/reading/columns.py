@@ -24,6 +24,7 @@ _SINGULARS = ("prompt", "question", "query", "instruction", "input", "text", "me
 _COMPOUNDS = ("userprompt", "usermessage", "userinput", "prompttext", "inputtext", "questiontext")
 PLURALS = ("prompts", "questions", "queries", "instructions", "inputs", "texts")
 PROMPT_NAMES = frozenset((*_SINGULARS, *_COMPOUNDS, *PLURALS))
+SYSTEM_NAMES = ("system", "systemprompt", "systemmessage")
 _ID_NAMES = ("customid", "id")
 _REQUEST_FIELDS = {
     *(name for body in (ChatBody, CompletionBody) for name in (*body.model_fields, *body.UNSUPPORTED)),
@@ -31,7 +32,7 @@ _REQUEST_FIELDS = {
     *("guided_json", "guided_regex", "guided_choice", "guided_grammar"),
 } - {"prompt", "model", "stream", "stream_options"}
 _FIELDS = {simplified(name): name for name in _REQUEST_FIELDS} | {
-    **dict.fromkeys(["system", "systemprompt", "systemmessage"], "system"),
+    **dict.fromkeys(SYSTEM_NAMES, "system"),
     "maxnewtokens": "max_tokens",
 }
 

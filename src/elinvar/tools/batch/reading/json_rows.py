@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -12,6 +13,7 @@ from elinvar.server.serializing import Json
 from elinvar.tools.batch.options import InputOptions
 from elinvar.tools.batch.reading.columns import (
     PLURALS,
+    SYSTEM_NAMES,
     find_columns,
     id_name,
     is_known,
@@ -157,12 +159,19 @@ def _checked_id(value: object) -> object:
 
 
 def _fields(values: Json, options: InputOptions) -> Json:
+    values = {name: value for name, value in values.items() if not _is_gap(name, value)}
     if "body" in values and not options.prompt_column and not _is_data(values):
         return values
     columns = find_columns(list(values), options)
     # The route ignores an unknown key, or refuses it by name.
     others = {name: values[name] for name in columns.unused if name not in ("prompt", "messages", "body")}
     return others | columns.rename(values)
+
+
+def _is_gap(name: str, value: object) -> bool:
+    """A table's empty cell, under a name that decides what kind of request a row is."""
+    is_empty = value is None or (isinstance(value, float) and math.isnan(value))
+    return is_empty and simplified(name) in ("messages", "body", *SYSTEM_NAMES)
 
 
 def _is_data(values: Json) -> bool:
