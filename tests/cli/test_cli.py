@@ -95,7 +95,12 @@ def test_the_suggested_request_works(small_server):
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_no_worker_outlives_the_server(tiny_model, ending):
     with serving(
-        tiny_model, env={"ELINVAR_PORT": "tcp://10.0.0.1:80", "ELINVAR_MAX_MODEL_LEN": "99"}
+        tiny_model,
+        env={
+            "ELINVAR_PORT": "tcp://10.0.0.1:80",
+            "ELINVAR_MAX_MODEL_LEN": "99",
+            "ELINVAR_LOG_FORMAT": "text\r\n",
+        },
     ) as server:
         assert server.http.get("/v1/models").json()["data"][0]["max_model_len"] == 99
         worker = server.worker()

@@ -115,6 +115,20 @@ def test_commands_are_not_sent_to_the_model(typed, last):
     assert asked_after(*typed)[-1][0] == last
 
 
+def test_thinking_goes_back_to_the_model_apart_from_its_answer():
+    class Thinker(Recorder):
+        def answer(self, messages, settings, pieces):
+            self.asked = messages
+            pieces += ["<think>\nHm", "\n</think>\n\nYes"]
+            return "[done]"
+
+    model = Thinker()
+    session = Session(model, {}, None)
+    session.take("a")
+    session.take("b")
+    assert model.asked[1] == {"role": "assistant", "reasoning_content": "Hm", "content": "Yes"}
+
+
 def test_settings_change_only_to_valid_values(capsys):
     typed = ["/set parameter top_k 3", "/set seed=4", "/set top-p 9", "/set stop a b", "/set seed none", "a"]
     assert asked_after(*typed)[0][1] == {"top_k": 3, "stop": "a b"}

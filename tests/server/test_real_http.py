@@ -74,7 +74,7 @@ def test_a_compressed_body_gives_the_plain_ones_answer(tiny_server, expected):
 
 
 def test_an_unknown_encoding_is_refused_by_name(tiny_server):
-    for path in ("/v1/completions", "/v1/messages", "/v2/models/ensemble/infer"):
+    for path in ("/v1/completions", "/v1/messages", "/generate", "/v2/models/ensemble/infer"):
         response = post(tiny_server, BODY, "snappy", path)
         assert response.status_code == 415 and "snappy" in response.text
         assert response.headers["accept-encoding"] == "gzip, deflate, zstd, br"

@@ -21,6 +21,10 @@ from elinvar.cli.serve import serve
 from elinvar.cli.terminal import escaped
 from elinvar.errors import ElinvarError
 
+_TEXT_VARIABLES = {
+    f"ELINVAR_{name}" for name in ("PROMPT", "SYSTEM", "STOP", "REGEX", "CHOICE", "CHAT_TEMPLATE")
+}
+
 app = cyclopts.App(
     name="elinvar",
     help="Serve language models, with the same bits for a request whatever else is running.",
@@ -42,10 +46,7 @@ app.command(audit, help="Check any OpenAI-compatible server for answers that var
 
 
 def main() -> None:
-    # Kubernetes describes a Service named elinvar in variables such as ELINVAR_PORT=tcp://10.0.0.1:80.
-    for name, value in list(os.environ.items()):
-        if name.startswith("ELINVAR_") and value.startswith(("tcp://", "udp://")):
-            del os.environ[name]
+    _clean_variables()
     # A model may write any character, whatever the locale can encode.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -64,6 +65,18 @@ def main() -> None:
     except OSError as error:
         # Such as a full disk, under standard output or a temporary file.
         sys.exit(f"elinvar: {error}")
+
+
+def _clean_variables() -> None:
+    for name, value in list(os.environ.items()):
+        if not name.startswith("ELINVAR_"):
+            continue
+        # Kubernetes describes a Service named elinvar in variables such as ELINVAR_PORT=tcp://10.0.0.1:80.
+        if value.startswith(("tcp://", "udp://")):
+            del os.environ[name]
+        # A value from a file keeps its line's ending. One that may be a text, such as a prompt, is exact.
+        elif name not in _TEXT_VARIABLES and value.strip():
+            os.environ[name] = value.rstrip("\r\n")
 
 
 def _flush_output() -> None:

@@ -118,7 +118,7 @@ class Session:
             note(self._model.answer(self._with_system(asked), self._settings, pieces))
         finally:
             if pieces:
-                self._turns = [*asked, {"role": "assistant", "content": "".join(pieces)}]
+                self._turns = [*asked, _assistant_message("".join(pieces))]
                 self._unanswered = None
             elif turns is self._turns:
                 self._unanswered = text
@@ -219,3 +219,14 @@ def _path(text: str, command: str) -> Path:
     if not text:
         raise ElinvarError(f"/{command} needs the name of a file")
     return Path(text.strip("'\"")).expanduser()
+
+
+def _assistant_message(text: str) -> Message:
+    """Its thinking is set apart, since markers that come back within a message are only text."""
+    if thinking := re.match(r"\s*<think>(.*?)</think>\s*", text, re.DOTALL):
+        return {
+            "role": "assistant",
+            "reasoning_content": thinking[1].strip(),
+            "content": text[thinking.end() :],
+        }
+    return {"role": "assistant", "content": text}

@@ -30,6 +30,7 @@ _ERRORS = {
     401: (401, "unauthorized", ""),
     403: (403, "forbidden", ""),
     413: (413, "validation", ""),
+    415: (415, "validation", ""),
     429: (429, "overloaded", "Model is overloaded: "),
     500: (424, "generation", "Request failed during generation: "),
     503: (503, "healthcheck", ""),
