@@ -6,16 +6,11 @@
 import json
 import re
 from contextlib import contextmanager
-from types import SimpleNamespace
 
 import anthropic
 import openai
 import pytest
 
-from elinvar.server.preparation.left_out import LeftOut
-from elinvar.server.protocols.anthropic.messages import Message, chat_messages
-from elinvar.text.chat.template import ChatTemplate
-from tests.support import tiny
 from tests.support.scripted import DEFAULT_REPLY, call, write_scripted_model
 from tests.support.server import lines_of, serving, wait_until
 
@@ -438,18 +433,13 @@ def test_the_second_turn_reads_the_first_from_the_cache(server):
     assert "billing" not in prompt_of(server, second) and was_left_out(server, "billing header")
 
 
-def test_reminders_stay_in_place_where_a_template_takes_one_system_message():
-    check = "{% if message.role == 'system' and not loop.first %}{{ raise_exception('late') }}{% endif %}"
-    template = ChatTemplate(tiny.TEMPLATE.replace("<|start|>{{", check + "<|start|>{{"), {})
-    processor = SimpleNamespace(render=lambda chat: template.render(chat.messages))
-    served = SimpleNamespace(left_out=LeftOut(), input_processor=processor)
-    turns = [user("one"), {"role": "assistant", "content": "two"}, user("three")]
-    turns.append({"role": "system", "content": "It is late."})
-    first, second = (
-        template.render(chat_messages(served, claude_body()["system"], [Message(**each) for each in sent]))
-        for sent in (turns[:1], turns)
-    )
-    assert second.startswith(first) and "It is late." in second
+def test_reminders_stay_in_place_as_part_of_a_turn(server):
+    """Many templates would move a system message to the start, and so spoil the cache."""
+    reminder = {"role": "system", "content": "It is late."}
+    prompt = prompt_of(server, claude(server, user("Hi"), reminder, *tool_round(1, "Done."), reminder))
+    assert prompt.count("<|start|>system") == 1
+    for text in ("Hi", "Done."):
+        assert f"{text}\n\n<system-reminder>\nIt is late." in prompt
 
 
 def test_unreadable_blocks_become_notes(server):

@@ -193,6 +193,11 @@ CASES = {
         lambda: {"input": "one", "max_output_tokens": 8, "stream": True, "metadata": {"a": text(30 * 10**6)}},
         is_slow=True,
     ),
+    "references to 5,000 responses": Case(
+        "/v1/responses",
+        lambda: {"input": [{"id": f"msg_{number:032x}0"} for number in range(5000)]},
+        "input has references to more than",
+    ),
     "4M characters": Case(COMPLETIONS, lambda: completion(prompt=text(4 << 20)), "has at least .* tokens"),
     "4M characters, truncated": Case(
         COMPLETIONS, lambda: completion(prompt=text(4 << 20), truncate_prompt_tokens=100), is_slow=True

@@ -107,7 +107,11 @@ class Service:
         stored = self.store.items(wanted.keys)
         sizes = {key: len(items) for key, items in stored.items()}
         size = len(data) + sum(sizes.values())
-        self.limits.check("max_body_bytes", "input, with the stored items that it refers to,", size)
+        if size > self.limits.max_body_bytes:
+            most = self.limits.max_body_bytes
+            raise ApiError(
+                413, f"the body and the stored items that it names are over {most} bytes (--max-body-bytes)"
+            )
         with self.admission.answering(), self.admission.holding() as hold:
             hold(size)
             pieces = (piece for part in (data, *stored.values()) for piece in sliced(part))

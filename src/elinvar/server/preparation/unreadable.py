@@ -61,7 +61,7 @@ def _part_text(left_out: LeftOut, part: Any, field: str) -> str:
         case {"type": "compaction" | "mcp_tool_result", "content": str() | list() as inner}:
             return readable_text(left_out, inner, field)
         case {"type": "tool_reference", "tool_name": str(name)}:
-            return name
+            return f"You can now call: {name}"
         case {"type": "file", "file": dict(file)} | ({"type": "input_file"} as file):
             decoded = _text_in(file.get("file_data"))
             return note_for(left_out, "file") if decoded is None else _headed(decoded, file.get("filename"))

@@ -51,7 +51,7 @@ class PromptBody(ModelBody):
             raise RequestError("output_config.task_budget", "is not supported")
         thinks = self.thinking is not None and self.thinking.type != "disabled"
         chat = Chat(
-            chat_messages(served, self.system, self.messages),
+            chat_messages(served.left_out, self.system, self.messages),
             tool_use=tool_use(
                 served.left_out, self.tools or [], self.tool_choice or ToolChoice(), self.messages
             ),

@@ -3,15 +3,12 @@
 import json
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from typing import Any, Literal
 
 from elinvar.errors import RequestError
-from elinvar.frontend.chat_request import Chat
 from elinvar.sampling import checks
 from elinvar.server.preparation.left_out import LeftOut
 from elinvar.server.preparation.parsing import Body
-from elinvar.server.preparation.served_model import ServedModel
 from elinvar.server.preparation.unreadable import readable_text
 from elinvar.server.serializing import Json
 from elinvar.text.chat.messages import add_thinking
@@ -19,11 +16,6 @@ from elinvar.text.chat.messages import add_thinking
 # Claude Code's note to Anthropic's billing. It comes first and keeps changing, so no prompt would be cached.
 _BILLING_HEADER = re.compile(r"^x-anthropic-billing-header:.*\n?", re.MULTILINE)
 _NEEDS = {"tool_use": "an id, a name and an object as its input", "tool_result": "a tool_use_id"}
-_PROBE = [
-    {"role": "system", "content": "8041701"},
-    {"role": "user", "content": "8041702"},
-    {"role": "system", "content": "8041703"},
-]
 
 
 class TurnConfig(Body):
@@ -37,23 +29,20 @@ class Message(Body):
     output_config: TurnConfig | None = None
 
 
-def chat_messages(served: ServedModel, system: object, messages: Sequence[Message]) -> list[Json]:
-    instructions, headers = _BILLING_HEADER.subn("", readable_text(served.left_out, system, "system"))
-    if headers:
-        served.left_out.add("billing header")
+def chat_messages(left_out: LeftOut, system: object, messages: Sequence[Message]) -> list[Json]:
+    instructions, is_claude_code = _BILLING_HEADER.subn("", readable_text(left_out, system, "system"))
     translated: list[Json] = []
     last_of_user = max((index for index, each in enumerate(messages) if each.role == "user"), default=-1)
     for index, message in enumerate(messages):
-        if message.clear_at == "next_user_message" and message.role == "system" and index < last_of_user:
-            continue
-        if message.content is None and message.role == "system" and message.output_config:
-            continue
-        translated += _translate(served.left_out, message, f"messages[{index}].content")
-    has_reminders = headers and any(message["role"] == "system" for message in translated)
-    if has_reminders and _moves_system_messages(served):
-        translated = [_as_reminder(each) if each["role"] == "system" else each for each in translated]
-    has_instructions = instructions if headers else system
-    return [{"role": "system", "content": instructions}, *translated] if has_instructions else translated
+        has_expired = message.clear_at == "next_user_message" and index < last_of_user
+        only_configures = message.content is None and message.output_config
+        if message.role != "system" or not (has_expired or only_configures):
+            translated += _translate(left_out, message, f"messages[{index}].content")
+    if is_claude_code:
+        left_out.add("billing header")
+        system = instructions
+        translated = _with_reminders_in_place(translated)
+    return [{"role": "system", "content": instructions}, *translated] if system else translated
 
 
 def _translate(left_out: LeftOut, message: Message, field: str) -> Iterator[Json]:
@@ -87,14 +76,19 @@ def _translate(left_out: LeftOut, message: Message, field: str) -> Iterator[Json
         yield own | {"content": readable_text(left_out, texts, field)}
 
 
-def _moves_system_messages(served: ServedModel) -> bool:
-    """Whether a later system message ends up at the prompt's start, where each new one spoils the cache."""
-    with suppress(RequestError):
-        prompt = served.input_processor.render(Chat(_PROBE))
-        return prompt.find(_PROBE[2]["content"]) < prompt.find(_PROBE[1]["content"])
-    return False
+def _with_reminders_in_place(messages: list[Json]) -> list[Json]:
+    """Adds each later system message to the question or result before it.
 
-
-def _as_reminder(message: Json) -> Json:
-    """The form that Claude Code itself uses for a model without later system messages."""
-    return {"role": "user", "content": f"<system-reminder>\n{message['content']}\n</system-reminder>"}
+    Claude Code sends new ones as it goes. Many templates take a system message only at the prompt's start,
+    where each would spoil the cache, and some repeat all tools beside each.
+    """
+    placed: list[tuple[Json, list[str]]] = []
+    for message in messages:
+        if message["role"] != "system":
+            placed.append((message, [message["content"]]))
+            continue
+        if not placed or placed[-1][0]["role"] == "assistant":
+            placed.append(({"role": "user"}, []))
+        _, texts = placed[-1]
+        texts.append(f"<system-reminder>\n{message['content']}\n</system-reminder>")
+    return [message | {"content": "\n\n".join(texts)} for message, texts in placed]
