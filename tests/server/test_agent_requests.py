@@ -221,12 +221,14 @@ def test_unreadable_items_become_notes(server):
         {"type": "web_search_call", "status": "completed"},
         {"role": "assistant", "content": [{"type": "refusal", "refusal": "I decline."}]},
         {"type": "compaction", "encrypted_content": "x"},
+        {"type": "function_call_output", "name": "timer", "output": "It rang."},
         viewed,
         result_of(viewed, [{"type": "input_image", "image_url": IMAGE_URL}]),
     )
     prompt = prompt_of(server, response)
     for text in ("a.txt\nOil it.", "[file left", "[web_search_call left", "I decline.", "[compaction left"):
         assert text in prompt
+    assert "timer: It rang." in prompt
     assert f"tool\n{IMAGE_NOTE}" in prompt and was_left_out(server, "image")
 
 

@@ -45,11 +45,16 @@ class Transcript:
                 "output": output,
             }:
                 self._result(call_id, self._text(output, f"{field}.output"))
+            case {"type": "function_call_output", "name": str(name), "output": output}:
+                # A tool's report that answers no call.
+                self._say("user", f"{name}: {self._text(output, f'{field}.output')}")
             case {"type": "tool_search_output", "call_id": str(call_id), "tools": list(found)}:
                 self._result(call_id, _found_tools(found))
             case {"type": "additional_tools", "tools": list()}:
                 pass  # They are in the toolbox.
             case {"type": "reasoning"}:
+                if item.get("encrypted_content"):
+                    self._left_out.add("encrypted_content")
                 add_thinking(self._reply(), self._text(item.get("content") or item.get("summary"), field))
             case {"type": "configuration_update"}:
                 self._configure(item, field)
