@@ -61,6 +61,12 @@ def test_other_formats(tiny_llm, settings, pattern):
     assert stopped and all(re.fullmatch(pattern, text) for text in stopped)
 
 
+def test_numbers_that_a_float_cannot_hold_are_exact(tiny_llm):
+    schema = {"type": "integer", "minimum": 2**64 - 2, "maximum": 2**64 - 1}
+    assert {int(sample.text) for sample in samples(tiny_llm, json_schema=schema)} <= {2**64 - 2, 2**64 - 1}
+    assert samples(tiny_llm, json_schema={"const": 2**53 + 1}, n=1)[0].text == "9007199254740993"
+
+
 def test_a_format_that_is_completed_by_the_last_allowed_token_has_stopped(tiny_llm):
     assert {
         (sample.finish_reason, sample.stop_reason)
@@ -71,10 +77,10 @@ def test_a_format_that_is_completed_by_the_last_allowed_token_has_stopped(tiny_l
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"json_schema": {"type": "nope"}}, "json_schema.*Invalid type: nope"),
-        ({"json_schema": {"not": {"type": "string"}, "x-guidance": {"lenient": True}}}, "not supported.*not"),
+        ({"json_schema": {"type": "nope"}}, "json_schema.*type at # .* not nope"),
+        ({"json_schema": {"contains": {}, "x-guidance": {"lenient": True}}}, "contains.*not supported"),
         ({"json_schema": {"$ref": "#/$defs/absent"}}, "absent"),
-        ({"json_schema": {"type": "integer", "minimum": 3, "maximum": 2}}, "minimum"),
+        ({"json_schema": {"type": "integer", "minimum": 3, "maximum": 2}}, "maximum"),
         ({"json_schema": "{"}, "not valid JSON"),
         ({"json_schema": [1]}, "must be a JSON schema"),
         ({"regex": "(?=a)"}, "regex is invalid"),
@@ -91,8 +97,8 @@ def test_bad_formats_say_why(tiny_llm, settings, message):
 @pytest.mark.parametrize("more", [{"n": 2}, {"n": 1, "beam_width": 2}], ids=str)
 def test_a_matcher_in_error_is_not_a_stop(tiny_llm, more):
     # After "aa", more rules are open than llguidance allows.
-    rules = [f'r{index}: "b" "c" "{index}"' for index in range(2100)]
-    grammar = "\n".join(['start: "a" "a" any', "any: " + " | ".join(f"r{i}" for i in range(2100)), *rules])
+    rules = [f'r{index}: "b" "c" "{index}"' for index in range(10_100)]
+    grammar = "\n".join(['start: "a" "a" any', "any: " + " | ".join(f"r{i}" for i in range(10_100)), *rules])
     for sample in samples(tiny_llm, grammar=grammar, **more):
         assert sample.finish_reason == "error" and sample.stop_reason.startswith(GRAMMAR_FAILED)
 

@@ -67,12 +67,12 @@ def check(data):
         _check_real_calls_are_found(spec, text, rng)
 
 
-def parse(spec, text, cuts=()):
+def parse(spec, text, cuts=(), is_cut=False):
     """The kinds and texts of the pieces, with neighbours of one kind joined."""
     parser = ReplyParser(spec)
     joined = []
     for index, (start, stop) in enumerate(itertools.pairwise([0, *cuts, len(text)])):
-        for piece in parser.push(text[start:stop], index == len(cuts)):
+        for piece in parser.push(text[start:stop], index == len(cuts), is_cut):
             extends = joined and joined[-1][0] == piece.kind != "call"
             joined.append((piece.kind, (joined.pop()[1] if extends else "") + piece.text))
     return joined

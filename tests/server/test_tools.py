@@ -12,6 +12,7 @@ from tests.support.server import serving
 from tests.support.tool_models import FORMATS, NAMED, SCHEMA, THINK, THINK_END, TOOLS, write_tool_model
 
 QUESTION = [{"role": "user", "content": "Think"}]
+QUOTED = {"type": "grammar", "syntax": "lark", "definition": 'start: "\\"" /[é\\\\]/ LF\n%import common.LF'}
 
 
 @pytest.fixture(scope="module", params=FORMATS)
@@ -125,6 +126,17 @@ def test_under_auto_a_strict_tool_is_enforced_once_the_model_begins_a_call(serve
     assert any(called(choice) for choice in choices if choice["finish_reason"] != "length")
     loose = [{"function": tool["function"] | {"strict": False}} for tool in TOOLS]
     assert not any("tool_calls" in choice["message"] for choice in ask(server, **settings, tools=loose))
+
+
+def test_under_auto_a_custom_tools_text_is_held_to_its_grammar(server):
+    tool = {"type": "custom", "custom": {"name": "f", "format": {"type": "grammar", "grammar": QUOTED}}}
+    choices = ask(
+        server, **beginning_a_call(server), tools=[tool], n=12, max_tokens=90, parallel_tool_calls=False
+    )
+    calls = [
+        choice["message"]["tool_calls"][0] for choice in choices if choice["finish_reason"] == "tool_calls"
+    ]
+    assert calls and {call["custom"]["input"] for call in calls} <= {'"é\n', '"\\\n'}
 
 
 def test_under_auto_a_reply_is_a_call_or_fits_the_format(server):
@@ -251,9 +263,6 @@ def test_a_format_outlives_a_crash(tiny_model):
         assert server.metrics()["elinvar_worker_restarts_total"] == 1
 
 
-IMAGE = [{"role": "user", "content": [{"type": "image"}]}]
-
-
 @pytest.mark.parametrize(
     ("path", "body", "words"),
     [
@@ -273,13 +282,20 @@ IMAGE = [{"role": "user", "content": [{"type": "image"}]}]
             {"tools": [{"function": {"name": "f", "strict": True, "parameters": {"not": {}}}}]},
             "tools (f) is invalid",
         ),
+        (
+            "chat/completions",
+            {"tools": [{"type": "custom", "name": "f", "format": {"type": "grammar"}}]},
+            "tools[0].format must",
+        ),
+        (
+            "responses",
+            {"tools": [{"type": "custom", "name": "f", "format": QUOTED | {"definition": "start: absent"}}]},
+            "tools (f) has a grammar that is invalid",
+        ),
         ("chat/completions", {"messages": [{"role": "assistant", "tool_calls": [3]}]}, "tool_calls must"),
-        ("responses", {"previous_response_id": "resp_1"}, "stored responses"),
-        ("responses", {"tools": [{"type": "web_search"}]}, "'web_search'"),
-        ("responses", {"input": IMAGE}, "'image'"),
+        ("responses", {"previous_response_id": "resp_1"}, "not found"),
         ("responses", {"input": []}, "input must"),
-        ("messages", {"messages": IMAGE}, "'image'"),
-        ("messages", {"max_tokens": 0}, "max_tokens"),
+        ("messages", {"max_tokens": -2}, "max_tokens"),
         ("embeddings", {}, "embeddings"),
         ("audio/speech", {}, "audio"),
     ],

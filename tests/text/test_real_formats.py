@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 from functools import cache
 
 import jsonschema
@@ -10,6 +11,7 @@ import numpy as np
 import pytest
 from llguidance import LLMatcher, LLTokenizer
 
+from benchmarks.schemas import validator_of
 from elinvar import RequestError, SamplingParams
 from elinvar.checkpoint.locate import locate
 from elinvar.frontend.chat_request import Chat
@@ -21,6 +23,7 @@ from elinvar.text.chat.tools import read_tools
 from elinvar.text.detokenizer import Detokenizer
 from elinvar.text.tokenizer import Tokenizer
 from tests.fuzz.replies import parse
+from tests.support.random_schemas import random_schema
 from tests.support.real_templates import FAMILIES, token_id, write_family_model
 
 
@@ -65,6 +68,14 @@ ONE_CALL = ("gptoss", "llama3_2")
 NO_THINKING = ("qwen3_coder", "lfm2", "ibm-granite-granite-4.0", "phi4_mini", "llama3_2")
 ONE_OF_EACH = ["qwen3_5_think", "gemma4_v10", "lfm2_2_5_v4", "glm4_7", "muse_glimmer"]
 """The formats whose arguments are not JSON."""
+EVERY_FORMAT = [
+    *ONE_OF_EACH,
+    "qwen3",
+    "gptoss",
+    "phi4_mini",
+    "llama3_2",
+    "mistralai-Ministral-3-14B-Reasoning-2512",
+]
 
 
 class Model:
@@ -234,18 +245,141 @@ def test_whatever_the_grammar_allows_fits_the_schema(load, name):
             jsonschema.validate(json.loads(pieces[1][1]), schema, format_checker=jsonschema.FormatChecker())
 
 
+def random_arguments(model, chat, rng):
+    """The arguments of a random call, or None if it did not end."""
+    if not (ids := random_reply(model, chat, rng)):
+        return None
+    pieces = parse(chat.reply_spec, model.shown(chat, ids))
+    (arguments,) = (text for kind, text in pieces if kind == "arguments")
+    return json.loads(arguments)
+
+
+def ask_for(model, **tool):
+    tools = [{"name": "f", **tool}]
+    return model.ask(tools, {"function": {"name": "f"}}, template_kwargs={"enable_thinking": False})
+
+
+@pytest.mark.parametrize("name", ONE_OF_EACH[:3])
+def test_a_random_schema_is_enforced_or_refused_if_strict_and_never_refused_if_not(load, name):
+    model = load(name)
+    rng = np.random.default_rng(0)
+    checked = 0
+    for seed in range(25):
+        schema = random_schema(random.Random(f"{name}{seed}"))
+        try:
+            chat = ask_for(model, parameters=schema, strict=True)
+        except RequestError:
+            assert ask_for(model, parameters=schema).request.grammar
+            continue
+        if arguments := random_arguments(model, chat, rng):
+            validator_of(schema).validate(arguments)
+            checked += 1
+    assert checked > 10
+
+
+@pytest.mark.parametrize("name", ["glm4_7", "gemma4_v10"])
+def test_a_control_token_can_follow_a_value_whose_end_the_lexer_does_not_see(load, name):
+    parts = {
+        "a": {"type": "string", "pattern": "^a(bc)?$", "maxLength": 2},
+        "b": {"type": "integer", "minimum": 10, "maximum": 200, "multipleOf": 19},
+    }
+    chat = ask_for(load(name), parameters=closed(parts, required=["a", "b"]))
+    arguments = random_arguments(load(name), chat, np.random.default_rng(0))
+    assert arguments["a"] == "a" and arguments["b"] % 19 == 0
+
+
+def call_of(model, arguments, name="plan"):
+    """The tokens of a call, as the template writes it."""
+    function = {"name": name, "arguments": json.dumps(arguments, ensure_ascii=False)}
+    thinking = {} if model.name in NO_THINKING else {"reasoning_content": "Hm."}
+    return model.written({"role": "assistant", "tool_calls": [{"id": "1", "function": function}], **thinking})
+
+
+@pytest.mark.parametrize("name", EVERY_FORMAT)
+def test_only_what_cannot_be_enforced_is_relaxed(load, name):
+    model = load(name)
+    parts = {
+        "a": {"type": "string", "pattern": r"(a)\1", "maxLength": 2},
+        "b": {"type": "array", "items": {"type": "integer"}, "uniqueItems": True, "contains": {}},
+        "c": {"$ref": "absent"},
+        "d": {"type": "integer", "minimum": 3, "maximum": 2},
+        "e": {"type": "text", "required": True},
+    }
+    chat = model.ask([{"name": "plan", "parameters": closed(parts, required=["a", "d"])}], "required")
+    fitting = {"a": "xy", "b": [1, 1], "c": 1, "d": 4, "e": 1}
+    assert model.accepts(chat, call_of(model, fitting))
+    for wrong in ({"a": "xyz"}, {"b": [True]}, {"d": 2}, {"f": 1}):
+        assert not model.accepts(chat, call_of(model, fitting | wrong))
+    for key, part in parts.items():
+        with pytest.raises(RequestError, match=f"tools \\(f\\) is invalid.* at #/properties/{key} "):
+            ask_for(model, parameters=closed({key: part}, required=[key]), strict=True)
+
+
 @pytest.mark.parametrize(
     ("schema", "words"),
     [
-        ({"patternProperties": {"^a": {}}}, "an object with patternProperties"),
-        (closed({"a": {"type": "string", "format": "duration"}}), "the format 'duration'"),
-        (closed({"a>b": {}}), "holds >"),
-        (closed({"a": {"const": "</parameter>"}}), "no allowed string"),
+        (closed({"a>b": {}}), "properties at # .* holds >"),
+        (closed({"a": {"const": "</parameter>"}}), "const at #/properties/a allows no string"),
+        ({"type": "string"}, "type at # must allow an object"),
     ],
 )
-def test_a_schema_that_tags_cannot_hold_is_refused_by_name(load, schema, words):
-    with pytest.raises(RequestError, match=f"tools \\(f\\) has .*{words}"):
-        load("qwen3_5_think").ask([{"name": "f", "parameters": schema}], "required")
+def test_a_schema_that_tags_cannot_hold_is_refused_by_name_if_strict(load, schema, words):
+    assert ask_for(load("qwen3_5_think"), parameters=schema).request.grammar
+    with pytest.raises(RequestError, match=words):
+        ask_for(load("qwen3_5_think"), parameters=schema, strict=True)
+
+
+# It has the shape of Codex's grammar for patches.
+EDITS = """start: "== begin" LF edit+ "== end" LF?
+edit: "== file " name LF line*
+name: /(.+)/
+line: ("+" | "-") /(.*)/ LF -> change
+%import common.LF
+"""
+EDIT = '== begin\n== file "é".py\n+print(\'a\\n\', "<b>\t日本")\\\n+\n-😀\n== end\n'
+
+
+@pytest.mark.parametrize("name", EVERY_FORMAT)
+def test_a_custom_tools_text_is_held_to_its_grammar(load, name):
+    model = load(name)
+    tool = {"type": "custom", "format": {"type": "grammar", "syntax": "lark", "definition": EDITS}}
+    chat = model.ask([tool | {"name": "plan"}])
+    ids = call_of(model, {"input": EDIT})
+    assert model.accepts(chat, ids)
+    assert decoded(parse(chat.reply_spec, model.shown(chat, ids)))[-1] == ("arguments", {"input": EDIT})
+    for wrong in (EDIT.replace("\n-", "\n"), EDIT.replace("\n", "\\n"), EDIT[:-3]):
+        assert not model.accepts(chat, call_of(model, {"input": wrong}))
+
+    pattern = "[\"'\\\\\\n<é]{2,6}[^a]"
+    chat = ask_for(model, type="custom", format={"type": "grammar", "syntax": "regex", "definition": pattern})
+    rng = np.random.default_rng(0)
+    found = list(filter(None, (random_arguments(model, chat, rng) for _ in range(5))))
+    assert found and all(re.fullmatch(pattern, each["input"]) for each in found)
+
+
+@pytest.mark.parametrize("mode", ["auto", "required"])
+def test_tools_that_are_not_allowed_are_shown_but_cannot_be_called(load, mode):
+    model = load("qwen3")
+    tools = [{"name": "plan"}, {"name": "rest"}]
+    flat = {"mode": mode, "tools": [{"type": "function", "name": "rest"}, {"type": "web_search"}]}
+    nested = {"allowed_tools": {"mode": mode, "tools": [{"type": "function", "function": {"name": "rest"}}]}}
+    for choice in (flat, nested):
+        chat = model.ask(tools, {"type": "allowed_tools"} | choice)
+        assert chat.request.prompt == model.ask(tools).request.prompt
+        assert model.accepts(chat, call_of(model, {}, "rest"))
+        assert not model.accepts(chat, call_of(model, {}, "plan"))
+        assert model.accepts(chat, model.written({"role": "assistant", "content": "No"})) == (mode == "auto")
+
+
+@pytest.mark.parametrize("name", EVERY_FORMAT)
+def test_a_call_that_is_cut_anywhere_leaves_no_text(load, name):
+    model = load(name)
+    chat = model.ask(choice="required")
+    text = model.shown(chat, model.written(reply_with_calls(name)[0]))
+    for stop in range(len(text)):
+        pieces = parse(chat.reply_spec, text[:stop], is_cut=True)
+        assert not "".join(found for kind, found in pieces if kind == "text").strip(), text[:stop]
+        assert parse(chat.reply_spec, text[:stop], [stop // 2, stop], is_cut=True) == pieces
 
 
 @pytest.mark.parametrize(

@@ -96,6 +96,22 @@ def test_damaged_replies_parse_alike_however_they_are_cut_and_lose_no_text():
             assert whole == [("text", text)]
 
 
+@pytest.mark.parametrize(
+    ("spec", "text", "expected"),
+    [
+        (spec(), 'See.\n<tool_call>\n{"name": "f', [("text", "See.")]),
+        (spec(), "See.\n<tool_", [("text", "See.")]),
+        (spec(), "a <tool_call> b ", None),
+        (spec(MISTRAL), f'[TOOL_CALLS][{G}, {{"na', TWO_CALLS[2:]),
+        (spec(None, **MAY_THINK), "<t", None),
+        (spec(**IS_THINKING), "Cut </thi", [("thinking", "Cut </thi")]),
+    ],
+)
+def test_a_reply_that_is_cut_keeps_its_text_and_loses_an_unfinished_call(spec, text, expected):
+    for cuts in [(), range(len(text) + 1)]:
+        assert parse(spec, text, cuts, is_cut=True) == (expected or [("text", text)])
+
+
 def test_arguments_are_given_up_as_they_arrive():
     pieces = ReplyParser(spec()).push('<tool_call>{"name": "f", "arguments": {"a', False)
     assert [piece.text for piece in pieces] == ["f", '{"a']

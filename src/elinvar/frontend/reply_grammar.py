@@ -1,11 +1,12 @@
 """The grammar of a chat reply: perhaps thinking, then tool calls or the answer."""
 
+from elinvar.frontend.call_grammar import call_grammar
 from elinvar.frontend.guard import Guard
-from elinvar.sampling.grammar import Grammar, Part, check_whole, checked, joined, json_part
+from elinvar.sampling.grammar import Grammar, Part, check_whole, joined
 from elinvar.text.chat.formats.channels import NEXT_MESSAGE, ChannelFormat
 from elinvar.text.chat.lark import TERMINALS, LarkWriter, literal, one_of
 from elinvar.text.chat.reply import ReplySpec
-from elinvar.text.chat.tools import Schema, Tool, ToolUse
+from elinvar.text.chat.tools import ToolUse
 from elinvar.text.tokenizer import Tokenizer
 
 
@@ -15,16 +16,22 @@ def reply_grammar(
     """None if nothing is enforced. `answer` is the format that a reply without calls must have."""
     if not answer and not use.is_enforced:
         return None
-    schemas = {tool.name: _arguments_schema(tool, use) for tool in use.callable}
-    for name, schema in schemas.items():
-        guard.run(f"tools ({name})", checked, f"tools ({name})", json_part(schema))
-
-    lark = LarkWriter(tokenizer)
+    found = {marker: tokenizer.control_id(marker) for marker in spec.markers}
+    control_ids = {marker: token for marker, token in found.items() if token is not None}
+    lark = LarkWriter(control_ids)
     has_prose = not answer and not use.required
     text = None if use.required else "@answer" if answer else "PROSE"
     calls = None
     if spec.calls:
-        calls = spec.calls.calls_grammar(lark, schemas, use.parallel, has_prose and not spec.channels)
+        choices = []
+        for index, tool in enumerate(use.callable):
+            field = f"tools ({tool.name})"
+            call = guard.run(
+                field, call_grammar, field, spec.calls, control_ids, str(index), tool, use.required
+            )
+            choices.append(call.expression)
+            lark.rules += call.rules
+        calls = spec.calls.calls_grammar(lark, choices, use.parallel, has_prose and not spec.channels)
     if spec.channels:
         start = _messages(lark, spec, spec.channels, text, calls, has_prose)
     else:
@@ -33,11 +40,9 @@ def reply_grammar(
         start = f"{lead} {thinking} {one_of([body for body in (text, calls) if body])}"
     rules = [f"start: {start}", *lark.rules, _prose_rule(spec), *TERMINALS]
 
-    parts = {name: json_part(schema) for name, schema in lark.schemas.items()}
-    if answer:
-        parts["answer"] = answer
+    parts = {"answer": answer} if answer else {}
     grammar = joined({"lark_grammar": "\n".join(rules)}, has_prose, **parts)
-    if lark.has_terminals:
+    if calls:
         guard.run("tools", check_whole, "tools", grammar)
     return grammar
 
@@ -61,16 +66,6 @@ def _messages(
     if calls and has_prose:
         bodies.append(f"{lark.spell(*channels.preamble_header)} {to_calls}")
     return f"{channels.thinking_grammar(lark, spec.thinking_has_begun)} {one_of(bodies)}"
-
-
-def _arguments_schema(tool: Tool, use: ToolUse) -> Schema:
-    schema: Schema = {"type": "object"}
-    if not use.required and not tool.strict and not tool.is_custom:
-        return schema
-    # A function that lists its parameters, or has none, takes no others.
-    if "properties" in tool.parameters or not tool.parameters:
-        schema["additionalProperties"] = False
-    return schema | tool.parameters
 
 
 def _prose_rule(spec: ReplySpec) -> str:

@@ -4,27 +4,18 @@ import json
 from typing import Any, NamedTuple, TypeAlias
 
 import msgspec
-from llguidance import LLMatcher, LLParserLimits
+from llguidance import LLMatcher
 from llguidance.gbnf_to_lark import any_to_lark
 
 from elinvar.errors import RequestError
 from elinvar.sampling.params import FORMATS, SamplingParams
-from elinvar.text.chat.lark import literal
+from elinvar.text.chat.grammars.places import SchemaError
+from elinvar.text.chat.grammars.value_grammar import ValueGrammar
+from elinvar.text.chat.grammars.values import Value, checked_lark, with_values
+from elinvar.text.chat.lark import LarkWriter, literal, problem_of
 
 Part: TypeAlias = dict[str, Any]
 """One of llguidance's grammars, which a Lark grammar can refer to by name."""
-
-LIMITS = LLParserLimits(verbose_errors=False)
-
-# These overrule a schema's own options, some of which would let invalid output through. JSON stays
-# on one line, since a model that may write any whitespace sometimes writes nothing else.
-_JSON_OPTIONS = {
-    "whitespace_flexible": False,
-    "item_separator": ", ?",
-    "key_separator": ": ?",
-    "lenient": False,
-    "coerce_one_of": False,
-}
 
 
 class Grammar(msgspec.Struct, frozen=True, array_like=True):
@@ -33,10 +24,6 @@ class Grammar(msgspec.Struct, frozen=True, array_like=True):
     source: str
     has_prose: bool = False
     """Wherever the answer could end, it is in free text, which a stop string may cut."""
-
-
-def json_part(schema: dict[str, Any]) -> Part:
-    return {"json_schema": schema | {"x-guidance": _JSON_OPTIONS}}
 
 
 class Format(NamedTuple):
@@ -52,11 +39,15 @@ def format_of(params: SamplingParams) -> Format | None:
 
 
 def format_part(asked: Format) -> Part:
-    """A format's checked grammar. Like `checked`, it belongs in a sandbox process."""
+    """A format's checked grammar. It belongs in a sandbox process."""
     field, value = asked
+    part: Part
     if field == "json_schema":
-        part = json_part(json.loads(value))
-    elif field == "regex":
+        try:
+            return {"lark_grammar": with_values(json.loads(value), _json_lark)}
+        except SchemaError as error:
+            raise RequestError(field, f"is invalid or not supported: {error}") from None
+    if field == "regex":
         part = json.loads(LLMatcher.grammar_from_regex(value))["grammars"][0]
     elif field == "choice":
         part = {"lark_grammar": "start: CHOICE\nCHOICE: " + " | ".join(map(literal, value))}
@@ -65,18 +56,19 @@ def format_part(asked: Format) -> Part:
             part = {"lark_grammar": any_to_lark(value)}
         except Exception as error:  # The converter raises nothing more specific.
             raise RequestError(field, f"is invalid: {str(error)[:300] or type(error).__name__}") from None
-    return checked(field, part)
-
-
-def checked(field: str, part: Part) -> Part:
-    """Returns `part`, or raises for `field` if it is invalid. Some grammars crash llguidance here."""
     check_whole(field, joined(part))
     return part
 
 
+def _json_lark(value: Value) -> str:
+    lark = LarkWriter()
+    return checked_lark(ValueGrammar(lark).value(value), lark.rules)
+
+
 def check_whole(field: str, grammar: Grammar) -> None:
-    if problem := LLMatcher.validate_grammar(grammar.source, limits=LIMITS):
-        raise RequestError(field, f"is invalid or not supported: {' '.join(problem.split())[:300]}")
+    """Raises for `field` if the grammar is invalid. Some grammars crash llguidance here."""
+    if problem := problem_of(grammar.source):
+        raise RequestError(field, f"is invalid or not supported: {problem}")
 
 
 def joined(main: Part, has_prose: bool = False, **named: Part) -> Grammar:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import msgspec
 from llguidance import LLMatcher, LLTokenizer
 
-from elinvar.sampling.grammar import LIMITS
+from elinvar.text.chat.lark import LIMITS
 from elinvar.text.tokenizer import Tokenizer
 
 _KEPT_GRAMMARS = 8

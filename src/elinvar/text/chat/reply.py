@@ -52,13 +52,35 @@ class ReplyParser:
         self._found: list[tuple[PieceKind, list[str]]] = []
         self._parsing = self._parse()
 
-    def push(self, text: str, is_last: bool) -> list[Piece]:
-        """Takes more of the reply, and returns the pieces that have become certain."""
-        self._reader.push(text, is_last)
+    def push(self, text: str, is_last: bool, is_cut: bool = False) -> list[Piece]:
+        """Takes more of the reply, and returns the pieces that have become certain.
+
+        A reply `is_cut` if it ends before the model has finished, as at `max_tokens`.
+        """
+        self._reader.push(text, is_last and not is_cut)
         next(self._parsing, None)
+        if is_last and is_cut:
+            self._finish_cut()
         pieces = [Piece(kind, "".join(texts)) for kind, texts in self._found]
         self._found.clear()
         return pieces
+
+    def _finish_cut(self) -> None:
+        """Gives up what was held back, except text that may be the start of markup."""
+        certain, self._found = self._found, []
+        self._reader.push("", is_last=True)
+        next(self._parsing, None)
+        held, self._found = self._found, certain
+        for kind, texts in held:
+            text = "".join(texts)
+            if kind != "text" or not self._may_be_markup(text.strip()):
+                self._emit(kind, text)
+
+    def _may_be_markup(self, held: str) -> bool:
+        spec = self._spec
+        if spec.calls or spec.channels:
+            return bool(held)
+        return spec.thinking is not None and held.startswith(spec.thinking.start_pieces[0])
 
     def _emit(self, kind: PieceKind, text: str) -> None:
         if kind != "call" and self._found and self._found[-1][0] == kind:

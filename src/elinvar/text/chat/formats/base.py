@@ -6,12 +6,12 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, Literal, TypeAlias
 
-from elinvar.errors import RequestError
+from elinvar.text.chat.grammars.members import check_width
+from elinvar.text.chat.grammars.values import Value
 from elinvar.text.chat.lark import LarkWriter
 from elinvar.text.chat.messages import thinking_of
 from elinvar.text.chat.reader import Reader, Waiting
-from elinvar.text.chat.schemas import SchemaError
-from elinvar.text.chat.tools import Schema, Tool
+from elinvar.text.chat.tools import Tool
 
 PieceKind: TypeAlias = Literal["thinking", "text", "call", "arguments"]
 Emit: TypeAlias = Callable[[PieceKind, str], None]
@@ -29,6 +29,14 @@ def stream_string(reader: Reader, ends: Sequence[str], emit: Emit) -> Waiting[bo
         return False
     emit("arguments", '"')
     return True
+
+
+def only_objects(arguments: Value) -> Value:
+    """For a format that writes each argument by its name."""
+    if objects := [shape for shape in arguments.shapes if shape.branch.kind == "object"]:
+        check_width(arguments)
+        return Value(objects)
+    raise arguments.shapes[0].branch.error("must allow an object, in this model's format for calls", "type")
 
 
 class CallFormat(ABC):
@@ -66,8 +74,8 @@ class CallFormat(ABC):
         """
 
     @abstractmethod
-    def call_grammar(self, lark: LarkWriter, name: str, schema: Schema) -> str:
-        """A Lark expression for one call, whose arguments fit `schema`."""
+    def call_grammar(self, lark: LarkWriter, tool: Tool, arguments: Value) -> str:
+        """A Lark expression for one call, whose arguments are such a value. It may raise `SchemaError`."""
 
     @property
     def markers(self) -> list[str]:
@@ -102,11 +110,8 @@ class CallFormat(ABC):
         yield from reader.ends_within("".join(self.last).lstrip(), "".join(self.between).lstrip())
         return True
 
-    def calls_grammar(
-        self, lark: LarkWriter, schemas: Mapping[str, Schema], parallel: bool, after_prose: bool
-    ) -> str:
-        """A Lark expression for the marker and the calls. `schemas` are by tool name."""
-        calls = [self._checked_call_grammar(lark, name, schema) for name, schema in schemas.items()]
+    def calls_grammar(self, lark: LarkWriter, calls: Sequence[str], parallel: bool, after_prose: bool) -> str:
+        """A Lark expression for the marker and the calls, each of which is one of `calls`."""
         lark.rules.append("call: " + " | ".join(calls))
         if self.marker_is_optional:
             opening = f"{lark.spell(self.marker)}?" if lark.is_control(self.marker) else ""
@@ -116,14 +121,6 @@ class CallFormat(ABC):
             opening = lark.spell(self.marker)
         more = f"({lark.spell(*self.between)} call)*" if parallel else ""
         return f"{opening} {lark.spell(*self.first)} call {more} {lark.spell(*self.last)}"
-
-    def _checked_call_grammar(self, lark: LarkWriter, name: str, schema: Schema) -> str:
-        try:
-            return self.call_grammar(lark, name, schema)
-        except (SchemaError, RecursionError) as error:
-            what = error if isinstance(error, SchemaError) else "too many levels"
-            problem = f"has {what}, which cannot be enforced in this model's format for calls"
-            raise RequestError(f"tools ({name})", problem) from None
 
 
 class ThinkingFormat:

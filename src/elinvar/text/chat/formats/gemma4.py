@@ -5,17 +5,20 @@
 """
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
-from elinvar.text.chat.formats.base import CallFormat, Emit, ThinkingFormat, as_json
+from elinvar.text.chat.formats.base import CallFormat, Emit, ThinkingFormat, as_json, only_objects
 from elinvar.text.chat.formats.literal_grammar import LiteralGrammar
 from elinvar.text.chat.formats.literals import LiteralParser
+from elinvar.text.chat.grammars.branch import Branch
+from elinvar.text.chat.grammars.regular import has_intersection
+from elinvar.text.chat.grammars.unquoted import can_precede, string_language
+from elinvar.text.chat.grammars.values import Shape, Value
 from elinvar.text.chat.lark import LarkWriter, literal
 from elinvar.text.chat.reader import Reader, Waiting
 from elinvar.text.chat.rewrites import with_text_before_calls
-from elinvar.text.chat.scalars import string_pattern
-from elinvar.text.chat.schemas import Property
-from elinvar.text.chat.tools import NAME_LETTERS, Schema, Tool
+from elinvar.text.chat.tools import NAME_LETTERS, Tool
 
 _QUOTE = '<|"|>'
 
@@ -57,19 +60,27 @@ class Gemma4(CallFormat):
         yield from LiteralParser(reader, emit, _QUOTE).parse("}")
         return True
 
-    def call_grammar(self, lark: LarkWriter, name: str, schema: Schema) -> str:
-        return f"{literal('call:' + name)} {_GemmaGrammar(lark, schema).value(schema)}"
+    def call_grammar(self, lark: LarkWriter, tool: Tool, arguments: Value) -> str:
+        return f"{literal('call:' + tool.name)} {_GemmaGrammar(lark).value(only_objects(arguments))}"
 
 
 class _GemmaGrammar(LiteralGrammar):
-    def ordered(self, named: list[Property]) -> list[Property]:
+    def members(self, shape: Shape, after_key: str) -> str:
         """The template sorts keys, in the tools and in calls."""
-        return sorted(named, key=lambda each: each.key.lower())
+        ordered = sorted(shape.members, key=lambda member: member.key.lower())
+        return super().members(replace(shape, members=ordered), after_key)
 
-    def string(self, branch: Schema) -> str:
-        return (
-            f"{self.lark.spell(_QUOTE)} {self.lark.closed_text(string_pattern(branch, _QUOTE), '', _QUOTE)}"
+    def can_write(self, shape: Shape) -> bool:
+        if shape.branch.kind == "string":
+            return can_precede(string_language(shape.branch), _QUOTE, shape.branch)
+        return super().can_write(shape)
+
+    def string(self, branch: Branch) -> str:
+        text = self.unquoted.terminal(string_language(branch))
+        closed = self.lark.closed_text(
+            text, "", _QUOTE, not branch.values and has_intersection(branch.language)
         )
+        return f"{self.lark.spell(_QUOTE)} {closed}"
 
 
 def _written(value: object) -> str:

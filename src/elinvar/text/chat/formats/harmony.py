@@ -10,10 +10,12 @@ from typing import Any
 
 from elinvar.text.chat.formats.base import Emit, ThinkingFormat, as_json
 from elinvar.text.chat.formats.channels import MESSAGE, NEXT_MESSAGE, RECIPIENT, ChannelFormat, MessageKind
+from elinvar.text.chat.grammars.value_grammar import ValueGrammar
+from elinvar.text.chat.grammars.values import Value
 from elinvar.text.chat.lark import LarkWriter
 from elinvar.text.chat.reader import Reader, Waiting
 from elinvar.text.chat.rewrites import with_one_call_each
-from elinvar.text.chat.tools import Schema, Tool
+from elinvar.text.chat.tools import Tool
 
 _CHANNEL = "<|channel|>"
 _CONSTRAIN = "<|constrain|>"
@@ -60,19 +62,18 @@ class Harmony(ChannelFormat):
         yield from reader.stream_json_value(partial(emit, "arguments"))
         return True
 
-    def call_grammar(self, lark: LarkWriter, name: str, schema: Schema) -> str:
+    def call_grammar(self, lark: LarkWriter, tool: Tool, arguments: Value) -> str:
         """The model names the tool after the channel, and the template before it."""
-        recipient = f" to=functions.{name}"
+        recipient = f" to=functions.{tool.name}"
         after = lark.spell(_CHANNEL, "commentary" + recipient)
         before = lark.spell(recipient, _CHANNEL, "commentary")
         content_type = f'(" " {lark.spell(_CONSTRAIN)}? "json")?'
-        return f"({after} | {before}) {content_type} {lark.spell(MESSAGE)} {lark.json_value(schema)}"
+        header = f"({after} | {before}) {content_type} {lark.spell(MESSAGE)}"
+        return f"{header} {ValueGrammar(lark).value(arguments)}"
 
-    def calls_grammar(
-        self, lark: LarkWriter, schemas: Mapping[str, Schema], parallel: bool, after_prose: bool
-    ) -> str:
+    def calls_grammar(self, lark: LarkWriter, calls: Sequence[str], parallel: bool, after_prose: bool) -> str:
         """The model's turn ends with its first call."""
-        return super().calls_grammar(lark, schemas, parallel=False, after_prose=after_prose)
+        return super().calls_grammar(lark, calls, parallel=False, after_prose=after_prose)
 
 
 def _with_text_as_thinking(message: dict[str, Any]) -> dict[str, Any]:

@@ -6,9 +6,11 @@ from functools import partial
 from typing import Any
 
 from elinvar.text.chat.formats.base import CallFormat, Emit, as_json
+from elinvar.text.chat.grammars.value_grammar import ValueGrammar
+from elinvar.text.chat.grammars.values import Value
 from elinvar.text.chat.lark import LarkWriter
 from elinvar.text.chat.reader import Reader, Waiting
-from elinvar.text.chat.tools import Schema, Tool
+from elinvar.text.chat.tools import Tool
 
 
 class JsonCallFormat(CallFormat):
@@ -51,9 +53,9 @@ class JsonCallFormat(CallFormat):
         emit("arguments", early_arguments)
         return True
 
-    def call_grammar(self, lark: LarkWriter, name: str, schema: Schema) -> str:
-        head = f'{{"name": {as_json(name)}, "{self.arguments_key}": '
-        return f"{lark.spell(head)} {lark.json_value(schema)} {lark.spell('}')}"
+    def call_grammar(self, lark: LarkWriter, tool: Tool, arguments: Value) -> str:
+        head = f'{{"name": {as_json(tool.name)}, "{self.arguments_key}": '
+        return f"{lark.spell(head)} {ValueGrammar(lark).value(arguments)} {lark.spell('}')}"
 
 
 def _skip_other_members(reader: Reader) -> Waiting[None]:

@@ -6,8 +6,8 @@ Keys need no quotes, and `=` may follow them. Plain JSON is understood too.
 import re
 
 from elinvar.text.chat.formats.base import Emit, as_json, stream_string
+from elinvar.text.chat.grammars.unquoted import PYTHON_CONSTANTS
 from elinvar.text.chat.reader import Reader, Waiting
-from elinvar.text.chat.scalars import PYTHON_CONSTANTS
 
 KEY_LETTERS = re.compile(r"[^:=,{}()\[\]]*")
 _WORD_LETTERS = re.compile(r"[^,{}()\[\]]*")

@@ -10,9 +10,11 @@ from typing import Any
 
 from elinvar.text.chat.formats.base import CallFormat, Emit, as_json
 from elinvar.text.chat.formats.mistral import with_short_ids
+from elinvar.text.chat.grammars.value_grammar import ValueGrammar
+from elinvar.text.chat.grammars.values import Value
 from elinvar.text.chat.lark import LarkWriter
 from elinvar.text.chat.reader import Reader, Waiting
-from elinvar.text.chat.tools import Schema, Tool
+from elinvar.text.chat.tools import Tool
 
 _ARGS = "[ARGS]"
 _CALL_ID = "[CALL_ID]"
@@ -50,5 +52,5 @@ class MistralArgs(CallFormat):
         yield from reader.stream_json_value(partial(emit, "arguments"))
         return True
 
-    def call_grammar(self, lark: LarkWriter, name: str, schema: Schema) -> str:
-        return f"{lark.spell(name, _ARGS)} {lark.json_value(schema)}"
+    def call_grammar(self, lark: LarkWriter, tool: Tool, arguments: Value) -> str:
+        return f"{lark.spell(tool.name, _ARGS)} {ValueGrammar(lark).value(arguments)}"

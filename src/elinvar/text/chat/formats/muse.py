@@ -14,9 +14,10 @@ from elinvar.errors import RequestError
 from elinvar.text.chat.formats.base import Emit, ThinkingFormat
 from elinvar.text.chat.formats.channels import MESSAGE, NEXT_MESSAGE, RECIPIENT, ChannelFormat, MessageKind
 from elinvar.text.chat.formats.tagged import TaggedCallFormat
+from elinvar.text.chat.grammars.values import Value
 from elinvar.text.chat.lark import LarkWriter
 from elinvar.text.chat.reader import Reader, Waiting
-from elinvar.text.chat.tools import Schema, Tool
+from elinvar.text.chat.tools import Tool
 
 _KINDS: dict[str, MessageKind] = {"self": "thinking", "user": "text"}
 
@@ -79,6 +80,7 @@ class Muse(ChannelFormat):
         has_marker = yield from reader.take(_INVOCATIONS.marker)
         return has_marker and (yield from _INVOCATIONS.parse_calls(reader, tools, emit))
 
-    def call_grammar(self, lark: LarkWriter, name: str, schema: Schema) -> str:
-        opening = lark.spell(f" to={name}", MESSAGE, _INVOCATIONS.marker, *_INVOCATIONS.first)
-        return f"{opening} {_INVOCATIONS.call_grammar(lark, name, schema)} {lark.spell(*_INVOCATIONS.last)}"
+    def call_grammar(self, lark: LarkWriter, tool: Tool, arguments: Value) -> str:
+        opening = lark.spell(f" to={tool.name}", MESSAGE, _INVOCATIONS.marker, *_INVOCATIONS.first)
+        call = _INVOCATIONS.call_grammar(lark, tool, arguments)
+        return f"{opening} {call} {lark.spell(*_INVOCATIONS.last)}"

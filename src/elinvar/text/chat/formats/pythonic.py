@@ -3,17 +3,28 @@
 <|tool_call_start|>[weather(city='Bern', days=2), time()]<|tool_call_end|>
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from elinvar.text.chat.formats.base import CallFormat, Emit, as_json
+from elinvar.text.chat.formats.base import CallFormat, Emit, as_json, only_objects
 from elinvar.text.chat.formats.literal_grammar import LiteralGrammar
 from elinvar.text.chat.formats.literals import LiteralParser
+from elinvar.text.chat.grammars.branch import Branch
+from elinvar.text.chat.grammars.regular import EscapingSpeller, Regular
+from elinvar.text.chat.grammars.unquoted import string_language
+from elinvar.text.chat.grammars.values import Value
 from elinvar.text.chat.lark import LarkWriter, literal, one_of
 from elinvar.text.chat.reader import Reader, Waiting
-from elinvar.text.chat.scalars import listed_strings, string_pattern
-from elinvar.text.chat.schemas import SchemaError, branches
-from elinvar.text.chat.tools import NAME_LETTERS, Schema, Tool
+from elinvar.text.chat.tools import NAME_LETTERS, Tool
+
+_SPELLINGS = {
+    "\\": literal("\\\\"),
+    "'": literal("\\'"),
+    "\n": r"/\n|\\n/",
+    "\r": r"/\r|\\r/",
+    "\t": r"/\t|\\t/",
+}
+"""Between single quotes."""
 
 
 class Pythonic(CallFormat):
@@ -43,14 +54,10 @@ class Pythonic(CallFormat):
         yield from LiteralParser(reader, emit).parse(")")
         return True
 
-    def call_grammar(self, lark: LarkWriter, name: str, schema: Schema) -> str:
-        grammar = _PythonGrammar(lark, schema)
-        choices = []
-        for branch in branches(schema, schema):
-            if branch["type"] != "object":
-                raise SchemaError("parameters that are no object")
-            choices.append(lark.rule(grammar.members(branch, '"="', quoted=False)))
-        return f'{literal(name + "(")} {one_of(choices)} ")"'
+    def call_grammar(self, lark: LarkWriter, tool: Tool, arguments: Value) -> str:
+        grammar = _KeywordArguments(lark, (_CustomText if tool.grammar else _PythonGrammar)(lark))
+        choices = [lark.rule(grammar.members(shape, '"="')) for shape in only_objects(arguments).shapes]
+        return f'{literal(tool.name + "(")} {one_of(choices)} ")"'
 
 
 class BarePythonic(Pythonic):
@@ -59,18 +66,44 @@ class BarePythonic(Pythonic):
     last = ("]",)
 
 
+class _KeywordArguments(LiteralGrammar):
+    """Only the call's own keys are bare."""
+
+    def __init__(self, lark: LarkWriter, values: LiteralGrammar) -> None:
+        super().__init__(lark)
+        self._values = values
+
+    def value(self, value: Value) -> str:
+        return self._values.value(value)
+
+
 class _PythonGrammar(LiteralGrammar):
-    quotes_nested_keys = True
     colon = "/: ?/"
 
-    def string(self, branch: Schema) -> str:
+    def key(self, key: str) -> str:
+        return self.json.key(key)
+
+    def other_key(self, keys: Regular, taken: Sequence[str]) -> str | None:
+        bare = super().other_key(keys, taken)
+        quote = literal('"')
+        return bare and self.lark.terminal(f"{quote} {bare} {quote}")
+
+    def string(self, branch: Branch) -> str:
         """In either kind of quotes. Those of JSON come with all its escapes."""
-        if "enum" in branch:
-            texts = [text for value in listed_strings(branch) for text in (as_json(value), repr(value))]
+        if branch.values:
+            texts = [text for value in branch.values for text in (as_json(value), repr(value))]
             return self.lark.terminal(one_of(list(map(literal, dict.fromkeys(texts)))))
-        if len(branch) == 1:
-            inside = r"""/([^'\\]|\\[nrt'"\\])*/"""
-        else:
-            inside = string_pattern(branch, "'") + r" & /[^'\\]*/"
         quote = literal("'")
-        return one_of([self.json(branch), self.lark.terminal(f"{quote} ({inside}) {quote}")])
+        quoted = self.lark.terminal(f"{quote} ({self.single_quoted(branch)}) {quote}")
+        return one_of([self.json.string(branch), quoted])
+
+    def single_quoted(self, branch: Branch) -> str:
+        if branch.is_free:
+            return r"""/([^'\\]|\\[nrt'"\\])*/"""
+        return self.unquoted.terminal(string_language(branch)) + r" & /[^'\\]*/"
+
+
+class _CustomText(_PythonGrammar):
+    def single_quoted(self, branch: Branch) -> str:
+        """Such a text is often code, which needs quotes and backslashes."""
+        return EscapingSpeller(self.lark, _SPELLINGS).terminal(branch.language)

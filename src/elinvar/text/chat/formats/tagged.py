@@ -6,26 +6,20 @@ A string is written as it is and any other value as JSON, so only the schema tel
 import json
 import re
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any, NoReturn
 
-from elinvar.text.chat.formats.base import CallFormat, Emit, as_json, stream_string
-from elinvar.text.chat.lark import LarkWriter, literal, one_of
-from elinvar.text.chat.reader import Reader, Waiting
-from elinvar.text.chat.scalars import PYTHON_CONSTANTS, scalar_pattern, string_pattern
-from elinvar.text.chat.schemas import (
-    ANYTHING,
-    SchemaError,
-    allows_anything,
-    branches,
-    has_type,
-    properties,
-    self_contained,
+from elinvar.text.chat.formats.base import CallFormat, Emit, as_json, only_objects, stream_string
+from elinvar.text.chat.formats.tagged_grammar import TaggedGrammar
+from elinvar.text.chat.grammars.unquoted import (
+    PYTHON_CONSTANTS,
 )
+from elinvar.text.chat.grammars.values import Value
+from elinvar.text.chat.lark import LarkWriter, one_of
+from elinvar.text.chat.parameter_types import allows_anything, has_type, parameter_types
+from elinvar.text.chat.reader import Reader, Waiting
 from elinvar.text.chat.tools import NAME_LETTERS, Schema, Tool
 
 _ENDS_IN_JSON_STRING = re.compile(r'(?:[^"]|"(?:[^"\\\n]|\\.)*+")*+"(?:[^"\\\n]|\\.)*+')
-_INITIALS = {"array": r"\[", "object": r"\{", "integer": r"[0-9-]", "number": r"[0-9-]"}
 
 
 class TaggedCallFormat(CallFormat):
@@ -74,16 +68,17 @@ class TaggedCallFormat(CallFormat):
                 return True
             emit("arguments", f"{separator}{as_json(''.join(key))}: ")
             separator = ", "
-            if not (yield from self._parse_value(reader, _branches_of(tools[name], "".join(key)), emit)):
+            if not (yield from self._parse_value(reader, parameter_types(tools[name], "".join(key)), emit)):
                 return True
         if not (yield from self._is_cut_off(reader)):
             emit("arguments", "}")
             yield from reader.take(*self.after_call)
         return True
 
-    def call_grammar(self, lark: LarkWriter, name: str, schema: Schema) -> str:
-        choices = [self._members_grammar(lark, branch, schema) for branch in branches(schema, schema)]
-        head = lark.spell(*self.before_name, name, *self.after_name)
+    def call_grammar(self, lark: LarkWriter, tool: Tool, arguments: Value) -> str:
+        grammar = TaggedGrammar(lark, self, tool)
+        choices = [grammar.members(shape) for shape in only_objects(arguments).shapes]
+        head = lark.spell(*self.before_name, tool.name, *self.after_name)
         return f"{head} {one_of(list(map(lark.rule, choices)))} {lark.spell(*self.after_call)}"
 
     @property
@@ -128,71 +123,6 @@ class TaggedCallFormat(CallFormat):
         else:
             emit("arguments", text if is_json else _typed(text, allowed).removesuffix('"'))
         return bool(end)
-
-    def _members_grammar(self, lark: LarkWriter, branch: Schema, root: Schema) -> str:
-        def member(key: str, schema: object) -> str:
-            value = self._value_grammar(lark, branches(schema, root), root)
-            opening = f"{lark.spell(*self.before_key)} {key} {lark.spell(*self.after_key, self.padding)}"
-            return f"{opening} {value} {lark.spell(*self.after_value[1:])}"
-
-        if branch["type"] != "object":
-            raise SchemaError("parameters that are no object")
-        named, other = properties(branch)
-        if any(not key or self.after_key[0] in key for key, _, _ in named):
-            raise SchemaError(f"a parameter whose name is empty or holds {self.after_key[0]}")
-        listed = [
-            (member(literal(key), schema), is_required)
-            for key, schema, is_required in named
-            if schema is not False
-        ]
-        return lark.members(
-            listed,
-            None if other is False else member(lark.other_key([key for key, _, _ in named]), other),
-            "",
-        )
-
-    def _value_grammar(self, lark: LarkWriter, allowed: list[Schema], root: Schema) -> str:
-        """A value, its padding and its closing tag."""
-        closer = self.after_value[0]
-        if allows_anything(allowed):
-            return lark.closed_text("TEXT", self.padding, closer)
-        patterns = []
-        strings = []
-        others = []
-        for branch in allowed:
-            if branch["type"] == "string":
-                strings.append(branch)
-            elif pattern := scalar_pattern(branch):
-                patterns.append(pattern)
-            else:
-                others.append(branch)
-        for branch in strings:
-            patterns.append(string_pattern(branch, closer))
-            if others:
-                # The parser would take such a string for JSON, and the lexer such JSON for a string.
-                initials = "|".join(sorted({_INITIALS[other["type"]] for other in others}))
-                patterns[-1] = rf"({patterns[-1]} & ~(/\s*({initials})/ TEXT))"
-        choices = [lark.closed_text(one_of(patterns), self.padding, closer)] if patterns else []
-        if others:
-            value = lark.json_value(self_contained({"anyOf": others}, root))
-            choices.append(f"{value} {lark.spell(self.padding, closer)}")
-        if not choices:
-            raise SchemaError("a parameter that allows no value")
-        return one_of(choices)
-
-
-def _branches_of(tool: Tool, key: str) -> list[Schema]:
-    """What the tool allows for a parameter. Where its schema does not say, anything."""
-    root = tool.parameters
-    found = []
-    with suppress(SchemaError):
-        for branch in branches(root, root):
-            if branch["type"] == "object":
-                other = branch.get("additionalProperties", ANYTHING)
-                found.append(branch.get("properties", {}).get(key, other))
-        if allowed := branches({"anyOf": found}, root):
-            return allowed
-    return branches(ANYTHING, root)
 
 
 def _typed(text: str, allowed: list[Schema]) -> str:
