@@ -2,6 +2,7 @@
 
 import pytest
 
+from elinvar.text.chat.grammars.closers import without_closer
 from elinvar.text.chat.grammars.custom import MAX_NESTING, text_language
 from elinvar.text.chat.grammars.regular import LanguageError, probe
 from elinvar.text.chat.tools import TextGrammar
@@ -59,3 +60,17 @@ def test_a_grammar_allows_its_texts_and_no_others(syntax, definition, allowed, f
 def test_a_grammar_that_cannot_be_enforced_says_why(syntax, definition, words):
     with pytest.raises(LanguageError, match=words):
         text_language(TextGrammar(syntax, definition))
+
+
+@pytest.mark.parametrize(
+    ("definition", "allowed", "forbidden"),
+    [
+        ('start: "(" start ")" | /[^()]+/', "((</b> <))", "((a</a>))"),
+        ('start: "(" start ")" | start ("<" | "/") start | /[a-z>]+/', "(a<b/a>)", "(a</a>)"),
+        ('start: "(" start ")" | "<" "/" /[a-z]/ ">"', "(</b>)", "(</a>)"),
+        ('start: "(" start ")" | "</" /[a-z]/ ">"', "(</b>)", "(</a>)"),
+    ],
+)
+def test_rules_that_nest_cannot_spell_the_closing_tag(definition, allowed, forbidden):
+    language = probe(without_closer(text_language(TextGrammar("lark", definition)), "</a>"))
+    assert language.holds(allowed) and not language.holds(forbidden)

@@ -1,9 +1,12 @@
 """The grammars of JSON schemas, through the real matcher, with `jsonschema` as the judge."""
 
+import contextlib
 import datetime
 import enum
+import itertools
 import json
 import random
+import re
 import uuid
 from pathlib import Path
 from typing import Annotated, Literal
@@ -13,6 +16,8 @@ import pytest
 
 from benchmarks.schemas import FORMATS, matcher_of, measure, validator_of, walk
 from elinvar import RequestError
+from elinvar.text.chat.grammars.patterns import search_language
+from elinvar.text.chat.grammars.regular import LanguageError, probe
 from elinvar.text.chat.lark import byte_matcher
 from tests.support.random_schemas import random_schema
 
@@ -60,6 +65,8 @@ def allows(start, text):
         (ADDRESS, ['"o\'b.c@d.ch"'], ['".a@d.ch"', '"a..b@d.ch"', '"a@d"']),
         ({"pattern": r"^(?=.*\d)(?=.*[A-Z]).{3,}$"}, ['"a1B"', '"\\"1B"'], ['"a1b"', '"1B"', '"\\r1B"']),
         ({"pattern": r"^\D\S[\w\W]$|^[\w.-]$"}, ['"aéé"', '"-"'], ['"٣aa"', '"a\\u001ca"', '","']),
+        ({"pattern": "^((?!ab).)*$"}, ['""', '"ba"'], ['"cabc"']),
+        ({"pattern": "^(a+(/|$))+$"}, ['"a/aa/a"', '"a/"'], ['""', '"a//"']),
         ({"format": "date"}, ['"2024-02-29"'], ['"2023-02-29"', '"0000-01-01"']),
         ({"oneOf": [{"maximum": 5}, {"minimum": 3}], "type": "integer"}, [2, 6], [3, 5]),
         ({"oneOf": [{"required": ["a"]}, {"required": ["b"]}]}, [{"a": 1}, {"b": 1}], [{"a": 1, "b": 1}, 1]),
@@ -136,6 +143,30 @@ def test_an_annotation_changes_nothing(annotation):
 def test_what_cannot_be_enforced_is_refused_by_its_keyword_and_place(part, words):
     with pytest.raises(RequestError, match=f"is invalid or not supported: {words}"):
         matcher_of(closed("a/b", **{"a/b": part}))
+
+
+def random_pattern(rng, depth):
+    if not depth:
+        return rng.choice(["a", "b", "ab", ".", "[^a]", "^", "$"])
+    parts = [random_pattern(rng, rng.randrange(depth)) for _ in range(rng.randint(1, 3))]
+    inner = rng.choice(["", "", "|"]).join(parts)
+    return rng.choice(["({})", "({})", "(?={})", "(?!{})", "({})?", "({})*", "({})+", "({}){{2}}"]).format(
+        inner
+    )
+
+
+def test_a_pattern_allows_the_texts_in_which_python_finds_it():
+    rng = random.Random(0)
+    texts = ["".join(each) for length in range(5) for each in itertools.product("abc", repeat=length)]
+    compared = 0
+    for pattern in (random_pattern(rng, 2) + random_pattern(rng, 3) for _ in range(150)):
+        with contextlib.suppress(LanguageError):
+            language = probe(search_language(pattern))
+            assert list(filter(language.holds, texts)) == list(filter(re.compile(pattern).search, texts)), (
+                pattern
+            )
+            compared += 1
+    assert compared > 100
 
 
 def test_bounds_are_exact_for_integers_and_floats():

@@ -9,7 +9,10 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 TERMINALS = ("TEXT: /(?s:.*)/", r"GAP: /\n{1,2}/")
 """Every expression may use these."""
 
-LIMITS = LLParserLimits(max_items_in_row=10_000, step_max_items=250_000, verbose_errors=False)
+LIMITS = LLParserLimits(
+    max_items_in_row=10_000, step_max_items=250_000, step_lexer_fuel=1_000_000, verbose_errors=False
+)
+"""Five times llguidance's own, which wide objects and nested rules reach in mid-answer."""
 
 
 class Gap(str):
@@ -87,13 +90,12 @@ class LarkWriter:
     def is_terminal(self, expression: str) -> bool:
         return expression.isidentifier() and expression.isupper()
 
-    def closed_text(self, pattern: str, padding: str, closer: str, may_end_unseen: bool = False) -> str:
-        """Text that matches a regular expression and does not hold `closer`, then `padding` and `closer`.
+    def closed_text(self, text: str, padding: str, closer: str, may_end_unseen: bool = False) -> str:
+        """A regular expression for text that does not hold `closer`, then `padding` and `closer`.
 
         They are one lexeme if they can be, since the lexer never gives back what it has read.
         `may_end_unseen` is as for `closer`.
         """
-        text = f"(({pattern}) & ~(TEXT {literal(closer)} TEXT))"
         choices = []
         if self.is_control(closer):
             choices.append(f"{self.terminal(f'{text} {literal(padding)}')} {self.spell(closer)}")

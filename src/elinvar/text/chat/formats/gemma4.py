@@ -12,8 +12,8 @@ from elinvar.text.chat.formats.base import CallFormat, Emit, ThinkingFormat, as_
 from elinvar.text.chat.formats.literal_grammar import LiteralGrammar
 from elinvar.text.chat.formats.literals import LiteralParser
 from elinvar.text.chat.grammars.branch import Branch
-from elinvar.text.chat.grammars.regular import has_intersection
-from elinvar.text.chat.grammars.unquoted import can_precede, string_language
+from elinvar.text.chat.grammars.regular import NOTHING
+from elinvar.text.chat.grammars.unquoted import may_end_unseen, text_before
 from elinvar.text.chat.grammars.values import Shape, Value
 from elinvar.text.chat.lark import LarkWriter, literal
 from elinvar.text.chat.reader import Reader, Waiting
@@ -72,14 +72,12 @@ class _GemmaGrammar(LiteralGrammar):
 
     def can_write(self, shape: Shape) -> bool:
         if shape.branch.kind == "string":
-            return can_precede(string_language(shape.branch), _QUOTE, shape.branch)
+            return text_before(_QUOTE, shape.branch) is not None
         return super().can_write(shape)
 
     def string(self, branch: Branch) -> str:
-        text = self.unquoted.terminal(string_language(branch))
-        closed = self.lark.closed_text(
-            text, "", _QUOTE, not branch.values and has_intersection(branch.language)
-        )
+        text = self.unquoted.terminal(text_before(_QUOTE, branch) or NOTHING)
+        closed = self.lark.closed_text(text, "", _QUOTE, may_end_unseen(branch))
         return f"{self.lark.spell(_QUOTE)} {closed}"
 
 

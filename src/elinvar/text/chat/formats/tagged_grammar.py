@@ -1,20 +1,18 @@
 """The grammar of arguments between tags, which the parser must read back as the values that they are."""
 
+from dataclasses import replace
 from typing import Protocol
 
 from elinvar.text.chat.grammars.branch import Branch
 from elinvar.text.chat.grammars.members import members_grammar
 from elinvar.text.chat.grammars.patterns import whole_language
-from elinvar.text.chat.grammars.regular import (
-    ANY_TEXT,
-    Regular,
-    Speller,
-    both,
-    either,
-    has_intersection,
-    without,
+from elinvar.text.chat.grammars.regular import NOTHING, Regular, Speller, either, probe, without
+from elinvar.text.chat.grammars.unquoted import (
+    bare_keys,
+    may_end_unseen,
+    scalar_pattern,
+    text_before,
 )
-from elinvar.text.chat.grammars.unquoted import bare_keys, can_precede, scalar_pattern, string_language
 from elinvar.text.chat.grammars.value_grammar import ValueGrammar
 from elinvar.text.chat.grammars.values import Shape, Value
 from elinvar.text.chat.lark import LarkWriter, literal, one_of
@@ -76,7 +74,7 @@ class TaggedGrammar:
         """A value, its padding and its closing tag. The parser takes it for one of `types`."""
         lark, padding, closer = self._lark, self._tags.padding, self._tags.after_value[0]
         if value.is_free:
-            return lark.closed_text("TEXT", padding, closer)
+            return lark.closed_text(f"(TEXT & ~(TEXT {literal(closer)} TEXT))", padding, closer)
         patterns = []
         strings = []
         in_json = []
@@ -87,24 +85,30 @@ class TaggedGrammar:
                 patterns.append(pattern)
             else:
                 in_json.append(shape)
-        ambiguous = _ambiguous(value, in_json, types)
-        may_end_unseen = False
+        ends_unseen = False
         for branch in strings:
-            unambiguous = ANY_TEXT if _are_listed(branch, types) and not in_json else without(ambiguous)
-            texts = both(string_language(branch), unambiguous)
-            if can_precede(texts, closer, branch):
+            clear = branch
+            if in_json or not _are_listed(branch, types):
+                clear = _without(branch, _ambiguous(value, in_json, types))
+            if clear.values != () and (texts := text_before(closer, clear)):
                 patterns.append(self._unquoted.terminal(texts))
-                may_end_unseen |= not branch.is_free and has_intersection(both(branch.language, unambiguous))
-        choices = [lark.closed_text(one_of(patterns), padding, closer, may_end_unseen)] if patterns else []
+                ends_unseen |= bool(branch.languages) and may_end_unseen(clear)
+        choices = [lark.closed_text(one_of(patterns), padding, closer, ends_unseen)] if patterns else []
         if in_json:
-            may_end_unseen = any(shape.branch.step or shape.branch.is_integer is False for shape in in_json)
-            choices.append(
-                f"{self._json.value(Value(in_json))} {lark.closer(padding, closer, may_end_unseen)}"
-            )
+            ends_unseen = any(shape.branch.step or shape.branch.is_integer is False for shape in in_json)
+            choices.append(f"{self._json.value(Value(in_json))} {lark.closer(padding, closer, ends_unseen)}")
         if not choices:
             problem = f"allows no string that this model's calls can write before {closer}"
             raise strings[0].error(problem, "enum", "const", "pattern")
         return one_of(choices)
+
+
+def _without(branch: Branch, texts: Regular) -> Branch:
+    if texts is NOTHING:
+        return branch
+    if branch.values:
+        return replace(branch, values=tuple(each for each in branch.values if not probe(texts).holds(each)))
+    return replace(branch, languages=(*branch.languages, without(texts)))
 
 
 def _are_listed(branch: Branch, types: list[Schema]) -> bool:

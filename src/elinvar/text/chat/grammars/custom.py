@@ -14,6 +14,7 @@ from elinvar.text.chat.grammars.regular import (
     NOTHING,
     Either,
     LanguageError,
+    Lexeme,
     Regular,
     Repeat,
     Row,
@@ -53,22 +54,27 @@ class _Unroller:
         self._definitions = dict(grammar.definitions)
         self._languages: dict[tuple[str, int], Regular] = {}
         self._splits: dict[tuple[str, str, int], tuple[Regular, Regular]] = {}
-        self._gap: Regular = repeat(either(*(self._resolved(each, "IGNORED", 0) for each in grammar.ignored)))
+        self._lexemes: dict[Regular, Regular] = {}
         self._order: dict[str, int] = {}
         """Rules, each after those that it refers to. One that refers to a later one nests a level."""
         self._visit("start", set())
         for name in self._order:
             self._definitions[name] = self._without_end_recursion(name)
+        self._has_nesting = any(
+            self._nests(name, other) for name in self._order for other in _names(self._definitions[name])
+        )
+        ignored = (self._resolved(each, "IGNORED", 0) for each in grammar.ignored)
+        self._gap: Regular = repeat(either(*map(self._marked, ignored)))
 
     def language(self) -> Regular:
-        for depth in range(MAX_NESTING + 1):
-            nests = False
+        deepest = MAX_NESTING if self._has_nesting else 0
+        for depth in range(deepest + 1):
             for name in self._order:
                 self._languages[name, depth] = self._resolved(self._definitions[name], name, depth)
-                nests |= any(self._nests(name, other) for other in _names(self._definitions[name]))
-            if not nests:
-                break
-        return row(self._languages["start", depth], self._gap)
+        return row(self._languages["start", deepest], self._gap)
+
+    def _marked(self, terminal: Regular) -> Regular:
+        return Lexeme((terminal,)) if self._has_nesting else terminal
 
     def _visit(self, name: str, seen: set[str]) -> None:
         seen.add(name)
@@ -84,7 +90,9 @@ class _Unroller:
         """The language of a part of the definition of `owner`, whose rules may nest `depth` more levels."""
         is_lexeme = isinstance(node, Token | Without) or (isinstance(node, Name) and node.name.isupper())
         if is_lexeme and not owner.isupper():
-            return row(self._gap, self._resolved(node, "TERMINAL", 0))
+            if node not in self._lexemes:
+                self._lexemes[node] = row(self._gap, self._marked(self._resolved(node, "TERMINAL", 0)))
+            return self._lexemes[node]
         if isinstance(node, Token):
             return node.language
         if not isinstance(node, Name):

@@ -16,16 +16,14 @@ _APPLICATORS = (
     *("$ref", "allOf", "anyOf", "oneOf", "not", "if"),
     *("dependencies", "dependentRequired", "dependentSchemas"),
 )
-# References and unions can make a small schema stand for very many branches.
 _MAX_BRANCHES = 4096
-_MAX_STEPS = 300_000
 # No context is this long, and llguidance counts in 32 bits.
 _MAX_COUNT = 2**30
 
 
 class Expansion:
     def __init__(self, reader: SchemaReader) -> None:
-        self.reader = reader
+        self._reader = reader
         self.causes: dict[Parts, Site] = {}
         """For each value that has no branches, the keyword that took its last."""
         self._negation = Negation(reader, self)
@@ -33,7 +31,6 @@ class Expansion:
         self._references: list[Part] = []
         """Those being followed for the present value."""
         self._last_cause = ROOT
-        self._steps = 0
 
     def branches(self, parts: Parts) -> list[Branch] | None:
         """None if these parts are being expanded, as when a union looks into itself."""
@@ -56,12 +53,12 @@ class Expansion:
             return [replace(branch, negations=(*branch.negations, part)) for branch in branches]
         if schema is False:
             return []
-        if not isinstance(schema, dict | bool) and part.reading == "narrow" and self.reader.relaxed is None:
+        if not isinstance(schema, dict | bool) and part.reading == "narrow" and self._reader.relaxed is None:
             raise SchemaError(part.place.site("the schema"), "must be an object, true or false")
-        for name, keyword in self.reader.keywords(part).items():
+        for name, keyword in self._reader.keywords(part).items():
             if not branches:
                 break
-            if name not in self.reader.keywords(part):  # It was relaxed along with an earlier one.
+            if name not in self._reader.keywords(part):  # It was relaxed along with an earlier one.
                 continue
             try:
                 branches = self._with_keyword(branches, part, name, keyword)
@@ -71,13 +68,11 @@ class Expansion:
                 if part.reading == "narrow":
                     if error.site != part.place.site(name) or name in ("properties", "patternProperties"):
                         raise
-                    self.reader.relax(error)
+                    self._reader.relax(error)
         return branches
 
-    def count(self, site: Site, steps: int, branches: int = 0) -> None:
-        self._steps += steps
-        if self._steps > _MAX_STEPS:
-            raise TooLargeError(site, "makes the schema too large")
+    def _count(self, site: Site, steps: int, branches: int) -> None:
+        self._reader.count(site, steps)
         if branches > _MAX_BRANCHES:
             raise SchemaError(site, f"gives one value more than {_MAX_BRANCHES} forms")
 
@@ -95,7 +90,7 @@ class Expansion:
                 cause = branch.negations[-1].cause
             elif constraints := [site for site in branch.sites if site.keyword not in ("type", "enum")]:
                 cause = constraints[-1]
-            self.count(cause, len(settled), len(found))
+            self._count(cause, len(settled), len(found))
         self.causes[parts] = cause
         return list(dict.fromkeys(found))
 
@@ -113,7 +108,7 @@ class Expansion:
         else:
             for branch in concerned:
                 found += self._constrained(replace(branch, sites=(*branch.sites, site)), part, name, given)
-        self.count(site, len(branches), len(found))
+        self._count(site, len(branches), len(found))
         if not found and name not in ("$ref", "allOf"):
             self._last_cause = site
         return found
@@ -125,11 +120,11 @@ class Expansion:
 
         def fitting(found: list[Branch], *steps: str | int) -> list[Branch]:
             return (
-                self.fit(found, self.reader.child(part, *steps)) if steps[0] in part.place.schema else found
+                self.fit(found, self._reader.child(part, *steps)) if steps[0] in part.place.schema else found
             )
 
         def failing(found: list[Branch], *steps: str | int) -> list[Branch]:
-            negated = Part(self.reader.child(part, *steps).place, "negated", site)
+            negated = Part(self._reader.child(part, *steps).place, "negated", site)
             return self.fit(found, negated) if part.reading == "narrow" else found
 
         match name:
@@ -145,7 +140,9 @@ class Expansion:
             case "not":
                 return failing(branches, name)
             case "if" if "then" in part.place.schema or "else" in part.place.schema:
-                return fitting(fitting(branches, name), "then") + fitting(failing(branches, name), "else")
+                # Long rows of conditions on one property are common, and only one of them can hold.
+                holding = [each for each in fitting(branches, name) if not self._negation.is_empty(each, 1)]
+                return fitting(holding, "then") + fitting(failing(branches, name), "else")
             case "dependencies" | "dependentRequired" | "dependentSchemas":
                 for key, needed in given.items():
                     absent = [each.with_extra(key, NEVER) for each in branches if key not in each.required]
@@ -155,7 +152,7 @@ class Expansion:
                     else:
                         present = fitting(present, name, key)
                     branches = absent + [each for each in present if (key, NEVER) not in each.extras]
-                    self.count(site, len(branches), len(branches))
+                    self._count(site, len(branches), len(branches))
         return branches
 
     def _referred(self, branches: list[Branch], part: Part) -> list[Branch]:
@@ -163,16 +160,16 @@ class Expansion:
             raise SchemaError(part.place.site("$ref"), "leads back to itself")
         self._references.append(part)
         try:
-            return self.fit(branches, self.reader.target(part))
+            return self.fit(branches, self._reader.target(part))
         finally:
             self._references.pop()
 
     def _exactly_one(self, branches: list[Branch], part: Part) -> Iterator[Branch]:
         site = part.place.site("oneOf")
         options = [
-            self.reader.child(part, "oneOf", index) for index in range(len(part.place.schema["oneOf"]))
+            self._reader.child(part, "oneOf", index) for index in range(len(part.place.schema["oneOf"]))
         ]
-        is_enforced = part.reading == "narrow" and self.reader.relaxed is None
+        is_enforced = part.reading == "narrow" and self._reader.relaxed is None
         # Long lists of constants, each with a title, are common. They need no comparison in pairs.
         rivals: dict[tuple[str, Any], list[Part]] = {}
         for option in options if is_enforced else ():
@@ -195,7 +192,7 @@ class Expansion:
             case "enum" | "const":
                 return self._among(branch, part, name, given if name == "enum" else [given])
             case "minimum" | "maximum" | "exclusiveMinimum" | "exclusiveMaximum":
-                if bound := self.reader.bound(part, name):
+                if bound := self._reader.bound(part, name):
                     branch = branch.above(bound) if name.endswith("inimum") else branch.below(bound)
             case "multipleOf":
                 branch = replace(branch, step=_common_multiple(decimal(given), branch.step))
@@ -206,7 +203,7 @@ class Expansion:
             case "maxLength" | "maxItems" | "maxProperties":
                 branch = branch.counting(most=int(given) if given <= _MAX_COUNT else None)
             case "pattern":
-                language = self.reader.language(part, name, given, is_wide)
+                language = self._reader.language(part, name, given, is_wide)
                 branch = replace(branch, languages=(*branch.languages, language))
             case "format":
                 if isinstance(given, str) and given in FORMATS:
@@ -221,7 +218,7 @@ class Expansion:
                     raise SchemaError(part.place.site(name), "is not supported")
             case _:
                 if name in ("properties", "additionalProperties"):
-                    branch = branch.listing(*self.reader.listed(part, "properties"))
+                    branch = branch.listing(*self._reader.listed(part, "properties"))
                 if given is not True and given != {}:
                     branch = replace(branch, rules=(*branch.rules, (name, part)))
         return [branch]
@@ -230,7 +227,7 @@ class Expansion:
         own = {index: value for index, value in enumerate(values) if kind_of(value) == branch.kind}
         if branch.kind in ("array", "object"):
             constant = replace(branch, is_constant=True)
-            schemas = (self.reader.constant(part, name, index, value) for index, value in own.items())
+            schemas = (self._reader.constant(part, name, index, value) for index, value in own.items())
             return [each for schema in schemas for each in self.fit([constant], schema)]
         kept = dict.fromkeys(each for each in own.values() if branch.kind != "number" or is_number(each))
         if branch.values is not None:

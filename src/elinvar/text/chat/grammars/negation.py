@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 from elinvar.text.chat.grammars.branch import NEVER, Bound, Branch, Part, Parts, decimal
 from elinvar.text.chat.grammars.keywords import kind_of, listed
-from elinvar.text.chat.grammars.places import SchemaError, Site, TooLargeError
+from elinvar.text.chat.grammars.places import Place, SchemaError, TooLargeError
 from elinvar.text.chat.grammars.regular import without
 from elinvar.text.chat.grammars.schema_reader import SchemaReader
 
@@ -23,8 +23,6 @@ class Expander(Protocol):
     def branches(self, parts: Parts) -> list[Branch] | None: ...
 
     def fit(self, branches: list[Branch], part: Part) -> list[Branch]: ...
-
-    def count(self, site: Site, steps: int) -> None: ...
 
 
 class Negation:
@@ -48,9 +46,9 @@ class Negation:
         return branches
 
     def _without(self, branch: Branch, part: Part) -> list[Branch]:
-        self._expander.count(part.cause, 1)
+        self._reader.count(part.cause, 1)
         overlap = self._expander.fit([branch], Part(part.place, "wide"))
-        if all(self._is_empty(each, _LOOK_DEPTH) for each in overlap):
+        if all(self.is_empty(each, _LOOK_DEPTH) for each in overlap):
             return [branch]
         if part in self._open:
             return []
@@ -62,7 +60,7 @@ class Negation:
                     found += self._failing_or_none(branch, part, name)
         finally:
             self._open.pop()
-        found = [each for each in found if not self._is_empty(each, 1)]
+        found = [each for each in found if not self.is_empty(each, 1)]
         # To add a property only so that it fails is a last resort.
         known = {*branch.keys, *branch.required}
         return [each for each in found if known.issuperset(each.required)] or found
@@ -152,7 +150,7 @@ class Negation:
             [branch], tuple(self._reader.constant(part, name, *each) for each in own.items())
         )
 
-    def _is_empty(self, branch: Branch, depth: int) -> bool:
+    def is_empty(self, branch: Branch, depth: int) -> bool:
         """Whether the branch surely has no value, by any validator's reading of its items and properties."""
         try:
             if not branch.tidied():
@@ -174,9 +172,12 @@ class Negation:
         # A schema and its own negation is the common case of two choices that share a property.
         negated = [part.place for part in parts if part.reading == "negated"]
         widened = [Part(part.place, "wide") for part in parts if part.reading != "negated"]
-        if any(
-            part.place is place or part.place.schema == place.schema for part in widened for place in negated
-        ):
+        if any(_are_equal(part.place, place) for part in widened for place in negated):
             return True
         branches = self._expander.branches(self._reader.parts(*widened))
-        return branches is not None and all(self._is_empty(branch, depth) for branch in branches)
+        return branches is not None and all(self.is_empty(branch, depth) for branch in branches)
+
+
+def _are_equal(one: Place, other: Place) -> bool:
+    # To Python, 1 equals true.
+    return one.base == other.base and one.schema == other.schema and repr(one.schema) == repr(other.schema)

@@ -36,8 +36,8 @@ def number_grammar(lark: LarkWriter, branch: Branch) -> str:
     if branch.step:
         return _multiples(lark, branch)
     if branch.is_integer:
-        least, greatest = (None if each is None else int(each) for each in branch.multiples(Fraction(1)))
-        return lark.terminal(_integers(least, greatest))
+        ends = (None if each is None else int(each) for each in branch.multiples(Fraction(1)))
+        return lark.terminal(_integers(*ends))
     if branch.is_integer is None and not branch.low and not branch.high:
         return lark.terminal(f"/-?{_WHOLE}{_FRACTION}([eE][+-]?[0-9]+)?/")
     if branch.is_integer is None and _suits_llguidance(branch):

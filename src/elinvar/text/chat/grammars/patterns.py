@@ -107,7 +107,7 @@ def _continued(node: Regular, rest: _Rest) -> _Rest:
                     following = _either([following, rest])
             return following
         case Repeat():
-            raise LanguageError("repeats an anchor or a look-ahead")
+            return _continued(_unrolled(node, rest), rest)
         case _Ahead() | _NotAhead():
             ahead = _continued(node.parts[0], _Rest(ANY_TEXT, ANY_TEXT))
             sign = without if isinstance(node, _NotAhead) else both
@@ -120,6 +120,30 @@ def _continued(node: Regular, rest: _Rest) -> _Rest:
     (end,) = node.parts
     later = end if rest.later is ANY_TEXT else both(end, rest.later)
     return _Rest(later if rest.at_start is rest.later else both(end, rest.at_start), later)
+
+
+def _unrolled(node: Repeat, rest: _Rest) -> Regular:
+    """A long repetition as one whose repeated part has no assertion."""
+    (body,) = node.parts
+    match body:
+        case Row(parts=(_NotAhead(parts=(ahead,)), Character() as each)) if rest.later is EMPTY:
+            # As in `^((?!ahead).)*$`.
+            found = _continued(ahead, _Rest(ANY_TEXT, ANY_TEXT))
+            if found.at_start is found.later:
+                somewhere = row(ANY_TEXT, both(found.later, row(ANY_CHARACTER, ANY_TEXT)))
+                return both(repeat(each, node.fewest, node.most), without(somewhere))
+    if node.fewest > 1 or node.most is not None:
+        raise LanguageError("repeats an anchor or a look-ahead")
+    # Only the first time can be at the text's start, and only the last at its end.
+    return row(repeat(body, node.fewest, 1), repeat(_without_anchors(body)), repeat(body, 0, 1))
+
+
+def _without_anchors(node: Regular) -> Regular:
+    if isinstance(node, _Ahead | _NotAhead):
+        raise LanguageError("repeats a look-ahead")
+    if isinstance(node, _Assertion):
+        return NOTHING
+    return replace(node, parts=tuple(map(_without_anchors, node.parts))) if _has_assertion(node) else node
 
 
 def _either(choices: list[_Rest]) -> _Rest:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -26,6 +26,10 @@ class Regular:
 
 class Row(Regular):
     """One text of each part, in order."""
+
+
+class Lexeme(Row):
+    """Its one part is a terminal of a grammar whose rules nest."""
 
 
 class Either(Regular):
@@ -105,14 +109,19 @@ def has_intersection(language: Regular) -> bool:
     return any(isinstance(part, Both | Without) for part in all_parts(language))
 
 
-def all_parts(language: Regular) -> list[Regular]:
-    """The language and its parts at any depth, each once."""
-    found = [language]
-    passed = {language}
-    for each in found:
-        found += [part for part in dict.fromkeys(each.parts) if part not in passed]
-        passed.update(each.parts)
-    return found
+def all_parts(language: Regular, known: Container[Regular] = ()) -> list[Regular]:
+    """The language and its parts at any depth, each after its own, except those that are `known`."""
+    found: dict[Regular, None] = {}
+    pending = [language]
+    while pending:
+        last = pending[-1]
+        if last in found or last in known:
+            pending.pop()
+        elif missing := [part for part in last.parts if part not in found and part not in known]:
+            pending += reversed(missing)
+        else:
+            found[last] = None
+    return list(found)
 
 
 def counted(fewest: int, most: int | None) -> str:
@@ -128,14 +137,8 @@ class Speller:
         self._names: dict[Regular, str] = {}
 
     def terminal(self, language: Regular) -> str:
-        pending = [language]
-        while pending:
-            last = pending[-1]
-            needed = (*last.parts, ANY_TEXT) if isinstance(last, Without) else last.parts
-            if unnamed := [part for part in needed if part not in self._names]:
-                pending += unnamed
-            elif pending.pop() not in self._names:
-                self._names[last] = self._lark.terminal(self._expression(last))
+        for part in all_parts(language, self._names):
+            self._names[part] = self._lark.terminal(self._expression(part))
         return self._names[language]
 
     def text(self, text: str) -> str:
@@ -154,7 +157,7 @@ class Speller:
             case Repeat():
                 return names[0] + counted(language.fewest, language.most)
             case Without():
-                return f"{self._names[ANY_TEXT]} & ~{names[0]}"
+                return f"{self.terminal(ANY_TEXT)} & ~{names[0]}"
             case Both():
                 return " & ".join(names)
             case Row():

@@ -6,9 +6,10 @@ from typing import Any
 from elinvar.text.chat.grammars.branch import Bound, Branch, Part, Parts
 from elinvar.text.chat.grammars.keywords import KEYWORDS, UNSUPPORTED, Keyword, kind_of
 from elinvar.text.chat.grammars.patterns import search_language
-from elinvar.text.chat.grammars.places import Document, Place, SchemaError, Site
+from elinvar.text.chat.grammars.places import Document, Place, SchemaError, Site, TooLargeError
 from elinvar.text.chat.grammars.regular import LanguageError, Regular, probe
 
+_MAX_STEPS = 300_000
 _ALL = KEYWORDS | UNSUPPORTED
 # To leave out the first would make the second stricter.
 _LEFT_OUT_WITH = {
@@ -25,6 +26,7 @@ class SchemaReader:
         self.relaxed = relaxed
         self._keywords: dict[tuple[Place, bool], dict[str, Keyword]] = {}
         self._constants: dict[str, Place] = {}
+        self._steps = 0
 
     def keywords(self, part: Part) -> dict[str, Keyword]:
         """Those that constrain a value, in the schema's order."""
@@ -138,6 +140,12 @@ class SchemaReader:
             for pattern in self.listed(part, "patternProperties")
             if probe(self.language(part, "patternProperties", pattern, is_wide)).holds(key)
         ]
+
+    def count(self, site: Site, steps: int) -> None:
+        """Bounds the work for one schema. References and unions can make a small one stand for very much."""
+        self._steps += steps
+        if self._steps > _MAX_STEPS:
+            raise TooLargeError(site, "makes the schema too large")
 
     def relax(self, error: SchemaError) -> None:
         """Leaves out the keyword that an error blames, or raises the error."""

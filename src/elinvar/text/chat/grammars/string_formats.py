@@ -63,11 +63,12 @@ FORMATS = {
     "uuid": "[0-9A-Fa-f]{8}(-[0-9A-Fa-f]{4}){3}-[0-9A-Fa-f]{12}",
 }
 
+_COMMON_DATE = "([1-9][0-9-]*|0[48]00-02-29)"
 _COMMON_TIME = rf"{_CLOCK}:[0-5][0-9](\.[0-9]{{1,9}})?(Z|[+-]{_CLOCK})"
 _COMMON_FORMS = {
-    "date": "[1-9][0-9-]*",
+    "date": _COMMON_DATE,
     "time": _COMMON_TIME,
-    "date-time": f"[1-9][0-9-]*T{_COMMON_TIME}",
+    "date-time": f"{_COMMON_DATE}T{_COMMON_TIME}",
     "email": rf"[A-Za-z0-9_%+.-]+@{_LABEL}(\.{_LABEL})+",
 }
 """The formats of calls that are not JSON keep to these."""

@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 
 from elinvar.text.chat.grammars.branch import Branch
+from elinvar.text.chat.grammars.closers import without_closer
 from elinvar.text.chat.grammars.patterns import whole_language
 from elinvar.text.chat.grammars.regular import (
     ANY_TEXT,
@@ -11,7 +12,7 @@ from elinvar.text.chat.grammars.regular import (
     Regular,
     any_of,
     both,
-    holding,
+    has_intersection,
     probe,
     without,
 )
@@ -43,9 +44,21 @@ def string_language(branch: Branch) -> Regular:
     return branch.language if branch.formats and is_empty(common, branch) else common
 
 
-def can_precede(language: Regular, closer: str, branch: Branch) -> bool:
-    """Whether one of a string's texts lacks the closer, which would end it."""
-    return language is ANY_TEXT or not is_empty(both(language, without(holding(closer))), branch)
+def may_end_unseen(branch: Branch) -> bool:
+    """Whether one of a string's constraints may let it go on where another does not."""
+    if branch.values or not branch.languages:
+        return False
+    has_limit = branch.most is not None or bool(branch.excluded)
+    return has_limit or has_intersection(both(*branch.languages))
+
+
+def text_before(closer: str, branch: Branch) -> Regular | None:
+    """The texts of a string that lack the closer, if there are any."""
+    try:
+        language = without_closer(string_language(branch), closer)
+    except LanguageError as error:
+        raise branch.error(str(error), "pattern") from None
+    return language if branch.is_free or not is_empty(language, branch) else None
 
 
 def is_empty(language: Regular, branch: Branch) -> bool:

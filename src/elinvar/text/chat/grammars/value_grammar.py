@@ -16,7 +16,7 @@ from elinvar.text.chat.grammars.regular import (
     unicode_escape,
     without,
 )
-from elinvar.text.chat.grammars.values import Shape, Value
+from elinvar.text.chat.grammars.values import MAX_UNIQUE_ITEMS, Shape, Value, unique_choices
 from elinvar.text.chat.lark import LarkWriter, literal, one_of
 
 COMMA = "/, ?/"
@@ -29,8 +29,6 @@ _ANY_KEY = (
     rf"|\\u([0-9A-CEFa-cef]{_HEX}{{3}}|[Dd][0-7]{_HEX}{{2}}|[Dd][89ABab]{_HEX}{{2}}\\u[Dd][C-Fc-f]{_HEX}{{2}}))*"
     '"/'
 )
-# A rule's parameter has one bit for each.
-_MAX_UNIQUE_ITEMS = 64
 
 
 class ValueGrammar:
@@ -126,10 +124,8 @@ class ValueGrammar:
     def _unique_items(self, shape: Shape) -> str:
         """Items from a short list of scalars, each at most once."""
         branch = shape.branch
-        kinds = [each.branch for each in shape.rest.shapes] if shape.rest and not shape.prefix else []
-        scalars = dict.fromkeys((kind.kind, value) for kind in kinds for value in kind.values or ())
-        if not all(kind.values for kind in kinds) or not 0 < len(scalars) <= _MAX_UNIQUE_ITEMS:
-            problem = f"can be enforced only for items from an enum of up to {_MAX_UNIQUE_ITEMS} scalars"
+        if not (scalars := unique_choices(shape)):
+            problem = f"can be enforced only for items from an enum of up to {MAX_UNIQUE_ITEMS} scalars"
             raise branch.error(problem, "uniqueItems")
         if branch.fewest > len(scalars):
             raise branch.error("leaves fewer items than the array needs", "uniqueItems")

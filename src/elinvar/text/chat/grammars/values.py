@@ -24,6 +24,8 @@ from elinvar.text.chat.lark import TERMINALS, byte_matcher
 _T = TypeVar("_T")
 
 _CONTROL_TOKEN = re.compile(r"<\[[0-9]+\]>")
+MAX_UNIQUE_ITEMS = 64
+"""A rule's parameter has one bit for each."""
 _MAX_KINDS_OF_KEYS = 128
 _MAX_RELAXATIONS = 200
 # llguidance compiles rules by recursion.
@@ -68,15 +70,22 @@ class Shape:
     rest: Value | None = None
 
 
+def unique_choices(shape: Shape) -> list[tuple[str, Any]] | None:
+    """The kinds and values of an array's items, if they are few enough to be kept from repeating."""
+    branches = [each.branch for each in shape.rest.shapes] if shape.rest and not shape.prefix else []
+    scalars = dict.fromkeys((branch.kind, value) for branch in branches for value in branch.values or ())
+    are_listed = bool(branches) and all(branch.values for branch in branches)
+    return list(scalars) if are_listed and len(scalars) <= MAX_UNIQUE_ITEMS else None
+
+
 def with_values(schema: Any, write: Callable[[Value], _T], fallback: Any = None) -> _T:
     """What `write` makes of a schema's values. Both raise `SchemaError` for what cannot be enforced.
 
     With a `fallback`, such a keyword is left out instead. That schema serves if no keyword is to blame.
     """
-    document = Document(schema)
     relaxed: set[Site] | None = None if fallback is None else set()
+    reader = SchemaReader(Document(schema), relaxed)
     for _ in range(_MAX_RELAXATIONS):
-        reader = SchemaReader(document, relaxed)
         try:
             return write(_Graph(reader).build())
         except RecursionError:
@@ -88,7 +97,7 @@ def with_values(schema: Any, write: Callable[[Value], _T], fallback: Any = None)
                 raise
             if isinstance(error, TooLargeError) or error.site in relaxed:
                 break
-            relaxed.add(error.site)
+            reader.relax(error)
     return with_values(fallback, write)
 
 
@@ -117,12 +126,17 @@ class _Graph:
             value.shapes = [self._shape(branch) for branch in self._expansion.branches(parts) or ()]
             value.cause = self._expansion.causes[parts]
         _prune(list(self._values.values()))
+        if self._reader.relaxed is not None:
+            # This is common, and each error would cost another attempt.
+            for shape in (shape for value in self._values.values() for shape in value.shapes):
+                if shape.branch.is_unique and not unique_choices(shape):
+                    shape.branch = replace(shape.branch, is_unique=False)
         if not root.shapes:
             raise SchemaError(root.cause, "allows no value that can be generated")
         return root
 
     def _value(self, parts: Parts) -> Value:
-        self._expansion.count(parts[-1].place.site("the schema") if parts else ROOT, 1)
+        self._reader.count(parts[-1].place.site("the schema") if parts else ROOT, 1)
         if parts not in self._values and self._depth > _MAX_DEPTH and self._reader.relaxed is not None:
             parts = ()
         if parts not in self._values:
