@@ -167,7 +167,6 @@ def test_a_custom_tool_gets_its_text(server):
     assert json.dumps({"input": PATCH}, ensure_ascii=False) in prompt_of(server, second)
 
 
-@pytest.mark.xfail(reason="the grammar is not enforced yet")
 def test_a_custom_tool_is_held_to_its_grammar(tiny_server):
     tool = PATCHER | {"format": {"type": "grammar", "syntax": "regex", "definition": 'a"[0-9]{3}\n'}}
     body = {"input": "one", "tools": [tool], "tool_choice": {"type": "custom", "name": "patch"}, "seed": 1}
