@@ -69,9 +69,14 @@ def _tail(chunks):
 
 
 def chained_schema(links=1500):
-    """It is flat as JSON, and overflows llguidance's stack."""
+    """It is flat as JSON, and would overflow llguidance's stack."""
     chain = {f"d{i}": {"allOf": [{"$ref": f"#/$defs/d{i + 1}"}]} for i in range(links)}
     return {"$defs": chain | {f"d{links}": {"type": "object"}}, "$ref": "#/$defs/d0"}
+
+
+def crashing_grammar():
+    """A schema inside a grammar reaches llguidance as it is."""
+    return f"start: %json {json.dumps(chained_schema())}"
 
 
 def chat(**fields):
@@ -119,7 +124,7 @@ def _tool(key):
     return {"name": "f", key: chained_schema(), "strict": True}
 
 
-_CRASH = "crashed the library that read it"
+_TOO_DEEP = "is invalid or not supported: .* too many levels"
 _MEMORY = "needed too much memory .--max-request-mb"
 _COST = "where --max-request-mb allows 200"
 _GRAMMAR = "the grammar failed|is invalid or not supported"
@@ -128,18 +133,18 @@ _LOGPROBS = {"n": 16, "max_tokens": 500, "logprobs": True, "top_logprobs": 100, 
 CASES = {
     # Libraries
     "crashing schema": Case(
-        CHAT, lambda: chat(response_format=_schema_format()), f"response_format {_CRASH}"
+        CHAT, lambda: chat(response_format=_schema_format()), f"response_format {_TOO_DEEP}"
     ),
     "crashing tool, Responses": Case(
-        "/v1/responses", lambda: {"input": "one", "tools": [_tool("parameters")]}, rf"tools \(f\) {_CRASH}"
+        "/v1/responses", lambda: {"input": "one", "tools": [_tool("parameters")]}, rf"tools \(f\) {_TOO_DEEP}"
     ),
     "crashing tool, Messages": Case(
-        "/v1/messages", lambda: chat(tools=[_tool("input_schema")]), rf"tools \(f\) {_CRASH}"
+        "/v1/messages", lambda: chat(tools=[_tool("input_schema")]), rf"tools \(f\) {_TOO_DEEP}"
     ),
     "crashing schema, TGI": Case(
         "/generate",
         lambda: {"inputs": "one", "parameters": {"grammar": {"type": "json", "value": chained_schema()}}},
-        f"grammar {_CRASH}",
+        f"grammar {_TOO_DEEP}",
     ),
     "crashing schema, Triton": Case(
         INFER,
@@ -149,7 +154,12 @@ CASES = {
             guided_decoding_guide_type="json_schema",
             guided_decoding_guide=json.dumps(chained_schema()),
         ),
-        f"guided_decoding_guide {_CRASH}",
+        f"guided_decoding_guide {_TOO_DEEP}",
+    ),
+    "crashing grammar": Case(
+        CHAT,
+        lambda: chat(guided_grammar=crashing_grammar()),
+        "guided_grammar crashed the library that read it",
     ),
     "deep grammar": Case(
         COMPLETIONS,
