@@ -24,10 +24,6 @@ class RequestError(ElinvarError, ValueError):
     def __str__(self) -> str:
         return f"{self.field} {self.problem}"
 
-    def for_field(self, field: str) -> "RequestError":
-        """The same error, under another name for its field."""
-        return RequestError(field, self.problem)
-
 
 class ContextLengthError(RequestError):
     """A prompt leaves no room for an answer. Agents shorten their history when they are told so."""
@@ -38,9 +34,6 @@ class ContextLengthError(RequestError):
         self.prompt_tokens = prompt_tokens
         """A lower bound, if the prompt is far too long."""
         self.limit = limit
-
-    def for_field(self, field: str) -> "ContextLengthError":
-        return ContextLengthError(field, self.problem, self.prompt_tokens, self.limit)
 
 
 class UnavailableError(ElinvarError):

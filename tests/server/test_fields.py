@@ -1,6 +1,7 @@
 """Each field of OpenAI, vLLM and llama.cpp's server that would change an answer is obeyed, or refused."""
 
 import json
+import re
 
 import pytest
 import tokenizers
@@ -195,7 +196,8 @@ def test_a_custom_tools_call_has_its_text(tiny_server):
     choice = {"type": "custom", "custom": {"name": "note"}}
     body = {"model": "tiny", "messages": HELLO, "tools": tools, "tool_choice": choice, "seed": 1}
     (call,) = tiny_server.client.chat.completions.create(**body).choices[0].message.tool_calls
-    assert (call.type, call.custom.name) == ("custom", "note") and call.custom.input
+    assert (call.type, call.custom.name) == ("custom", "note")
+    assert re.fullmatch(grammar["grammar"]["definition"], call.custom.input)
 
     deltas = (chunk["choices"][0]["delta"] for chunk in tiny_server.stream("/v1/chat/completions", **body))
     parts = [part for delta in deltas for part in delta.get("tool_calls", ())]

@@ -21,7 +21,7 @@ pytestmark = pytest.mark.slow
 COUNT = int(os.environ.get("REQUESTS_PER_ROUTE", 100))
 # A cause begins with its field, or says what was not found or what failed.
 CAUSE = re.compile(
-    r".+? (is|are|was|were|has|must|needs?|names|cannot|can|asks|requires|would)\b"
+    r".+? (is|are|was|were|has|must|needs?|names|cannot|can|asks|requires|applies|would)\b"
     r"|.*(the grammar failed: |the sampling settings forbid|Request for unknown model)",
     re.DOTALL,
 )

@@ -150,8 +150,10 @@ def test_a_stream_may_be_larger_than_the_limit_unless_it_is_left_unread(patient)
 
 
 def test_a_triton_stream_goes_on_after_a_request_that_crashed_its_reader(server):
-    guide = {"guided_decoding_guide_type": "json_schema"}
-    guide["guided_decoding_guide"] = json.dumps(hostile.chained_schema())
+    guide = {
+        "guided_decoding_guide_type": "ebnf_grammar",
+        "guided_decoding_guide": hostile.crashing_grammar(),
+    }
     with streaming(server) as stream:
         stream.send("bad", text_input="one", max_tokens=2, **guide)
         stream.send("good", text_input="one", max_tokens=2)
@@ -173,7 +175,7 @@ def test_a_triton_request_can_be_stopped_while_it_is_prepared(server):
 def test_in_a_batch_only_the_hostile_rows_fail(model, tmp_path):
     rows = [
         chat(),
-        CASES["crashing schema"].make_body(),
+        CASES["crashing grammar"].make_body(),
         SPINNING,
         CASES["13G log-probabilities"].make_body(),
         chat(),
@@ -183,21 +185,21 @@ def test_in_a_batch_only_the_hostile_rows_fail(model, tmp_path):
     assert run("batch", model, source, "-o", output, "--max-prepare-seconds", 1).returncode == 0
     first, *failed, last = map(json.loads, output.read_text().splitlines())
     assert first["response"]["body"]["choices"] == last["response"]["body"]["choices"]
-    causes = ["response_format crashed", "messages took too long", "request would take"]
+    causes = ["guided_grammar crashed", "messages took too long", "request would take"]
     for index, (row, cause) in enumerate(zip(failed, causes, strict=True), 1):
         assert (row["custom_id"], row["error"]["code"]) == (index, 400)
         assert row["error"]["message"].startswith(cause)
 
 
-def test_a_crashing_schema_raises_in_the_python_api(tiny_llm, tiny_model):
-    crashing = SamplingParams(json_schema=hostile.chained_schema())
-    with pytest.raises(RequestError, match="json_schema crashed"):
+def test_a_crashing_grammar_raises_in_the_python_api(tiny_llm, tiny_model):
+    crashing = SamplingParams(grammar=hostile.crashing_grammar())
+    with pytest.raises(RequestError, match="grammar crashed"):
         tiny_llm.generate("one", crashing)
 
     async def run_async():
         before = set(psutil.Process().children())
         async with AsyncLLM(tiny_model) as llm:
-            with pytest.raises(RequestError, match="json_schema crashed"):
+            with pytest.raises(RequestError, match="grammar crashed"):
                 await llm.generate("one", crashing)
             (output,) = await llm.generate("one", SamplingParams(choice=["yes"]))
         assert output.outputs[0].text == "yes" and set(psutil.Process().children()) <= before

@@ -16,7 +16,9 @@ def renamed_fields(names: Mapping[str, str]) -> Iterator[None]:
     try:
         yield
     except RequestError as error:
-        raise error.for_field(names.get(error.field, error.field)) from None
+        error.field = names.get(error.field, error.field)
+        error.args = (error.field, *error.args[1:])  # It is pickled by these.
+        raise
     finally:
         _renamings.reset(token)
 

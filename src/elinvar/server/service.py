@@ -146,4 +146,4 @@ def _key_in(header: str, value: str) -> str:
     if header == "x-api-key":
         return value
     scheme, _, token = value.partition(" ")
-    return token if header == "authorization" and scheme.lower() == "bearer" else ""
+    return token.strip() if header == "authorization" and scheme.lower() == "bearer" else ""
