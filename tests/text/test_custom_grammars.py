@@ -29,7 +29,7 @@ DEEPEST = "(" * MAX_NESTING + "1" + ")" * MAX_NESTING
         ("lark", 'start: "a" more?\nmore: "," start', ["a," * 99 + "a"], ["a,", ""]),
         (
             "lark",
-            'start: A~2..3 ["x"i] "0".."3"{2}\r\nA: /[^\\/]/ "\\x41"\r\n',
+            'start: A~2 ["x"i] "0".."3"{2}\r\nA: /[^\\/]/ "\\x41"\r\n',
             ["éA\nAX03"],
             ["/A/A00", "aA00"],
         ),

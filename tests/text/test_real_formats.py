@@ -424,6 +424,7 @@ def test_what_models_write_and_templates_do_not(load, name, text, expected):
         {"properties": 3},
         {"properties": {"a": {"type": [[]], "$ref": 1}}},
         {"allOf": [{"$ref": "#"}] * 9},
+        {"properties": {"a": {"enum": [1], "allOf": [{"anyOf": [{}] * 9}] * 40}}},
     ],
 )
 def test_a_broken_schema_leaves_values_to_their_spelling(load, parameters):

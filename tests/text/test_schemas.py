@@ -129,6 +129,7 @@ def test_an_annotation_changes_nothing(annotation):
         ({"pattern": r"\p{Nope}"}, "pattern at .* invalid"),
         (STRING | {"pattern": "^a$", "minLength": 2}, "minLength at .* no value"),
         (INTEGER | {"exclusiveMinimum": 1, "exclusiveMaximum": 2}, "exclusiveMaximum at .* no value"),
+        ({"pattern": r"^(\S+\s+){0,99}\S+$", "maxLength": 5000}, "pattern at .* too complex"),
         ({"uniqueItems": True}, "uniqueItems at"),
         ({"items": {"contains": {}}}, "contains at #/properties/a~1b/items is not supported"),
         ({"minProperties": 2}, "minProperties at .* repeating"),

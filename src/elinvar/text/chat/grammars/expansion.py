@@ -16,7 +16,7 @@ _APPLICATORS = (
     *("$ref", "allOf", "anyOf", "oneOf", "not", "if"),
     *("dependencies", "dependentRequired", "dependentSchemas"),
 )
-_MAX_BRANCHES = 4096
+_MAX_BRANCHES = 16_384
 # No context is this long, and llguidance counts in 32 bits.
 _MAX_COUNT = 2**30
 

@@ -10,6 +10,8 @@ from llguidance import LLMatcher
 
 from elinvar.text.chat.lark import TERMINALS, LarkWriter, byte_matcher, literal, one_of
 
+_TRIAL_BYTES = (b"a", b"ab 1.")
+_TRIAL_STEPS = 24
 _NO_TEXT = "/[a&&b]/"
 
 
@@ -226,6 +228,27 @@ class Probe:
             return False
         matcher = self._start.deep_copy()
         return matcher.consume_tokens(list(f"a{text}!".encode())) and matcher.is_accepting()
+
+
+@lru_cache(256)
+def check_lexer(language: Regular) -> None:
+    """Raises `LanguageError` if llguidance runs into its limits on the way through an intersection.
+
+    After each byte it must show that the text can still be completed, which a long bound makes hard.
+    """
+    lark = LarkWriter()
+    name = EscapingSpeller(lark, JSON_SPELLINGS).terminal(language)
+    start = _matcher("\n".join([f'start: WHOLE\nWHOLE: {name} "\\""', *lark.rules]))
+    for favourites in _TRIAL_BYTES:
+        matcher = start.deep_copy()
+        for step in range(_TRIAL_STEPS):
+            mask = matcher.compute_logit_bias()
+            if matcher.is_error():
+                raise LanguageError("is too complex for llguidance, beside the string's other keywords")
+            choices = (favourites[step % len(favourites)], *range(0x23, 0xF5), *range(0x22))
+            if (byte := next((each for each in choices if mask[each]), None)) is None:
+                break
+            matcher.consume_token(byte)
 
 
 @lru_cache(256)

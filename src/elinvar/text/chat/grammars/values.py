@@ -14,7 +14,9 @@ from elinvar.text.chat.grammars.regular import (
     Regular,
     any_of,
     both,
+    check_lexer,
     either,
+    has_intersection,
     probe,
     without,
 )
@@ -150,9 +152,11 @@ class _Graph:
             length = reader.prefix_length(branch)
             *prefix, rest = (self._value(reader.item(branch, index)) for index in range(length + 1))
             return Shape(branch, prefix=prefix, rest=rest)
-        if branch.kind != "object":
-            return Shape(branch)
         try:
+            if branch.languages and not branch.values and has_intersection(branch.language):
+                check_lexer(branch.language)
+            if branch.kind != "object":
+                return Shape(branch)
             keys = self._keys(branch)
             members = [
                 Member(key, self._named_value(branch, key, keys), key in branch.required)
@@ -160,7 +164,7 @@ class _Graph:
             ]
             return Shape(branch, members, list(self._others(branch, keys)))
         except LanguageError as error:
-            raise branch.error(str(error), "patternProperties", "propertyNames") from None
+            raise branch.error(str(error), "pattern", "patternProperties", "propertyNames") from None
 
     def _named_value(self, branch: Branch, key: str, keys: Regular) -> Value:
         if keys is ANY_TEXT or probe(keys).holds(key):
