@@ -44,7 +44,7 @@ class ServerOptions:
     drain_seconds: float = 25.0
     """How long open requests may go on after SIGTERM."""
     keep_alive_seconds: float = 15.0
-    """A stream that is silent this long gets a comment or an event, so that proxies and clients keep it open."""
+    """A stream that is silent this long gets a comment or an event, so that it is kept open."""
     client_timeout: float = 30.0
     """Seconds that a client may take to send a request's headers, or may pause within its body."""
     log_format: Literal["text", "json"] = "text"
