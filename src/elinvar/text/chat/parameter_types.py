@@ -48,9 +48,8 @@ class _Walk:
         conjuncts += [[part] for part in listed(schema.get("allOf", []))[:_MAX_PARTS]]
         for choices in conjuncts:
             if isinstance(choices, list) and choices != [None] and len(choices) <= _MAX_PARTS:
-                found = self._common(
-                    found, [each for one in choices for each in self.types(one, path, depth + 1)]
-                )
+                allowed = [each for choice in choices for each in self.types(choice, path, depth + 1)]
+                found = self._common(found, allowed)
         return found
 
     def _own_types(self, schema: Schema) -> list[Schema]:
