@@ -95,6 +95,19 @@ def test_parallel_calls_stream_as_they_come_whole_and_go_back_in(server):
     assert prompt.count('"arguments": {') >= len(calls) and "result 1" in prompt and '"enum"' in prompt
 
 
+def test_a_call_that_is_cut_leaves_no_markup_on_any_route(server):
+    for count in (1, 3, 8, 20):
+        body = {"max_tokens": count, "seed": 0, "chat_template_kwargs": {"enable_thinking": False}}
+        chat = body | {"messages": QUESTION, "tools": TOOLS, "tool_choice": NAMED}
+        (choice,) = server.post("/v1/chat/completions", **chat)["choices"]
+        assert choice["finish_reason"] == "length" and not choice["message"]["content"]
+        chunks = server.stream("/v1/chat/completions", **chat)
+        assert not any(chunk["choices"][0]["delta"].get("content") for chunk in chunks)
+        tools = {"tools": [{"name": "weather", "input_schema": SCHEMA}], "tool_choice": {"type": "any"}}
+        blocks = server.post("/v1/messages", messages=QUESTION, **body, **tools)["content"]
+        assert not any(block.get("text") for block in blocks)
+
+
 def beginning_a_call(server):
     """Settings under which the model soon writes its format's marker, though nothing requires a call."""
     if server.format != "generic":

@@ -6,7 +6,9 @@ import pytest
 
 from elinvar.checkpoint.locate import locate
 from elinvar.checkpoint.templates import read_template
-from elinvar.text.chat.lark import LarkWriter
+from elinvar.frontend.guard import Guard
+from elinvar.frontend.reply_grammar import reply_grammar
+from elinvar.text.chat.reply import ReplySpec
 from elinvar.text.chat.template import ChatTemplate
 from elinvar.text.chat.tools import read_tools
 from elinvar.text.tokenizer import Tokenizer
@@ -47,14 +49,14 @@ def test_many_messages_for_a_template_that_insists_on_turns():
     assert_linear(lambda count: partial(template.render, CHATS["one role"](count)), 100)
 
 
-def test_many_tools(folder):
+def test_many_tools(folder, monkeypatch):
+    monkeypatch.setattr(Guard, "run", lambda guard, field, function, *arguments: function(*arguments))
     template = ChatTemplate(read_template(folder), {})
     tokenizer = Tokenizer(folder)
 
     def prepare(tools):
         use = read_tools(tools, "required", None)
         template.render(CHATS["one role"](1), tools=use.shown)
-        schemas = {tool.name: tool.parameters for tool in use.callable}
-        template.call_format.calls_grammar(LarkWriter(tokenizer), schemas, parallel=True, after_prose=True)
+        reply_grammar(tokenizer, Guard(), ReplySpec(calls=template.call_format), use, None)
 
     assert_linear(lambda count: partial(prepare, [{"name": f"f{number}"} for number in range(count)]), 50)

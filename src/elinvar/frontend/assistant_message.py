@@ -28,7 +28,8 @@ class MessageBuilder:
         message: dict[str, Any] = {} if self._has_begun else {"role": "assistant"}
         self._has_begun = True
         message["content"] = ""
-        for piece in self._parser.push(part.text, is_last=part.finish_reason is not None):
+        is_cut = part.finish_reason not in (None, "stop")
+        for piece in self._parser.push(part.text, part.finish_reason is not None, is_cut):
             if piece.kind != "arguments":
                 self._end_custom_call(message)
             if piece.kind == "text":

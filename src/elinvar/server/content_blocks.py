@@ -152,7 +152,8 @@ class _BlockReply:
         self._has_ended = finish_reason is not None
         if logprob:
             self._text_logprobs.add(logprob, text)
-        for piece in self._parser.push(text, is_last=finish_reason is not None):
+        is_cut = finish_reason not in (None, "stop")
+        for piece in self._parser.push(text, finish_reason is not None, is_cut):
             logprobs = self._text_logprobs.take(piece)
             if piece.kind == "call":
                 call_id = self._chat.call_id(self._chat.request.seed, self._calls)
