@@ -74,7 +74,7 @@ using SpanFields =
     std::tuple<std::vector<int32_t>, int, int, std::vector<std::vector<int32_t>>, std::vector<int32_t>, int>;
 using RequestFields = std::tuple<int, int, float, int, float, float, float, uint64_t, int, int, bool, float,
                                  nb::object, nb::object, nb::object, nb::object>;
-using ResultFields = std::tuple<int, float, std::vector<std::pair<int, float>>>;
+using ResultFields = std::tuple<int, float, std::vector<std::pair<int, float>>, int>;
 
 // A program that keeps alive the arrays that it points into.
 class BoundProgram : public Program {
@@ -119,7 +119,7 @@ class BoundProgram : public Program {
     const WithoutGil released;
     std::vector<ResultFields> results;
     for (SampleResult& result : Program::sample(logits, requests))
-      results.emplace_back(result.token, result.logprob, std::move(result.top_logprobs));
+      results.emplace_back(result.token, result.logprob, std::move(result.top_logprobs), result.rank);
     return results;
   }
 

@@ -44,6 +44,7 @@ class Sampler {
     if (std::isnan(raw_peak)) return;
     result.token = request.token >= 0 ? request.token : pick(request, raw_peak);
     if (result.token < 0 || request.top_logprobs < 0) return;
+    if (request.token >= 0) result.rank = rank_of(request.token);
     if (!request.processed_logprobs || request.token >= 0)
       return report(logits_, raw_peak, request.top_logprobs, result);
     if (request.temperature == 0) {
@@ -176,6 +177,15 @@ class Sampler {
   }
 
   std::span<int32_t> kept() const { return {ids_, static_cast<size_t>(kept_)}; }
+
+  // A token's place in the order of `ByRank`, from 1.
+  int rank_of(int token) const {
+    const float own = logits_[token];
+    int ahead = 0;
+    for (int id = 0; id < token; ++id) ahead += logits_[id] >= own ? 1 : 0;
+    for (int id = token; id < count_; ++id) ahead += logits_[id] > own ? 1 : 0;
+    return ahead + 1;
+  }
 
   // Fills in the log-probabilities. `result.top_logprobs` has room for them, so nothing is allocated here.
   void report(const float* scores, float peak, int wanted, SampleResult& result) {

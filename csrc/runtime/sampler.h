@@ -32,6 +32,7 @@ struct SampleResult {
   int token = kNotFinite;
   float logprob = 0;
   std::vector<std::pair<int, float>> top_logprobs = {};
+  int rank = 0;
 };
 
 NoiseKey noise_key(uint64_t seed, int position);

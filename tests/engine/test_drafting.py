@@ -153,7 +153,7 @@ class Simulation:
         for sequence in drafts:
             self.read(sequence, self.backlog(sequence))
         self.now += 0.04 * self._guess_cost
-        return [(int(self._rng.random() >= self.acceptance), -0.5, []) for _ in drafts]
+        return [(int(self._rng.random() >= self.acceptance), -0.5, [], 0) for _ in drafts]
 
     def observe(self, batch):
         pass

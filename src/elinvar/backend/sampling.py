@@ -44,5 +44,8 @@ class SampleRequest(NamedTuple):
     """A bit for each token, the lowest first. Those at 0 are forbidden."""
 
 
-SampleResult: TypeAlias = tuple[int, float, list[tuple[int, float]]]
-"""A token (or NOT_FINITE, or ALL_MASKED), its log-probability, and the top log-probabilities."""
+SampleResult: TypeAlias = tuple[int, float, list[tuple[int, float]], int]
+"""A token (or NOT_FINITE, or ALL_MASKED), its log-probability, the top log-probabilities, and a rank.
+
+The rank is a scored token's place among all, from 1 and in the order of the top ones. A chosen token's is 0.
+"""

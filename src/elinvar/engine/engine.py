@@ -153,7 +153,7 @@ class Engine:
         for chunk, wanted in readouts.items():
             own = results[end : end + len(wanted)]
             end += len(wanted)
-            if any(token == NOT_FINITE for token, _, _ in own):
+            if any(token == NOT_FINITE for token, *_ in own):
                 self._fail(chunk)
             elif chunk.sequence in self._scheduler.running:
                 request_id = chunk.sequence.request_id

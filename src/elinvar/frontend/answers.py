@@ -69,11 +69,13 @@ class Answer:
         self.cached_tokens = 0
         self.prompt_logprobs = PackedList(_LOGPROBS)
         """The prompt's tokens from the second on. They are whole before any sample begins."""
+        self.prompt_ranks = array("i")
+        """Each of those tokens' place among all, from 1."""
         self._has_begun = False
 
     def add(self, event: Event) -> None:
         if is_scores(event):
-            self._add_scores(event.prompt_logprobs or [])
+            self._add_scores(event.prompt_logprobs or [], event._prompt_ranks or [])
             return
         self._has_begun = True
         sample = self.samples[event.index]
@@ -86,12 +88,14 @@ class Answer:
     def forget_prompt_logprobs(self) -> None:
         self.kept_bytes -= self.prompt_logprobs.nbytes
         self.prompt_logprobs = PackedList(_LOGPROBS)
+        self.prompt_ranks = array("i")
 
-    def _add_scores(self, scores: list[Logprob]) -> None:
+    def _add_scores(self, scores: list[Logprob], ranks: list[int]) -> None:
         if self._has_begun:
             return  # A new worker is scoring the prompt again.
         if not scores:
             self.forget_prompt_logprobs()
+        self.prompt_ranks.extend(ranks)
         before = self.prompt_logprobs.nbytes
         for score in scores:
             self.prompt_logprobs.append(score)

@@ -41,6 +41,8 @@ class Event(msgspec.Struct, kw_only=True, omit_defaults=True):
     """On a sample's first event: the prompt's tokens from the second on."""
     cached_tokens: int = 0
     """On a sample's first event: prompt tokens that came from the cache. This alone varies."""
+    _prompt_ranks: list[int] | None = None
+    """Only on the events that carry a prompt's scores to a server: each token's rank."""
 
 
 class Stats(msgspec.Struct, array_like=True):

@@ -82,15 +82,15 @@ def ending(request: Request, index: int, reason: FinishReason, detail: str | Non
     )
 
 
-def scores_events(scores: list[Logprob], are_first: bool) -> list[Event]:
+def scores_events(scores: list[Logprob], ranks: list[int], are_first: bool) -> list[Event]:
     """A run of a prompt's scores, as events that belong to no sample.
 
     An empty one comes before the first, since a new worker scores the prompt from its start.
     """
-    runs = [scores[start : start + _SCORES_PER_EVENT] for start in range(0, len(scores), _SCORES_PER_EVENT)]
+    runs = [slice(start, start + _SCORES_PER_EVENT) for start in range(0, len(scores), _SCORES_PER_EVENT)]
     if are_first:
-        runs.insert(0, [])
-    return [Event(index=0, seed=0, prompt_logprobs=run) for run in runs]
+        runs.insert(0, slice(0))
+    return [Event(index=0, seed=0, prompt_logprobs=scores[run], _prompt_ranks=ranks[run]) for run in runs]
 
 
 def is_scores(event: Event) -> bool:

@@ -147,7 +147,7 @@ def test_an_overflow_in_a_norm_is_not_a_row_of_zeros():
 def test_log_probabilities_and_their_order():
     logits = 5 * normal(1000)
     logits[[700, 30]] = logits.max() + 1
-    ((token, logprob, top),) = with_logits(logits).sample([SampleRequest(0, top_logprobs=20)])
+    ((token, logprob, top, _),) = with_logits(logits).sample([SampleRequest(0, top_logprobs=20)])
     expected = scipy.special.log_softmax(logits.astype(np.float64))
     assert token == 30
     assert [token for token, _ in top] == np.argsort(-logits, kind="stable")[:20].tolist()

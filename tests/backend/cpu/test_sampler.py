@@ -15,7 +15,7 @@ LOGITS = np.random.default_rng(0).normal(0, 1.2, 50).astype(np.float32)
 
 
 def sample(logits, draws):
-    return np.array([token for token, _, _ in with_logits(logits).sample(draws)])
+    return np.array([token for token, *_ in with_logits(logits).sample(draws)])
 
 
 def expected_distribution(logits, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0, typical_p=1.0):
@@ -60,7 +60,7 @@ def test_each_filter_draws_from_its_distribution(settings):
 def test_processed_log_probabilities_are_those_of_the_filtered_distribution(settings):
     logits = np.random.default_rng(1).normal(0, 3, 5000).astype(np.float32)
     expected = expected_distribution(logits, **settings)
-    ((_, _, top),) = with_logits(logits).sample(
+    ((_, _, top, _),) = with_logits(logits).sample(
         [SampleRequest(0, top_logprobs=5000, processed_logprobs=True, **settings)]
     )
     assert set(dict(top)) == set(np.flatnonzero(expected))
@@ -108,7 +108,7 @@ def test_penalty_then_bias():
     draw = draw._replace(
         repeated=np.array([0, 1], np.int32), biased=np.array([0], np.int32), biases=np.ones(1, np.float32)
     )
-    ((_, _, top),) = with_logits([4.0, -1.0, 0.0]).sample([draw])
+    ((_, _, top, _),) = with_logits([4.0, -1.0, 0.0]).sample([draw])
     np.testing.assert_allclose(
         [dict(top)[token] for token in range(3)], scipy.special.log_softmax([3, -2, 0]), atol=1e-6
     )
@@ -134,7 +134,7 @@ def test_any_number_of_top_logprobs_come_best_first_and_then_by_id(wanted, order
     logits = np.random.default_rng(2).integers(0, 400, 3000).astype(np.float32) / 64
     if order == "rising":
         logits.sort()
-    ((_, _, top),) = with_logits(logits).sample([SampleRequest(0, top_logprobs=wanted)])
+    ((_, _, top, _),) = with_logits(logits).sample([SampleRequest(0, top_logprobs=wanted)])
     assert [token for token, _ in top] == np.argsort(-logits, kind="stable")[:wanted].tolist()
 
 
@@ -142,5 +142,12 @@ def test_any_number_of_top_logprobs_come_best_first_and_then_by_id(wanted, order
 def test_top_k_cuts_a_nearly_flat_distribution_exactly(top_k):
     logits = np.random.default_rng(3).integers(0, 400, 3000).astype(np.float32) / 2**16
     draw = SampleRequest(0, temperature=1, top_k=top_k, top_logprobs=3000, processed_logprobs=True)
-    ((_, _, top),) = with_logits(logits).sample([draw])
+    ((_, _, top, _),) = with_logits(logits).sample([draw])
     assert [token for token, _ in top] == np.argsort(-logits, kind="stable")[:top_k].tolist()
+
+
+def test_a_scored_token_has_its_place_in_the_top_list_as_its_rank():
+    logits = np.random.default_rng(0).integers(-9, 9, 300).astype(np.float32)
+    results = with_logits(logits).sample([SampleRequest(0, token, top_logprobs=300) for token in range(300)])
+    for token, _, top, rank in results:
+        assert top[rank - 1][0] == token

@@ -166,6 +166,7 @@ def test_sampling_draws_the_cpus_tokens(cuda):
     ]
     requests = [
         SampleRequest(2),
+        SampleRequest(1, 1200, top_logprobs=0),
         SampleRequest(0, allowed=np.zeros(188, np.uint8)),
         SampleRequest(0, top_k=1, temperature=1, top_logprobs=3, processed_logprobs=True),
     ]
@@ -181,7 +182,10 @@ def test_sampling_draws_the_cpus_tokens(cuda):
     found, expected = (
         run_rows(logits, lambda ops, x, _: x, backend=backend).sample(requests) for backend in (cuda, None)
     )
-    for (token, logprob, top), (its_token, its_logprob, its_top) in zip(found, expected, strict=True):
+    for (token, logprob, top, rank), (its_token, its_logprob, its_top, its_rank) in zip(
+        found, expected, strict=True
+    ):
+        assert rank == its_rank
         assert [token, *dict(top)] == [its_token, *dict(its_top)]
         np.testing.assert_allclose(
             [logprob, *dict(top).values()], [its_logprob, *dict(its_top).values()], atol=1e-5

@@ -76,7 +76,8 @@ def sample(logits: Tensor, requests: Sequence[SampleRequest], fields: Any, lists
     if any(not 0 <= request.row < logits.count or request.token >= logits.width for request in requests):
         raise ValueError("a sample request names a row or a token that does not exist")
     pairs = 1 + max([0, *(request.top_logprobs for request in requests)])
-    results = torch.zeros((len(requests), 2 * pairs), dtype=torch.int32, device=logits.data.device)
+    words = 2 * pairs + 1
+    results = torch.zeros((len(requests), words), dtype=torch.int32, device=logits.data.device)
     scores = logits.data.new_empty((len(requests), logits.stride))
     launching.launch(
         kernels.sample,
@@ -86,7 +87,7 @@ def sample(logits: Tensor, requests: Sequence[SampleRequest], fields: Any, lists
         fields,
         lists,
         results,
-        2 * pairs,
+        words,
         VOCABULARY=logits.width,
         STRIDE=logits.stride,
         num_warps=8,
@@ -98,10 +99,11 @@ def decode(requests: Sequence[SampleRequest], words: Ids) -> list[SampleResult]:
     if not requests:
         return []
     results: list[SampleResult] = []
-    for request, pairs in zip(requests, words.reshape(len(requests), -1), strict=True):
+    for request, row in zip(requests, words.reshape(len(requests), -1), strict=True):
+        pairs = row[:-1]
         ids = pairs[::2].tolist()
         logprobs = pairs[1::2].view(np.float32).tolist()
         ranks = range(1, request.top_logprobs + 1) if ids[0] >= 0 else ()
         top_logprobs = [(ids[rank], logprobs[rank]) for rank in ranks if ids[rank] >= 0]
-        results.append((ids[0], logprobs[0], top_logprobs))
+        results.append((ids[0], logprobs[0], top_logprobs, int(row[-1])))
     return results

@@ -99,7 +99,7 @@ class BeamSearch:
         """No event comes until the search is over."""
         if not results:
             return []
-        ((_, _, continuations),) = results
+        ((_, _, continuations, _),) = results
         beam = self._beams[chunk.sequence]
         beam.read(continuations, may_have_more=beam.depth <= len(continuations) < self._full_depth(beam))
         self._scheduler.remove(chunk.sequence, for_children=True)

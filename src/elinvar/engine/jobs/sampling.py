@@ -58,7 +58,7 @@ class Sampling:
         state = self._states[sequence]
         if not state.limit:
             return self._go_on(chunk, state.end("length", "max_tokens"))
-        ((token, value, top),) = results
+        ((token, value, top, _),) = results
         if token == ALL_MASKED:
             return self.fail(sequence, NOTHING_ALLOWED)
         logprob = Logprob(token, value, top) if state.top_logprobs is not None else None

@@ -49,7 +49,8 @@ class Scoring:
         fresh = results[self._scored - positions.start : len(positions)]
         events = []
         if fresh:
-            events = scores_events([Logprob(*result) for result in fresh], are_first=not self._scored)
+            scores = [Logprob(token, logprob, top) for token, logprob, top, _ in fresh]
+            events = scores_events(scores, [rank for *_, rank in fresh], are_first=not self._scored)
             self._scored += len(fresh)
             self._mark_outputs()
         return events + self._answering.accept(chunk, results[len(positions) :])

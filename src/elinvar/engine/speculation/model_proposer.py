@@ -141,7 +141,7 @@ class ModelProposer:
             guesses = self._drafter.guess({sequence: drafts[sequence] for sequence in chances})
             self._guess_seconds.add(self._clock() - started)
             gains = {}
-            for sequence, (token, logprob, _) in zip(chances, guesses, strict=True):
+            for sequence, (token, logprob, *_) in zip(chances, guesses, strict=True):
                 acceptance = self._acceptance(sequence)
                 chances[sequence] *= acceptance.of(logprob)
                 # A first guess is always checked, or the estimates that rule it out could never change.

@@ -208,6 +208,17 @@ def _pick(scores: tl.tensor, request: tl.tensor, VOCABULARY: tl.constexpr) -> tl
     return token
 
 
+@triton.jit
+def _rank(logits: tl.tensor, token: tl.tensor, VOCABULARY: tl.constexpr) -> tl.tensor:
+    own = tl.load(logits + token)
+    ahead = tl.zeros((TILE,), tl.int32)
+    for first in range(0, VOCABULARY, TILE):
+        ids = first + tl.arange(0, TILE)
+        values = tl.load(logits + ids, ids < VOCABULARY, MASKED)
+        ahead += ((values > own) | ((values == own) & (ids < token))).to(tl.int32)
+    return tl.sum(ahead) + 1
+
+
 @triton.jit(do_not_specialize=["out_stride"])
 def sample(
     all_logits: tl.tensor,
@@ -219,7 +230,10 @@ def sample(
     VOCABULARY: tl.constexpr,
     STRIDE: tl.constexpr,
 ) -> None:
-    """Fills a row of `results` with pairs of an id and a log-probability: the token's, then the top ones."""
+    """Fills a row of `results` with pairs of an id and a log-probability: the token's, then the top ones.
+
+    The row's last word is the rank of a scored token.
+    """
     index = tl.program_id(0).to(tl.int64)
     request = requests + index * FIELDS
     scores = all_scores + index * STRIDE
@@ -241,6 +255,8 @@ def sample(
     if token < 0:
         _edit(logits, scores, request, lists, VOCABULARY)
         token = _pick(scores, request, VOCABULARY)
+    elif top_logprobs >= 0:
+        tl.store(out + out_stride - 1, _rank(logits, token, VOCABULARY))
     tl.store(out, token)
     if (token < 0) | (top_logprobs < 0):
         return

@@ -154,7 +154,7 @@ class Reply:
             fields["prompt_token_ids"] = scalars(answer.request.prompt, len(answer.request.prompt))
         if self._options.prompt_logprobs:
             tokenizer = self._service.model.tokenizer
-            scores = (_by_id(tokenizer, score) for score in answer.prompt_logprobs)
+            scores = map(partial(_by_id, tokenizer), answer.prompt_logprobs, answer.prompt_ranks)
             fields["prompt_logprobs"] = LazyList(chain([None], scores))
         return fields
 
@@ -173,13 +173,13 @@ def token_text(tokenizer: Tokenizer, token: int) -> str:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
 
-def _by_id(tokenizer: Tokenizer, score: Logprob) -> Json:
+def _by_id(tokenizer: Tokenizer, score: Logprob, rank: int) -> Json:
     """One position of `prompt_logprobs`, in vLLM's form."""
-    ranks = {token: rank for rank, (token, _) in enumerate(score.top, 1)}
+    ranks = {token: place for place, (token, _) in enumerate(score.top, 1)} | {score.token_id: rank}
     return {
         str(token): {
             "logprob": logprob,
-            "rank": ranks.get(token),
+            "rank": ranks[token],
             "decoded_token": token_text(tokenizer, token),
         }
         for token, logprob in ((score.token_id, score.logprob), *score.top)
