@@ -53,8 +53,10 @@ async def run_batch(
             "flags": _flags_digest(service, source, defaults),
         }
         with closing(Results(output, run)) as results:
-            _warn_of_surprises(service, survey, results)
+            _warn_of_ignored_fields(survey, results)
             await _answer_all(service, source.rows(), survey.rows, results, defaults)
+            if survey.raw_prompts and service.model.input_processor.templates:
+                _log.warning("Prompts were continued as they are; --chat sends each as a user's message.")
     return results
 
 
@@ -74,9 +76,7 @@ def _flags_digest(service: Service, source: Source, defaults: RowDefaults) -> st
     return hashlib.sha256(msgspec.json.encode(settings, order="sorted")).hexdigest()[:16]
 
 
-def _warn_of_surprises(service: Service, survey: Survey, results: Results) -> None:
-    if survey.raw_prompts and service.model.input_processor.templates:
-        _log.warning("Prompts are continued as they are; --chat sends each as a user's message instead.")
+def _warn_of_ignored_fields(survey: Survey, results: Results) -> None:
     if results.is_from_release and survey.first_misread is not None and survey.first_misread < results.rows:
         _log.warning(
             "The release that began it ignored system, json_schema, regex, choice and grammar, which "
