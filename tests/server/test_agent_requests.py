@@ -5,7 +5,6 @@
 
 import json
 import re
-from contextlib import contextmanager
 
 import anthropic
 import openai
@@ -87,16 +86,6 @@ def refusal(server, path, body, status=400):
     response = server.http.post(path, json=body)
     assert response.status_code == status, response.text
     return response.json()["error"]
-
-
-@contextmanager
-def stalled(server):
-    worker = server.worker()
-    worker.suspend()
-    try:
-        yield
-    finally:
-        worker.resume()
 
 
 # Codex
@@ -233,14 +222,14 @@ def test_unreadable_items_become_notes(server):
 
 def test_silences_are_filled_with_events_that_change_nothing(server):
     """Codex's idle timer counts only events."""
-    with stalled(server), server.client.responses.stream(model="gpt-5", input="Hi") as events:
+    with server.paused(), server.client.responses.stream(model="gpt-5", input="Hi") as events:
         assert [next(events).type for _ in range(4)] == ["response.created"] + ["response.in_progress"] * 3
     wait_until(server.is_idle)
     endless = {"logit_bias": {"70": 100}, "max_tokens": CONTEXT}
     with server.client.responses.stream(model="gpt-5", input="Hi", extra_body=endless) as events:
         deltas = (event for event in events if event.type == "response.output_text.delta")
         text = next(deltas).delta
-        with stalled(server):
+        with server.paused():
             while (event := next(deltas)).delta:
                 text += event.delta
         assert event.snapshot == text
@@ -576,7 +565,7 @@ def test_an_answer_that_reaches_the_end_of_the_context_says_so(server):
 
 def test_a_waiting_stream_pings_and_a_full_queue_asks_for_a_retry(server):
     body = claude_body(user("Hi"), stream=True)
-    with stalled(server), server.http.stream("POST", "/v1/messages", json=body) as response:
+    with server.paused(), server.http.stream("POST", "/v1/messages", json=body) as response:
         events = events_of(response)
         assert [next(events)["type"] for _ in range(3)] == ["message_start", "ping", "ping"]
         assert refusal(server, "/v1/messages", body, 429)["type"] == "rate_limit_error"

@@ -3,7 +3,7 @@
 import json
 import ssl
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
 import grpc
 import httpx
@@ -36,16 +36,6 @@ def strict(tiny_model):
     ]
     with serving(tiny_model, *flags, *others, "--worker-timeout", 200) as server:
         yield server
-
-
-@contextmanager
-def paused(server):
-    worker = server.worker()
-    worker.suspend()
-    try:
-        yield
-    finally:
-        worker.resume()
 
 
 def accepted(server):
@@ -81,7 +71,7 @@ def test_brackets_in_text_are_not_nesting_and_a_chunked_body_is_counted(strict):
 
 def test_a_full_queue_refuses_in_each_protocols_form_and_waiting_streams_get_comments(strict):
     with (
-        paused(strict),
+        strict.paused(),
         strict.http.stream(
             "POST", "/v1/completions", json={"prompt": "a", "n": 3, "stream": True}
         ) as waiting,

@@ -74,6 +74,16 @@ class Server:
         (child,) = wait_until(lambda: self.children("elinvar.worker"))
         return child
 
+    @contextmanager
+    def paused(self):
+        """Its worker is suspended meanwhile."""
+        worker = self.worker()
+        worker.suspend()
+        try:
+            yield
+        finally:
+            worker.resume()
+
     def children(self, module):
         """The server's own children that run a module."""
         found = []

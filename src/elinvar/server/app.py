@@ -21,7 +21,6 @@ from elinvar.server.protocols.openai import routes as openai
 from elinvar.server.protocols.openai.chat import chat
 from elinvar.server.protocols.openai.completions import complete
 from elinvar.server.protocols.openai.replies import render_error
-from elinvar.server.protocols.openai.tokenizing import tokenizer_info
 from elinvar.server.protocols.tgi import routes as tgi
 from elinvar.server.protocols.triton.http import triton_routes
 from elinvar.server.protocols.triton.inference import LiveRequests
@@ -35,7 +34,6 @@ def create_app(service: Service, triton_requests: LiveRequests) -> ASGIApp:
         ("POST", "/tokenize", _tokenize),
         ("POST", "/invocations", _invoke),
         ("GET", "/metrics", _metrics),
-        ("GET", "/tokenizer_info", tokenizer_info),
     ]
     table = [
         *openai.openai_routes(service),

@@ -1,14 +1,15 @@
 """POST /v1/chat/completions"""
 
+from functools import partial
+
 from starlette.requests import Request
 from starlette.responses import Response
 
 from elinvar.frontend.answers import Answer, Part
 from elinvar.frontend.assistant_message import MessageBuilder
-from elinvar.request.events import Logprob
 from elinvar.server.http import prepare
 from elinvar.server.protocols.openai.reading import PreparedChat, read_chat
-from elinvar.server.protocols.openai.replies import Reply, token_spelling
+from elinvar.server.protocols.openai.replies import Reply, logprob_json, token_spelling
 from elinvar.server.serializing import Json, lazy
 from elinvar.server.service import Service
 from elinvar.text.tokenizer import Tokenizer
@@ -34,8 +35,7 @@ class _MessageWriter:
     """The `ChoiceWriter` of chat completions."""
 
     def __init__(self, tokenizer: Tokenizer, prepared: PreparedChat) -> None:
-        self._tokenizer = tokenizer
-        self._spell = token_spelling(tokenizer, prepared.options)
+        self._score = partial(logprob_json, tokenizer, token_spelling(tokenizer, prepared.options))
         self._shows_thinking = prepared.shows_thinking
         self._builder = MessageBuilder(prepared.chat, prepared.options.stream)
         self._key = "delta" if prepared.options.stream else "message"
@@ -46,15 +46,7 @@ class _MessageWriter:
             message.pop("reasoning_content", None)
         choice: Json = {self._key: message, "logprobs": None}
         if part.logprobs:
-            choice["logprobs"] = {"content": lazy(map(self._with_top, part.logprobs), len(part.logprobs))}
+            choice["logprobs"] = {"content": lazy(map(self._score, part.logprobs), len(part.logprobs))}
         if self._builder.call_count and part.finish_reason == "stop":
             choice["finish_reason"] = "tool_calls"
         return choice
-
-    def _with_top(self, score: Logprob) -> Json:
-        top_logprobs = [self._entry(token, logprob) for token, logprob in score.top]
-        return self._entry(score.token_id, score.logprob) | {"top_logprobs": top_logprobs}
-
-    def _entry(self, token: int, logprob: float) -> Json:
-        data = list(self._tokenizer.token_bytes(token))
-        return {"token": self._spell(token), "logprob": logprob, "bytes": data}

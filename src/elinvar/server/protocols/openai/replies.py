@@ -173,6 +173,16 @@ def token_text(tokenizer: Tokenizer, token: int) -> str:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
 
+def logprob_json(tokenizer: Tokenizer, spell: Callable[[int], str], score: Logprob) -> Json:
+    """A token's log-probability and its alternatives, as Chat Completions and Responses write them."""
+
+    def entry(token: int, logprob: float) -> Json:
+        return {"token": spell(token), "logprob": logprob, "bytes": list(tokenizer.token_bytes(token))}
+
+    top_logprobs = [entry(token, logprob) for token, logprob in score.top]
+    return entry(score.token_id, score.logprob) | {"top_logprobs": top_logprobs}
+
+
 def _by_id(tokenizer: Tokenizer, score: Logprob, rank: int) -> Json:
     """One position of `prompt_logprobs`, in vLLM's form."""
     ranks = {token: place for place, (token, _) in enumerate(score.top, 1)} | {score.token_id: rank}

@@ -35,6 +35,7 @@ def openai_routes(service: Service) -> list[Route]:
         ("GET", "/v1/models", _list_models),
         ("GET", "/v1/models/{model:path}", _get_model),
         ("POST", "/detokenize", _detokenize),
+        ("GET", "/tokenizer_info", _tokenizer_info),
     ]
     return [*routes(service, table, render_error), *responses_routes(service)]
 
@@ -64,3 +65,16 @@ async def tokenize(service: Service, http: Request) -> Response:
 
 async def _detokenize(service: Service, http: Request) -> Response:
     return await encoded_response(service, await prepare(service, http, reading.detokenize))
+
+
+async def _tokenizer_info(service: Service, http: Request) -> Response:
+    """What a client without a tokenizer of its own needs to know, in the keys of tokenizer_config.json."""
+    model = service.model
+    info = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "model_max_length": model.info.max_model_len,
+        "eos_token": model.tokenizer.piece(min(model.tokenizer.end_ids)) if model.tokenizer.end_ids else None,
+        **model.tokenizer.special_tokens,
+        "chat_template": model.input_processor.templates.default_source,
+    }
+    return json_response(info)

@@ -3,13 +3,14 @@
 import itertools
 import logging
 import time
+from functools import partial
 
 from elinvar.frontend.answers import Answer
 from elinvar.frontend.assistant_message import custom_input
 from elinvar.request.events import Logprob
 from elinvar.server.content_blocks import Block, arguments_object
 from elinvar.server.errors import ApiError
-from elinvar.server.protocols.openai.replies import token_text
+from elinvar.server.protocols.openai.replies import logprob_json, token_text
 from elinvar.server.protocols.openai.responses.body import PreparedResponse
 from elinvar.server.protocols.openai.responses.stored_items import item_id
 from elinvar.server.serializing import Encoded, Json, Pieces, lazy, named_sse
@@ -36,6 +37,8 @@ class ResponseWriter:
         self.id = response_id
         self._service = service
         self._prepared = prepared
+        tokenizer = service.model.tokenizer
+        self._score = partial(logprob_json, tokenizer, partial(token_text, tokenizer))
         self._sequence_numbers = itertools.count()
         self._outline: Json = {
             "id": self.id,
@@ -179,12 +182,3 @@ class ResponseWriter:
 
     def _scores(self, block: Block) -> Json:
         return {"logprobs": lazy(map(self._score, block.logprobs), len(block.logprobs))}
-
-    def _score(self, score: Logprob) -> Json:
-        top_logprobs = [self._token(token, logprob) for token, logprob in score.top]
-        return self._token(score.token_id, score.logprob) | {"top_logprobs": top_logprobs}
-
-    def _token(self, token: int, logprob: float) -> Json:
-        tokenizer = self._service.model.tokenizer
-        data = list(tokenizer.token_bytes(token))
-        return {"token": token_text(tokenizer, token), "logprob": logprob, "bytes": data}
