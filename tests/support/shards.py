@@ -1,10 +1,9 @@
 """Runs a model's shards as threads, over a collective made of queues."""
 
 import queue
-from collections import defaultdict
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
-from itertools import repeat
+from itertools import product
 from unittest import mock
 
 import numpy as np
@@ -15,6 +14,16 @@ from elinvar.cluster.micro_batches import micro_batches, run_micro_batches
 from elinvar.model.parallel import Shard
 from elinvar.request.options import EngineOptions
 from elinvar.worker.runner import LocalRunner, RunnerInfo
+
+
+def make_links(ranks, stages):
+    """A queue for each (stage, sender, receiver), and one for each (stage, rank) from the stage before.
+
+    All are made before the threads start: two that met on a missing key could each make their own.
+    """
+    within = product(range(stages), range(ranks), range(ranks))
+    between = product(range(1, stages), range(ranks))
+    return {key: queue.SimpleQueue() for key in (*within, *between)}
 
 
 @dataclass
@@ -39,7 +48,7 @@ class ThreadedRunner:
     """Stands in for `ShardedRunner`. Each step is cut into as many micro-batches as `count()` says."""
 
     def __init__(self, folder, options, ranks, stages, count=lambda: 1):
-        links = defaultdict(queue.SimpleQueue)
+        links = make_links(ranks, stages)
         self._shards = [Shard(rank, ranks, stage, stages) for stage in range(stages) for rank in range(ranks)]
         self._runners = [
             LocalRunner(folder, options, lambda done: None, shard, Queues(shard, links))
@@ -66,7 +75,12 @@ class ThreadedRunner:
     def step(self, spans, requests):
         batches = micro_batches(spans, self._count(), self.recurrent)
         with ThreadPoolExecutor(len(self._shards)) as pool:
-            faults = list(pool.map(run_micro_batches, self.programs, repeat(batches), self._shards))
+            running = [
+                pool.submit(run_micro_batches, program, batches, shard)
+                for program, shard in zip(self.programs, self._shards, strict=True)
+            ]
+            # The first to fail has the cause. The others only time out waiting for it.
+            faults = [future.result() for future in as_completed(running)]
         return sorted(set().union(*faults)), self.sample(requests)
 
     def sample(self, requests):
