@@ -9,8 +9,8 @@ from typing import Any
 
 from elinvar.errors import RequestError
 from elinvar.server.preparation.left_out import LeftOut
+from elinvar.text.chat.messages import TEXT_PART_TYPES
 
-_TEXT_TYPES = ("text", "input_text", "output_text", "reasoning_text", "summary_text")
 _NOUNS = {
     **dict.fromkeys(["image", "image_url", "image_embeds", "input_image", "computer_screenshot"], "image"),
     **dict.fromkeys(["audio", "audio_url", "input_audio", "output_audio"], "audio"),
@@ -65,7 +65,7 @@ def _part_text(left_out: LeftOut, part: Any, field: str) -> str:
         case {"type": "file", "file": dict(file)} | ({"type": "input_file"} as file):
             decoded = _text_in(file.get("file_data"))
             return note_for(left_out, "file") if decoded is None else _headed(decoded, file.get("filename"))
-        case {"type": str(kind)} if kind not in _TEXT_TYPES:
+        case {"type": str(kind)} if kind not in TEXT_PART_TYPES:
             return note_for(left_out, kind)
     raise RequestError(field, 'has a part that is not of the form {"type": "text", "text": ...}')
 

@@ -12,6 +12,7 @@ from elinvar.text.chat.tools import CUSTOM_INPUT
 Message: TypeAlias = Mapping[str, Any]
 
 THINKING_KEYS = ("reasoning_content", "reasoning", "thinking")
+TEXT_PART_TYPES = ("text", "input_text", "output_text", "reasoning_text", "summary_text")
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _BESIDES_CONTENT = {"refusal", "tools", "tool_calls", *THINKING_KEYS}
 _ADDRESS_KEYS = {"role", "name", "tool_call_id"}
@@ -102,14 +103,9 @@ def text_of(content: object, field: str) -> str:
     texts = []
     for part in content:
         match part:
-            case (
-                str(text)
-                | {"type": "refusal", "refusal": str(text)}
-                | {
-                    "type": "text" | "input_text" | "output_text" | "reasoning_text" | "summary_text",
-                    "text": str(text),
-                }
-            ):
+            case str(text) | {"type": "refusal", "refusal": str(text)}:
+                texts.append(text)
+            case {"type": kind, "text": str(text)} if kind in TEXT_PART_TYPES:
                 texts.append(text)
             case {"type": str(kind)} if kind != "text":
                 raise RequestError(field, f"has a part of type {kind[:40]!r}; only text is supported")

@@ -10,9 +10,7 @@ from typing import Any, NoReturn
 
 from elinvar.text.chat.formats.base import CallFormat, Emit, as_json, only_objects, stream_string
 from elinvar.text.chat.formats.tagged_grammar import TaggedGrammar
-from elinvar.text.chat.grammars.unquoted import (
-    PYTHON_CONSTANTS,
-)
+from elinvar.text.chat.grammars.unquoted import PYTHON_CONSTANTS
 from elinvar.text.chat.grammars.values import Value
 from elinvar.text.chat.lark import LarkWriter, one_of
 from elinvar.text.chat.parameter_types import allows_anything, has_type, parameter_types

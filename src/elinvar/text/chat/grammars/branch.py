@@ -126,6 +126,11 @@ class Branch:
         """Of a string that has no `values`."""
         return _language(self.languages, self.fewest, self.most, self.excluded)
 
+    @property
+    def texts(self) -> Regular:
+        """Of any string: its `values` if it has them, or else its `language`."""
+        return any_of(self.values) if self.values else self.language
+
     def tidied(self) -> Self | None:
         """The branch with only those of its `values` that fit it, or None if it plainly allows nothing."""
         if self.most is not None and max(self.fewest, len(self.required)) > self.most:

@@ -62,7 +62,7 @@ class Negation:
             self._open.pop()
         found = [each for each in found if not self.is_empty(each, 1)]
         # To add a property only so that it fails is a last resort.
-        known = {*branch.keys, *branch.required}
+        known = set(branch.keys)
         return [each for each in found if known.issuperset(each.required)] or found
 
     def _failing_or_none(self, branch: Branch, part: Part, name: str) -> list[Branch]:

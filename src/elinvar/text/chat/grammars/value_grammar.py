@@ -69,7 +69,7 @@ class ValueGrammar:
         return self.string(shape.branch) if kind == "string" else self.scalar(shape.branch)
 
     def string(self, branch: Branch) -> str:
-        return self._quoted(any_of(branch.values) if branch.values else branch.language)
+        return self._quoted(branch.texts)
 
     def scalar(self, branch: Branch) -> str:
         """A null, a boolean or a number."""

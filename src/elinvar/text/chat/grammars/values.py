@@ -175,8 +175,7 @@ class _Graph:
         """The keys that an object may have."""
         schemas = (self._reader.child(part, name) for name, part in branch.rules if name == "propertyNames")
         found = self._expansion.branches(self._reader.parts(*schemas)) or ()
-        strings = [each for each in found if each.kind == "string"]
-        return either(*(any_of(each.values) if each.values else each.language for each in strings))
+        return either(*(each.texts for each in found if each.kind == "string"))
 
     def _others(self, branch: Branch, keys: Regular) -> Iterator[OtherMember]:
         """One for each set of patterns that a key can match."""
