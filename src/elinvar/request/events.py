@@ -5,6 +5,7 @@ from typing import Literal, TypeAlias
 import msgspec
 
 from elinvar.backend.base import BLOCK_SIZE
+from elinvar.request.pooling import PoolingSettings, Task
 
 FinishReason: TypeAlias = Literal["stop", "length", "cancelled", "error"]
 
@@ -43,6 +44,8 @@ class Event(msgspec.Struct, kw_only=True, omit_defaults=True):
     """On a sample's first event: prompt tokens that came from the cache. This alone varies."""
     _prompt_ranks: list[int] | None = None
     """Only on the events that carry a prompt's scores to a server: each token's rank."""
+    _pooled: bytes | None = None
+    """Only for a request with `pooling`: its vector or score, as little-endian float32."""
 
 
 class Stats(msgspec.Struct, array_like=True):
@@ -83,3 +86,9 @@ class EngineInfo(msgspec.Struct, frozen=True, kw_only=True):
     max_model_len: int
     kv_cache_tokens: int
     description: str
+    pooling: PoolingSettings | None = None
+    """Of an embedder or a reranker, whose inputs may have all of `max_model_len`."""
+
+    @property
+    def task(self) -> Task:
+        return self.pooling.task if self.pooling else "generate"

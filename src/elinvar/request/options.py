@@ -9,6 +9,7 @@ from elinvar.backend.base import BLOCK_SIZE, AttentionDtype, KvDtype, Quantizati
 from elinvar.backend.devices import Device
 from elinvar.checkpoint.templates import read_given_template
 from elinvar.errors import SetupError
+from elinvar.request.pooling import Task
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
@@ -26,6 +27,8 @@ _RANGES = {
 class EngineOptions:
     revision: str | None = None
     """A branch, tag or commit of a hub model."""
+    task: Task | None = None
+    """What the model is served for. By default, what its files say."""
     tokenizer: str | None = None
     """A folder or hub id, or a file in a folder, whose tokenizer and chat template replace the model's."""
     chat_template: str | None = None

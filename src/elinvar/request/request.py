@@ -4,6 +4,7 @@ from typing import TypeAlias
 
 import msgspec
 
+from elinvar.request.pooling import Pooling
 from elinvar.sampling.grammar import Grammar
 from elinvar.sampling.params import SamplingParams
 from elinvar.sampling.rules import Counting
@@ -15,7 +16,7 @@ TokenIds: TypeAlias = tuple[int, ...]
 class Request(msgspec.Struct, frozen=True, kw_only=True):
     """A checked, tokenized and seeded request. Nothing outside it has a say in its answer.
 
-    Only `InputProcessor` makes one. It shares nothing mutable with the caller, and never changes.
+    Only the input pipeline makes one. It shares nothing mutable with the caller, and never changes.
     """
 
     prompt: TokenIds
@@ -38,6 +39,8 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     branch_points: tuple[int, ...] = ()
     """Rising token counts, within the prompt, at which a later request may part from it: the starts of up
     to four of a chat's messages. They are hints, and change no answer."""
+    pooling: Pooling | None = None
+    """With this, it asks for a vector or a score, and generates nothing."""
 
     @property
     def sequences(self) -> int:

@@ -17,10 +17,12 @@ from elinvar.server.paths import no_such_route, with_mended_paths
 from elinvar.server.playground.routes import playground_routes
 from elinvar.server.preparation.shared_paths import read_kind
 from elinvar.server.protocols.anthropic.routes import anthropic_routes
+from elinvar.server.protocols.ollama.routes import ollama_routes
 from elinvar.server.protocols.openai import routes as openai
 from elinvar.server.protocols.openai.chat import chat
 from elinvar.server.protocols.openai.completions import complete
 from elinvar.server.protocols.openai.replies import render_error
+from elinvar.server.protocols.pooling.routes import pooling_routes
 from elinvar.server.protocols.tgi import routes as tgi
 from elinvar.server.protocols.triton.http import triton_routes
 from elinvar.server.protocols.triton.inference import LiveRequests
@@ -41,6 +43,8 @@ def create_app(service: Service, triton_requests: LiveRequests) -> ASGIApp:
         *routes(service, shared, render_error),
         *playground_routes(service),
         *anthropic_routes(service),
+        *pooling_routes(service),
+        *ollama_routes(service),
         *tgi.tgi_routes(service),
         *triton_routes(service, triton_requests),
     ]

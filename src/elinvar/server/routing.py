@@ -7,6 +7,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from elinvar.request.pooling import Task
 from elinvar.server.browsers import check_host, check_origin
 from elinvar.server.compression import ACCEPTED_CODINGS
 from elinvar.server.errors import CANCELLED, ApiError, as_api_error
@@ -29,8 +30,12 @@ def routes(
     table: Iterable[tuple[str, str, Handler]],
     render_error: RenderError,
     public: bool = False,
+    task: Task | None = "generate",
 ) -> list[Route]:
-    """Routes for rows of a method, a path and a handler. All but `public` ones need the API key."""
+    """Routes for rows of a method, a path and a handler. All but `public` ones need the API key.
+
+    `task` is what the handlers need of their model, if anything.
+    """
 
     def route(method: str, path: str, handler: Handler) -> Route:
         async def endpoint(http: Request) -> Response:

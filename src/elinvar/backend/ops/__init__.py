@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 
 from elinvar.backend.graph import Graph, Rows
 from elinvar.backend.ops.attention import AttentionOps
+from elinvar.backend.ops.encoder import EncoderOps
 from elinvar.backend.ops.exchanges import ExchangeOps
 from elinvar.backend.ops.linear import LinearOps
 from elinvar.backend.ops.recurrent import RecurrentOps
@@ -16,7 +17,7 @@ from elinvar.backend.ops.rows import RowOps
 from elinvar.backend.spans import GroupShape
 
 
-class Ops(LinearOps, RowOps, AttentionOps, RecurrentOps, ExchangeOps):
+class Ops(EncoderOps, LinearOps, RowOps, AttentionOps, RecurrentOps, ExchangeOps):
     """The operations. Each call adds a node to the graph, and none changes its arguments."""
 
 

@@ -11,8 +11,8 @@ from elinvar.backend.graph import Rows
 from elinvar.backend.ops.rows import RowOps
 from elinvar.backend.weights import PANEL, Floats, PackedMatrix, stored_bias
 
-Activation: TypeAlias = Literal["none", "silu", "gelu", "relu2"]
-"""`gelu` is the tanh form, and `relu2` is ReLU, squared."""
+Activation: TypeAlias = Literal["none", "silu", "gelu", "relu2", "gelu_erf", "relu", "tanh"]
+"""`gelu` is the tanh form, `gelu_erf` the exact one, and `relu2` is ReLU, squared."""
 
 
 class Clamp(NamedTuple):

@@ -6,10 +6,17 @@ from elinvar.backend.weights import Floats, PackedMatrix
 
 
 class RowOps(Recorder):
-    def embed(self, table: PackedMatrix, scale: float = 1.0, positions: PackedMatrix | None = None) -> Rows:
-        """Each token's row of the table, times `scale`, plus its position's row."""
+    def embed(
+        self,
+        table: PackedMatrix,
+        scale: float = 1.0,
+        positions: PackedMatrix | None = None,
+        first_position: int = 0,
+    ) -> Rows:
+        """Each token's row of the table, times `scale`, plus the row `first_position + position`."""
+        offset = {"first_position": int(first_position)} if first_position else {}
         return self._add(
-            "embed", Shape(table.inputs), {}, table=table, scale=float(scale), positions=positions
+            "embed", Shape(table.inputs), {}, table=table, scale=float(scale), positions=positions, **offset
         )
 
     def norm(

@@ -18,7 +18,6 @@ from elinvar.server.serializing import Json
 from elinvar.server.service import Service
 
 _REFUSED = {
-    ("POST", "/v1/embeddings"): "embeddings",
     ("POST", "/v1/audio/{rest:path}"): "audio models",
     ("POST", "/v1/images/{rest:path}"): "image models",
     ("POST", "/v1/load_lora_adapter"): "LoRA adapters",
