@@ -12,6 +12,7 @@ from array import array
 from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Literal, TypeAlias
 
 from elinvar.checkpoint.download import in_download_thread
 from elinvar.engine.engine import Events
@@ -39,6 +40,8 @@ _log = logging.getLogger(__name__)
 _SLICE_SECONDS = 0.005
 # Waiting requests fail once every replica has failed to restart this often.
 _MAX_FAILED_RESTARTS = 4
+
+EngineState: TypeAlias = Literal["loaded", "loading", "unloaded", "restarting", "failed"]
 
 
 @dataclass(eq=False)
@@ -105,6 +108,12 @@ class EngineClient:
         self.is_open = False
         self.launching = asyncio.Event()
         """Is set once the model is found, and its workers are starting."""
+        self.loads = 0
+        """How often the model has been brought into memory, not counting restarts after a crash."""
+        self.evictions = 0
+        """How often it has left memory for another."""
+        self.memory_bytes = 0
+        """What its weights and caches may take while it is loaded."""
         self._ids = itertools.count()
         self._in_flight: dict[int, _InFlightRequest] = {}
         self._pending = _PendingRequests()
@@ -114,6 +123,14 @@ class EngineClient:
     @property
     def healthy(self) -> bool:
         return self.is_open and any(replica.ready for replica in self.replicas)
+
+    @property
+    def state(self) -> EngineState:
+        if not self.is_open:
+            return "unloaded" if self.loads else "loading"
+        if self.failed:
+            return "failed"
+        return "loaded" if self.healthy else "restarting"
 
     @property
     def pending(self) -> int:
@@ -150,6 +167,7 @@ class EngineClient:
         except BaseException:
             self.close()
             raise
+        self.loads += 1
         self.is_open = True
 
     def close(self) -> None:
