@@ -50,6 +50,8 @@ class Replica:
         self.stats = Stats()
         self.past_stats: list[Stats] = []
         """The last that was heard from each lost worker."""
+        self.restarts = 0
+        """How many of its workers were lost."""
         self.failed_restarts = 0
         """Attempts in a row that have failed."""
         self.failure = ""
@@ -70,6 +72,10 @@ class Replica:
     def is_congested(self) -> bool:
         """Whether its worker has much left to read."""
         return self._worker is not None and self._worker.is_congested
+
+    def total(self, counter: str) -> int:
+        """A counter of `Stats`, summed over all the workers that it has had."""
+        return sum(getattr(stats, counter) for stats in (*self.past_stats, self.stats))
 
     async def start(self, load: messages.Load, on_progress: OnProgress) -> EngineInfo:
         """Starts the first worker, and waits until it is ready."""
@@ -163,6 +169,7 @@ class Replica:
             self._loaded.set_exception(SetupError(f"the worker {worker_exit.how} while loading; {cause}"))
         elif was_ready:
             _log.warning("The worker %s; starting another", worker_exit.how)
+            self.restarts += 1
             self.past_stats.append(self.stats)
             self.stats = Stats()
             self._restarting = asyncio.create_task(self._restart())
