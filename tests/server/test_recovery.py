@@ -48,7 +48,7 @@ from elinvar.server import app
 async def stuck(*arguments):
     logging.warning("stuck")
     STUCK
-app._live = stuck
+app.liveness = stuck
 main()
 """
 

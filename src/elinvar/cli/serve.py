@@ -12,7 +12,7 @@ from elinvar.server.limits import Limits
 from elinvar.server.options import ServerOptions
 
 if TYPE_CHECKING:
-    from elinvar.server.service import Service
+    from elinvar.server.server import Server
 
 
 def serve(
@@ -29,13 +29,14 @@ def serve(
     """
     from elinvar.server import lifecycle
 
-    lifecycle.serve(
-        model, options or ServerOptions(), engine or EngineOptions(), limits or Limits(), _announce
-    )
+    options = options or ServerOptions()
+    models = {options.served_model_name or model: (model, engine or EngineOptions())}
+    lifecycle.serve(models, options, limits or Limits(), _announce)
 
 
-def _announce(service: "Service", url: str, grpc_address: str | None) -> None:
+def _announce(server: "Server", url: str, grpc_address: str | None) -> None:
     """Prints where the server listens, and a first request to try."""
+    service = server.first
     if service.model.input_processor.templates:
         path = "chat/completions"
         body = json.dumps({"messages": [{"role": "user", "content": "Hello!"}]})

@@ -11,47 +11,41 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
-from elinvar.server.errors import ApiError
-from elinvar.server.http import peek
+from elinvar.server.health import health, liveness
 from elinvar.server.paths import no_such_route, with_mended_paths
 from elinvar.server.playground.routes import playground_routes
-from elinvar.server.preparation.shared_paths import read_kind
 from elinvar.server.protocols.anthropic.routes import anthropic_routes
 from elinvar.server.protocols.ollama.routes import ollama_routes
-from elinvar.server.protocols.openai import routes as openai
-from elinvar.server.protocols.openai.chat import chat
-from elinvar.server.protocols.openai.completions import complete
 from elinvar.server.protocols.openai.replies import render_error
+from elinvar.server.protocols.openai.routes import openai_routes
 from elinvar.server.protocols.pooling.routes import pooling_routes
-from elinvar.server.protocols.tgi import routes as tgi
+from elinvar.server.protocols.shared_paths import shared_routes
+from elinvar.server.protocols.tgi.routes import tgi_routes
 from elinvar.server.protocols.triton.http import triton_routes
 from elinvar.server.protocols.triton.inference import LiveRequests
 from elinvar.server.refusals import record_refusal
-from elinvar.server.routing import routes
-from elinvar.server.service import Service
+from elinvar.server.routing import server_routes
+from elinvar.server.server import Server
 
 
-def create_app(service: Service, triton_requests: LiveRequests) -> ASGIApp:
-    shared = [
-        ("POST", "/tokenize", _tokenize),
-        ("POST", "/invocations", _invoke),
-        ("GET", "/metrics", _metrics),
-    ]
+def create_app(server: Server, triton_requests: LiveRequests) -> ASGIApp:
+    probes = [("GET", "/health", health), ("GET", "/livez", liveness)]
     table = [
-        *openai.openai_routes(service),
-        *routes(service, [("GET", "/health", _health), ("GET", "/livez", _live)], render_error, public=True),
-        *routes(service, shared, render_error),
-        *playground_routes(service),
-        *anthropic_routes(service),
-        *pooling_routes(service),
-        *ollama_routes(service),
-        *tgi.tgi_routes(service),
-        *triton_routes(service, triton_requests),
+        *openai_routes(server),
+        *server_routes(server, probes, render_error, public=True),
+        *server_routes(server, [("GET", "/metrics", _metrics)], render_error),
+        *shared_routes(server),
+        *playground_routes(server),
+        *anthropic_routes(server),
+        *pooling_routes(server),
+        *ollama_routes(server),
+        *tgi_routes(server),
+        *triton_routes(server, triton_requests),
     ]
-    routed = Starlette(routes=table, exception_handlers={HTTPException: partial(_refuse, service, table)})
+    routed = Starlette(routes=table, exception_handlers={HTTPException: partial(_refuse, server, table)})
     routed.router.redirect_slashes = False
     app = with_mended_paths(routed, table)
-    if origins := service.options.allowed_origins:
+    if origins := server.options.allowed_origins:
         return CORSMiddleware(
             app,
             allow_origins=origins,
@@ -62,45 +56,16 @@ def create_app(service: Service, triton_requests: LiveRequests) -> ASGIApp:
     return app
 
 
-async def _health(service: Service, http: Request) -> Response:
-    if not service.healthy:
-        raise ApiError(503, "the server is shutting down" if service.draining else "no worker is ready")
-    return Response()
-
-
-async def _live(service: Service, http: Request) -> Response:
-    if service.engine.failed:
-        raise ApiError(503, service.engine.failure)
-    return Response()
-
-
-async def _metrics(service: Service, http: Request) -> Response:
-    text = prometheus_client.generate_latest(service.monitor.registry)
+async def _metrics(server: Server, http: Request) -> Response:
+    text = prometheus_client.generate_latest(server.metrics.registry)
     return Response(text, media_type="text/plain; version=0.0.4")
 
 
-async def _tokenize(service: Service, http: Request) -> Response:
-    """vLLM's route or TGI's, by the body."""
-    if await peek(service, http, read_kind) != "tgi":
-        return await openai.tokenize(service, http)
-    return await tgi.with_tgi_errors(tgi.tokenize, service, http)
-
-
-async def _invoke(service: Service, http: Request) -> Response:
-    """SageMaker's one route, for any of the three kinds of body."""
-    kind = await peek(service, http, read_kind)
-    if kind == "tgi":
-        return await tgi.with_tgi_errors(tgi.generate_either, service, http)
-    if kind == "chat":
-        return await chat(service, http)
-    return await complete(service, http)
-
-
-async def _refuse(service: Service, table: list[Route], http: Request, error: Exception) -> Response:
+async def _refuse(server: Server, table: list[Route], http: Request, error: Exception) -> Response:
     """Answers a request that no route takes."""
     assert isinstance(error, HTTPException)
     failure = no_such_route(http, error.status_code, table)
-    record_refusal(service, failure)
+    record_refusal(server.metrics, failure)
     response = render_error(failure)
     response.headers.update(error.headers or {})
     return response

@@ -23,6 +23,8 @@ class Call:
 
 
 current_call: ContextVar[Call | None] = ContextVar("current_call", default=None)
+current_model: ContextVar[str | None] = ContextVar("current_model", default=None)
+"""The one that has been picked, if there are several. The requests of one gRPC call may differ in it."""
 
 
 def begin_call(route: str, client: str | None, headers: Iterable[tuple[str, str | bytes]]) -> Call:
@@ -34,10 +36,12 @@ def begin_call(route: str, client: str | None, headers: Iterable[tuple[str, str 
             break
     call = Call(route[:_MAX_CHARS], client, request_id or None)
     current_call.set(call)
+    current_model.set(None)
     return call
 
 
-def request_id_field() -> dict[str, str]:
-    """The current call's X-Request-Id as a field of a log line, if it has one."""
+def call_fields() -> dict[str, str]:
+    """The current call's X-Request-Id and model as fields of a log line, if it has them."""
     call = current_call.get()
-    return {"request_id": call.request_id} if call and call.request_id else {}
+    fields = {"request_id": call.request_id if call else None, "model": current_model.get()}
+    return {name: value for name, value in fields.items() if value}

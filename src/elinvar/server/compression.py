@@ -47,9 +47,9 @@ async def decompress(service: Service, data: Data, codings: list[str], limit: in
 
     They are measured first, so that admission has counted them before they reach this process.
     """
-    size = await service.prepare(plain_size, data, codings, limit)
+    size = await service.inspect(plain_size, data, codings, limit)
     if size > limit:
         return None
     with service.admission.holding() as hold:
         hold(size)
-        return await service.prepare(plain_bytes, data, codings, limit)
+        return await service.inspect(plain_bytes, data, codings, limit)

@@ -14,6 +14,7 @@ from elinvar.frontend.answers import Answer
 from elinvar.server.compression import decompress, http_codings
 from elinvar.server.errors import ApiError
 from elinvar.server.generation import Generation
+from elinvar.server.preparation.outline import Outline, read_outline
 from elinvar.server.preparation.parsing import Data
 from elinvar.server.preparation.preparer import Reader
 from elinvar.server.serializing import CHUNK_BYTES, Pieces, chunks, encode, sliced
@@ -28,6 +29,7 @@ JSON = "application/json"
 # A reply of up to about this size is sent at once, with its length.
 _WHOLE_BYTES = 1 << 20
 _HELD_BODY = "elinvar.body"
+_OUTLINE = "elinvar.outline"
 
 
 async def prepare(
@@ -40,12 +42,14 @@ async def prepare(
     return await _while_connected(http.receive, service.prepare(reader, data, *arguments, **named))
 
 
-async def peek(service: Service, http: Request, reader: Reader[[], _T]) -> _T:
-    """Like `prepare`, and keeps the body for a call of that."""
-    data = await _read_bytes(service, http)
-    result = await _while_connected(http.receive, service.prepare(reader, data))
-    http.scope[_HELD_BODY] = data
-    return result
+async def outline(service: Service, http: Request) -> Outline:
+    """What decides who reads the body. Any service can tell, and the body is kept for `prepare`."""
+    if _OUTLINE not in http.scope:
+        data = await _read_bytes(service, http)
+        http.scope[_OUTLINE] = await _while_connected(http.receive, service.inspect(read_outline, data))
+        http.scope[_HELD_BODY] = data
+    found: Outline = http.scope[_OUTLINE]
+    return found
 
 
 async def _read_bytes(service: Service, http: Request) -> Data:

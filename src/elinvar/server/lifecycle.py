@@ -1,11 +1,11 @@
-"""Starts the engine, then serves it until a signal comes."""
+"""Starts the engines, then serves them until a signal comes."""
 
 import asyncio
 import contextlib
 import gc
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TypeAlias
 
 import uvloop
@@ -16,29 +16,29 @@ from elinvar.server.limits import Limits
 from elinvar.server.logs import server_logging
 from elinvar.server.options import ServerOptions
 from elinvar.server.ports import Ports
-from elinvar.server.service import Service
+from elinvar.server.server import Server
 from elinvar.server.signals import handle_signals
 from elinvar.server.warm_up import warm_up
 
 # How long the event loop waits for the GIL while a thread writes a large reply.
 _SWITCH_SECONDS = 0.001
 
-OnReady: TypeAlias = Callable[[Service, str, str | None], None]
-"""A callback that takes the service, its URL and its gRPC address."""
-_Listening: TypeAlias = Callable[[Service, Ports], contextlib.AbstractAsyncContextManager[None]]
+OnReady: TypeAlias = Callable[[Server, str, str | None], None]
+"""A callback that takes the server, its URL and its gRPC address."""
+_Listening: TypeAlias = Callable[[Server, Ports], contextlib.AbstractAsyncContextManager[None]]
 
 
 def serve(
-    model: str, options: ServerOptions, engine: EngineOptions, limits: Limits, on_ready: OnReady
+    models: Mapping[str, tuple[str, EngineOptions]], options: ServerOptions, limits: Limits, on_ready: OnReady
 ) -> None:
-    """Serves the model. It returns after SIGINT or SIGTERM, once open requests have ended."""
+    """Serves the models by their names. It returns after SIGINT or SIGTERM, once open requests have ended."""
     # gRPC would otherwise hook the fork that starts a new worker, and log beside our own lines.
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     sys.setswitchinterval(_SWITCH_SECONDS)
-    service = Service(EngineClient(model, engine), options, limits, warm_up)
+    server = Server(models, options, limits, warm_up)
     with server_logging(options.log_format == "json"), contextlib.closing(Ports(options)) as ports:
-        uvloop.run(_run(service, ports, on_ready))
+        uvloop.run(_run(server, ports, on_ready))
 
 
 def _import_listening() -> _Listening:
@@ -54,26 +54,26 @@ async def _import_while_loading(engine: EngineClient) -> _Listening:
     return await asyncio.to_thread(_import_listening)
 
 
-async def _run(service: Service, ports: Ports, on_ready: OnReady) -> None:
-    starting = asyncio.gather(service.start(), _import_while_loading(service.engine))
+async def _run(server: Server, ports: Ports, on_ready: OnReady) -> None:
+    starting = asyncio.gather(server.start(), _import_while_loading(server.first.engine))
     stop = asyncio.Event()
 
     def on_signal() -> None:
         """The first signal drains, and a second one ends the open requests at once."""
         if stop.is_set():
-            service.close()
+            server.close()
         starting.cancel()
         stop.set()
 
     handle_signals(on_signal)
     try:
         _, listening = await starting
-        async with listening(service, ports):
+        async with listening(server, ports):
             gc.freeze()
-            on_ready(service, ports.url, ports.grpc_address)
+            on_ready(server, ports.url, ports.grpc_address)
             await stop.wait()
     except asyncio.CancelledError:
         if not stop.is_set():
             raise
     finally:
-        service.close()
+        server.close()

@@ -27,7 +27,7 @@ from elinvar.server.protocols.triton.grpc import triton_handler
 from elinvar.server.protocols.triton.inference import LiveRequests
 from elinvar.server.refusals import record_refusal, with_calls
 from elinvar.server.rpc import UnknownMethods
-from elinvar.server.service import Service
+from elinvar.server.server import Server
 
 # Once draining is over, how long clients get to read their last events.
 _FLUSH_SECONDS = 2
@@ -40,27 +40,27 @@ _IDLE_CHANNEL_SECONDS = 600
 
 
 @asynccontextmanager
-async def listening(service: Service, ports: Ports) -> AsyncIterator[None]:
+async def listening(server: Server, ports: Ports) -> AsyncIterator[None]:
     """Serves HTTP and gRPC. Leaving drains: new requests are refused, and open ones get a deadline."""
-    options = service.options
-    max_requests = service.model.capacity + _SPARE_REQUESTS
+    options = server.options
+    max_requests = server.capacity + _SPARE_REQUESTS
     connections = Connections(int(max_requests * DESCRIPTORS / _GRPC_SHARE), options.client_timeout)
     http = ServerState()
-    relay = Relay(service)
+    relay = Relay(server)
     triton_requests = LiveRequests()
 
-    config = _http_config(service, create_app(service, triton_requests), with_tls=True)
-    listeners = [("--port", Listener(ports.http, partial(HttpConnection, service, config, http), config.ssl))]
+    config = _http_config(server, create_app(server, triton_requests), with_tls=True)
+    listeners = [("--port", Listener(ports.http, partial(HttpConnection, server, config, http), config.ssl))]
     if ports.metrics:
-        config = _http_config(service, _metrics_app(service), with_tls=False)
-        listener = Listener(ports.metrics, partial(HttpConnection, service, config, http))
+        config = _http_config(server, _metrics_app(server), with_tls=False)
+        listener = Listener(ports.metrics, partial(HttpConnection, server, config, http))
         listeners.append(("--metrics-port", listener))
     if ports.grpc:
         make_protocol = partial(RpcConnection, relay)
         listener = Listener(ports.grpc, make_protocol, None, DESCRIPTORS, _GRPC_SHARE)
         listeners.append(("--grpc-port", listener))
 
-    rpc = _rpc_server(service, triton_requests, relay, max_requests)
+    rpc = _rpc_server(server, triton_requests, relay, max_requests)
     await rpc.start()
     try:
         for flag, listener in listeners:
@@ -69,9 +69,9 @@ async def listening(service: Service, ports: Ports) -> AsyncIterator[None]:
             except OSError as error:
                 raise ports.refusal(listener.socket.getsockname()[1], flag, error) from error
         yield
-        service.draining = True
-        deadline = asyncio.get_running_loop().call_later(options.drain_seconds, service.close)
-        while service.engine.is_open and (service.is_answering or _has_unsent_bytes(connections)):
+        server.admission.draining = True
+        deadline = asyncio.get_running_loop().call_later(options.drain_seconds, server.close)
+        while server.is_open and (server.is_answering or _has_unsent_bytes(connections)):
             await asyncio.sleep(0.05)
         deadline.cancel()
     finally:
@@ -100,10 +100,10 @@ async def _stop(connections: Connections, http: ServerState, rpc: grpc.aio.Serve
         await asyncio.wait(http.tasks, timeout=_FLUSH_SECONDS)
 
 
-def _http_config(service: Service, app: ASGIApp, with_tls: bool) -> uvicorn.Config:
-    options = service.options
+def _http_config(server: Server, app: ASGIApp, with_tls: bool) -> uvicorn.Config:
+    options = server.options
     config = uvicorn.Config(
-        with_calls(service, app),
+        with_calls(server.metrics, app),
         http="httptools",
         ws="none",
         lifespan="off",
@@ -124,15 +124,15 @@ def _http_config(service: Service, app: ASGIApp, with_tls: bool) -> uvicorn.Conf
     return config
 
 
-def _metrics_app(service: Service) -> ASGIApp:
+def _metrics_app(server: Server) -> ASGIApp:
     """Gives the metrics at any path, without a key."""
-    metrics = prometheus_client.make_asgi_app(service.monitor.registry)
+    metrics = prometheus_client.make_asgi_app(server.metrics.registry)
 
     async def serve(scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            check_host(service.options, Headers(scope=scope))
+            check_host(server.options, Headers(scope=scope))
         except ApiError as error:
-            record_refusal(service, error)
+            record_refusal(server.metrics, error)
             await PlainTextResponse(error.message, error.status)(scope, receive, send)
         else:
             await metrics(scope, receive, send)
@@ -141,18 +141,18 @@ def _metrics_app(service: Service) -> ASGIApp:
 
 
 def _rpc_server(
-    service: Service, triton_requests: LiveRequests, relay: Relay, max_calls: int
+    server: Server, triton_requests: LiveRequests, relay: Relay, max_calls: int
 ) -> grpc.aio.Server:
     """The gRPC server, which listens on the relay's private socket."""
-    options = service.options
+    options = server.options
     rpc = grpc.aio.server(
         handlers=[
-            triton_handler(service, triton_requests),
-            jetstream_handler(service),
-            UnknownMethods(service),
+            triton_handler(server, triton_requests),
+            jetstream_handler(server),
+            UnknownMethods(server),
         ],
         options=[
-            ("grpc.max_receive_message_length", min(service.limits.max_body_bytes, 2**31 - 1)),
+            ("grpc.max_receive_message_length", min(server.limits.max_body_bytes, 2**31 - 1)),
             # gRPC would decompress on the event loop, where no limit counts the result.
             ("grpc.per_message_decompression", 0),
             ("grpc.max_concurrent_streams", min(max_calls, 2**31 - 1)),

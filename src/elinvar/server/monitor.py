@@ -12,7 +12,7 @@ from prometheus_client.registry import Collector
 from elinvar.frontend.client import EngineClient
 from elinvar.frontend.subscription import Subscription
 from elinvar.request.events import Event, FinishReason
-from elinvar.server.calls import request_id_field
+from elinvar.server.calls import call_fields
 from elinvar.server.options import ServerOptions
 from elinvar.text.detokenizer import decode
 
@@ -25,7 +25,7 @@ _TOKENS = tuple(4**power for power in range(1, 10))
 
 
 class Monitor:
-    """The server's metrics. The tgi_* ones are exported only with --like-tgi."""
+    """One model's metrics. The tgi_* ones are exported only with --like-tgi."""
 
     def __init__(self, engine: EngineClient, options: ServerOptions) -> None:
         registry = prometheus.CollectorRegistry()
@@ -52,7 +52,6 @@ class Monitor:
         self.duration = histogram("elinvar_request_seconds", "From submission to a request's last event.")
         self.finished = counter("elinvar_finished_samples", "Samples that have ended.", "reason")
         self.requests = counter("elinvar_requests", "Requests that were accepted.", "protocol")
-        self.refused = counter("elinvar_failed_requests", "Requests answered with an error.", "status")
         self.tokens = counter(
             "elinvar_tokens", "Tokens of finished requests; cached ones are among the prompt's.", "kind"
         )
@@ -82,7 +81,7 @@ class _Watcher:
     ) -> None:
         self._monitor = monitor
         self._subscription = subscription
-        self._identity = {"id": request_id[:128], "protocol": protocol, **request_id_field()}
+        self._identity = {"id": request_id[:128], "protocol": protocol, **call_fields()}
         self._streamed = streamed
         self._last_seen: dict[tuple[int, int], float] = {}
         self._endings: dict[tuple[int, int], FinishReason] = {}

@@ -1,4 +1,4 @@
-"""HTTP routes: who may call them, and how their errors become replies."""
+"""HTTP routes: who may call them, which model answers, and how their errors become replies."""
 
 from collections.abc import Awaitable, Callable, Iterable
 from typing import TypeAlias
@@ -7,14 +7,17 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from elinvar.request.pooling import Task
 from elinvar.server.browsers import check_host, check_origin
 from elinvar.server.compression import ACCEPTED_CODINGS
 from elinvar.server.errors import CANCELLED, ApiError, as_api_error
+from elinvar.server.model_names import Wanted
+from elinvar.server.picking import pick
 from elinvar.server.refusals import record_refusal
+from elinvar.server.server import Server
 from elinvar.server.service import Service
 
 Handler: TypeAlias = Callable[[Service, Request], Awaitable[Response]]
+ServerHandler: TypeAlias = Callable[[Server, Request], Awaitable[Response]]
 RenderError: TypeAlias = Callable[[ApiError], Response]
 
 _ERROR_HEADERS = {
@@ -26,31 +29,43 @@ _ERROR_HEADERS = {
 
 
 def routes(
-    service: Service,
+    server: Server,
     table: Iterable[tuple[str, str, Handler]],
     render_error: RenderError,
-    public: bool = False,
-    task: Task | None = "generate",
+    task: Wanted = "generate",
+    accepts_name: bool = False,
 ) -> list[Route]:
-    """Routes for rows of a method, a path and a handler. All but `public` ones need the API key.
+    """Routes whose handlers get one model's service. `task` and `accepts_name` are those of `pick`."""
 
-    `task` is what the handlers need of their model, if anything.
-    """
+    def with_service(handler: Handler) -> ServerHandler:
+        async def handle(server: Server, http: Request) -> Response:
+            return await handler(await pick(server, http, task, accepts_name), http)
 
-    def route(method: str, path: str, handler: Handler) -> Route:
+        return handle
+
+    rows = [(method, path, with_service(handler)) for method, path, handler in table]
+    return server_routes(server, rows, render_error)
+
+
+def server_routes(
+    server: Server,
+    table: Iterable[tuple[str, str, ServerHandler]],
+    render_error: RenderError,
+    public: bool = False,
+) -> list[Route]:
+    """Routes for rows of a method, a path and a handler. All but `public` ones need the API key."""
+
+    def route(method: str, path: str, handler: ServerHandler) -> Route:
         async def endpoint(http: Request) -> Response:
             try:
                 if not public:
-                    service.authorize(http.headers.items())
-                    if service.options.api_key is None:
-                        check_host(service.options, http.headers)
-                    check_origin(service.options, http.headers)
-                return await handler(service, http)
+                    check_caller(server, http)
+                return await handler(server, http)
             except ClientDisconnect:
                 failure = ApiError(CANCELLED, "the client has gone")
             except Exception as error:
                 failure = as_api_error(error)
-            record_refusal(service, failure)
+            record_refusal(server.metrics, failure)
             response = render_error(failure)
             response.headers.update(_ERROR_HEADERS.get(failure.status, {}))
             return response
@@ -58,3 +73,20 @@ def routes(
         return Route(path, endpoint, methods=[method])
 
     return [route(*row) for row in table]
+
+
+def check_caller(server: Server, http: Request) -> None:
+    """Refuses a caller without the API key, and other sites' pages."""
+    server.authorize(http.headers.items())
+    if server.options.api_key is None:
+        check_host(server.options, http.headers)
+    check_origin(server.options, http.headers)
+
+
+def is_trusted(server: Server, http: Request) -> bool:
+    """Whether a public route's caller may call the others too, and so may learn the models' names."""
+    try:
+        check_caller(server, http)
+    except ApiError:
+        return False
+    return True

@@ -14,10 +14,11 @@ from elinvar.server.compression import decompress, grpc_codings
 from elinvar.server.connections.accepting import UNREAD_TIMEOUTS
 from elinvar.server.connections.grpc import RpcConnection
 from elinvar.server.errors import CANCELLED, ApiError, as_api_error
+from elinvar.server.picking import MODEL_KEY
 from elinvar.server.preparation.preparer import LARGE_BODY_BYTES
 from elinvar.server.protos import POOL, decode, message_class
 from elinvar.server.refusals import record_refusal
-from elinvar.server.service import Service
+from elinvar.server.server import Server
 
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 
@@ -38,7 +39,7 @@ _STATUSES = {
 
 
 def service_handler(
-    service: Service,
+    server: Server,
     name: str,
     methods: Mapping[str, Callable[[Any, Context], Any]],
     public: Collection[str],
@@ -51,23 +52,33 @@ def service_handler(
     """
     described = POOL.FindServiceByName(name).methods_by_name
     handlers = {
-        key: _method_handler(service, described[key], method, key in public, key in raw)
+        key: _method_handler(server, described[key], method, key in public, key in raw)
         for key, method in methods.items()
     }
     return grpc.method_handlers_generic_handler(name, handlers)
 
 
+def model_in(context: Context) -> str | None:
+    """The name that a call's metadata gives."""
+    return next((str(value) for key, value in context.invocation_metadata() or () if key == MODEL_KEY), None)
+
+
+def is_trusted(server: Server, context: Context) -> bool:
+    """Whether a public method's caller has the key, and so may learn the models' names."""
+    return server.is_authorized(context.invocation_metadata() or ())
+
+
 def _method_handler(
-    service: Service, described: Any, method: Callable[[Any, Context], Any], public: bool, raw: bool
+    server: Server, described: Any, method: Callable[[Any, Context], Any], public: bool, raw: bool
 ) -> Any:
     request_class = message_class(described.input_type)
     reply_class = message_class(described.output_type)
 
     async def read(data: bytes) -> Any:
-        limit = service.limits.max_body_bytes if raw else LARGE_BODY_BYTES
+        limit = server.limits.max_body_bytes if raw else LARGE_BODY_BYTES
         plain: bytes | None = data
         if len(data) <= limit and (codings := grpc_codings(data)):
-            plain = await decompress(service, data, codings, limit)
+            plain = await decompress(server.first, data, codings, limit)
         if plain is not None and len(plain) <= limit:
             return plain if raw else decode(request_class, plain)
         if raw:
@@ -92,40 +103,40 @@ def _method_handler(
     async def server_streaming(connection: RpcConnection, context: Context) -> None:
         data = await _only_message(connection, context)
         with connection.serving():
-            await _Writer(service, context, reply_class).write_all(method(await read(data), context))
+            await _Writer(server, context, reply_class).write_all(method(await read(data), context))
 
     async def bidirectional(connection: RpcConnection, context: Context) -> None:
         with ExitStack() as serving:
             messages = _stream(connection, context, serving)
             requests = (await read_when_there_is_room(each) async for each in messages)
-            await _Writer(service, context, reply_class).write_all(method(requests, context))
+            await _Writer(server, context, reply_class).write_all(method(requests, context))
 
     # To gRPC every method takes a stream, which is the same on the wire. Otherwise it would read a whole
     # message before the key is checked, and wait for ever for one that never comes.
     route = f"/{described.containing_service.full_name}/{described.name}"
     if described.client_streaming:
-        return grpc.stream_stream_rpc_method_handler(_guarded(service, route, bidirectional, public))
+        return grpc.stream_stream_rpc_method_handler(_guarded(server, route, bidirectional, public))
     if described.server_streaming:
-        return grpc.stream_stream_rpc_method_handler(_guarded(service, route, server_streaming, public))
-    return grpc.stream_unary_rpc_method_handler(_guarded(service, route, unary, public))
+        return grpc.stream_stream_rpc_method_handler(_guarded(server, route, server_streaming, public))
+    return grpc.stream_unary_rpc_method_handler(_guarded(server, route, unary, public))
 
 
 class UnknownMethods(grpc.GenericRpcHandler):
     """The last of a server's handlers. It refuses as gRPC would, and logs it."""
 
-    def __init__(self, service: Service) -> None:
-        self._service = service
+    def __init__(self, server: Server) -> None:
+        self._server = server
 
     def service(self, handler_call_details: grpc.HandlerCallDetails) -> Any:
         async def refuse(connection: RpcConnection, context: Context) -> None:
             raise ApiError(501, "the server has no such method")
 
-        handle = _guarded(self._service, handler_call_details.method, refuse, public=True)
+        handle = _guarded(self._server, handler_call_details.method, refuse, public=True)
         return grpc.stream_stream_rpc_method_handler(handle)
 
 
 def _guarded(
-    service: Service, route: str, answer: Callable[[RpcConnection, Context], Awaitable[Any]], public: bool
+    server: Server, route: str, answer: Callable[[RpcConnection, Context], Awaitable[Any]], public: bool
 ) -> Any:
     """Surrounds a method with its request id, the check of the key, and the status of an error."""
 
@@ -138,11 +149,11 @@ def _guarded(
             if call.request_id:
                 await context.send_initial_metadata([(REQUEST_ID, call.request_id)])
             if not public:
-                service.authorize(metadata)
+                server.authorize(metadata)
             return await answer(connection, context)
         except Exception as error:
             failure = as_api_error(error)
-            record_refusal(service, failure)
+            record_refusal(server.metrics, failure)
             await _abort(context, failure)
 
     return handle
@@ -179,10 +190,10 @@ class _Writer:
     One timer checks the deadline now and then, since a timer for each token would slow streams.
     """
 
-    def __init__(self, service: Service, context: Context, reply_class: Any) -> None:
+    def __init__(self, server: Server, context: Context, reply_class: Any) -> None:
         self._context = context
         self._reply_class = reply_class
-        self._timeout = service.options.client_timeout
+        self._timeout = server.options.client_timeout
         self._deadline = math.inf
         self._limit = asyncio.timeout(None)
 

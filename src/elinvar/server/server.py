@@ -1,7 +1,114 @@
-"""The whole server."""
+"""The whole server: a service for each model, and what they share."""
 
-from typing import TypeAlias
+import asyncio
+import hmac
+from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property
+from typing import Any
 
+from elinvar.frontend.registry import ModelRegistry
+from elinvar.request.options import EngineOptions
+from elinvar.server.admission import Admission
+from elinvar.server.errors import ApiError
+from elinvar.server.limits import Limits
+from elinvar.server.metrics import Metrics
+from elinvar.server.model_names import ModelNames, Wanted
+from elinvar.server.options import ServerOptions
+from elinvar.server.preparation.preparer import Preparer
 from elinvar.server.service import Service
+from elinvar.server.store import ResponseStore
 
-Server: TypeAlias = Service
+
+class Server:
+    def __init__(
+        self,
+        models: Mapping[str, tuple[str, EngineOptions]],
+        options: ServerOptions,
+        limits: Limits,
+        warm_up: Callable[[], None],
+    ) -> None:
+        """`models` is the `ModelRegistry`'s, and `warm_up` the `Preparer`'s."""
+        self.options = options
+        self.limits = limits
+        self.has_several = len(models) > 1
+        self.admission = Admission(limits)
+        self.store = ResponseStore(limits.max_stored_mb * 10**6)
+        self._registry = ModelRegistry(models)
+        self._preparer = Preparer(limits, warm_up)
+        engines = self._registry.engines
+        self.metrics = Metrics(engines, options)
+        self.services = {
+            name: Service(
+                name, engine, options, limits, self.admission, self._preparer, self.store, self.metrics
+            )
+            for name, engine in engines.items()
+        }
+        self.first = next(iter(self.services.values()))
+
+    async def start(self) -> None:
+        """Starts the engines and the sandbox. Whether or not that succeeds, `close` must follow."""
+        await asyncio.gather(self._registry.start(), self._preparer.launch())
+        await self._preparer.load({name: service.model for name, service in self.services.items()})
+
+    def close(self) -> None:
+        """Ends every open request with an error."""
+        self._registry.close()
+        self._preparer.close()
+
+    @cached_property
+    def names(self) -> ModelNames:
+        """Exists once `start` has returned."""
+        tasks = {name: service.task for name, service in self.services.items()}
+        return ModelNames(tasks, self.options.like_tgi)
+
+    def find(self, name: str | None, task: Wanted = None) -> Service:
+        """The service that a client's name stands for. Raises a 404, or for the wrong kind a 400."""
+        return self.services[self.names.find(name, task)]
+
+    @cached_property
+    def capacity(self) -> int:
+        """The most sequences that may be running or waiting, of all models."""
+        return sum(service.model.capacity for service in self.services.values())
+
+    @property
+    def healthy(self) -> bool:
+        """Whether any model takes requests. One that is down must not take the others out of service."""
+        return any(service.healthy for service in self.services.values())
+
+    @property
+    def failed(self) -> bool:
+        """Whether no model's worker can be started any more."""
+        return all(service.engine.failed for service in self.services.values())
+
+    @property
+    def is_open(self) -> bool:
+        return any(service.engine.is_open for service in self.services.values())
+
+    @property
+    def is_answering(self) -> bool:
+        """Whether any request is still being prepared, computed, or passed on to its client."""
+        if self.admission.in_progress:
+            return True
+        return any(service.is_generating for service in self.services.values())
+
+    def authorize(self, headers: Iterable[tuple[str, Any]]) -> None:
+        if not self.is_authorized(headers):
+            raise ApiError(401, "this server needs its API key, as a bearer token or in x-api-key")
+
+    def is_authorized(self, headers: Iterable[tuple[str, Any]]) -> bool:
+        """Takes the key as a bearer token or as x-api-key, from HTTP headers or gRPC metadata."""
+        if self.options.api_key is None:
+            return True
+        expected = self.options.api_key.encode()
+        return any(
+            hmac.compare_digest(_key_in(name, str(value)).encode("latin-1", "replace"), expected)
+            for name, value in headers
+        )
+
+
+def _key_in(header: str, value: str) -> str:
+    """The API key that a header carries, or ""."""
+    if header == "x-api-key":
+        return value
+    scheme, _, token = value.partition(" ")
+    return token.strip() if header == "authorization" and scheme.lower() == "bearer" else ""

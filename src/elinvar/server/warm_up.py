@@ -3,7 +3,7 @@
 
 def warm_up() -> None:
     """Imports every protocol's readers, and builds the validators of their bodies."""
-    from elinvar.server.preparation import shared_paths  # noqa: F401
+    from elinvar.server.preparation import outline  # noqa: F401
     from elinvar.server.preparation.parsing import Body
     from elinvar.server.protocols.anthropic import bodies as anthropic  # noqa: F401
     from elinvar.server.protocols.jetstream import reading as jetstream  # noqa: F401

@@ -16,7 +16,7 @@ import grpc
 
 from elinvar.server.connections.accepting import MIN_BYTES_PER_SECOND, Connection, Phase
 from elinvar.server.errors import CANCELLED, ApiError
-from elinvar.server.service import Service
+from elinvar.server.server import Server
 
 DESCRIPTORS = 3
 """Of a connection: the client's socket, and both ends of the private one."""
@@ -34,11 +34,11 @@ _by_peer: "WeakValueDictionary[str, RpcConnection]" = WeakValueDictionary()
 class Relay:
     """What a server's gRPC connections share."""
 
-    def __init__(self, service: Service) -> None:
+    def __init__(self, server: Server) -> None:
         self.name = f"elinvar-{uuid.uuid4().hex}"
         """Of the private socket, in Linux's abstract namespace."""
-        self.timeout = service.options.client_timeout
-        self.max_message_bytes = service.limits.max_body_bytes
+        self.timeout = server.options.client_timeout
+        self.max_message_bytes = server.limits.max_body_bytes
         self._max_arriving_bytes = max(_ARRIVING_FLOOR_BYTES, _ARRIVING_MESSAGES * self.max_message_bytes)
         self._arriving_bytes = 0
         self._arriving: dict[RpcConnection, int] = {}

@@ -15,7 +15,7 @@ from elinvar.server.calls import begin_call
 from elinvar.server.connections.accepting import Connection, Phase
 from elinvar.server.errors import ApiError
 from elinvar.server.refusals import record_refusal
-from elinvar.server.service import Service
+from elinvar.server.server import Server
 
 _MAX_HEADER_BYTES = 64 << 10
 # Bytes are parsed so many at a time, which bounds the pipelined requests that wait in memory.
@@ -43,10 +43,10 @@ class HttpConnection(HttpToolsProtocol):
     flow: _Flow
 
     def __init__(
-        self, service: Service, config: uvicorn.Config, state: ServerState, connection: Connection
+        self, server: Server, config: uvicorn.Config, state: ServerState, connection: Connection
     ) -> None:
         super().__init__(config, state, {})
-        self._service = service
+        self._server = server
         self._connection = connection
         self._unparsed = bytearray()
         self._unanswered: deque[RequestResponseCycle] = deque()
@@ -200,7 +200,7 @@ class HttpConnection(HttpToolsProtocol):
 
     def _refuse(self, error: ApiError) -> None:
         begin_call("HTTP", self._connection.client, ())
-        record_refusal(self._service, error)
+        record_refusal(self._server.metrics, error)
         self._write_error(error)
         self.transport.close()
 

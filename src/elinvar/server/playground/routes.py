@@ -9,8 +9,8 @@ from starlette.routing import Route
 
 from elinvar.server.errors import ApiError
 from elinvar.server.protocols.openai.replies import render_error
-from elinvar.server.routing import routes
-from elinvar.server.service import Service
+from elinvar.server.routing import server_routes
+from elinvar.server.server import Server
 
 _MEDIA_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
 _HEADERS = {
@@ -22,10 +22,10 @@ _HEADERS = {
 }
 
 
-def playground_routes(service: Service) -> list[Route]:
+def playground_routes(server: Server) -> list[Route]:
     contents = {file.name: file.read_bytes() for file in (files(__package__) / "static").iterdir()}
 
-    async def send(service: Service, http: Request) -> Response:
+    async def send(server: Server, http: Request) -> Response:
         name = http.path_params.get("name", "index.html")
         if name not in contents:
             raise ApiError(404, "the playground has no such file")
@@ -35,4 +35,6 @@ def playground_routes(service: Service) -> list[Route]:
             content = content.replace(b'="ui/', b'="')
         return Response(content, headers=_HEADERS, media_type=_MEDIA_TYPES.get(name.split(".")[-1]))
 
-    return routes(service, [("GET", "/ui", send), ("GET", "/ui/{name}", send)], render_error, public=True)
+    return server_routes(
+        server, [("GET", "/ui", send), ("GET", "/ui/{name}", send)], render_error, public=True
+    )

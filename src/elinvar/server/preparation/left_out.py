@@ -4,7 +4,7 @@ import logging
 from collections import Counter
 from typing import TypeAlias
 
-from elinvar.server.calls import current_call, request_id_field
+from elinvar.server.calls import call_fields, current_call
 
 Omissions: TypeAlias = dict[str, int]
 """How many of each kind."""
@@ -32,7 +32,7 @@ class LeftOut:
 def log_omissions(omissions: Omissions) -> None:
     if not omissions:
         return
-    fields: dict[str, object] = {**request_id_field()}
+    fields: dict[str, object] = {**call_fields()}
     if call := current_call.get():
         fields["route"] = call.route
     _log.info("left out", extra={"fields": fields | {"what": omissions}})

@@ -4,7 +4,7 @@ So the event loop does none of it, and no input can crash the server, or take mo
 """
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, Concatenate, ParamSpec, TypeAlias, TypeVar
 
@@ -39,17 +39,30 @@ class Preparer:
         """Starts the fork server. It needs no model yet, so it can start while that loads."""
         await asyncio.to_thread(self._sandbox.load, self._warm_up)
 
-    async def load(self, model: ServedModel) -> None:
-        await asyncio.to_thread(self._sandbox.load, _warmed, self._warm_up, model)
+    async def load(self, models: Mapping[str, ServedModel]) -> None:
+        await asyncio.to_thread(self._sandbox.load, _warmed, self._warm_up, models)
 
     async def run(
-        self, reader: Reader[_P, _T], data: bytes | bytearray, /, *arguments: _P.args, **named: _P.kwargs
+        self,
+        name: str,
+        reader: Reader[_P, _T],
+        data: bytes | bytearray,
+        /,
+        *arguments: _P.args,
+        **named: _P.kwargs,
     ) -> _T:
-        """The reader's result. Cancelling this kills its process."""
+        """The reader's result, for the model of that name. Cancelling this kills its process."""
         seconds = self._limits.max_prepare_seconds * (1 + len(data) / _BYTES_PER_ALLOWANCE)
         try:
             result: _T = await self._pool.run(
-                _read, reader, data, arguments, named, seconds=seconds, is_heavy=len(data) > LARGE_BODY_BYTES
+                _read,
+                name,
+                reader,
+                data,
+                arguments,
+                named,
+                seconds=seconds,
+                is_heavy=len(data) > LARGE_BODY_BYTES,
             )
         except SandboxError as error:
             raise RequestError(error.subject or "body", f"{error}{_FLAGS.get(error.cause, '')}") from None
@@ -59,12 +72,20 @@ class Preparer:
         self._pool.close()
 
 
-def _warmed(warm_up: Callable[[], None], model: ServedModel) -> ServedModel:
+def _warmed(warm_up: Callable[[], None], models: Mapping[str, ServedModel]) -> Mapping[str, ServedModel]:
     warm_up()
-    with suppress(RequestError):
-        model.input_processor.templates.choose(has_tools=False)
-    return model
+    for model in models.values():
+        with suppress(RequestError):
+            model.input_processor.templates.choose(has_tools=False)
+    return models
 
 
-def _read(model: ServedModel, reader: Any, data: bytes | bytearray, arguments: Any, named: Any) -> Any:
-    return reader(model.for_request(len(data)), data, *arguments, **named)
+def _read(
+    models: Mapping[str, ServedModel],
+    name: str,
+    reader: Any,
+    data: bytes | bytearray,
+    arguments: Any,
+    named: Any,
+) -> Any:
+    return reader(models[name].for_request(len(data)), data, *arguments, **named)

@@ -1,6 +1,5 @@
 """All that reading a request needs to know. The server and its sandbox each have a copy."""
 
-import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Self, TypeVar
@@ -8,8 +7,8 @@ from typing import Any, Self, TypeVar
 from elinvar.errors import RequestError
 from elinvar.frontend.inputs import InputProcessor
 from elinvar.request.events import EngineInfo
-from elinvar.server.errors import ApiError
 from elinvar.server.limits import Limits
+from elinvar.server.model_names import ModelNames
 from elinvar.server.options import ServerOptions
 from elinvar.server.preparation.cost import CostMeter
 from elinvar.server.preparation.left_out import LeftOut, Omissions
@@ -18,9 +17,6 @@ from elinvar.server.store import StoredItemsWanted, StoreKey
 from elinvar.text.tokenizer import Tokenizer
 
 _T = TypeVar("_T")
-
-# TGI's clients send placeholders, and agent frameworks a hosted model's name.
-_DEFAULT_NAMES = re.compile(r"tgi|dummy|(gpt-[3-9]|claude-).*")
 
 
 @dataclass(frozen=True)
@@ -44,6 +40,11 @@ class ServedModel:
     @property
     def info(self) -> EngineInfo:
         return self.input_processor.info
+
+    @property
+    def names(self) -> ModelNames:
+        """The names of this model alone."""
+        return ModelNames({self.name: self.info.task}, self.options.like_tgi)
 
     @property
     def max_input_tokens(self) -> int:
@@ -82,14 +83,7 @@ class ServedModel:
 
     def check_name(self, name: str | None) -> None:
         """Refuses another model's name. A client may leave out it or its owner, or send a default."""
-        is_ours = (
-            not name
-            or self.options.like_tgi
-            or _DEFAULT_NAMES.fullmatch(name)
-            or name in (self.name, self.name.rstrip("/").rpartition("/")[2])
-        )
-        if not is_ours:
-            raise ApiError(404, f"model {str(name)[:200]!r} is not served here; {self.name!r} is", "model")
+        self.names.find(name)
 
     def check_batch(self, field: str, prompts: int, sequences: int) -> None:
         """Refuses what could never be queued. `sequences` are the samples or beams of all prompts."""

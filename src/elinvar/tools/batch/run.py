@@ -12,7 +12,6 @@ from pathlib import Path
 import msgspec
 
 from elinvar.errors import RequestError, UnavailableError
-from elinvar.frontend.client import EngineClient
 from elinvar.frontend.progress import progress_bar
 from elinvar.request.options import EngineOptions
 from elinvar.server.errors import ApiError, as_api_error
@@ -24,6 +23,7 @@ from elinvar.server.protocols.openai.completions import completion_reply
 from elinvar.server.protocols.openai.reading import read_chat, read_completion
 from elinvar.server.protocols.openai.replies import Reply
 from elinvar.server.serializing import Json, chunks, json_pieces
+from elinvar.server.server import Server
 from elinvar.server.service import Service
 from elinvar.server.warm_up import warm_up
 from elinvar.tools.batch.bodies import RowDefaults, request_body
@@ -45,8 +45,9 @@ async def run_batch(
     survey = survey_input(source, defaults)
     if source.notes:
         _log.warning("%s: %s", source.name, "; ".join(source.notes))
-    with closing(Service(EngineClient(model, options), ServerOptions(), limits, warm_up)) as service:
-        await service.start()
+    with closing(Server({model: (model, options)}, ServerOptions(), limits, warm_up)) as server:
+        await server.start()
+        service = server.first
         run = {
             "input": survey.digest,
             "fingerprint": service.model.info.fingerprint,
@@ -139,5 +140,5 @@ async def _prepare(service: Service, row: Row, position: int, defaults: RowDefau
     max_tokens = processor.params().max_tokens or processor.info.max_model_len
     data, is_chat = request_body(row.fields, position, defaults, max_tokens)
     if is_chat:
-        return chat_reply(service, await service.preparer.run(read_chat, data))
-    return completion_reply(service, await service.preparer.run(read_completion, data))
+        return chat_reply(service, await service.read(read_chat, data))
+    return completion_reply(service, await service.read(read_completion, data))

@@ -14,6 +14,7 @@ from elinvar.server.http import json_response, prepare
 from elinvar.server.protocols.anthropic.bodies import PreparedMessage, count_tokens, read_messages
 from elinvar.server.routing import routes
 from elinvar.server.serializing import Json, Pieces, lazy, named_sse
+from elinvar.server.server import Server
 from elinvar.server.service import Service
 
 _ERROR_TYPES = {
@@ -33,10 +34,10 @@ _DELTAS = {
 _LIMITS = {"max_tokens": "max_tokens", "max_model_len": "model_context_window_exceeded"}
 
 
-def anthropic_routes(service: Service) -> list[Route]:
+def anthropic_routes(server: Server) -> list[Route]:
     table = [("POST", "/v1/messages", _create), ("POST", "/v1/messages/count_tokens", _count_tokens)]
     return routes(
-        service, table, lambda error: json_response({"type": "error", "error": _error(error)}, error.status)
+        server, table, lambda error: json_response({"type": "error", "error": _error(error)}, error.status)
     )
 
 

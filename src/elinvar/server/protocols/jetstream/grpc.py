@@ -6,17 +6,22 @@ from typing import Any
 
 import grpc
 
+from elinvar.server.picking import pick_by_name
 from elinvar.server.protocols.jetstream.reading import read_decode
-from elinvar.server.rpc import Context, service_handler
+from elinvar.server.rpc import Context, model_in, service_handler
 from elinvar.server.serializing import Json
-from elinvar.server.service import Service
+from elinvar.server.server import Server
 
 
-def jetstream_handler(service: Service) -> grpc.GenericRpcHandler:
+def jetstream_handler(server: Server) -> grpc.GenericRpcHandler:
     async def health_check(message: Any, context: Context) -> Json:
-        return {"is_live": service.healthy}
+        if not (server.has_several and (name := model_in(context))):
+            return {"is_live": server.healthy}
+        server.authorize(context.invocation_metadata() or ())
+        return {"is_live": server.find(name).healthy}
 
     async def decode(data: bytes, context: Context) -> AsyncGenerator[Json, None]:
+        service = pick_by_name(server, None, model_in(context), "generate")
         request, with_text = await service.prepare(read_decode, data)
         with service.submit([request], "jetstream", uuid.uuid4().hex, streamed=True) as generation:
             async for arrived in generation.pages():
@@ -39,7 +44,7 @@ def jetstream_handler(service: Service) -> grpc.GenericRpcHandler:
 
     methods: dict[str, Any] = {"Decode": decode, "HealthCheck": health_check}
     return service_handler(
-        service, "jetstream_proto.Orchestrator", methods, public={"HealthCheck"}, raw={"Decode"}
+        server, "jetstream_proto.Orchestrator", methods, public={"HealthCheck"}, raw={"Decode"}
     )
 
 

@@ -13,8 +13,9 @@ from elinvar.server.protocols.openai.chat import chat
 from elinvar.server.protocols.openai.completions import complete
 from elinvar.server.protocols.openai.replies import render_error
 from elinvar.server.protocols.openai.responses.routes import responses_routes
-from elinvar.server.routing import Handler, routes
+from elinvar.server.routing import ServerHandler, routes, server_routes
 from elinvar.server.serializing import Json
+from elinvar.server.server import Server
 from elinvar.server.service import Service
 
 _REFUSED = {
@@ -26,36 +27,47 @@ _REFUSED = {
 }
 
 
-def openai_routes(service: Service) -> list[Route]:
-    table: list[tuple[str, str, Handler]] = [
-        ("POST", "/v1/completions", complete),
-        ("POST", "/v1/chat/completions", chat),
+def openai_routes(server: Server) -> list[Route]:
+    generating = [("POST", "/v1/completions", complete), ("POST", "/v1/chat/completions", chat)]
+    tokenizing = [("POST", "/detokenize", _detokenize), ("GET", "/tokenizer_info", _tokenizer_info)]
+    server_wide: list[tuple[str, str, ServerHandler]] = [
         *((method, path, partial(_refuse, feature)) for (method, path), feature in _REFUSED.items()),
         ("GET", "/v1/models", _list_models),
         ("GET", "/v1/models/{model:path}", _get_model),
-        ("POST", "/detokenize", _detokenize),
-        ("GET", "/tokenizer_info", _tokenizer_info),
     ]
-    return [*routes(service, table, render_error), *responses_routes(service)]
+    return [
+        *routes(server, generating, render_error),
+        *routes(server, tokenizing, render_error, task=None),
+        *server_routes(server, server_wide, render_error),
+        *responses_routes(server),
+    ]
 
 
-async def _refuse(feature: str, service: Service, http: Request) -> Response:
+async def _refuse(feature: str, server: Server, http: Request) -> Response:
     raise ApiError(400, f"{feature} are not supported")
 
 
-async def _list_models(service: Service, http: Request) -> Response:
-    return json_response({"object": "list", "data": [_model_card(service)]})
+async def _list_models(server: Server, http: Request) -> Response:
+    return json_response({"object": "list", "data": [_model_card(each) for each in server.services.values()]})
 
 
-async def _get_model(service: Service, http: Request) -> Response:
-    service.model.check_name(http.path_params["model"])
-    return json_response(_model_card(service))
+async def _get_model(server: Server, http: Request) -> Response:
+    return json_response(_model_card(server.find(http.path_params["model"])))
 
 
 def _model_card(service: Service) -> Json:
     info = service.model.info
-    card = {"id": service.model.name, "object": "model", "created": service.started, "owned_by": "elinvar"}
-    return card | {"max_model_len": info.max_model_len, "system_fingerprint": info.fingerprint}
+    return {
+        "id": service.name,
+        "object": "model",
+        "created": service.started,
+        "owned_by": "elinvar",
+        "max_model_len": info.max_model_len,
+        "system_fingerprint": info.fingerprint,
+        "task": service.task,
+        "has_chat_template": bool(service.model.input_processor.templates),
+        "state": service.engine.state,
+    }
 
 
 async def tokenize(service: Service, http: Request) -> Response:

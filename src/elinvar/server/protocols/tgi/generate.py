@@ -72,7 +72,7 @@ async def generate(service: Service, http: Request, stream: bool | None) -> Resp
 
 def _refused_stream(service: Service, error: ElinvarError, characters: int) -> Response:
     refusal = as_api_error(error)
-    record_refusal(service, refusal)
+    record_refusal(service.metrics, refusal)
     return Response(
         b"".join(sse(_describe(refusal)[0])),
         headers=STREAM_HEADERS | _headers(characters),

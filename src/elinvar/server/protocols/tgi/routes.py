@@ -8,15 +8,17 @@ from starlette.routing import Route
 
 from elinvar.errors import ElinvarError
 from elinvar.server.errors import ApiError, as_api_error
+from elinvar.server.health import is_ready
 from elinvar.server.http import encoded_response, json_response, prepare
 from elinvar.server.protocols.tgi import reading
 from elinvar.server.protocols.tgi.generate import generate, render_error
-from elinvar.server.routing import Handler, routes
+from elinvar.server.routing import Handler, routes, server_routes
+from elinvar.server.server import Server
 from elinvar.server.service import Service
 from elinvar.version import VERSION
 
 
-def tgi_routes(service: Service) -> list[Route]:
+def tgi_routes(server: Server) -> list[Route]:
     table: list[tuple[str, str, Handler]] = [
         ("POST", "/", generate_either),
         ("POST", "/generate", partial(generate, stream=False)),
@@ -25,7 +27,7 @@ def tgi_routes(service: Service) -> list[Route]:
         ("GET", "/info", _info),
     ]
     health = [("GET", "/", _health), ("GET", "/ping", _health)]
-    return routes(service, table, render_error) + routes(service, health, render_error, public=True)
+    return routes(server, table, render_error) + server_routes(server, health, render_error, public=True)
 
 
 async def with_tgi_errors(handler: Handler, service: Service, http: Request) -> Response:
@@ -49,8 +51,8 @@ async def _chat_tokenize(service: Service, http: Request) -> Response:
     return await encoded_response(service, await prepare(service, http, reading.chat_tokenize))
 
 
-async def _health(service: Service, http: Request) -> Response:
-    if not service.healthy:
+async def _health(server: Server, http: Request) -> Response:
+    if not is_ready(server, http):
         raise ApiError(503, "unhealthy")
     return Response()
 

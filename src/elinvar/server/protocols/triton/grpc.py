@@ -1,38 +1,46 @@
 """The GRPCInferenceService."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import aclosing
 from typing import Any
 
 import grpc
 
 from elinvar.errors import ElinvarError
+from elinvar.server.calls import current_model
 from elinvar.server.errors import CANCELLED, ApiError, as_api_error
 from elinvar.server.protocols.triton import codec, models
 from elinvar.server.protocols.triton.inference import Inference, LiveRequests
+from elinvar.server.protocols.triton.models import Model
 from elinvar.server.protocols.triton.outputs import Outputs
 from elinvar.server.protocols.triton.read_grpc import Identity, read_identity, read_message
 from elinvar.server.protocols.triton.reading import Prepared
+from elinvar.server.protocols.triton.repository import Repository
 from elinvar.server.refusals import record_refusal
-from elinvar.server.rpc import Context, service_handler
+from elinvar.server.rpc import Context, is_trusted, model_in, service_handler
 from elinvar.server.serializing import Json
+from elinvar.server.server import Server
 from elinvar.server.service import Service
 
 # Responses that one stream may have waiting for a client that is not reading.
 _BACKLOG = 64
 
 
-def triton_handler(service: Service, live: LiveRequests) -> grpc.GenericRpcHandler:
-    def answering(reply: Any) -> Any:
+def triton_handler(server: Server, live: LiveRequests) -> grpc.GenericRpcHandler:
+    def answering(reply: Callable[[Any, Repository], object]) -> Any:
         async def method(message: Any, context: Context) -> Any:
-            return reply(message)
+            return reply(message, _repository(server, context))
 
         return method
 
+    def described(message: Any, repository: Repository) -> Model:
+        repository.find(message.name, message.version)
+        return models.model_named(message.name)
+
     async def infer(data: bytes, context: Context) -> Json:
         with live.preparing() as stopped_ids:
-            prepared = await service.prepare(read_message, data)
+            service, prepared = await _prepare(server, context, data)
         if prepared.is_stop:
             live.cancel(prepared.id)
             return _response(prepared, {})
@@ -41,22 +49,20 @@ def triton_handler(service: Service, live: LiveRequests) -> grpc.GenericRpcHandl
         return await inference.generation.aside(_response, prepared, await inference.gathered())
 
     methods = {
-        "ServerLive": answering(lambda _: {"live": not service.engine.failed}),
-        "ServerReady": answering(lambda _: {"ready": service.healthy}),
-        "ModelReady": answering(
-            lambda m: {"ready": service.healthy and m.name in models.MODELS and m.version in ("", "1")}
-        ),
-        "ServerMetadata": answering(lambda _: models.SERVER_METADATA),
-        "ModelMetadata": answering(lambda m: models.find_model(m.name, m.version).metadata()),
+        "ServerLive": answering(lambda *_: {"live": not server.failed}),
+        "ServerReady": answering(lambda *_: {"ready": server.healthy}),
+        "ModelReady": answering(lambda m, repository: {"ready": repository.is_ready(m.name, m.version)}),
+        "ServerMetadata": answering(lambda *_: models.SERVER_METADATA),
+        "ModelMetadata": answering(lambda m, repository: described(m, repository).metadata()),
         "ModelConfig": answering(
-            lambda m: {"config": models.find_model(m.name, m.version).config(service.limits.max_prompts)}
+            lambda m, repository: {"config": described(m, repository).config(server.limits.max_prompts)}
         ),
-        "RepositoryIndex": answering(lambda _: {"models": models.repository_index(service.healthy)}),
+        "RepositoryIndex": answering(lambda _, repository: {"models": repository.index()}),
         "ModelInfer": infer,
-        "ModelStreamInfer": lambda messages, context: _Stream(service, live, context).replies(messages),
+        "ModelStreamInfer": lambda messages, context: _Stream(server, live, context).replies(messages),
     }
     return service_handler(
-        service,
+        server,
         "inference.GRPCInferenceService",
         methods,
         public={"ServerLive", "ServerReady", "ModelReady"},
@@ -64,11 +70,27 @@ def triton_handler(service: Service, live: LiveRequests) -> grpc.GenericRpcHandl
     )
 
 
+def _repository(server: Server, context: Context) -> Repository:
+    return Repository(server, model_in(context), is_trusted(server, context))
+
+
+async def _prepare(server: Server, context: Context, data: bytes) -> tuple[Service, Prepared]:
+    """With one model, the message is read only once, and its reader checks the name."""
+    if server.has_several:
+        current_model.set(None)
+        identity = await server.first.inspect(read_identity, data)
+        service = _repository(server, context).find(identity.model_name, identity.model_version)
+    else:
+        service = server.find(None, "generate")
+    return service, await service.prepare(read_message, data)
+
+
 class _Stream:
     """Many requests on one call. Each runs by itself, and ends with exactly one final flag."""
 
-    def __init__(self, service: Service, live: LiveRequests, context: Context) -> None:
-        self._service = service
+    def __init__(self, server: Server, live: LiveRequests, context: Context) -> None:
+        self._server = server
+        self._context = context
         self._live = live
         self._errors_end_stream = any(
             (key, value) == ("triton_grpc_error", "true")
@@ -96,7 +118,7 @@ class _Stream:
             async for message in messages:
                 await self._accept(message)
                 # A client that sends without reading is made to wait.
-                while len(self._running) > self._service.model.capacity:
+                while len(self._running) > self._server.capacity:
                     await asyncio.wait(self._running, return_when=asyncio.FIRST_COMPLETED)
         except ElinvarError as error:
             await self._replies.put(as_api_error(error))
@@ -109,9 +131,9 @@ class _Stream:
     async def _accept(self, data: bytes) -> None:
         try:
             with self._live.preparing() as stopped_ids:
-                prepared = await self._service.prepare(read_message, data)
+                service, prepared = await _prepare(self._server, self._context, data)
             if not prepared.is_stop:
-                inference = self._live.start(self._service, prepared, stopped_ids, may_stream=True)
+                inference = self._live.start(service, prepared, stopped_ids, may_stream=True)
                 task = asyncio.create_task(self._answer(inference))
                 self._running[task] = inference
                 task.add_done_callback(self._running.pop)
@@ -120,7 +142,7 @@ class _Stream:
                 await self._replies.put({"infer_response": _response(prepared, {}, final=True)})
         except Exception as error:
             # If not even this can be read, the stream ends.
-            identity = await self._service.preparer.run(read_identity, data)
+            identity = await self._server.first.read(read_identity, data)
             await self._fail(identity, as_api_error(error))
 
     async def _answer(self, inference: Inference) -> None:
@@ -142,7 +164,7 @@ class _Stream:
         elif self._errors_end_stream:
             await self._replies.put(error)
         else:
-            record_refusal(self._service, error)
+            record_refusal(self._server.metrics, error)
             await self._replies.put(reply | {"error_message": error.message})
 
 

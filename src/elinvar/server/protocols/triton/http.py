@@ -10,73 +10,86 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from elinvar.server.errors import ApiError
+from elinvar.server.health import liveness
 from elinvar.server.http import EventStream, collect, json_response, prepare, whole_response
+from elinvar.server.picking import MODEL_KEY
 from elinvar.server.protocols.triton import codec, models
 from elinvar.server.protocols.triton.inference import Inference, LiveRequests
 from elinvar.server.protocols.triton.models import Model
 from elinvar.server.protocols.triton.outputs import Outputs
 from elinvar.server.protocols.triton.read_http import HEADER_LENGTH, read_generate, read_infer
 from elinvar.server.protocols.triton.reading import Prepared
-from elinvar.server.routing import Handler, routes
+from elinvar.server.protocols.triton.repository import Repository
+from elinvar.server.routing import ServerHandler, is_trusted, server_routes
 from elinvar.server.serializing import Json, LazyList, Pieces, json_pieces, lazy, scalars, sliced, sse
+from elinvar.server.server import Server
 from elinvar.server.service import Service
 
 
-def triton_routes(service: Service, live: LiveRequests) -> list[Route]:
-    def answering(reply: Callable[[Request], object]) -> Handler:
-        async def handler(service: Service, http: Request) -> Response:
+def triton_routes(server: Server, live: LiveRequests) -> list[Route]:
+    def answering(reply: Callable[[Request], object]) -> ServerHandler:
+        async def handler(server: Server, http: Request) -> Response:
             return json_response(reply(http))
 
         return handler
 
-    table: list[tuple[str, str, Handler]] = [
+    def config(http: Request) -> Json:
+        return _find(server, http)[1].config(server.limits.max_prompts)
+
+    table: list[tuple[str, str, ServerHandler]] = [
         ("GET", "/v2", answering(lambda http: models.SERVER_METADATA)),
-        ("POST", "/v2/repository/index", answering(lambda http: models.repository_index(service.healthy))),
+        ("POST", "/v2/repository/index", answering(lambda http: _repository(server, http).index())),
     ]
-    health: list[tuple[str, str, Handler]] = [
-        ("GET", "/v2/health/live", _live),
+    health: list[tuple[str, str, ServerHandler]] = [
+        ("GET", "/v2/health/live", liveness),
         ("GET", "/v2/health/ready", _ready),
     ]
-    for model in ("/v2/models/{model}", "/v2/models/{model}/versions/{version}"):
-        health.append(("GET", f"{model}/ready", _ready))
+    # The names that the index then lists may hold slashes, so the longer paths must be tried first.
+    name = "{model:path}" if server.has_several else "{model}"
+    for model in (f"/v2/models/{name}/versions/{{version}}", f"/v2/models/{name}"):
+        health.append(("GET", f"{model}/ready", _model_ready))
         table += [
-            ("GET", model, answering(lambda http: _model(http).metadata())),
-            (
-                "GET",
-                f"{model}/config",
-                answering(lambda http: _model(http).config(service.limits.max_prompts)),
-            ),
+            ("GET", f"{model}/config", answering(config)),
+            ("GET", model, answering(lambda http: _find(server, http)[1].metadata())),
             ("POST", f"{model}/infer", partial(_infer, live)),
             ("POST", f"{model}/generate", partial(_generate, live, False)),
             ("POST", f"{model}/generate_stream", partial(_generate, live, True)),
         ]
-    return routes(service, table, _render_error) + routes(service, health, _render_error, public=True)
+    probes = server_routes(server, health, _render_error, public=True)
+    return probes + server_routes(server, table, _render_error)
 
 
 def _render_error(error: ApiError) -> Response:
     return json_response({"error": error.message}, error.status)
 
 
-def _model(http: Request) -> Model:
-    return models.find_model(http.path_params["model"], http.path_params.get("version", ""))
+def _repository(server: Server, http: Request) -> Repository:
+    return Repository(server, http.query_params.get(MODEL_KEY), is_trusted(server, http))
 
 
-async def _live(service: Service, http: Request) -> Response:
-    if service.engine.failed:
-        raise ApiError(503, service.engine.failure)
-    return Response()
+def _find(server: Server, http: Request) -> tuple[Service, Model]:
+    name = http.path_params["model"]
+    service = _repository(server, http).find(name, http.path_params.get("version", ""))
+    return service, models.model_named(name)
 
 
-async def _ready(service: Service, http: Request) -> Response:
-    if "model" in http.path_params:
-        _model(http)
-    if not service.healthy:
+async def _ready(server: Server, http: Request) -> Response:
+    return _readiness(server.healthy)
+
+
+async def _model_ready(server: Server, http: Request) -> Response:
+    service, _ = _find(server, http)
+    return _readiness(service.healthy)
+
+
+def _readiness(is_ready: bool) -> Response:
+    if not is_ready:
         raise ApiError(503, "the server is not ready")
     return Response()
 
 
-async def _infer(live: LiveRequests, service: Service, http: Request) -> Response:
-    model = _model(http)
+async def _infer(live: LiveRequests, server: Server, http: Request) -> Response:
+    service, model = _find(server, http)
     with live.preparing() as stopped_ids:
         prepared, binary = await prepare(
             service, http, read_infer, model.name, http.headers.get(HEADER_LENGTH)
@@ -111,8 +124,8 @@ def _infer_reply(prepared: Prepared, outputs: Outputs, binary: set[str]) -> tupl
     return _envelope(prepared) | {"outputs": described}, raw
 
 
-async def _generate(live: LiveRequests, streamed: bool, service: Service, http: Request) -> Response:
-    model = _model(http)
+async def _generate(live: LiveRequests, streamed: bool, server: Server, http: Request) -> Response:
+    service, model = _find(server, http)
     with live.preparing() as stopped_ids:
         prepared = await prepare(service, http, read_generate, model.name)
     if prepared.is_stop:

@@ -1,5 +1,6 @@
 """The three models' inputs and outputs, and how they describe themselves."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from elinvar.server.errors import ApiError
@@ -129,13 +130,15 @@ UNSUPPORTED = {
 """Inputs that would change the answer, each with the value at which it would not."""
 
 
-def find_model(name: str, version: str) -> Model:
-    if name not in MODELS:
-        raise ApiError(404, f"Request for unknown model: {name[:100]!r} is not one of {', '.join(MODELS)}")
+def model_named(name: str) -> Model:
+    """One of the three, or a served model under the name by which it was asked for."""
+    return MODELS.get(name) or Model(name, True, *_TEXT_TENSORS)
+
+
+def unknown_model(name: str, known: Iterable[str]) -> ApiError:
+    return ApiError(404, f"Request for unknown model: {name[:100]!r} is not one of {', '.join(known)}")
+
+
+def check_version(name: str, version: str) -> None:
     if version not in ("", "1"):
         raise ApiError(404, f"Request for unknown model: {name!r} has only version 1")
-    return MODELS[name]
-
-
-def repository_index(ready: bool) -> list[Json]:
-    return [{"name": name, "version": "1", "state": "READY" if ready else "UNAVAILABLE"} for name in MODELS]

@@ -27,16 +27,19 @@ class Identity(NamedTuple):
 
     id: str
     model_name: str
+    model_version: str
 
 
 def read_identity(served: ServedModel, data: Data) -> Identity:
     message = decode(_InferRequest, data)
-    return Identity(message.id[:MAX_ID_CHARS], message.model_name[:MAX_ID_CHARS])
+    return Identity(
+        message.id[:MAX_ID_CHARS], message.model_name[:MAX_ID_CHARS], message.model_version[:MAX_ID_CHARS]
+    )
 
 
 def read_message(served: ServedModel, data: Data) -> Prepared:
     message = decode(_InferRequest, data)
-    model = models.find_model(message.model_name, message.model_version)
+    model = _model(served, message.model_name, message.model_version)
     raw = message.raw_input_contents
     if raw and len(raw) != len(message.inputs):
         raise RequestError("raw_input_contents", f"has {len(raw)} entries for {len(message.inputs)} inputs")
@@ -52,3 +55,10 @@ def read_message(served: ServedModel, data: Data) -> Prepared:
             values = list(getattr(given.contents, _CONTENTS.get(given.datatype, "fp32_contents")))
             decoded[name] = codec.from_values(name, given.datatype, shape, values)
     return read_tensors(served, model, message.id, decoded, [output.name for output in message.outputs])
+
+
+def _model(served: ServedModel, name: str, version: str) -> models.Model:
+    if name not in models.MODELS and not served.names.matching(name):
+        raise models.unknown_model(name, models.MODELS)
+    models.check_version(name, version)
+    return models.model_named(name)

@@ -60,7 +60,7 @@ def read_infer(
     body = parse(served, _InferBody, data[: int(split)])
     wanted = {output.name: output.parameters or _Parameters() for output in body.outputs or ()}
     tensors = _read_inputs(body, memoryview(data)[int(split) :])
-    prepared = read_tensors(served, models.MODELS[model_name], body.id, tensors, list(wanted))
+    prepared = read_tensors(served, models.model_named(model_name), body.id, tensors, list(wanted))
 
     def is_binary(name: str) -> bool:
         asked = wanted.get(name, _Parameters()).binary_data
@@ -70,7 +70,7 @@ def read_infer(
 
 
 def read_generate(served: ServedModel, data: Data, model_name: str) -> Prepared:
-    model = models.MODELS[model_name]
+    model = models.model_named(model_name)
     body = parse(served, _GenerateBody, data)
     return read_tensors(served, model, body.id, _read_named_inputs(model, body), [])
 
