@@ -140,13 +140,17 @@ class StandIn:
         )
 
 
-@asynccontextmanager
-async def standing_in(*faults):
+def standing_in(*faults):
     stand_in = StandIn(faults)
+    return listening(stand_in, dict.fromkeys(["/v1/completions", "/v1/chat/completions"], stand_in.answer))
+
+
+@asynccontextmanager
+async def listening(stand_in, handlers):
     app = web.Application()
     app.router.add_get("/v1/models", stand_in.models)
-    app.router.add_post("/v1/completions", stand_in.answer)
-    app.router.add_post("/v1/chat/completions", stand_in.answer)
+    for path, handler in handlers.items():
+        app.router.add_post(path, handler)
     runner = web.AppRunner(app, handler_cancellation=True)
     await runner.setup()
     try:

@@ -139,7 +139,7 @@ def test_no_server_exits_with_2():
     [
         ("--save", "precious", "exists already"),
         ("--against", "precious", "is not an audit record"),
-        ("--against", '{"elinvar_audit": 2}', "is in format 2"),
+        ("--against", '{"elinvar_audit": 3}', "is in format 3"),
         ("--against", RECORD.read_text().replace("/v1/chat/completions", "/admin"), "is not an audit record"),
     ],
     ids=["taken", "not JSON", "newer", "another route"],

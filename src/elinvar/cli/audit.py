@@ -26,26 +26,26 @@ def audit(
     against: Path | None = None,
     json: Annotated[bool, Parameter(negative=())] = False,
 ) -> None:
-    """Check whether any OpenAI-compatible server's answers depend on their neighbours.
+    """Check whether any OpenAI-compatible server's answers, vectors or scores depend on their neighbours.
 
     Exits with 0 when nothing fails, 1 when something does, and 2 when the audit cannot begin.
 
     Args:
         url: The server, such as http://127.0.0.1:8000.
-        check: Which checks to run. By default, all.
+        check: Which checks to run. By default, all for a model that generates, or that embeds or reranks.
         model: The model to ask for. By default, the first that the server lists.
         api_key: Sent as a bearer token.
         max_pause: Seconds by which a long prompt may delay a stream's next token.
-        save: Record 12 answers in this new file.
+        save: Record 12 answers, vectors or scores in this new file.
         against: Also check that the server gives the answers that this file records.
         json: Print JSON instead of a table.
     """
     from rich.console import Console
 
     from elinvar.tools.audit.report import as_json, print_table
-    from elinvar.tools.audit.run import CHECKS, run_audit
+    from elinvar.tools.audit.run import run_audit
 
-    plan = Plan(check or CHECKS, max_pause, save, against)
+    plan = Plan(check or None, max_pause, save, against)
     try:
         with Console(stderr=True).status("Connecting") as status:
             report = uvloop.run(run_audit(url, model, api_key, plan, status.update))

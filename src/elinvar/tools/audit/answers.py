@@ -108,7 +108,7 @@ class Difference:
     """The first place where an answer departs from the expected one."""
 
     kind: str
-    """A token, a log-probability, a character or a finish reason."""
+    """A token, a log-probability, a character, a finish reason, a dimension or a score."""
     position: int | None
     expected: object
     found: object

@@ -16,6 +16,9 @@ from elinvar.tools.openai_client import Client, ServerError
 Route = Literal["/v1/chat/completions", "/v1/completions"]
 CHAT: Route = "/v1/chat/completions"
 COMPLETIONS: Route = "/v1/completions"
+PoolingRoute = Literal["/v1/embeddings", "/v1/rerank"]
+EMBEDDINGS: PoolingRoute = "/v1/embeddings"
+RERANK: PoolingRoute = "/v1/rerank"
 
 _Result = TypeVar("_Result")
 _SUBJECTS = (
@@ -29,7 +32,7 @@ _SUBJECTS = (
 class Request:
     """An HTTP request to the audited server."""
 
-    path: Route
+    path: Route | PoolingRoute
     body: dict[str, Any]
 
     def changed(self, **fields: Any) -> "Request":
@@ -71,7 +74,7 @@ class Probe:
         self.max_pause = max_pause
         self.history: list[tuple[Request, Reply]] = []
         self.last_failed: Request | None = None
-        self._path = CHAT
+        self.path = CHAT
         self._logprob_fields: dict[str, Any] = {}
         self._stream_fields: dict[str, Any] = {}
         self.ignore_eos: dict[str, Any] = {}
@@ -84,9 +87,9 @@ class Probe:
         except ServerError as error:
             if error.status is None:
                 raise
-            self._path = COMPLETIONS
+            self.path = COMPLETIONS
             await self.greet()
-        logprobs = {"logprobs": True, "top_logprobs": 1} if self._path == CHAT else {"logprobs": 1}
+        logprobs = {"logprobs": True, "top_logprobs": 1} if self.path == CHAT else {"logprobs": 1}
         self._logprob_fields = await self._if_accepted(logprobs)
         self.ignore_eos = await self._if_accepted({"ignore_eos": True})
         usage = {"stream": True, "stream_options": {"include_usage": True}}
@@ -99,10 +102,10 @@ class Probe:
     def request(self, prompt: str, **fields: Any) -> Request:
         """A request in the server's dialect: greedy and short, unless `fields` say otherwise."""
         text = (
-            {"messages": [{"role": "user", "content": prompt}]} if self._path == CHAT else {"prompt": prompt}
+            {"messages": [{"role": "user", "content": prompt}]} if self.path == CHAT else {"prompt": prompt}
         )
         usual = {"model": self.client.model, **text, "max_tokens": 48, "temperature": 0}
-        return Request(self._path, usual | self._logprob_fields | fields)
+        return Request(self.path, usual | self._logprob_fields | fields)
 
     def streamed(self, request: Request) -> Request:
         return request.changed(**self._stream_fields)
