@@ -8,7 +8,7 @@ import typing as _typing
 
 from elinvar.errors import ElinvarError, RequestError, SetupError, UnavailableError
 from elinvar.request.events import Event, Logprob
-from elinvar.request.outputs import CompletionOutput, RequestOutput
+from elinvar.request.outputs import CompletionOutput, RequestOutput, RerankOutput
 from elinvar.sampling.params import SamplingParams
 from elinvar.version import VERSION
 
@@ -48,6 +48,7 @@ __all__ = [
     "Logprob",
     "RequestError",
     "RequestOutput",
+    "RerankOutput",
     "SamplingParams",
     "SetupError",
     "UnavailableError",

@@ -5,6 +5,7 @@ import os
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import replace
+from functools import partial
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -14,9 +15,12 @@ from elinvar.frontend.assistant_message import parse_outputs
 from elinvar.frontend.chat_request import Conversation
 from elinvar.frontend.client import EngineClient
 from elinvar.frontend.inputs import InputProcessor, Params, Prompt
+from elinvar.frontend.pooling.batch import PoolingBatch
+from elinvar.frontend.pooling.results import Floats, gather
+from elinvar.frontend.pooling_calls import EmbedCall, RerankCall, Truncate
 from elinvar.request.events import Event
 from elinvar.request.options import DEFAULT_MODEL, EngineOptions
-from elinvar.request.outputs import RequestOutput, ScoreGatherer, add_event, empty_output
+from elinvar.request.outputs import RequestOutput, RerankOutput, ScoreGatherer, add_event, empty_output
 from elinvar.request.request import Request
 from elinvar.sampling.params import SamplingParams
 from elinvar.text.chat.tools import read_tools
@@ -119,6 +123,38 @@ class AsyncLLM:
         """The events of one chat answer. Closing the generator cancels it."""
         inputs = _snapshot(([list(messages)], sampling_params, chat_template_kwargs))
         return self._stream(lambda processor: [chat.request for chat in processor.chats(*inputs)])
+
+    async def embed(
+        self,
+        texts: Prompt | Sequence[Prompt],
+        *,
+        prompt_name: str | None = None,
+        prompt: str | None = None,
+        dimensions: int | None = None,
+        normalize: bool | None = None,
+        truncate: Truncate = False,
+    ) -> Floats:
+        """An embedder's vectors, as `LLM.embed` gives them."""
+        call = EmbedCall(_snapshot(texts), prompt_name, prompt, dimensions, normalize, truncate)
+        return call.result(await self._pool(call.requests))
+
+    async def rerank(
+        self,
+        query: str,
+        documents: Sequence[str],
+        *,
+        top_n: int | None = None,
+        prompt_name: str | None = None,
+        prompt: str | None = None,
+        raw_scores: bool | None = None,
+        truncate: Truncate = False,
+    ) -> list[RerankOutput]:
+        """The documents with a reranker's scores, as `LLM.rerank` gives them."""
+        call = RerankCall(query, documents, top_n, prompt_name, prompt, raw_scores, truncate)
+        return call.result(await self._pool(call.requests))
+
+    async def _pool(self, make_requests: Callable[[InputProcessor], PoolingBatch]) -> Floats:
+        return await gather(await self._process(make_requests), partial(self._engine.submit, streamed=False))
 
     async def _stream(
         self, make_requests: Callable[[InputProcessor], list[Request]]

@@ -13,11 +13,14 @@ from elinvar.frontend.assistant_message import parse_outputs
 from elinvar.frontend.chat_request import Conversation
 from elinvar.frontend.inputs import InputProcessor, Params, Prompt
 from elinvar.frontend.placement import placement
+from elinvar.frontend.pooling.batch import PoolingBatch
+from elinvar.frontend.pooling.results import Floats, Results
+from elinvar.frontend.pooling_calls import EmbedCall, RerankCall, Truncate
 from elinvar.frontend.progress import progress_bar
 from elinvar.model.loading.loader import find_model
 from elinvar.request.events import Event
 from elinvar.request.options import DEFAULT_MODEL, EngineOptions
-from elinvar.request.outputs import RequestOutput, ScoreGatherer, add_event, empty_output
+from elinvar.request.outputs import RequestOutput, RerankOutput, ScoreGatherer, add_event, empty_output
 from elinvar.request.request import Request
 from elinvar.sampling.params import SamplingParams
 from elinvar.text.chat.tools import read_tools
@@ -106,6 +109,54 @@ class LLM:
         (chat,) = self._input_processor.chats([list(messages)], sampling_params, chat_template_kwargs)
         return self._stream([chat.request])
 
+    def embed(
+        self,
+        texts: Prompt | Sequence[Prompt],
+        *,
+        prompt_name: str | None = None,
+        prompt: str | None = None,
+        dimensions: int | None = None,
+        normalize: bool | None = None,
+        truncate: Truncate = False,
+        progress: bool = True,
+    ) -> Floats:
+        """An embedder's float32 vectors: a row for each text or list of token ids, or one vector for one.
+
+        `prompt`, or the model's prompt of that name, goes before each text. `dimensions` keeps only the
+        first so many, and `normalize` is by default as the model's files say. A text that is too long is
+        refused, unless `truncate` drops its end (True or "right") or its start ("left").
+        """
+        call = EmbedCall(texts, prompt_name, prompt, dimensions, normalize, truncate)
+        return call.result(self._pool(call.requests(self._input_processor), "Embedding", progress))
+
+    def rerank(
+        self,
+        query: str,
+        documents: Sequence[str],
+        *,
+        top_n: int | None = None,
+        prompt_name: str | None = None,
+        prompt: str | None = None,
+        raw_scores: bool | None = None,
+        truncate: Truncate = False,
+        progress: bool = True,
+    ) -> list[RerankOutput]:
+        """The documents with a reranker's scores, the best first.
+
+        Scores are logits if `raw_scores` is True, and from 0 to 1 if it is False. By default they are as
+        the model's files say. The prompt and `truncate` are as in `embed`; the longer of a pair is cut first.
+        """
+        call = RerankCall(query, documents, top_n, prompt_name, prompt, raw_scores, truncate)
+        return call.result(self._pool(call.requests(self._input_processor), "Reranking", progress))
+
+    def _pool(self, batch: PoolingBatch, label: str, progress: bool) -> Floats:
+        results = Results(batch)
+        with progress_bar(label, progress) as on_progress, closing(self._run(batch)) as events:
+            for finished, (position, event) in enumerate(events, 1):
+                results.add(position, event)
+                on_progress(finished / len(batch))
+        return results.rows
+
     def _stream(self, requests: list[Request]) -> Generator[Event, None, None]:
         with closing(self._run(requests)) as events:
             for _, event in events:
@@ -123,29 +174,30 @@ class LLM:
                     on_progress(finished / total)
         return outputs
 
-    def _run(self, requests: list[Request]) -> Generator[tuple[int, Event], None, None]:
+    def _run(self, requests: list[Request] | PoolingBatch) -> Generator[tuple[int, Event], None, None]:
         """Yields each event with its request's position.
 
         Whichever caller needs an event runs the next step for everyone.
         """
-        pending = deque(enumerate(requests))
+        added = 0
         inbox: deque[tuple[int, Event]] = deque()
         submission = id(inbox)
         positions: dict[int, int] = {}
         gatherers: dict[int, ScoreGatherer] = {}
         unfinished = 0
         try:
-            while pending or unfinished:
+            while added < len(requests) or unfinished:
                 with self._lock:
                     # A short queue keeps scheduling cheap, however many prompts there are.
-                    while pending and unfinished < 2 * self._options.max_num_seqs:
-                        position, request = pending.popleft()
+                    while added < len(requests) and unfinished < 2 * self._options.max_num_seqs:
+                        request = requests[added]
                         request_id = next(self._ids)
-                        positions[request_id] = position
+                        positions[request_id] = added
                         gatherers[request_id] = ScoreGatherer(request)
                         self._inboxes[request_id] = inbox
                         self._engine.add(request_id, request, submission)
                         unfinished += request.params.n
+                        added += 1
                     if not inbox:
                         self._step()
                 while inbox:

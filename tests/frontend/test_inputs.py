@@ -27,7 +27,7 @@ def test_only_the_input_processor_makes_or_copies_a_request():
             patches = name == "replace" and call.args and ast.unparse(call.args[0]).endswith("request")
             if name == "Request" or patches:
                 makers.append(path.relative_to(root).as_posix())
-    assert makers == ["frontend/inputs.py"]
+    assert sorted(makers) == ["frontend/inputs.py", "frontend/pooling/batch.py"]
 
 
 def test_a_request_holds_tuples_of_its_own(tiny_llm):

@@ -5,6 +5,7 @@ from typing import Any
 from elinvar.checkpoint.folder import ModelFolder
 from elinvar.checkpoint.templates import read_template
 from elinvar.errors import RequestError, SetupError
+from elinvar.frontend.pooling.pair_template import PairTemplate
 from elinvar.request.options import EngineOptions
 from elinvar.text.chat.provenance import Provenance
 from elinvar.text.chat.template import ChatTemplate
@@ -22,6 +23,7 @@ class ChatTemplates:
         self._compiled: dict[str, ChatTemplate] = {}
         self._turns: dict[ChatTemplate, Turns] = {}
         self._provenances: dict[ChatTemplate, Provenance] = {}
+        self._pair_form: PairTemplate | ControlTokens | None = None
         self._sources: dict[str, str | SetupError] = {}
         """By name: each template's source, or why it cannot be read."""
         if options.chat_template:
@@ -44,7 +46,7 @@ class ChatTemplates:
         return source if isinstance(source, str) else None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_compiled": {}, "_turns": {}, "_provenances": {}}
+        return vars(self) | {"_compiled": {}, "_turns": {}, "_provenances": {}, "_pair_form": None}
 
     def choose(self, has_tools: bool) -> ChatTemplate:
         name = "tool_use" if has_tools and "tool_use" in self._sources else "default"
@@ -67,6 +69,16 @@ class ChatTemplates:
         if template not in self._provenances:
             self._provenances[template] = Provenance(ControlTokens(self._tokenizer, template.source))
         return self._provenances[template]
+
+    def pair_form(self, source: str | None) -> PairTemplate | ControlTokens:
+        """A reranker's template, or without one, the control tokens that give its pairs their structure."""
+        if self._pair_form is None:
+            tokenizer = self._tokenizer
+            try:
+                self._pair_form = PairTemplate(source, tokenizer) if source else ControlTokens(tokenizer, "")
+            except SetupError as error:
+                raise RequestError("documents", f"cannot be rendered: {error}") from error
+        return self._pair_form
 
     def _compile(self, name: str) -> ChatTemplate:
         if name not in self._compiled:

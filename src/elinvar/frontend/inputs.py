@@ -1,25 +1,32 @@
 """The input pipeline: it turns any protocol's prompt or chat into a finished `Request`.
 
 chat -> render -> text -> encode -> token ids -> truncate -> check, constrain and seed -> Request
+
+Texts to embed and pairs to score take the shorter way in `pooling/`.
 """
 
 import copy
-import re
 from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from dataclasses import replace
 from functools import cache, partial
-from typing import Any, Protocol, Self, TypeAlias
+from typing import Any, Self, TypeAlias
 
 from elinvar.checkpoint.folder import ModelFolder
 from elinvar.errors import ContextLengthError, RequestError
-from elinvar.frontend.chat_request import Chat, ChatRequest, Conversation
+from elinvar.frontend.chat_request import Chat, ChatRequest, Conversation, reply_spec
 from elinvar.frontend.chat_templates import ChatTemplates
 from elinvar.frontend.guard import Guard, blaming
+from elinvar.frontend.input_limits import InputLimits
+from elinvar.frontend.pooling.batch import PoolingBatch
+from elinvar.frontend.pooling.embedding import EmbeddingInputs
+from elinvar.frontend.pooling.options import EmbedOptions, PairOptions
+from elinvar.frontend.pooling.pairs import PairInputs
 from elinvar.frontend.reply_grammar import reply_grammar
 from elinvar.frontend.thinking import thinking_budget
 from elinvar.request.defaults import sampling_defaults
 from elinvar.request.events import EngineInfo
 from elinvar.request.options import EngineOptions
+from elinvar.request.pooling import Task
 from elinvar.request.request import Request, TokenIds
 from elinvar.sampling import checks
 from elinvar.sampling.grammar import Format, Grammar, Part, format_of, format_part, joined
@@ -29,7 +36,7 @@ from elinvar.sampling.seeds import random_seed
 from elinvar.sampling.thinking import ThinkingBudget
 from elinvar.text.chat.messages import last_question
 from elinvar.text.chat.reply import ReplySpec
-from elinvar.text.chat.template import ChatTemplate, Hide
+from elinvar.text.chat.template import ChatTemplate
 from elinvar.text.chat.tools import ToolUse
 from elinvar.text.control_tokens import ChatText, ControlTokens
 from elinvar.text.infill import Infill
@@ -39,15 +46,7 @@ from elinvar.text.tokenizer import Tokenizer
 Prompt: TypeAlias = str | Sequence[int]
 Params: TypeAlias = SamplingParams | Sequence[SamplingParams] | None
 
-
-class InputLimits(Protocol):
-    """A server's limits on one call. The Python API has none."""
-
-    def check(self, limit: str, field: str, size: int) -> None:
-        """Raises `RequestError` for `field`, if `size` is over the limit of that name."""
-
-    def admit(self, request: Request) -> None:
-        """Counts one of the call's requests, and raises `RequestError` once they cost too much."""
+_KINDS: dict[Task, str] = {"generate": "a generative model", "embed": "an embedder", "rerank": "a reranker"}
 
 
 class InputProcessor:
@@ -60,6 +59,8 @@ class InputProcessor:
     def __init__(
         self, folder: ModelFolder, tokenizer: Tokenizer, options: EngineOptions, info: EngineInfo
     ) -> None:
+        if info.pooling and info.pooling.lower_case:
+            tokenizer = tokenizer.lower_cased()
         self.tokenizer = tokenizer
         self.info = info
         self.templates = ChatTemplates(folder, tokenizer, options)
@@ -81,8 +82,26 @@ class InputProcessor:
     def close(self) -> None:
         self._guard.close()
 
+    def require(self, task: Task) -> None:
+        """Refuses a request that is for another kind of model."""
+        if self.info.task != task:
+            raise RequestError("model", f"is {_KINDS[self.info.task]}, and this request needs {_KINDS[task]}")
+
+    def embeddings(self, texts: object, options: EmbedOptions, field: str = "texts") -> PoolingBatch:
+        """The requests for the vectors of one text, of one list of token ids, or of a list of either."""
+        self.require("embed")
+        return EmbeddingInputs(self.tokenizer, self.info, self._limits, options).requests(texts, field)
+
+    def pairs(self, query: object, documents: object, options: PairOptions) -> PoolingBatch:
+        """The requests for each document's score. `query` is one text, or a list with one for each."""
+        self.require("rerank")
+        assert self.info.pooling
+        form = self.templates.pair_form(self.info.pooling.pair_template)
+        return PairInputs(self.tokenizer, form, self.info, self._limits, options).requests(query, documents)
+
     def params(self, **given: Any) -> SamplingParams:
         """Checked settings. Those that are None or left out take the model's defaults."""
+        self.require("generate")
         settings = {name: value for name, value in given.items() if value is not None}
         params = SamplingParams(**self._defaults | settings)
         self._check_limit("max_n", "n", params.n)
@@ -101,10 +120,11 @@ class InputProcessor:
         return self.chat_text(chat).text
 
     def chat_text(self, chat: Chat) -> ChatText:
-        provenance = self.templates.provenance(self._template_for(chat))
+        template = self._template_for(chat)
+        provenance = self.templates.provenance(template)
         with blaming("messages"):
             try:
-                return provenance.render(partial(self._render, chat))
+                return provenance.render(partial(chat.render, template))
             except RecursionError:
                 raise RequestError("messages", "are nested too deeply") from None
 
@@ -142,6 +162,7 @@ class InputProcessor:
         many tokens. `allow_empty` is the protocol's default, which `params` overrule. The sequences come
         from `encode`.
         """
+        self.require("generate")
         encode = partial(self._token_ids, prompt, field, add_special_tokens)
         return self._request(
             self._prompt_ids(prompt, field, encode, keep_last, keep_first),
@@ -173,8 +194,12 @@ class InputProcessor:
         *,
         keep_last: int | None = None,
         keep_first: int | None = None,
+        history: Sequence[int] = (),
     ) -> ChatRequest:
-        """The request that answers a chat. Its prompt is truncated as in `completion`."""
+        """The request that answers a chat. Its prompt is truncated as in `completion`.
+
+        `history` comes from `encode`: the tokens of earlier turns, which go before the chat's own.
+        """
         template = self._template_for(chat)
         rendered = self.chat_text(chat)
         text = rendered.text
@@ -183,11 +208,13 @@ class InputProcessor:
             text += "".join(template.channel_format.answer_header)
         encode = partial(self._chat_ids, chat, replace(rendered, text=text))
         ids = self._prompt_ids(text, "messages", encode, keep_last, keep_first)
+        if history:
+            ids = [*history, *(ids[1:] if ids[:1] == [self.tokenizer.bos_id] else ids)]
         with blaming("messages"):
             turns = self.templates.turns(template)
 
         answer_format = None if chat.plain_reply else self._answer_format(params)
-        spec = ReplySpec() if binds_at_once else _reply_spec(template, chat, text, answer_format is not None)
+        spec = ReplySpec() if binds_at_once else reply_spec(template, chat, text, answer_format is not None)
         budget = thinking_budget(self.tokenizer, template, chat, params, spec)
         markers = spec.markers
         if chat.plain_reply:
@@ -202,7 +229,7 @@ class InputProcessor:
             grammar=reply_grammar(self.tokenizer, self._guard, spec, chat.tool_use, answer_format),
             markers=markers,
             turn_end_ids=turns.end_ids,
-            branch_points=turns.branch_points(ids, text, last_question(chat.messages)),
+            branch_points=() if history else turns.branch_points(ids, text, last_question(chat.messages)),
             budget=budget,
         )
         return ChatRequest(request, spec)
@@ -244,21 +271,6 @@ class InputProcessor:
             processor.chat(replace(settings, messages=conversation), each)
             for conversation, each in zip(batch, self._params_for_each(params, len(batch)), strict=True)
         ]
-
-    def _render(self, chat: Chat, hide: Hide) -> str:
-        template = self._template_for(chat)
-        tools = chat.tool_use.shown
-        variables = {} if chat.reasoning_effort is None else template.efforts.variables(chat.reasoning_effort)
-        if chat.documents:
-            if not re.search(r"\bdocuments\b", template.source):
-                raise RequestError(
-                    "documents", "have no place in this model's template; put them in a message"
-                )
-            variables["documents"] = chat.documents
-        variables.update(chat.template_kwargs or {})
-        if chat.continue_final_message:
-            return template.render_continued(chat.messages, variables, tools, hide)
-        return template.render(chat.messages, chat.add_generation_prompt, variables, tools, hide)
 
     def _request(
         self,
@@ -380,23 +392,8 @@ class InputProcessor:
         return [replace(each) for each in params]
 
     def _template_for(self, chat: Chat) -> ChatTemplate:
+        self.require("generate")
         return self.templates.choose(has_tools=bool(chat.tool_use.shown))
-
-
-def _reply_spec(template: ChatTemplate, chat: Chat, prompt: str, is_structured: bool) -> ReplySpec:
-    prompt = prompt.rstrip()
-    thinking = template.thinking_format
-    channels = template.channel_format
-    if thinking and (chat.continue_final_message or (prompt.endswith(thinking.end) and not channels)):
-        thinking = None  # The prompt is past it.
-    return ReplySpec(
-        thinking=thinking,
-        thinking_has_begun=thinking is not None and prompt.endswith(thinking.start),
-        calls=template.call_format if chat.tool_use.callable else None,
-        tools={tool.name: tool for tool in chat.tool_use.callable},
-        is_structured=is_structured,
-        channels=channels,
-    )
 
 
 def _checked_format(guard: Guard, asked: Format) -> Part:

@@ -65,6 +65,16 @@ class RequestOutput:
     num_cached_tokens: int = field(default=0, compare=False)
 
 
+@dataclass(frozen=True, kw_only=True)
+class RerankOutput:
+    """One document of a ranking."""
+
+    index: int
+    """Its place among the documents as they were given."""
+    score: float
+    document: str
+
+
 def empty_output(request: Request) -> RequestOutput:
     """A request's output before any event."""
     scored = request.params.logprobs is not None

@@ -20,6 +20,8 @@ class Limits:
     """The most samples or beams of one prompt."""
     max_prompts: int = 1024
     """The most prompts in one request."""
+    max_texts: int = 65536
+    """The most texts to embed, or documents to score, in one request."""
     max_stop_strings: int = 256
     """The most stop strings, and the most bad words, in one request."""
     max_stop_chars: int = 1024

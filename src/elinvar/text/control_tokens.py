@@ -48,6 +48,13 @@ class ControlTokens:
         matches = self.pattern.finditer(chat.text)
         return (match for match in matches if match.start() not in chat.literal_starts)
 
+    def literal(self, text: str) -> ChatText:
+        """A text that is all a client's."""
+        return ChatText(text, frozenset(match.start() for match in self.pattern.finditer(text)))
+
+    def has_structure(self, ids: Iterable[int]) -> bool:
+        return not self._structural_ids.isdisjoint(ids)
+
     def encode(self, chat: ChatText, add_special_tokens: bool, stop_after: int | None = None) -> list[int]:
         """As `Tokenizer.encode`."""
         if not chat.literal_starts:

@@ -1,13 +1,15 @@
 """A model's tokenizer, with the exact bytes that each token stands for."""
 
+import copy
 import json
 import re
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import msgspec
 import tokenizers
+from tokenizers import decoders, normalizers
 
 from elinvar.checkpoint.folder import ModelFolder
 from elinvar.checkpoint.tokenizer_files import named_tokens, tokenizer_json
@@ -77,6 +79,7 @@ class Tokenizer:
         """A space at the very start of a text is the tokenizer's own, and not part of the text."""
         self._byte_fallback = False
         self._replacements: list[tuple[str, str]] = []
+        self._word_pieces: decoders.WordPiece | None = None
         decoder = self.inner.decoder
         self._read_decoder(json.loads(decoder.__getstate__()) if decoder else {"type": None})
         self._bytes: dict[int, bytes] = {}
@@ -96,6 +99,19 @@ class Tokenizer:
                 if stop_after is not None and len(ids) > stop_after + 1:  # One may be a second BOS.
                     break
         return self.with_one_bos(ids) if add_special_tokens else ids
+
+    def encode_short(self, texts: list[str]) -> list[list[int]]:
+        """The ids of texts that together fit a slice, without special tokens."""
+        return [encoding.ids for encoding in self.inner.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def lower_cased(self) -> Self:
+        """A copy that turns texts into lower case first, all but their added tokens."""
+        own = copy.copy(self)
+        vars(own).pop("_slicer", None)
+        own.inner = copy.deepcopy(self.inner)
+        later_steps = [self.inner.normalizer] if self.inner.normalizer else []
+        own.inner.normalizer = normalizers.Sequence([normalizers.Lowercase(), *later_steps])
+        return own
 
     def with_one_bos(self, ids: list[int]) -> list[int]:
         return ids[1:] if ids[:2] == [self.added_bos_id] * 2 else ids
@@ -160,6 +176,9 @@ class Tokenizer:
             return bytes(_BYTE_OF_LETTER[letter] for letter in piece)
         if self._byte_fallback and (byte := _BYTE_PIECE.fullmatch(piece)):
             return bytes.fromhex(byte[1])
+        if self._word_pieces and piece:
+            # After another word, a piece gets its space, or loses its mark as a continuation.
+            piece = self._word_pieces.decode(["a", piece])[1:]
         for old, new in self._replacements:
             piece = piece.replace(old, new)
         return piece.encode()
@@ -181,10 +200,13 @@ class Tokenizer:
                 self.strips_leading_space = scheme != "never"
             case {"type": "Strip", "content": " ", "start": 0 | 1 as start, "stop": 0}:
                 self.strips_leading_space = bool(start)
+            case {"type": "WordPiece", "prefix": prefix, "cleanup": cleanup}:
+                self._word_pieces = decoders.WordPiece(prefix, cleanup)
+                self.strips_leading_space = True
             case {"type": "Fuse"}:
                 pass
             case _:
                 raise SetupError(
-                    f"tokenizer.json has the decoder {decoder['type']}; byte-level and SentencePiece "
-                    "ones are supported"
+                    f"tokenizer.json has the decoder {decoder['type']}; byte-level, SentencePiece and "
+                    "WordPiece ones are supported"
                 )

@@ -40,21 +40,7 @@ class ChatTemplate:
         self.efforts = Efforts(source, self.channel_format.efforts if self.channel_format else ())
         self._thinking_is_text = self.thinking_format and self.thinking_format.is_only_text_to(source)
         self._thinking_keys = thinking_keys(source)
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
-        )
-        environment.filters["tojson"] = _to_json
-        environment.globals.update(
-            special_tokens,
-            raise_exception=_raise,
-            strftime_now=lambda pattern: (date or datetime.now()).strftime(pattern),
-        )
-        try:
-            self._template = environment.from_string(source)
-        except jinja2.TemplateSyntaxError as error:
-            raise SetupError(
-                f"the chat template has an error on line {error.lineno}: {error.message}"
-            ) from error
+        self._template = compile_template(source, special_tokens, date)
 
     def render(
         self,
@@ -131,6 +117,24 @@ class ChatTemplate:
         )
         thinking, text = ("".join(p.text for p in pieces if p.kind == kind) for kind in ("thinking", "text"))
         return message | {"content": text} | ({"reasoning_content": thinking} if thinking else {})
+
+
+def compile_template(
+    source: str, special_tokens: Mapping[str, str], date: datetime | None = None
+) -> jinja2.Template:
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
+    )
+    environment.filters["tojson"] = _to_json
+    environment.globals.update(
+        special_tokens,
+        raise_exception=_raise,
+        strftime_now=lambda pattern: (date or datetime.now()).strftime(pattern),
+    )
+    try:
+        return environment.from_string(source)
+    except jinja2.TemplateSyntaxError as error:
+        raise SetupError(f"the chat template has an error on line {error.lineno}: {error.message}") from error
 
 
 class _GenerationTag(Extension):

@@ -1,0 +1,1 @@
+"""Embedding and reranking: texts and pairs become requests, and their events become vectors and scores."""
