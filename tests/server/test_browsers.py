@@ -57,6 +57,24 @@ def test_the_operator_adds_names():
     assert not is_served("llm.example", {"origin": "http://llm.example"}, allowed_origins=["*"])
 
 
+def test_patterns_of_origins():
+    options = ServerOptions(
+        allowed_origins=["chrome-extension://*", "http://localhost:*", "https://*.a.example"]
+    )
+    allowed = ["chrome-extension://abc", "http://localhost", "http://localhost:3000", "https://b.c.a.example"]
+    for origin in allowed:
+        check_origin(options, Headers({"origin": origin, "host": "127.0.0.1"}))
+    for origin in [
+        "http://localhost.example",
+        "https://a.example",
+        "https://ba.example",
+        "https://b.a.example:1",
+    ]:
+        with pytest.raises(ApiError, match="--allowed-origins"):
+            check_origin(options, Headers({"origin": origin, "host": "127.0.0.1"}))
+    assert not is_served("other.example", CHROME, allowed_origins=["chrome-extension://*"])
+
+
 def test_behind_a_proxy_a_page_must_show_that_it_is_the_servers_own():
     def passes(origin, headers, **options):
         try:

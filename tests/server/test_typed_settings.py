@@ -18,6 +18,7 @@ from elinvar.server.options import ServerOptions
         ("allowed_origins", ["http://a:3000/, http://[::1]:80", "*"], ["http://a:3000", "http://[::1]", "*"]),
         ("allowed_origins", ["http://bücher.example", "null"], ["http://xn--bcher-kva.example", "null"]),
         ("allowed_origins", ["chrome-extension://abc/", ""], ["chrome-extension://abc"]),
+        ("allowed_origins", ["app://*,HTTP://*.a.b:*/"], ["app://*", "http://*.a.b:*"]),
         ("allowed_hosts", ["https://LLM.example:8443/llm/", "a_b:1,c\r\n"], ["llm.example", "a_b", "c"]),
     ],
 )
@@ -38,8 +39,8 @@ def test_what_is_plain_works(name, typed, clean):
         ("host", "[::]:8000", "--port"),
         ("host", "\n", "only an address"),
         ("allowed_origins", ["localhost:3000"], "http://localhost:3000"),
-        ("allowed_origins", ["https://*.example"], "patterns"),
-        ("allowed_origins", ["http://localhost:*"], "patterns"),
+        ("allowed_origins", ["https://*example"], "patterns"),
+        ("allowed_origins", ["http://localhost:80*"], "patterns"),
         ("allowed_origins", ['"http://a"'], "quotes"),
         ("allowed_hosts", [".example"], "patterns"),
         ("allowed_hosts", ["*.example"], "patterns"),

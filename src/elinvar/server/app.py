@@ -11,6 +11,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
+from elinvar.server.browsers import origins_regex
 from elinvar.server.health import health, liveness
 from elinvar.server.paths import no_such_route, with_mended_paths
 from elinvar.server.playground.routes import playground_routes
@@ -49,6 +50,7 @@ def create_app(server: Server, triton_requests: LiveRequests) -> ASGIApp:
         return CORSMiddleware(
             app,
             allow_origins=origins,
+            allow_origin_regex=origins_regex(server.options),
             allow_methods=["*"],
             allow_headers=["*"],
             expose_headers=["X-Request-Id"],

@@ -19,8 +19,7 @@ def check_origin(options: ServerOptions, headers: Headers) -> None:
     origin = headers.get("origin")
     if not origin or origin.partition("://")[2] == headers.get("host"):
         return
-    allowed = options.allowed_origins or ()
-    if origin in allowed or "*" in allowed:
+    if _is_listed(options, origin) or "*" in (options.allowed_origins or ()):
         return
     if not _is_same_origin(headers):
         raise ApiError(403, "pages of this origin may not call the server (--allowed-origins)")
@@ -29,6 +28,23 @@ def check_origin(options: ServerOptions, headers: Headers) -> None:
     name = _host_name(origin)
     if options.api_key is None and not origin.startswith("https://") and not _is_our_name(options, name):
         raise _foreign_name(name)
+
+
+def origins_regex(options: ServerOptions) -> str | None:
+    """Matches the allowed origins that are patterns."""
+    patterns = [
+        re.escape(origin).replace(r":\*", r"(:\d+)?").replace(r"\*\.", r"[\w.-]+\.").replace(r"\*", "[^/]*")
+        for origin in options.allowed_origins or ()
+        if "*" in origin and origin != "*"
+    ]
+    return "|".join(patterns) or None
+
+
+def _is_listed(options: ServerOptions, origin: str | None) -> bool:
+    if origin in (options.allowed_origins or ()):
+        return True
+    regex = origins_regex(options)
+    return bool(origin and regex and re.fullmatch(regex, origin))
 
 
 def _is_same_origin(headers: Headers) -> bool:
@@ -51,7 +67,7 @@ def check_host(options: ServerOptions, headers: Headers) -> None:
     if "host" not in headers or not _is_browser(headers):
         return
     name = _host_name(headers["host"])
-    if _is_our_name(options, name) or headers.get("origin") in (options.allowed_origins or ()):
+    if _is_our_name(options, name) or _is_listed(options, headers.get("origin")):
         return
     raise _foreign_name(name)
 
@@ -80,7 +96,7 @@ def _is_our_name(options: ServerOptions, name: str) -> bool:
         return True
     machine = socket.gethostname()
     short = machine.partition(".")[0]
-    origins = [origin for origin in options.allowed_origins or () if origin != "*"]
+    origins = [origin for origin in options.allowed_origins or () if "*" not in origin]
     given = [machine, short, f"{short}.local", options.host, *origins, *(options.allowed_hosts or ())]
     return any(_host_name(each) in (name, "*") for each in given)
 

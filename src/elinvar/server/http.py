@@ -39,14 +39,14 @@ async def prepare(
     data = http.scope.pop(_HELD_BODY, None)
     if data is None:
         data = await _read_bytes(service, http)
-    return await _while_connected(http.receive, service.prepare(reader, data, *arguments, **named))
+    return await while_connected(http.receive, service.prepare(reader, data, *arguments, **named))
 
 
 async def outline(service: Service, http: Request) -> Outline:
     """What decides who reads the body. Any service can tell, and the body is kept for `prepare`."""
     if _OUTLINE not in http.scope:
         data = await _read_bytes(service, http)
-        http.scope[_OUTLINE] = await _while_connected(http.receive, service.inspect(read_outline, data))
+        http.scope[_OUTLINE] = await while_connected(http.receive, service.inspect(read_outline, data))
         http.scope[_HELD_BODY] = data
     found: Outline = http.scope[_OUTLINE]
     return found
@@ -61,7 +61,7 @@ async def _read_bytes(service: Service, http: Request) -> Data:
     if not codings:
         return data
     limit = service.limits.max_body_bytes
-    plain = await _while_connected(http.receive, decompress(service, data, codings, limit))
+    plain = await while_connected(http.receive, decompress(service, data, codings, limit))
     if plain is None:
         raise ApiError(413, f"the decompressed body is larger than {limit} bytes (--max-body-bytes)")
     return plain
@@ -85,7 +85,7 @@ async def _receive_body(service: Service, http: Request) -> bytearray:
 async def collect(http: Request, generation: Generation) -> list[Answer]:
     """Waits for every sample to succeed. A client that goes away cancels them."""
     with generation:
-        return await _while_connected(http.receive, generation.collect())
+        return await while_connected(http.receive, generation.collect())
 
 
 def json_response(content: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
@@ -95,7 +95,14 @@ def json_response(content: object, status: int = 200, headers: Mapping[str, str]
 
 async def encoded_response(service: Service, content: bytes | bytearray) -> Response:
     """A reply of any size, whose JSON a reader has written."""
-    return await _response(service, _paced(sliced(content)), None, JSON)
+    return await paced_response(service, sliced(content))
+
+
+async def paced_response(
+    service: Service, pieces: Iterable[bytes], headers: Mapping[str, str] | None = None
+) -> Response:
+    """A JSON reply of any size, whose pieces are each quick to make."""
+    return await _response(service, _paced(pieces), headers, JSON)
 
 
 async def whole_response(
@@ -166,7 +173,7 @@ class _ChunkedResponse(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             with self._service.admission.answering():
-                await _while_connected(receive, self._send_all(send))
+                await while_connected(receive, self._send_all(send))
         except ClientDisconnect:
             return
 
@@ -187,6 +194,9 @@ class _ChunkedResponse(Response):
 class EventStream(_ChunkedResponse):
     """Server-sent events. However it ends, the generation does not outlive it."""
 
+    MEDIA_TYPE = "text/event-stream"
+    EVENT_END = b"\n\n"
+
     def __init__(
         self,
         service: Service,
@@ -197,7 +207,7 @@ class EventStream(_ChunkedResponse):
     ) -> None:
         """`events` gives runs of whole events, each in pieces. `keep_alive` gives what fills a silence."""
         all_headers = {**STREAM_HEADERS, **(headers or {})}
-        super().__init__(service, _paced_runs(events), all_headers, "text/event-stream")
+        super().__init__(service, _paced_runs(events), all_headers, self.MEDIA_TYPE)
         self._generation = generation
         self._keep_alive = keep_alive
         self._last_sent = time.monotonic()
@@ -217,7 +227,7 @@ class EventStream(_ChunkedResponse):
     async def _send_chunk(self, send: Send, chunk: bytes) -> None:
         self._is_between_events = False
         await super()._send_chunk(send, chunk)
-        self._is_between_events = chunk.endswith(b"\n\n")
+        self._is_between_events = chunk.endswith(self.EVENT_END)
         self._last_sent = time.monotonic()
 
     async def _ping(self, send: Send) -> None:
@@ -238,7 +248,7 @@ async def _paced_runs(runs: AsyncGenerator[Iterable[bytes], None]) -> AsyncGener
                 await _give_way(chunk)
 
 
-async def _while_connected(receive: Receive, work: Coroutine[Any, Any, _T]) -> _T:
+async def while_connected(receive: Receive, work: Coroutine[Any, Any, _T]) -> _T:
     """The work's result. If the client goes away first, it cancels the work and raises."""
     working = asyncio.create_task(work)
     watching = asyncio.create_task(_disconnect(receive))

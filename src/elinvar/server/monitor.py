@@ -163,11 +163,6 @@ class _EngineState(Collector):
         def total(name: str) -> int:
             return sum(getattr(replica.stats, name) for replica in replicas)
 
-        def with_lost_workers(name: str) -> int:
-            return total(name) + sum(
-                getattr(past, name) for replica in replicas for past in replica.past_stats
-            )
-
         running = total("running")
         waiting = total("waiting") + self._engine.pending
         yield GaugeMetricFamily("elinvar_running_samples", "Sequences that hold KV blocks.", running)
@@ -188,7 +183,7 @@ class _EngineState(Collector):
         yield CounterMetricFamily(
             "elinvar_worker_restarts",
             "Workers that were lost.",
-            sum(len(replica.past_stats) for replica in replicas),
+            sum(replica.restarts for replica in replicas),
         )
         for name, text in {
             "steps": "Forward passes.",
@@ -198,7 +193,26 @@ class _EngineState(Collector):
             "drafted_tokens": "Tokens that speculation guessed.",
             "accepted_drafts": "Guesses that were right.",
         }.items():
-            yield CounterMetricFamily(f"elinvar_{name}", text, with_lost_workers(name))
+            yield CounterMetricFamily(
+                f"elinvar_{name}", text, sum(replica.total(name) for replica in replicas)
+            )
+        yield from self._residency()
         if self._like_tgi:
             yield GaugeMetricFamily("tgi_queue_size", "Sequences in the queue.", waiting)
             yield GaugeMetricFamily("tgi_batch_current_size", "Sequences that are running.", running)
+
+    def _residency(self) -> Iterator[Metric]:
+        engine = self._engine
+        is_loaded = engine.state == "loaded"
+        yield GaugeMetricFamily("elinvar_model_loaded", "1 while the model is in memory.", is_loaded)
+        yield GaugeMetricFamily(
+            "elinvar_model_memory_bytes",
+            "What its weights and caches may take of the budget that several models share.",
+            engine.memory_bytes if is_loaded else 0,
+        )
+        yield CounterMetricFamily(
+            "elinvar_model_loads", "Times that it was brought into memory.", engine.loads
+        )
+        yield CounterMetricFamily(
+            "elinvar_model_evictions", "Times that it left memory for another.", engine.evictions
+        )

@@ -38,7 +38,7 @@ class ServerOptions:
     ssl_keyfile: Path | None = None
     """The certificate's private key."""
     allowed_origins: list[str] | None = None
-    """A web origin whose pages may call the server, or *; may be repeated."""
+    """A web origin whose pages may call the server, or a pattern of them with *; may be repeated."""
     allowed_hosts: list[str] | None = None
     """A further name by which browsers may call the server without a key, or *; may be repeated."""
     drain_seconds: float = 25.0
@@ -53,6 +53,8 @@ class ServerOptions:
     """Put each request's prompt in its log line."""
     like_tgi: bool = False
     """As TGI does, accept any model name, and export the tgi_* metrics."""
+    like_ollama: bool = False
+    """Answer GET / in Ollama's words, which some of its clients check."""
     jetstream_temperature: float = 0.0
     """JetStream's requests carry no sampling settings, so these four flags give them."""
     jetstream_top_k: int = 0

@@ -12,6 +12,9 @@ _log = logging.getLogger(__name__)
 _BYTE_ORDER_MARK = "\ufeff"
 _DEFAULT_PORTS = {"http": 80, "https": 443}
 _HOST_NAME = re.compile(r"[\w-][\w.-]*|[0-9a-f:.]*:[0-9a-f:.]*", re.ASCII)
+_ORIGIN_PATTERN = re.compile(
+    r"(?=.*\*)([a-z][\w+.-]*://(\*|(\*\.)?\w[\w.-]*|\[[0-9a-f:.]+\])(:\*|:\d+)?)/?", re.ASCII
+)
 
 
 def trimmed(value: str) -> str:
@@ -61,6 +64,9 @@ def _items(lists: Iterable[str]) -> list[str]:
 
 
 def _origin(url: str) -> str:
+    """* may stand for the whole host, for its subdomains, or for the port."""
+    if pattern := _ORIGIN_PATTERN.fullmatch(url.lower()):
+        return pattern[1]
     name, port = _name_and_port("--allowed-origins", url)
     if "://" not in url:
         raise SetupError(f"--allowed-origins needs a scheme, as in http://{url} or https://{url}")
@@ -79,4 +85,10 @@ def _name_and_port(flag: str, url: str) -> tuple[str, int | None]:
             return name, parts.port
     except ValueError:
         pass
-    raise SetupError(f"{flag} takes whole names, without patterns or quotes, or * alone; not {url!r}")
+    if flag == "--allowed-origins":
+        allowed = (
+            "whole origins without quotes, or patterns such as https://*.example.com and http://localhost:*"
+        )
+    else:
+        allowed = "whole names, without patterns or quotes, or * alone"
+    raise SetupError(f"{flag} takes {allowed}; not {url!r}")

@@ -48,7 +48,8 @@ class ServedModel:
 
     @property
     def max_input_tokens(self) -> int:
-        fitting = self.info.max_model_len - 1
+        # A text generator needs room for a token.
+        fitting = self.info.max_model_len - (0 if self.info.pooling else 1)
         return min(fitting, self.limits.max_input_tokens or fitting)
 
     def for_request(self, body_bytes: int) -> Self:

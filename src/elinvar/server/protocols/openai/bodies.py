@@ -21,11 +21,11 @@ from elinvar.text.chat.tools import read_tools
 _VLLM_FORMATS = {"json": "json_schema", "regex": "regex", "choice": "choice", "grammar": "grammar"}
 
 
-def _as_integer(value: object) -> object:
+def as_integer(value: object) -> object:
     return int(value) if isinstance(value, float) and value.is_integer() and abs(value) <= 2**53 else value
 
 
-Count: TypeAlias = Annotated[Any, pydantic.AfterValidator(_as_integer)]
+Count: TypeAlias = Annotated[Any, pydantic.AfterValidator(as_integer)]
 """An integer that is checked later. It may be written as 16.0, as tables and sliders write it."""
 
 
@@ -143,7 +143,7 @@ class GenerationBody(ModelBody, _SameAsParams, ThinkingBudgetFields):
         settings["n"] = self.under_any_name("n", "n_cmpl")[1]
         settings["repetition_penalty"] = self.under_any_name("repetition_penalty", "repeat_penalty")[1]
         settings["seed"] = None if self.seed == -1 else self.seed
-        settings["stop"] = _without_empty(self.stop)
+        settings["stop"] = without_empty(self.stop)
         settings["logit_bias"] = self._biases()
         settings["beam_width"] = self.beam_width or (settings["n"] if self.use_beam_search else None)
         settings["thinking_token_budget"] = self.thinking_budget()
@@ -247,7 +247,7 @@ class DetokenizeBody(ModelBody):
     tokens: Any
 
 
-def _without_empty(stop: object) -> object:
+def without_empty(stop: object) -> object:
     """An empty stop string stops nothing, and forms with an unfilled field send one."""
     if isinstance(stop, list):
         return [each for each in stop if each != ""]

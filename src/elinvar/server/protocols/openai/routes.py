@@ -65,7 +65,6 @@ def _model_card(service: Service) -> Json:
         "max_model_len": info.max_model_len,
         "system_fingerprint": info.fingerprint,
         "task": service.task,
-        "has_chat_template": bool(service.model.input_processor.templates),
         "state": service.engine.state,
     }
 

@@ -3,7 +3,7 @@
 from functools import partial
 
 from starlette.requests import Request
-from starlette.responses import Response
+from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 
 from elinvar.errors import ElinvarError
@@ -26,7 +26,7 @@ def tgi_routes(server: Server) -> list[Route]:
         ("POST", "/chat_tokenize", _chat_tokenize),
         ("GET", "/info", _info),
     ]
-    health = [("GET", "/", _health), ("GET", "/ping", _health)]
+    health = [("GET", "/", _root), ("GET", "/ping", _health)]
     return routes(server, table, render_error) + server_routes(server, health, render_error, public=True)
 
 
@@ -55,6 +55,11 @@ async def _health(server: Server, http: Request) -> Response:
     if not is_ready(server, http):
         raise ApiError(503, "unhealthy")
     return Response()
+
+
+async def _root(server: Server, http: Request) -> Response:
+    response = await _health(server, http)
+    return PlainTextResponse("Ollama is running") if server.options.like_ollama else response
 
 
 async def _info(service: Service, http: Request) -> Response:
