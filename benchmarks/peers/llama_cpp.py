@@ -29,6 +29,14 @@ def file_command(weights: Path, *flags: str) -> list[str]:
     ]
 
 
+def encoder_commands(model: str, reranks: bool) -> dict[str, list[str]]:
+    """A server's command for each type of weights. Which is fastest depends on the processor and model."""
+    # Measured against these and no faster: 1 or 4 slots, batches of 256 or 2,048, --flash-attn off.
+    flags = ["--ctx-size", "8192", "--batch-size", "512", "--ubatch-size", "512", "--log-disable"]
+    flags.append("--reranking" if reranks else "--embeddings")
+    return {kind: file_command(weights_of(model, kind, "F32"), *flags) for kind in ("Q8_0", "F16", "BF16")}
+
+
 def logprobs(weights: Path, text: str, context: int) -> tuple[list[int], NDArray[np.float32]]:
     """The text's first `context` tokens, and the log-probabilities within their second half.
 
@@ -58,15 +66,15 @@ def logprobs(weights: Path, text: str, context: int) -> tuple[list[int], NDArray
     return tokens.tolist(), rows["scale"][:, None] * rows["levels"][:, :vocabulary] + rows["offset"][:, None]
 
 
-def weights_of(model: str, format: str) -> Path:
-    """A GGUF file of the model, which is made once."""
+def weights_of(model: str, format: str, source: str = "BF16") -> Path:
+    """A GGUF file of the model, which is made once. A quantized one is made of the `source` file."""
     path = work_path(f"{Path(model).name}.{format}.gguf")
     if not path.exists():
         unfinished = path.with_suffix(".part")
-        if format == "BF16":
-            convert(Path(locate(model).path), unfinished)
+        if format in ("BF16", "F16", "F32"):
+            convert(Path(locate(model).path), unfinished, format.lower())
         else:
-            command = [_program("llama-quantize"), weights_of(model, "BF16"), unfinished, format]
+            command = [_program("llama-quantize"), weights_of(model, source), unfinished, format]
             subprocess.run(command, check=True, capture_output=True)
         unfinished.rename(path)
     return path

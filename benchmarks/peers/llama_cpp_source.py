@@ -31,6 +31,10 @@ _own_gguf: dict[str, ModuleType] = {}
 """The modules of the converter's `gguf`, which is newer than the installed package of that name."""
 
 
+class UnknownModelError(Exception):
+    """llama.cpp has no such architecture."""
+
+
 @cache
 def source_folder() -> Path:
     """The root of llama.cpp's source, which is downloaded once. Nothing is built."""
@@ -62,7 +66,10 @@ def convert(
     with _converter() as (conversion, gguf), torch.inference_mode():
         settings = conversion.ModelBase.load_hparams(folder, False)
         architecture = conversion.get_model_architecture(settings, conversion.ModelType.TEXT)
-        converter = conversion.get_model_class(architecture)
+        try:
+            converter = conversion.get_model_class(architecture)
+        except NotImplementedError:
+            raise UnknownModelError(f"its converter does not know {architecture}") from None
         if converter.supports_mtp_export:
             converter.no_mtp = not _has_draft_head(folder, settings)
         if settings.get("model_type") == "granitemoehybrid":
