@@ -1,11 +1,14 @@
 """A snapshot of the small files of a model's folder."""
 
 import json
+from collections.abc import Iterable
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from elinvar.checkpoint.gguf.header import read_header
+from elinvar.checkpoint.modules import MODULES_FILE, PIPELINE_FILE, TRANSFORMER_FILES, Module, parse_modules
 from elinvar.errors import SetupError
 
 VOCABULARY_FILES = (
@@ -24,8 +27,10 @@ TOKENIZER_FILES = (
     "chat_template.json",
     "additional_chat_templates/tool_use.jinja",
 )
-SIDE_FILES = ("config.json", "generation_config.json", *TOKENIZER_FILES)
-"""Everything but the weights and their index that is ever read."""
+SIDE_FILES = ("config.json", "generation_config.json", *TOKENIZER_FILES, *TRANSFORMER_FILES)
+"""Everything that is ever read beside the model's weights, but for their index."""
+ROOT_FILES = (MODULES_FILE, PIPELINE_FILE)
+"""These stay at the top of a folder whose model is in a subfolder."""
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
@@ -72,12 +77,16 @@ def decode_text(path: Path, data: bytes) -> str:
         raise SetupError(f"{path} cannot be read: {error}") from error
 
 
-def decode_object(path: Path, text: str) -> dict[str, Any]:
-    """A file's JSON object."""
+def decode_json(path: Path, text: str) -> Any:
     try:
-        content = json.loads(text, object_hook=_decode_float)
+        return json.loads(text, object_hook=_decode_float)
     except (ValueError, RecursionError) as error:
         raise SetupError(f"{path} is not valid JSON ({error}); download it again") from error
+
+
+def decode_object(path: Path, text: str) -> dict[str, Any]:
+    """A file's JSON object."""
+    content = decode_json(path, text)
     if not isinstance(content, dict):
         raise SetupError(f"{path} must hold a JSON object")
     return content
@@ -96,24 +105,30 @@ class ModelFolder:
     """
 
     def __init__(self, path: Path, tokenizer_path: Path | None = None) -> None:
-        self.path = path
+        self.root = path
         """A folder, or a GGUF file, which stands for one."""
+        self.path = path
+        """Where the model's config and weights are: the root, or the subfolder that modules.json names."""
         self.tokenizer_path = tokenizer_path
         """Another folder, whose tokenizer files replace this one's."""
         self.is_gguf = path.is_file()
         self.gguf = read_header(path).contents if self.is_gguf else None
-        self.is_converted = (path / PACKED_FILE).exists()
         self._contents: dict[str, bytes] = {}
         self._problems: dict[str, str] = {}
         """Why a file could not be read. That is an error only once the file is needed."""
-        for name in (*SIDE_FILES, INDEX_FILE):
-            if name == "tekken.json" and self.has("tokenizer.json"):
-                continue  # It is large, and holds the same vocabulary.
-            try:
-                if (data := self._read_from_disk(name)) is not None:
-                    self._contents[name] = data
-            except SetupError as error:
-                self._problems[name] = str(error)
+        self._root_files = list(ROOT_FILES)
+        self._take(ROOT_FILES)
+        with suppress(SetupError):  # It is raised again if the modules are needed.
+            self._take_modules()
+        self._take([*SIDE_FILES, INDEX_FILE])
+        self.is_converted = (self.path / PACKED_FILE).exists()
+
+    def side_files(self) -> dict[Path, bytes]:
+        """The files that belong beside a copy of the weights, by their paths within the root."""
+        subfolder = self.path.relative_to(self.root)
+        paths = {name: subfolder / name for name in SIDE_FILES}
+        paths |= {name: Path(name) for name in self._root_files}
+        return {path: data for name, path in paths.items() if (data := self.read_bytes(name)) is not None}
 
     def file(self, name: str) -> Path:
         """Where a file was read from, for messages."""
@@ -138,7 +153,29 @@ class ModelFolder:
         text = self.read_text(name)
         return {} if text is None else decode_object(self.file(name), text)
 
+    def _take(self, names: Iterable[str]) -> None:
+        for name in names:
+            if name == "tekken.json" and self.has("tokenizer.json"):
+                continue  # It is large, and holds the same vocabulary.
+            try:
+                if (data := self._read_from_disk(name)) is not None:
+                    self._contents[name] = data
+            except SetupError as error:
+                self._problems[name] = str(error)
+
+    def _take_modules(self) -> None:
+        if not self.modules:
+            return
+        first, *others = self.modules
+        if first.kind == "Transformer" and not any(self.root.glob("*.safetensors")):
+            self.path = self.root / first.path
+        configs = [module.file("config.json") for module in others if module.path]
+        self._root_files += configs
+        self._take(configs)
+
     def _owner(self, name: str) -> Path:
+        if name in self._root_files:
+            return self.root
         return (self.tokenizer_path or self.path) if name in TOKENIZER_FILES else self.path
 
     def _read_from_disk(self, name: str) -> bytes | None:
@@ -154,6 +191,14 @@ class ModelFolder:
         if not self.has("config.json"):
             raise lacks_config(self.path, self.path, "so it is not a Hugging Face model folder")
         return self.read_json("config.json")
+
+    @cached_property
+    def modules(self) -> list[Module]:
+        """None, unless sentence-transformers saved the folder."""
+        if (text := self.read_text(MODULES_FILE)) is None:
+            return []
+        file = self.file(MODULES_FILE)
+        return parse_modules(file, decode_json(file, text))
 
     @cached_property
     def generation_config(self) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from elinvar.checkpoint.folder import (
     ADAPTER_FILE,
     INDEX_FILE,
     PACKED_FILE,
+    ROOT_FILES,
     SHARD_FILES,
     SIDE_FILES,
     SINGLE_FILE,
@@ -25,6 +26,7 @@ from elinvar.checkpoint.folder import (
     ModelFolder,
     lacks_config,
 )
+from elinvar.checkpoint.modules import MODULES_FILE, PIPELINE_FILE, Module
 from elinvar.checkpoint.templates import read_template
 from elinvar.checkpoint.tensors import read_index
 from elinvar.errors import SetupError
@@ -35,9 +37,11 @@ CheckArchitecture: TypeAlias = Callable[[str, str], object]
 _log = logging.getLogger(__name__)
 
 # The index is among them, so that other copies of the weights are left on the hub.
-_SMALL_FILES = (*SIDE_FILES, INDEX_FILE)
+_SMALL_FILES = (*SIDE_FILES, INDEX_FILE, *ROOT_FILES)
 _OTHER_TOKENIZER_FILES = ("tokenizer.model", "vocab.json", "merges.txt", "tekken.json")
 """They are not needed beside tokenizer.json."""
+# The saved classes that cannot generate.
+_POOLING_CLASS = re.compile(r"(Bert|berta|bert|MPNet)Model|For(MaskedLM|PreTraining|SequenceClassification)")
 # The version, two counts and the key's length come before the key, and the type of strings after it.
 _ARCHITECTURE = re.compile(
     rb"GGUF.{28}general\.architecture\x08\0\0\0(?P<length>.{8})(?P<rest>.*)", re.DOTALL
@@ -50,15 +54,19 @@ def find_folder(model: str, revision: str | None, before_weights: Callable[[Path
     `before_weights` is given the folder before any weights are downloaded. Without it, none are.
     """
     wanted = _SMALL_FILES if before_weights else TOKENIZER_FILES
-    cached = (_cached(model, name, revision) for name in ("config.json", "tokenizer_config.json"))
+    cached = (
+        _cached(model, name, revision) for name in ("config.json", "tokenizer_config.json", MODULES_FILE)
+    )
     folder = next((file.parent for file in cached if file), None)
-    if folder and (not before_weights or any(folder.glob("*.safetensors"))):
+    if folder and (not before_weights or any(folder.rglob("*.safetensors"))):
         listed = _list_files(model, folder, may_ask=False)
     else:
         folder = _download_small_files(model, revision)
         listed = _list_files(model, folder, may_ask=True)
-    _add_small_files(model, folder, wanted, listed or _list_if_in_doubt(model, folder, wanted))
+    listed = listed or _list_if_in_doubt(model, folder, wanted)
+    _add_small_files(model, folder, wanted, listed)
     if before_weights:
+        _add_module_files(model, folder, listed)
         _add_weights(model, folder, before_weights)
     return folder
 
@@ -90,17 +98,40 @@ def _download_small_files(model: str, revision: str | None) -> Path:
     return folder
 
 
+def _add_module_files(model: str, folder: Path, listed: list[str]) -> None:
+    """Downloads the small files in the subfolders of a sentence-transformers model."""
+    wanted = []
+    for module in _modules(folder):
+        is_optional = module.kind in ("Normalize", "Dropout")
+        if not is_optional and not (folder / module.file("config.json")).exists():
+            listed = listed or _list_files(model, folder, may_ask=True)
+        names = (*SIDE_FILES, INDEX_FILE) if module.kind == "Transformer" else ("config.json",)
+        wanted += map(module.file, names)
+    _add_small_files(model, folder, wanted, listed)
+
+
+def _modules(folder: Path) -> list[Module]:
+    """None if modules.json is damaged, which is reported only if the task needs it."""
+    if (folder / MODULES_FILE).exists():
+        with suppress(SetupError):
+            return ModelFolder(folder).modules
+    return []
+
+
 def _add_weights(model: str, folder: Path, before_download: Callable[[Path], object]) -> None:
-    if (folder / INDEX_FILE).exists():
-        shards = sorted(set(read_index(ModelFolder(folder)).values()))
-        missing = [name for name in shards if not (folder / name).exists()]
-    elif (folder / SINGLE_FILE).exists() or (folder / PACKED_FILE).exists():
-        missing = []
+    small_files = ModelFolder(folder)
+    path = small_files.path
+    if (path / INDEX_FILE).exists():
+        weights = [path / name for name in sorted(set(read_index(small_files).values()))]
+    elif (path / SINGLE_FILE).exists() or small_files.is_converted:
+        weights = []
     else:
-        missing = [SINGLE_FILE, PACKED_FILE]  # Whichever the hub has.
-    if not missing:
+        weights = [path / SINGLE_FILE, path / PACKED_FILE]  # Whichever the hub has.
+    if not small_files.is_converted:
+        weights += [folder / module.file(SINGLE_FILE) for module in _modules(folder) if module.has_weights]
+    if not (missing := [str(file.relative_to(folder)) for file in weights if not file.exists()]):
         return
-    if not (folder / "config.json").exists():
+    if not small_files.has("config.json") and not small_files.has(MODULES_FILE):
         raise lacks_config(model, folder, f"so if it holds GGUF files, name one as {model}/FILE.gguf")
     before_download(folder)
     _download(model, missing, commit_of(folder))
@@ -146,10 +177,18 @@ def _doubts(model: str, path: Path) -> list[str]:
     from huggingface_hub import try_to_load_from_cache
 
     folder = ModelFolder(path)
-    usual = ["config.json", "generation_config.json", "tokenizer_config.json"]
+    if folder.path != path:
+        return []  # The modules' files are checked by themselves.
+    if folder.has(MODULES_FILE):
+        own = [PIPELINE_FILE]
+    elif _POOLING_CLASS.search(folder.read_text("config.json") or ""):
+        own = [MODULES_FILE]  # Transformers leaves it on the hub, and it decides the pooling.
+    else:
+        own = ["generation_config.json"]
+    usual = ["config.json", *own, "tokenizer_config.json"]
     if not any(map(folder.has, _OTHER_TOKENIZER_FILES)):
         usual.append("tokenizer.json")
-    if not read_template(folder):
+    if "generation_config.json" in usual and not read_template(folder):
         usual.append("chat_template.jinja")
     if any(path.glob(SHARD_FILES)):
         usual.append(INDEX_FILE)

@@ -190,6 +190,43 @@ class Checkpoint:
             self._read.pop().release()
 
 
+class JoinedTensors:
+    """A model's tensors, and those of further files, each under a prefix."""
+
+    def __init__(self, model: Tensors, files: Mapping[str, Path]) -> None:
+        self.path = model.path
+        self.shapes = dict(model.shapes)
+        self._model = model
+        self._further: dict[str, tuple[TensorFile, str]] = {}
+        for prefix, path in files.items():
+            if not path.exists():
+                raise SetupError(
+                    f"{path} is missing; pickled weights (.bin) can run code and are never loaded, so if it "
+                    "has only those, save the model again with sentence-transformers"
+                )
+            file = TensorFile(path)
+            for name, entry in file.entries.items():
+                self._further[prefix + name] = file, name
+                self.shapes[prefix + name] = tuple(entry["shape"])
+
+    def tensor(self, name: str, index: int | None = None) -> NDArray[Any]:
+        if name not in self._further:
+            return self._model.tensor(name, index)
+        file, stored_name = self._further[name]
+        return file.tensor(stored_name, index)
+
+    def bytes_per_weight(self, kept: Set[str]) -> float:
+        return self._model.bytes_per_weight(kept)
+
+    def mxfp4_weights(self) -> int:
+        return self._model.mxfp4_weights()
+
+    def release(self) -> None:
+        self._model.release()
+        for file, _ in self._further.values():
+            file.release()
+
+
 def write_aligned(path: Path, tensors: Mapping[str, NDArray[np.uint8]], metadata: Mapping[str, str]) -> None:
     """Writes byte tensors in the given order, starting on a cache line.
 

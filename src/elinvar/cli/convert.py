@@ -9,6 +9,7 @@ from cyclopts import Parameter
 
 from elinvar.backend.base import Quantization
 from elinvar.request.options import EngineOptions
+from elinvar.request.pooling import Task
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
@@ -18,6 +19,7 @@ def convert(
     *,
     output: Annotated[Path, Parameter(name=["--output", "-o"])],
     quantization: Quantization = "none",
+    task: Task | None = None,
     widen_weights: bool = False,
     revision: str | None = None,
     tokenizer: str | None = None,
@@ -29,6 +31,7 @@ def convert(
         model: A Hugging Face id, a folder or a GGUF file.
         output: The folder to create.
         quantization: The weights' format; none only repacks them.
+        task: What the model is to be served for. By default, what its files say.
         widen_weights: Widen K-quants and their like to 8 bits, as release 0.1.0 did.
         revision: A branch, tag or commit of a hub model.
         tokenizer: A folder or hub id whose tokenizer replaces the model's.
@@ -44,6 +47,7 @@ def convert(
         output,
         EngineOptions(
             quantization=quantization,
+            task=task,
             widen_weights=widen_weights,
             revision=revision,
             tokenizer=tokenizer,

@@ -109,12 +109,18 @@ class Decoder:
         return description
 
     def load(
-        self, weights: Weights, shard: Shard, collective: Collective | None, hidden: Collective | None = None
+        self,
+        weights: Weights,
+        shard: Shard,
+        collective: Collective | None,
+        hidden: Collective | None = None,
+        headless: bool = False,
     ) -> ModelForward:
         """Loads one shard. The last stage has the head, and the first the embedding.
 
         With per-layer embeddings every stage has the embedding, since they are computed from it.
         `hidden` is sent every token's row after the last norm, so the last layer cannot skip any.
+        If `headless`, the output rows after the last norm are returned in place of logits.
         """
         scope = Scope(weights, shard)
         sublayers = self._load_sublayers(scope, prunes=shard.is_last and not hidden)
@@ -122,7 +128,7 @@ class Decoder:
         table = self.embedding.load_table(scope) if shard.is_first or prepare_layer_inputs else None
         embed = self.embedding.load(scope, table) if table else None
         norm = self.norm.load(scope) if shard.is_last else None
-        lm_head = self.lm_head.load(scope, self.embedding, table) if shard.is_last else None
+        lm_head = self.lm_head.load(scope, self.embedding, table) if shard.is_last and not headless else None
         has_state = any(mixer.cache for mixer in self.mixers(shard))
 
         def forward(ops: Ops) -> Rows:
@@ -139,6 +145,8 @@ class Decoder:
                 return lm_head(run, ops.output_rows(ops.send(norm(run, x, None), hidden)))
             if norm and lm_head:
                 return lm_head(run, norm(run, x, None))  # [output rows, vocabulary]
+            if norm:
+                return norm(run, x, None)  # [output rows, hidden]
             return ops.send(x, run.collective)
 
         return forward

@@ -12,6 +12,7 @@ from typing import TypeAlias
 from elinvar.model.decoder import Decoder
 from elinvar.model.layers import LayerNorm, Mlp, Moe, RmsNorm, SelfAttention
 from elinvar.model.layers.context import Description
+from elinvar.model.pooler import Model
 
 Describe: TypeAlias = Callable[[Decoder], Description]
 
@@ -39,9 +40,9 @@ def model_digest(description: Description, tensor_digests: Mapping[str, str]) ->
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
-def describe_v2(decoder: Decoder) -> Description:
+def describe_v2(model: Model) -> Description:
     """Every part of every layer, as the part describes itself. New families use this."""
-    return {"version": 2, "model": decoder.describe()}
+    return {"version": 2, "model": model.describe()}
 
 
 def describe_v1(decoder: Decoder) -> Description:

@@ -1,7 +1,7 @@
 """Tensor names. Layers ask by Llama's, and a family gives aliases for those stored under others."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 EMBEDDING = "model.embed_tokens.weight"
 POSITIONS = "model.embed_positions.weight"
+TOKEN_TYPES = "model.embed_token_types.weight"
 HEAD = "lm_head.weight"
 
 EXPERT = re.compile(r"(?P<stack>.*\.experts)\.(?P<index>\d+)\.(?P<module>\w+)\.(?P<kind>weight|bias)")
@@ -74,7 +75,7 @@ def stacked_experts(
             yield replace(source, mxfp4=True)
 
 
-def renamed(name: str, replacements: dict[str, str]) -> str:
+def renamed(name: str, replacements: Mapping[str, str]) -> str:
     for llama_name, stored_name in replacements.items():
         name = name.replace(llama_name, stored_name)
     return name

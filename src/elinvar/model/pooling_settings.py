@@ -30,3 +30,18 @@ class PoolingSettings(msgspec.Struct, frozen=True, kw_only=True):
     pair_template: str | None = None
     """For a reranker that is a decoder: the Jinja template of messages with the roles "system" (the
     prompt), "query" and "document". Other rerankers get the tokenizer's pair."""
+
+    def describe(self) -> dict[str, object]:
+        """For the fingerprint, with keys that never change. The template is named with the others."""
+        return {
+            "task": self.task,
+            "dimensions": self.dimensions,
+            "max_length": self.max_length,
+            "normalize": self.normalize,
+            "sigmoid": self.sigmoid,
+            "prompts": self.prompts,
+            "default_prompt": self.default_prompt,
+            "pools_prompt": self.pools_prompt,
+            "lower_case": self.lower_case,
+            "has_token_types": self.has_token_types,
+        }

@@ -16,6 +16,7 @@ from elinvar.checkpoint.folder import ModelFolder
 from elinvar.checkpoint.templates import read_template
 from elinvar.checkpoint.tokenizer_digest import tokenizer_digest
 from elinvar.errors import SetupError
+from elinvar.model.loading.tasks import read_pooling
 from elinvar.request.defaults import sampling_defaults
 from elinvar.request.options import EngineOptions
 from elinvar.text.tokenizer import Tokenizer
@@ -49,7 +50,14 @@ class Fingerprint:
         options: EngineOptions,
     ) -> Self:
         """`served` has the format and the digest of each matrix and vector."""
-        templates = _templates(folder, options)
+        pooling = read_pooling(folder, options.max_model_len, options.task)
+        defaults: dict[str, object]
+        if pooling:
+            templates = {"pair": pooling.pair_template} if pooling.pair_template else {}
+            defaults = {"pooling": pooling.describe()}
+        else:
+            templates = _templates(folder, options)
+            defaults = {"sampling": sampling_defaults(folder, options), "allow_empty": options.allow_empty}
         sources = "".join(templates.values())
         seen_tokens = {role: text for role, text in tokenizer.special_tokens.items() if role in sources}
         chat: dict[str, object] = {"templates": templates, "special_tokens": seen_tokens, "time": None}
@@ -61,9 +69,9 @@ class Fingerprint:
         descriptions = [
             served,
             {"tokenizer": tokenizer_digest(folder), "bos_id": tokenizer.bos_id},
-            sorted(tokenizer.end_ids),
+            [] if pooling else sorted(tokenizer.end_ids),
             chat,
-            {"sampling": sampling_defaults(folder, options), "allow_empty": options.allow_empty},
+            defaults,
         ]
         return cls(base, dict(zip(PARTS, map(_digest, descriptions), strict=True)), date)
 

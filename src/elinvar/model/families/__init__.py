@@ -5,6 +5,9 @@ tensors lie if not under Llama's names.
 """
 
 from elinvar.model.families import (
+    bert,
+    distilbert,
+    embedding_gemma,
     gemma,
     gemma2,
     gemma3,
@@ -20,14 +23,18 @@ from elinvar.model.families import (
     ministral3,
     mistral,
     mixtral,
+    modernbert,
+    mpnet,
     muse_glimmer,
     nemotron_h,
+    nomic_bert,
     phi3,
     qwen2,
     qwen3,
     qwen3_5,
     qwen3_moe,
     qwen3_next,
+    roberta,
     smollm3,
 )
 from elinvar.model.families.family import Family
@@ -58,8 +65,13 @@ _MODULES = (
     qwen3_next,
     smollm3,
 )
+_ENCODER_MODULES = (bert, distilbert, embedding_gemma, modernbert, mpnet, nomic_bert, roberta)
 
 FAMILIES: dict[str, Family] = {
     name: family for module in _MODULES for name, family in module.FAMILIES.items()
 }
-"""By `model_type`."""
+"""The decoders, by `model_type`."""
+ENCODERS: dict[str, Family] = {
+    name: family for module in _ENCODER_MODULES for name, family in module.FAMILIES.items()
+}
+"""A `model_type` that is in both is an encoder where its config has `use_bidirectional_attention`."""

@@ -5,6 +5,7 @@ from typing import NamedTuple, TypeAlias
 
 from elinvar.errors import SetupError
 from elinvar.model.decoder import Decoder
+from elinvar.model.encoder import Encoder
 from elinvar.model.fingerprint import Describe, describe_v2
 from elinvar.model.gguf import Gguf
 from elinvar.model.settings import Settings
@@ -13,7 +14,7 @@ Build: TypeAlias = Callable[[Settings], Decoder]
 
 
 class Family(NamedTuple):
-    build: Build
+    build: Callable[[Settings], Decoder | Encoder]
     describe: Describe = describe_v2
     """The description behind its fingerprints. It stays the one that it was released with."""
     gguf: Gguf | tuple[Gguf, ...] = ()
@@ -23,6 +24,8 @@ class Family(NamedTuple):
     """The values of `quantization_config.quant_method` whose weights it reads."""
     other_names: tuple[str, ...] = ()
     """Values of `model_type` in files that were released before Transformers named the family."""
+    pair_template: str | None = None
+    """What its rerankers were trained on, for those whose files have no template of a pair."""
 
     @property
     def ggufs(self) -> tuple[Gguf, ...]:

@@ -10,6 +10,23 @@ from elinvar.model.gguf import Gguf
 from elinvar.model.layers import Sublayer
 from elinvar.model.settings import Settings
 
+_PAIR_TEMPLATE = (
+    "{% set given = namespace(system='Given a web search query, retrieve relevant passages that answer the "
+    "query') %}"
+    "{% for message in messages if message.role == 'system' %}{% set given.system = message.content %}"
+    "{% endfor %}"
+    "<|im_start|>system\n"
+    "Judge whether the Document meets the requirements based on the Query and the Instruct provided. "
+    'Note that the answer can only be "yes" or "no".<|im_end|>\n'
+    "<|im_start|>user\n"
+    "<Instruct>: {{ given.system }}\n"
+    "<Query>: {{ (messages | selectattr('role', 'eq', 'query') | first).content }}\n"
+    "<Document>: {{ (messages | selectattr('role', 'eq', 'document') | first).content }}<|im_end|>\n"
+    "<|im_start|>assistant\n"
+    "<think>\n\n</think>{{ '\\n\\n' }}"
+)
+"""The prompt that Qwen3-Reranker was trained on. Jinja would drop a plain newline at the end."""
+
 
 def build(settings: Settings) -> Decoder:
     config, windows = qwen2.read_config(settings.over(head_dim=128))
@@ -24,4 +41,4 @@ def build(settings: Settings) -> Decoder:
     return config.decoder(layers)
 
 
-FAMILIES = {"qwen3": Family(build, describe_v1, Gguf(architecture="qwen3"))}
+FAMILIES = {"qwen3": Family(build, describe_v1, Gguf(architecture="qwen3"), pair_template=_PAIR_TEMPLATE)}

@@ -32,6 +32,8 @@ class Scope:
     slot: CacheSlot | None = None
     outputs_only: bool = False
     """Whether it is the last part with state, which passes on only the rows that get logits."""
+    first_only: bool = False
+    """Whether it is an encoder's last attention, and passes on only each text's first row."""
     earlier_slots: Mapping[int, CacheSlot] = field(default_factory=dict)
     """Where this shard's earlier layers keep their state, by the layer's index."""
 

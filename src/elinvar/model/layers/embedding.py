@@ -1,4 +1,4 @@
-"""The two ends of a decoder: from token ids to rows, and from rows to logits."""
+"""The two ends of a model: from token ids to rows, and from rows to logits."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from elinvar.backend.base import PackedMatrix, Rows
 from elinvar.model.layers.context import Description, Forward, ForwardPass, Scope
 from elinvar.model.layers.norm import Norm
-from elinvar.model.names import EMBEDDING, HEAD, POSITIONS
+from elinvar.model.names import EMBEDDING, HEAD, POSITIONS, TOKEN_TYPES
 from elinvar.model.parallel import WHOLE
 
 
@@ -21,6 +21,10 @@ class Embedding:
     """The rows of a second table, which is indexed by position and added."""
     norm: Norm | None = None
     """Applied last."""
+    first_position: int = 0
+    """The row of the learned positions that a text starts at."""
+    token_types: int = 0
+    """The rows of a third table. The second is for the second text of a pair, and the first for all else."""
 
     def describe(self) -> Description:
         description: Description = {
@@ -31,6 +35,10 @@ class Embedding:
         }
         if self.norm:
             description["norm"] = self.norm.describe()
+        if self.first_position:
+            description["first_position"] = self.first_position
+        if self.token_types:
+            description["token_types"] = self.token_types
         return description
 
     def load_table(self, scope: Scope) -> PackedMatrix:
@@ -40,10 +48,15 @@ class Embedding:
         positions = None
         if self.learned_positions:
             positions = scope.weights.unquantized(POSITIONS, self.learned_positions, self.hidden_size)
+        types = None
+        if self.token_types:
+            types = scope.weights.floats(TOKEN_TYPES, (self.token_types, self.hidden_size))[:2].ravel()
         norm = self.norm.load(scope) if self.norm else None
 
         def forward(run: ForwardPass) -> Rows:
-            x = run.ops.embed(table, self.scale, positions)  # [tokens, hidden]
+            x = run.ops.embed(table, self.scale, positions, self.first_position)  # [tokens, hidden]
+            if types is not None:
+                x = run.ops.add_token_types(x, types)
             return norm(run, x, None) if norm else x
 
         return forward

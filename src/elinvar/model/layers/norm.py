@@ -40,18 +40,22 @@ class RmsNorm:
 
 @dataclass(frozen=True)
 class LayerNorm:
-    """Subtracts the mean too, and has a bias."""
+    """Subtracts the mean too."""
 
     name: str
     size: int
     epsilon: float
+    bias: bool = True
 
     def describe(self) -> Description:
-        return {"kind": "layer_norm", "name": self.name, "size": self.size, "epsilon": self.epsilon}
+        description = {"kind": "layer_norm", "name": self.name, "size": self.size, "epsilon": self.epsilon}
+        return description if self.bias else description | {"bias": False}
 
     def load(self, scope: Scope) -> ResidualForward:
         weight = scope.weights.vector(scope.name(f"{self.name}.weight"), self.size)
-        bias = scope.weights.vector(scope.name(f"{self.name}.bias"), self.size)
+        bias = np.zeros(self.size, np.float32)
+        if self.bias:
+            bias = scope.weights.vector(scope.name(f"{self.name}.bias"), self.size)
         return lambda run, x, residual: run.ops.norm(x, weight, self.epsilon, bias, residual)
 
 

@@ -1,29 +1,31 @@
 """Finds a folder's family and settings, and with them the names of its tensors."""
 
-from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from elinvar.checkpoint.folder import ModelFolder
+from elinvar.checkpoint.folder import SINGLE_FILE, ModelFolder
 from elinvar.checkpoint.gguf.tensors import GgufTensors
 from elinvar.checkpoint.prequantized.config import QuantizationConfig, read_quantization
 from elinvar.checkpoint.prequantized.tensors import PrequantizedTensors
-from elinvar.checkpoint.tensors import Checkpoint, Tensors
+from elinvar.checkpoint.tensors import Checkpoint, JoinedTensors, Tensors
 from elinvar.errors import SetupError
 from elinvar.model.decoder import Decoder
-from elinvar.model.families import FAMILIES
+from elinvar.model.encoder import Encoder
+from elinvar.model.families import ENCODERS, FAMILIES
 from elinvar.model.families.family import Family
 from elinvar.model.gguf import Gguf, Metadata
 from elinvar.model.loading.named_tensors import NamedTensors
 from elinvar.model.loading.survey import check_tensors, draft_layers
 from elinvar.model.names import Source
+from elinvar.model.pooler import Model, Pooler
 from elinvar.model.settings import Settings
 
 
 def find_gguf(file: Path | str, architecture: object, kind: object = "model") -> tuple[str, Gguf]:
     """The model type and the format for a file's general.architecture and general.type."""
-    formats = {gguf.architecture: (name, gguf) for name, family in FAMILIES.items() for gguf in family.ggufs}
+    families = [*FAMILIES.items(), *ENCODERS.items()]
+    formats = {gguf.architecture: (name, gguf) for name, family in families for gguf in family.ggufs}
     if kind == "adapter":
         raise SetupError(f"{file} is a LoRA adapter; merge it into its model first, with llama-export-lora")
     if str(architecture) not in formats or kind != "model":
@@ -42,25 +44,40 @@ def read_config(folder: ModelFolder) -> dict[str, Any]:
     return {"model_type": model_type} | gguf.config(meta) | folder.config
 
 
+def is_encoder(folder: ModelFolder) -> bool:
+    config = read_config(folder)
+    name = str(config.get("model_type"))
+    return name in ENCODERS and (name not in FAMILIES or bool(config.get("use_bidirectional_attention")))
+
+
 def family_of(folder: ModelFolder) -> Family:
     name = read_config(folder).get("model_type")
-    for model_type, family in FAMILIES.items():
+    for model_type, family in (ENCODERS if is_encoder(folder) else FAMILIES).items():
         if name in (model_type, *family.other_names):
             return family
     raise SetupError(
         f"model_type {name!r} in {folder.file('config.json')} is not supported; choose a model of one "
-        f"of these: {', '.join(FAMILIES)}"
+        f"of these: {', '.join(FAMILIES | ENCODERS)}"
     )
 
 
-def read_decoder(folder: ModelFolder, context: int | None = None) -> Decoder:
+def read_backbone(folder: ModelFolder, context: int | None = None) -> Decoder | Encoder:
     """The architecture alone. `context` is the length asked for, which chooses longrope's factors."""
     settings = Settings(read_config(folder), context)
     family = family_of(folder)
     _quantization(folder)
-    for section in (settings, settings.section("text_config")):
-        section.require(is_causal=True)
+    if not is_encoder(folder):
+        for section in (settings, settings.section("text_config")):
+            section.require(is_causal=True)
     return family.build(settings)
+
+
+def read_decoder(folder: ModelFolder, context: int | None = None) -> Decoder:
+    """As `read_backbone`, for a model that is to generate."""
+    backbone = read_backbone(folder, context)
+    if isinstance(backbone, Encoder):
+        raise SetupError(f"{folder.root} is an encoder, which embeds or reranks, and cannot generate text")
+    return backbone
 
 
 def open_tensors(folder: ModelFolder) -> Tensors:
@@ -70,30 +87,39 @@ def open_tensors(folder: ModelFolder) -> Tensors:
     return PrequantizedTensors(Checkpoint(folder), config) if config else Checkpoint(folder)
 
 
-def name_tensors(folder: ModelFolder, decoder: Decoder, stored: Tensors) -> NamedTensors:
+def name_tensors(folder: ModelFolder, model: Model, stored: Tensors) -> NamedTensors:
     """The tensors by the names that layers ask for. It raises if one is missing or would not be used."""
     settings = Settings(read_config(folder))
     if settings.get("text_config"):
         settings = settings.section("text_config")
-    layers = len(decoder.layers)
-    left_out = [*family_of(folder).left_out(settings), *draft_layers(settings, layers)]
-
-    def sources(name: str) -> Iterator[Source]:
-        name = decoder.mtp.stored_name(name) if decoder.mtp else name
-        yield from decoder.aliases(name)
-        yield Source(name)
+    backbone = model.backbone if isinstance(model, Pooler) else model
+    is_tied = isinstance(backbone, Decoder) and backbone.lm_head.tied
+    left_out = [*family_of(folder).left_out(settings), *draft_layers(settings, len(backbone.layers))]
+    zero_biases = stored.zero_biases() if isinstance(stored, PrequantizedTensors) else set()
+    if isinstance(model, Pooler):
+        files = {prefix: folder.root / path / SINGLE_FILE for prefix, path in model.subfolders.items()}
+        stored = JoinedTensors(stored, files)
+        if model.settings.task == "embed":
+            left_out.append("score.*")
 
     if folder.gguf:
         _, gguf, meta = _read_gguf(folder)
         left_out += [f"blk.{index}.*" for index in range(meta.layers, meta.size("block_count"))]
         restore = partial(gguf.restore, settings)
-        tensors = NamedTensors(stored, partial(gguf.sources, meta, settings), decoder.lm_head.tied, restore)
+        tensors = NamedTensors(stored, partial(gguf.sources, meta, settings), is_tied, restore)
     else:
-        tensors = NamedTensors(stored, sources, decoder.lm_head.tied)
-    if isinstance(stored, PrequantizedTensors):
-        tensors.used |= stored.zero_biases()
-    check_tensors(tensors, decoder, left_out)
+        tensors = NamedTensors(stored, partial(_sources, backbone), is_tied)
+    tensors.used |= zero_biases
+    check_tensors(tensors, model, left_out)
     return tensors
+
+
+def _sources(backbone: Decoder | Encoder, name: str) -> list[Source]:
+    """Every place where a tensor may be stored, the usual one last."""
+    if isinstance(backbone, Encoder):
+        return [*backbone.aliases(name)] or [Source(name)]
+    name = backbone.mtp.stored_name(name) if backbone.mtp else name
+    return [*backbone.aliases(name), Source(name)]
 
 
 def _read_gguf(folder: ModelFolder) -> tuple[str, Gguf, Metadata]:

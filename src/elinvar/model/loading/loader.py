@@ -13,10 +13,11 @@ from elinvar.backend.base import Backend, Collective, Quantization
 from elinvar.checkpoint import quantized
 from elinvar.checkpoint.folder import ADAPTER_FILE, PACKED_FILE, ModelFolder
 from elinvar.checkpoint.locate import locate
-from elinvar.checkpoint.tensors import Tensors
+from elinvar.checkpoint.tensors import TensorFile, Tensors
 from elinvar.errors import SetupError
 from elinvar.model.decoder import Decoder, ModelForward
-from elinvar.model.layers.context import Scope
+from elinvar.model.fingerprint import describe_v2
+from elinvar.model.layers.context import Description, Scope
 from elinvar.model.layers.mtp import MtpHead
 from elinvar.model.layers.weights import Weights
 from elinvar.model.loading.architecture import family_of, find_gguf, name_tensors, open_tensors, read_decoder
@@ -24,18 +25,25 @@ from elinvar.model.loading.converted import ConvertedWeights
 from elinvar.model.loading.host import Host
 from elinvar.model.loading.named_tensors import NamedTensors
 from elinvar.model.loading.packing import CheckpointWeights
+from elinvar.model.loading.tasks import read_model, task_of
 from elinvar.model.names import EMBEDDING, HEAD
 from elinvar.model.parallel import WHOLE, Shard
+from elinvar.model.pooler import Model, Pooler
+from elinvar.model.pooling_settings import Task
 
 __all__ = [
     "LoadedModel",
     "OnProgress",
     "check_mtp_head",
+    "describe_model",
     "family_of",
     "find_model",
     "load_model",
     "load_mtp_head",
     "read_decoder",
+    "read_model",
+    "task_of",
+    "weight_bytes",
 ]
 
 OnProgress: TypeAlias = Callable[[float], None]
@@ -50,14 +58,18 @@ _ADAPTER_FILES = (ADAPTER_FILE, "adapter_model.safetensors", "adapter_model.bin"
 
 @dataclass(frozen=True)
 class LoadedModel:
-    decoder: Decoder
+    decoder: Model
     weights: Weights
     forward: ModelForward
 
 
-def find_model(model: str, revision: str | None, tokenizer: str | None) -> ModelFolder:
+def find_model(
+    model: str, revision: str | None, tokenizer: str | None, task: Task | None = None
+) -> ModelFolder:
     """Locates a model. One that is not supported is refused before its weights are downloaded."""
-    folder = locate(model, revision, tokenizer, check=read_decoder, check_architecture=find_gguf)
+    folder = locate(
+        model, revision, tokenizer, check=partial(read_model, task=task), check_architecture=find_gguf
+    )
     # It is no error, since merged models are often published with the adapter that they were made from.
     if folder.has("config.json") and any((folder.path / name).exists() for name in _ADAPTER_FILES):
         _log.warning(
@@ -66,6 +78,18 @@ def find_model(model: str, revision: str | None, tokenizer: str | None) -> Model
             model,
         )
     return folder
+
+
+def describe_model(folder: ModelFolder, model: Model) -> Description:
+    """The description behind a model's fingerprints."""
+    return describe_v2(model) if isinstance(model, Pooler) else family_of(folder).describe(model)
+
+
+def weight_bytes(folder: ModelFolder, model: Model, quantization: Quantization | None, widen: bool) -> int:
+    """About how much memory `load_model` takes. No weight is read."""
+    if folder.is_converted:
+        return TensorFile(folder.path / PACKED_FILE).size
+    return _sizes(open_tensors(folder), model, _kept_types(widen))[quantization or "none"]
 
 
 def load_model(
@@ -79,19 +103,20 @@ def load_model(
     host: Host | None = None,
     widen: bool = False,
     hidden: Collective | None = None,
+    task: Task | None = None,
 ) -> LoadedModel:
     """Loads one shard. With no `quantization`, the weights stay as they are stored.
 
     Without a `host`, `backend` must be the CPU's.
     `widen` is --widen-weights, and `hidden` is as in `Decoder.load`.
     """
-    decoder = read_decoder(folder, context)
+    decoder = read_model(folder, context, task)
     host = host or Host.plain(backend)
     weights: Weights
     if folder.is_converted:
         weights = _open_converted(folder, backend, host, quantization, shard)
     else:
-        kept = quantized.ALWAYS_KEPT if widen else quantized.ALWAYS_KEPT | quantized.NATIVE
+        kept = _kept_types(widen)
         weights = _open_checkpoint(
             folder, decoder, backend, host, quantization or "none", kept, shard, on_progress
         )
@@ -119,10 +144,11 @@ def check_mtp_head(folder: ModelFolder, decoder: Decoder) -> MtpHead:
 def load_mtp_head(folder: ModelFolder, model: LoadedModel, backend: Backend, port: Collective) -> LoadedModel:
     """The head as a model of one layer. It shares the whole `model`'s embedding and `lm_head`."""
     decoder = model.decoder
+    assert isinstance(decoder, Decoder)
     assert decoder.mtp
     assert isinstance(model.weights, CheckpointWeights)
     tensors = name_tensors(folder, decoder, open_tensors(folder))
-    kept = quantized.ALWAYS_KEPT | quantized.NATIVE
+    kept = _kept_types(widen=False)
     weights = CheckpointWeights(
         tensors, backend, backend, model.weights.quantization, kept, WHOLE, lambda count: None
     )
@@ -135,7 +161,7 @@ def load_mtp_head(folder: ModelFolder, model: LoadedModel, backend: Backend, por
 
 def _open_checkpoint(
     folder: ModelFolder,
-    decoder: Decoder,
+    model: Model,
     backend: Backend,
     host: Host,
     quantization: Quantization,
@@ -144,10 +170,11 @@ def _open_checkpoint(
     on_progress: OnProgress,
 ) -> CheckpointWeights:
     stored = open_tensors(folder)
-    tensors = name_tensors(folder, decoder, stored)
-    _check_memory(stored, decoder, quantization, kept, backend.free_bytes(), shard)
-    _check_tie(tensors, decoder)
-    total = decoder.layer_parameters + decoder.table_parameters
+    tensors = name_tensors(folder, model, stored)
+    _check_memory(stored, model, quantization, kept, backend.free_bytes(), shard)
+    if decoder := model.language_model if isinstance(model, Pooler) else model:
+        _check_tie(tensors, decoder)
+    total = model.layer_parameters + model.table_parameters
     packed = 0
 
     def on_packed(count: int) -> None:
@@ -189,18 +216,30 @@ def _check_tie(tensors: NamedTensors, decoder: Decoder) -> None:
     tensors.stored.release()
 
 
-def _check_memory(
-    stored: Tensors, decoder: Decoder, quantization: Quantization, kept: Set[str], free: int, shard: Shard
-) -> None:
-    in_layers = decoder.layer_parameters
-    in_tables = decoder.table_parameters
+def _kept_types(widen: bool) -> Set[str]:
+    """The quantized types that are served as they are stored."""
+    return quantized.ALWAYS_KEPT if widen else quantized.ALWAYS_KEPT | quantized.NATIVE
+
+
+def _sizes(stored: Tensors, model: Model, kept: Set[str]) -> dict[str, int]:
+    """The bytes of the whole model's weights, under each recipe."""
+    in_layers = model.layer_parameters
+    in_tables = model.table_parameters
     in_mxfp4 = min(stored.mxfp4_weights(), in_layers)
-    fixed = in_mxfp4 * 17 // 32 + in_tables
-    whole = {
-        "none": int(stored.bytes_per_weight(kept) * (in_layers + in_tables)),
+    per_weight = stored.bytes_per_weight(kept)
+    unquantized = int(per_weight * model.unquantized_parameters) if isinstance(model, Pooler) else 0
+    fixed = in_mxfp4 * 17 // 32 + in_tables + unquantized
+    return {
+        "none": int(per_weight * (in_layers + in_tables)) + unquantized,
         "int8": in_layers - in_mxfp4 + fixed,
         "int4": (in_layers - in_mxfp4) * 35 // 64 + fixed,
     }
+
+
+def _check_memory(
+    stored: Tensors, model: Model, quantization: Quantization, kept: Set[str], free: int, shard: Shard
+) -> None:
+    whole = _sizes(stored, model, kept)
     sizes = {recipe: size // (shard.ranks * shard.stages) for recipe, size in whole.items()}
     if sizes[quantization] <= free:
         return

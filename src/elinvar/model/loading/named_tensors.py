@@ -19,7 +19,10 @@ Restore: TypeAlias = Callable[[str, NDArray[Any]], NDArray[Any]]
 # torch.compile, FSDP and activation checkpointing each put a module around another.
 _WRAPPERS = re.compile(r"\b(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 # What stands before the text model's names, depending on the class that was saved.
-_ROOT = re.compile(r"(module\.)?(model\.)?(language_model\.)?((model|transformer|backbone)\.)?")
+_ROOT = re.compile(
+    r"(module\.)?(model\.)?((language_model|bert|distilbert|mpnet|nomic_bert|roberta)\.)?"
+    r"((model|transformer|backbone)\.)?"
+)
 _MXFP4_BLOCK = 32
 
 

@@ -1,4 +1,4 @@
-"""Checks, before any weight is read, that a checkpoint has a decoder's tensors and no others."""
+"""Checks, before any weight is read, that a checkpoint has a model's tensors and no others."""
 
 import fnmatch
 import re
@@ -8,11 +8,11 @@ import numpy as np
 
 from elinvar.backend.base import Floats, PackedMatrix, Quantization
 from elinvar.errors import SetupError
-from elinvar.model.decoder import Decoder
 from elinvar.model.layers.weights import Part, Weights
 from elinvar.model.loading.named_tensors import NamedTensors, rootless
 from elinvar.model.names import HEAD
 from elinvar.model.parallel import WHOLE
+from elinvar.model.pooler import Model
 from elinvar.model.settings import Settings
 
 _NOT_FOR_TEXT = (
@@ -30,16 +30,16 @@ _MAX_DRAFT_LAYERS = 64
 _SHOWN_NAMES = 3
 
 
-def check_tensors(tensors: NamedTensors, decoder: Decoder, left_out: Iterable[str]) -> None:
+def check_tensors(tensors: NamedTensors, model: Model, left_out: Iterable[str]) -> None:
     """`left_out` has globs for the tensors that the family knowingly does not use."""
     if adapter := next(filter(_ADAPTER.search, tensors.stored.shapes), None):
         raise SetupError(
             f"{tensors.stored.path} has an adapter that is not merged ({adapter[:200]!r}); merge it into "
             "its model first, with PEFT's merge_and_unload"
         )
-    decoder.load(_Survey(tensors), WHOLE, None)
+    model.load(_Survey(tensors), WHOLE, None)
     if HEAD in tensors:
-        tensors.check(HEAD, (decoder.vocab_size, decoder.hidden_size))  # If tied, it is compared later.
+        tensors.check(HEAD, (model.vocab_size, model.hidden_size))  # If tied, it is compared later.
     globs = [*_NOT_FOR_TEXT, *map(rootless, left_out)]
     known = re.compile("|".join(map(fnmatch.translate, globs)))
     unused = sorted(
