@@ -187,6 +187,8 @@ def test_chat_with_a_server_gives_the_local_models_answers(tiny_server, tiny_llm
         ("generate --temp 1", "is called --temperature"),
         ("generate -a name", "is not for generate, but for serve, as --served-model-name"),
         ("serve --quantization awq", "not needed for a model that is stored so"),
+        ("serve --embedding", "files say what it is for"),
+        ("serve --task score", "generate, embed and rerank"),
         ("run a/b", "elinvar chat"),
     ],
 )

@@ -45,7 +45,11 @@ class Server:
     def __init__(self, process, log):
         self.process = process
         self._log = log
-        self.banner = process.stdout.readline() + process.stdout.readline()
+        self.banner = process.stdout.readline()
+        several = re.match(r"Serving (\d+) models", self.banner)
+        self.banner += "".join(
+            process.stdout.readline() for _ in range(2 * int(several[1]) if several else 1)
+        )
         found = re.search(r"https?://127\.0\.0\.1:\d+", self.banner)
         assert found, self.banner + self.log()
         self.url = found[0]
@@ -117,7 +121,9 @@ class Server:
 
 
 def serving(model, *flags, env=None, command=COMMAND):
-    return running([*command, "serve", str(model), "--port", "0", *map(str, flags)], env)
+    """`model` may be a list."""
+    models = model if isinstance(model, list) else [model]
+    return running([*command, "serve", *map(str, models), "--port", "0", *map(str, flags)], env)
 
 
 @contextmanager

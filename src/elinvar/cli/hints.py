@@ -79,7 +79,16 @@ _EXPLAINED = {
     ),
     "is not supported: merge the adapter into its model first": "--lora --enable-lora --lora-modules",
     "is not supported: only text is read": "--mmproj --limit-mm-per-prompt",
-    "is not supported: only text is generated": "--embedding --embeddings --reranking --pooling --task",
+    "is not needed: a model's files say what it is for, and --task embed or --task rerank overrules them": (
+        "--embedding --embeddings --is-embedding --rerank --reranking --runner --convert"
+    ),
+    "has no equivalent: a model pools as its 1_Pooling/config.json or its GGUF metadata says": (
+        "--pooling --pooler-config --override-pooler-config"
+    ),
+    "has no equivalent: each request asks for truncation itself": "--auto-truncate",
+    "has no equivalent: list the models, as in `elinvar serve A B`; --memory-gb bounds those in memory": (
+        "--models-dir --models-max --models-preset"
+    ),
 }
 _VALUES = {
     "--quantization": (
@@ -89,6 +98,10 @@ _VALUES = {
     "--kv-cache-dtype": (
         "auto fp8 fp8_e4m3 fp8_e5m2 q8_0 bfloat16 float16",
         "has no equivalent: the default is f16, and int8 halves it",
+    ),
+    "--task": (
+        "auto embedding embeddings score reranking classify reward",
+        "has no equivalent: the tasks are generate, embed and rerank, and the model's files give the default",
     ),
     "--device": ("auto gpu", "has no equivalent: the default is cpu, and the other is cuda"),
     "--max-model-len": ("auto -1", "is not needed: the default is the model's own limit"),

@@ -35,7 +35,11 @@ app = cyclopts.App(
     result_action="return_value",
 )
 # Each command imports its work when it runs, so that it loads only what it needs.
-app.command(serve, help="Serve a model over HTTP.")
+app.command(
+    serve,
+    help="Serve one or several models over HTTP.",
+    usage="Usage: elinvar serve [[NAME=]MODEL ...] [OPTIONS]",
+)
 app.command(chat, help="Talk to a model in the terminal.")
 app.command(generate, help="Print one answer.")
 app.command(batch, help="Answer a file of requests, resumably.")

@@ -38,7 +38,7 @@ class _Chunk(msgspec.Struct):
 
 class RemoteModel:
     def __init__(self, url: str, model: str | None, api_key: str | None) -> None:
-        """Without `model`, each turn asks for the server's first, so that a chat outlives a restart."""
+        """Without `model`, each turn asks for the first generator, so that a chat outlives a restart."""
         self._connect = partial(connect, url, model, api_key)
         self.name = asyncio.run(self._find_name())
 
@@ -52,7 +52,8 @@ class RemoteModel:
 
     async def _find_name(self) -> str:
         async with self._connect() as client:
-            await client.call("/v1/models")  # A wrong address or key should show before the first question.
+            # A wrong address, key or kind of model should show before the first question.
+            _check_task(await client.call("/v1/models"), client.model)
             return f"{client.model} at {client.root}"
 
     async def _stream(self, body: dict[str, Any], pieces: list[str]) -> str:
@@ -73,6 +74,17 @@ class RemoteModel:
         if last is None:
             raise ServerError(f"{client.root} ended the stream before the answer's end")
         return describe_ending(tokens, started, last.finish_reason, last.stop_reason, last.seed)
+
+
+def _check_task(listing: Any, name: str | None) -> None:
+    """Other servers' lists do not say what a model is for."""
+    match listing:
+        case {"data": list(cards)}:
+            tasks = {str(card.get("id")): card.get("task") for card in cards if isinstance(card, dict)}
+            if tasks.get(str(name)) in ("embed", "rerank"):
+                others = [each for each, task in tasks.items() if task == "generate"]
+                cure = f"{others[0]} can" if others else "nor can any model of this server"
+                raise ServerError(f"{name} is served to {tasks[str(name)]}, and cannot chat; {cure}")
 
 
 def _checked(data: dict[str, Any]) -> _Chunk:

@@ -17,20 +17,24 @@ export class Api {
   key = "";
   #known = {};
 
-  // What is served now, which a restart may have changed.
-  async served(signal) {
+  // What is served now, which a restart may have changed: the text generator of that name, or else the first.
+  // `naming` has the fields that send a request to it. It is null if no model generates text.
+  async served(signal, wanted) {
     const response = await this.#fetch("v1/models", null, signal);
-    const { data } = await response.json().catch(explaining("the answer is not the server's. Does a proxy want a login?"));
-    const { id: name, system_fingerprint: fingerprint } = data[0];
-    const canChat = fingerprint === this.#known.fingerprint ? this.#known.canChat : await this.#canChat(signal);
-    this.#known = { name, fingerprint, canChat };
-    return this.#known;
+    const { data: models } = await response.json().catch(explaining("the answer is not the server's. Does a proxy want a login?"));
+    const generators = models.filter(({ task }) => task === "generate");
+    if (!generators.length) return { models, generators, naming: null };
+    const { id: name, system_fingerprint: fingerprint } = generators.find(({ id }) => id === wanted) ?? generators[0];
+    const naming = models.length > 1 ? { model: name } : {};
+    const canChat = fingerprint === this.#known.fingerprint ? this.#known.canChat : await this.#canChat(naming, signal);
+    this.#known = { fingerprint, canChat };
+    return { models, generators, naming, name, fingerprint, canChat };
   }
 
   // Tokenizing a chat fails if the model has no template.
-  async #canChat(signal) {
+  async #canChat(naming, signal) {
     try {
-      await this.#fetch("tokenize", { messages: [{ role: "user", content: "Hello" }] }, signal);
+      await this.#fetch("tokenize", { ...naming, messages: [{ role: "user", content: "Hello" }] }, signal);
       return true;
     } catch (error) {
       if (error.status === 400) return false;

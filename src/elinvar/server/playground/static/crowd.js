@@ -31,8 +31,9 @@ export async function replayInCrowd(api, turn, fingerprint, signal) {
     }
   };
   const length = Math.min(Math.max(original.length, 24), 256);
+  const { model } = turn.request.body;
   const crowd = NEIGHBOURS.map((prompt, group) => {
-    const body = { prompt, max_tokens: Math.round(length * (1.2 - 0.3 * group)), temperature: 1, ignore_eos: true };
+    const body = { model, prompt, max_tokens: Math.round(length * (1.2 - 0.3 * group)), temperature: 1, ignore_eos: true };
     return follow({ path: "v1/completions", body }, 1 + group * prompt.length);
   });
   const outcomes = await Promise.allSettled([follow(turn.seededRequest, 0), ...crowd]);

@@ -1,6 +1,7 @@
 // The conversation: sends one thing at a time, and says what went wrong.
 import { Api } from "./api.js";
 import { replayInCrowd } from "./crowd.js";
+import { chosenModel, hasShownModels, noGenerator, onModelChosen, showModels } from "./models.js";
 import { clearMarks, markInvalid, readSettings, restoreSettings, typedSettings } from "./settings.js";
 import { load, save } from "./storage.js";
 import { hideAlternatives } from "./tokens.js";
@@ -18,9 +19,11 @@ let running = null;
 let checking = null;
 
 async function connect(signal) {
-  const served = await api.served(signal);
-  const { name, canChat } = served;
-  byId("model").textContent = canChat ? name : `${name} has no chat template, so it continues your text`;
+  const wanted = chosenModel();
+  const served = await api.served(signal, wanted);
+  // The user may have chosen again meanwhile.
+  if (wanted === chosenModel()) showModels(served);
+  if (!served.naming) throw noGenerator(served.models);
   return served;
 }
 
@@ -37,8 +40,10 @@ async function checkServer() {
   }
 }
 
-function requestFor(question, { system, sampling }, canChat) {
-  if (!canChat) return { path: "v1/completions", body: { prompt: question, ...sampling, logprobs: ALTERNATIVES } };
+function requestFor(question, { system, sampling }, { canChat, naming }) {
+  if (!canChat) {
+    return { path: "v1/completions", body: { ...naming, prompt: question, ...sampling, logprobs: ALTERNATIVES } };
+  }
   const messages = [
     ...(system ? [{ role: "system", content: system }] : []),
     ...turns.flatMap((turn) => [
@@ -47,7 +52,8 @@ function requestFor(question, { system, sampling }, canChat) {
     ]),
     { role: "user", content: question },
   ];
-  return { path: "v1/chat/completions", body: { messages, ...sampling, logprobs: true, top_logprobs: ALTERNATIVES } };
+  const body = { ...naming, messages, ...sampling, logprobs: true, top_logprobs: ALTERNATIVES };
+  return { path: "v1/chat/completions", body };
 }
 
 async function ask(signal) {
@@ -56,8 +62,8 @@ async function ask(signal) {
   message.value = "";
   let turn;
   try {
-    const { canChat, fingerprint } = await connect(signal);
-    turn = addTurn({ question, request: requestFor(question, settings, canChat), fingerprint });
+    const served = await connect(signal);
+    turn = addTurn({ question, request: requestFor(question, settings, served), fingerprint: served.fingerprint });
     turn.article.scrollIntoView({ block: "nearest" });
     for await (const step of api.stream(turn.request, signal)) keepingTheEndInView(() => turn.add(step));
   } finally {
@@ -87,7 +93,8 @@ function addTurn(facts) {
 
 function finish(turn) {
   const replay = async (signal) => {
-    const { fingerprint } = await connect(signal);
+    const { model } = turn.request.body;
+    const { fingerprint } = await (model ? api.served(signal, model) : connect(signal));
     report(await replayInCrowd(api, turn, fingerprint, signal));
   };
   turn.finish(api, () => perform(replay));
@@ -120,6 +127,7 @@ async function perform(job) {
 function showRunning() {
   byId("send").disabled = Boolean(running);
   byId("clear").disabled = Boolean(running);
+  byId("picker").disabled = Boolean(running);
   byId("stop").disabled = !running;
   document.body.classList.toggle("running", Boolean(running));
 }
@@ -142,6 +150,8 @@ function complain(error) {
   if (error.status === 401) {
     warn(api.key ? "The server does not accept this API key." : "This server needs an API key.");
     markInvalid(key.id);
+  } else if (error.isAdvice) {
+    warn(error.message);
   } else if (error.code === "context_length_exceeded") {
     const cure = turns.length ? "Press New chat, or shorten the message." : "Shorten it, or the system prompt.";
     warn(`The ${turns.length ? "conversation" : "message"} is too long for the model's context. ${cure}`);
@@ -195,6 +205,7 @@ message.addEventListener("keydown", (event) => {
   event.preventDefault();
   byId("composer").requestSubmit();
 });
+onModelChosen(checkServer);
 key.addEventListener("input", () => (api.key = key.value.trim()));
 key.addEventListener("change", checkServer);
 key.addEventListener("keydown", (event) => event.key === "Enter" && message.focus());
@@ -204,7 +215,7 @@ addEventListener("keydown", (event) => {
   running?.abort();
 });
 // The server may have been restarted from another window. If it is not there, the next question says so.
-addEventListener("focus", () => byId("model").textContent && connect().catch(() => {}));
+addEventListener("focus", () => hasShownModels() && connect().catch(() => {}));
 addEventListener("pagehide", saveAll);
 // A browser may discard a hidden tab without another event.
 document.addEventListener("visibilitychange", saveAll);

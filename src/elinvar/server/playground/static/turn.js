@@ -44,7 +44,9 @@ export class Turn {
   finish(api, replay) {
     const [first, last] = [this.steps[0], this.steps.at(-1)];
     const seconds = (last.time - first.time) / 1000;
+    const { model } = this.request.body;
     this.#part("facts").textContent = [
+      ...(model ? [model] : []),
       `seed ${this.seededRequest.body.seed}`,
       last.finishReason ? `finish: ${last.finishReason}` : "interrupted",
       counted(this.steps.length, "token"),
