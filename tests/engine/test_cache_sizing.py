@@ -7,7 +7,7 @@ import pytest
 from elinvar import SetupError
 from elinvar.backend.base import BLOCK_SIZE
 from elinvar.engine.cache.group import peak_blocks
-from elinvar.engine.cache.sizing import Memory, plan_cache
+from elinvar.engine.cache.sizing import Memory, bytes_for_context, plan_cache
 from elinvar.model.cache_spec import PagedKv, RecurrentState
 from elinvar.request.options import EngineOptions
 
@@ -145,3 +145,26 @@ def test_state_never_overflows_any_process(seed):
     assert found.blocks[-1] > found.snapshots
     for spec, size in zip(paged, found.blocks, strict=False):
         assert size >= peak_blocks(spec.window, options.max_num_batched_tokens, found.context)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [{"specs": [FULL], "block_bytes": GEMMA3[:1]}, {"specs": (FULL, SLIDING), "block_bytes": GEMMA3}, HYBRID],
+)
+@pytest.mark.parametrize(
+    "flags", [{}, {"max_model_len": 8192}, {"kv_cache_tokens": 8192}, {"state_snapshots": 9}]
+)
+def test_a_budget_is_kept_and_used_and_the_one_for_a_context_is_enough(model, flags):
+    options = EngineOptions(**flags)
+    least = bytes_for_context(model["specs"], model["block_bytes"], 8192, options)
+    for budget in (least, least + 10**6, 3 * least):
+        memory = Memory(budget, model["block_bytes"], is_budget=True)
+        found = plan_cache(model["specs"], CONTEXT, options, [memory])
+        assert found.context >= 8192
+        assert memory.bytes_for(found.blocks) <= budget
+        assert "kv_cache_tokens" in flags or memory.bytes_for(found.blocks) > 0.9 * budget
+
+
+def test_a_decoder_that_pools_gets_little_more_than_its_context():
+    found = plan_cache([FULL], 2048, EngineOptions(), [Memory(40 * GB, GEMMA3[:1])], is_pooling=True)
+    assert (found.context, found.kv_tokens) == (2048, 2048 + 4096)

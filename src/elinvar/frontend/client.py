@@ -141,10 +141,10 @@ class EngineClient:
         """Finds the model, and has every replica load it."""
         try:
             folder = await in_download_thread(
-                find_model, self.model, self.options.revision, self.options.tokenizer
+                find_model, self.model, self.options.revision, self.options.tokenizer, self.options.task
             )
             if self.options.draft_model:
-                await in_download_thread(find_model, self.options.draft_model, None, None)
+                await in_download_thread(find_model, self.options.draft_model, None, None, "generate")
             place = await asyncio.to_thread(placement, self.model, folder, self.options)
             self.replicas = [Replica(place.launch, self) for _ in range(self.options.replicas)]
             self.launching.set()

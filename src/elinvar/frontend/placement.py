@@ -9,7 +9,8 @@ from typing import Protocol
 from elinvar.checkpoint.folder import ModelFolder
 from elinvar.engine.engine import Engine
 from elinvar.errors import SetupError
-from elinvar.model.loading.loader import OnProgress, find_model
+from elinvar.model.loading.loader import OnProgress, find_model, read_model
+from elinvar.model.pooler import Pooler
 from elinvar.request.options import EngineOptions
 from elinvar.worker import messages
 from elinvar.worker.build import build_engine
@@ -30,7 +31,7 @@ class Placement(Protocol):
 
 class _ThisMachine:
     def __init__(self, folder: ModelFolder, options: EngineOptions) -> None:
-        self.load = messages.Load(str(folder.path), options)
+        self.load = messages.Load(str(folder.root), options)
         self._folder = folder
 
     def launch(self, on_report: Callable[[messages.Report], None], on_exit: Callable[[Exit], None]) -> Worker:
@@ -43,11 +44,12 @@ class _ThisMachine:
 
 def placement(model: str, folder: ModelFolder, options: EngineOptions) -> Placement:
     """It may download the draft model."""
+    _check_drafting(folder, options)
     if options.draft_model:
-        draft = find_model(options.draft_model, None, None)
+        draft = find_model(options.draft_model, None, None, "generate")
         # On a cluster each machine downloads for itself.
         if options.ray_address is None or os.path.exists(os.path.expanduser(options.draft_model)):
-            options = replace(options, draft_model=str(draft.path))
+            options = replace(options, draft_model=str(draft.root))
     if not options.uses_ray:
         return _ThisMachine(folder, options)
     needed = ("ray", "torch") if options.shards > 1 else ("ray",)
@@ -56,3 +58,12 @@ def placement(model: str, folder: ModelFolder, options: EngineOptions) -> Placem
     from elinvar.cluster.placement import OnRay  # Imported late, since it imports Ray.
 
     return OnRay(model, folder, options)
+
+
+def _check_drafting(folder: ModelFolder, options: EngineOptions) -> None:
+    if not (options.speculate or options.draft_model):
+        return
+    model = read_model(folder, options.max_model_len, options.task)
+    if isinstance(model, Pooler):
+        flag = "--speculate" if options.speculate else "--draft-model"
+        raise SetupError(f"{flag} is for models that generate, and this one's task is {model.settings.task}")

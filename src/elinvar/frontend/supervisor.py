@@ -4,9 +4,12 @@ import asyncio
 import contextlib
 import logging
 import time
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Protocol, TypeAlias
+
+from msgspec.structs import asdict
 
 from elinvar.engine.engine import Events
 from elinvar.errors import SetupError
@@ -48,8 +51,6 @@ class Replica:
     def __init__(self, launch: Launch, owner: Owner) -> None:
         self.ready = False
         self.stats = Stats()
-        self.past_stats: list[Stats] = []
-        """The last that was heard from each lost worker."""
         self.restarts = 0
         """How many of its workers were lost."""
         self.failed_restarts = 0
@@ -58,6 +59,8 @@ class Replica:
         """Why the last of them failed."""
         self.requests: set[int] = set()
         """The ids of the requests on its worker. The owner keeps this up to date."""
+        self._past_totals: Counter[str] = Counter()
+        """The sums of the last stats that were heard from its earlier workers."""
         self._launch = launch
         self._owner = owner
         self._worker: Worker | None = None
@@ -75,7 +78,7 @@ class Replica:
 
     def total(self, counter: str) -> int:
         """A counter of `Stats`, summed over all the workers that it has had."""
-        return sum(getattr(stats, counter) for stats in (*self.past_stats, self.stats))
+        return self._past_totals[counter] + int(getattr(self.stats, counter))
 
     async def start(self, load: messages.Load, on_progress: OnProgress) -> EngineInfo:
         """Starts the first worker, and waits until it is ready."""
@@ -170,7 +173,7 @@ class Replica:
         elif was_ready:
             _log.warning("The worker %s; starting another", worker_exit.how)
             self.restarts += 1
-            self.past_stats.append(self.stats)
+            self._past_totals.update(asdict(self.stats))
             self.stats = Stats()
             self._restarting = asyncio.create_task(self._restart())
             self._owner.on_lost(self, worker_exit, self._turn)

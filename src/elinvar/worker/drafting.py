@@ -45,7 +45,7 @@ class Drafting:
         if options.speculate == "mtp":
             check_mtp_head(folder, decoder)
         if options.draft_model:
-            self._draft_folder = find_model(options.draft_model, None, None)
+            self._draft_folder = find_model(options.draft_model, None, None, "generate")
             _check_vocabulary(
                 tokenizer, Tokenizer(self._draft_folder), decoder.vocab_size, options.draft_model
             )
@@ -58,7 +58,9 @@ class Drafting:
             recipe: Quantization | None = None if is_quantized else "int8"
             host = host_for(backend, self._options.threads)
             widen = not isinstance(backend, CpuBackend)
-            model = load_model(folder, backend, recipe, lambda done: None, host=host, widen=widen)
+            model = load_model(
+                folder, backend, recipe, lambda done: None, host=host, widen=widen, task="generate"
+            )
             return self._proposer(model, backend, Drafter)
         if self._options.speculate == "mtp":
             assert isinstance(runner, LocalRunner)

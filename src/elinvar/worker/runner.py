@@ -97,6 +97,7 @@ class LocalRunner:
             host_for(self.backend, options.threads, shard),
             widen=options.widen_weights or not isinstance(self.backend, CpuBackend),
             hidden=self.hidden,
+            task=options.task,
         )
         max_drafts = MAX_DRAFT if options.speculate or options.draft_model else 0
         self.cache_shapes = self.model.decoder.cache_shapes(

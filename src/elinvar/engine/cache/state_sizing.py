@@ -1,5 +1,6 @@
 """Decides how many blocks of recurrent state there are, and how many of them may be snapshots."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -45,6 +46,12 @@ def plan_state(options: EngineOptions, memories: Sequence[StateMemory]) -> State
     running = max(share - snapshots, share - share // 2)
     # A beam needs its parent's block beside its own.
     return StatePlan(min(most, snapshots + min(running, 2 * options.max_num_seqs)), snapshots)
+
+
+def bytes_with_state(options: EngineOptions, kv_bytes: int, block_bytes: int) -> int:
+    """The free memory in which `plan_state` leaves `kv_bytes`, beside a sequence and a snapshot or more."""
+    blocks = 1 + (1 if options.state_snapshots is None else options.state_snapshots)
+    return math.ceil(kv_bytes / (1 - _SHARE)) + blocks * block_bytes
 
 
 def _check(memory: StateMemory, snapshots: int) -> None:
