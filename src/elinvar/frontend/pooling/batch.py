@@ -16,6 +16,8 @@ class PoolingBatch:
         """`pooling` is what the requests share."""
         self.width = width
         """The floats in each result."""
+        self.truncated = 0
+        """How many of the inputs were cut to fit."""
         self._pooling = pooling
         self._tokens = array("i")
         self._bounds = array("q", [0])
@@ -30,6 +32,7 @@ class PoolingBatch:
 
     def extend(self, other: "PoolingBatch") -> None:
         """Appends another's inputs. They get this one's pooling."""
+        self.truncated += other.truncated
         for index in range(len(other)):
             self.append(other.prompt(index), other._pair_starts[index], other._unpooled[index])
 

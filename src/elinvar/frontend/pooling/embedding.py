@@ -88,6 +88,7 @@ class EmbeddingInputs:
         room = self._builder.limit - head - tail
         if room < 1:
             raise self._builder.no_room(field)
+        self._builder.batch.truncated += 1
         end = len(ids) - tail
         return ids[:head] + truncated(ids[head:end], room, side) + ids[end:]
 

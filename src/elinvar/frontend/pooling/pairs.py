@@ -81,6 +81,7 @@ class PairInputs:
                     raise builder.too_long(field, length, max(characters, len(documents[index])), _WITH_QUERY)
                 if room < 2:
                     raise builder.no_room(field)
+                builder.batch.truncated += 1
                 first_count, second_count = longest_first(len(first), len(second), room)
                 first = truncated(first, first_count, options.truncate)
                 second = truncated(second, second_count, options.truncate)
@@ -119,6 +120,7 @@ class PairInputs:
                 )
                 if fitting is None:
                     raise builder.no_room(field)
+                builder.batch.truncated += 1
                 ids = fitting
             self._add(field, ids)
 

@@ -1,6 +1,5 @@
 """Runs a batch through the engine, and gathers its vectors or scores."""
 
-import math
 from collections import deque
 from collections.abc import Callable
 from typing import TypeAlias
@@ -19,6 +18,7 @@ Floats: TypeAlias = NDArray[np.float32]
 # Submitting a window takes the event loop a few milliseconds, and one is work for several steps.
 WINDOW_REQUESTS = 256
 _WINDOW_TOKENS = 1 << 14
+_COSINES_AT_ONCE = 64
 
 
 class PoolingFailedError(UnavailableError):
@@ -89,11 +89,18 @@ def ranking(scores: Floats, top_n: int | None = None) -> list[int]:
     return order
 
 
-def cosine(first: Floats, second: Floats) -> float:
-    """As a float32. The products are exact and each sum is rounded once, so no order of sums matters."""
+def cosines(queries: Floats, documents: Floats) -> Floats:
+    """Each document's with its query, or with the only one. That of a zero vector is 0."""
+    queries = np.broadcast_to(queries, documents.shape)
+    scores = np.zeros(len(documents), np.float32)
+    for start in range(0, len(documents), _COSINES_AT_ONCE):
+        part = slice(start, start + _COSINES_AT_ONCE)
+        first, second = queries[part], documents[part]
+        lengths = np.sqrt(_dots(first, first) * _dots(second, second))
+        np.divide(_dots(first, second), lengths, out=scores[part], where=lengths > 0)
+    return scores
 
-    def dot(one: Floats, other: Floats) -> float:
-        return math.fsum((one.astype(np.float64) * other).tolist())
 
-    lengths = math.sqrt(dot(first, first) * dot(second, second))
-    return float(np.float32(dot(first, second) / lengths)) if lengths else 0.0
+def _dots(first: Floats, second: Floats) -> NDArray[np.float64]:
+    """In float64 the products are exact. A running sum adds them in order, on any instruction set."""
+    return np.cumsum(first.astype(np.float64) * second, axis=1)[:, -1]

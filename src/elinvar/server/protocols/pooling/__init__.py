@@ -1,1 +1,1 @@
-"""The pooling routes."""
+"""Embedding and reranking, one file a protocol. Each has its bodies, its readers and its replies."""
