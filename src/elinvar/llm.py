@@ -36,7 +36,9 @@ class LLM:
         self._options = EngineOptions(**options)
         if self._options.replicas > 1:
             raise SetupError("--replicas is for `serve`, `batch` and AsyncLLM")
-        folder = find_model(os.fspath(model), self._options.revision, self._options.tokenizer)
+        folder = find_model(
+            os.fspath(model), self._options.revision, self._options.tokenizer, self._options.task
+        )
         with progress_bar("Loading") as on_progress:
             self._engine = placement(os.fspath(model), folder, self._options).build_here(on_progress)
         self._input_processor = InputProcessor(
