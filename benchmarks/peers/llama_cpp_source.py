@@ -4,6 +4,7 @@ import fcntl
 import importlib
 import json
 import logging
+import os
 import subprocess
 import sys
 import tarfile
@@ -15,6 +16,7 @@ from io import StringIO
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+from unittest.mock import patch
 
 from safetensors import safe_open
 
@@ -58,8 +60,8 @@ def convert(
 ) -> Path:
     """Writes a folder as GGUF, as convert_hf_to_gguf.py does. `options` are its own, such as `fuse_qkv`.
 
-    The converter refuses a tokenizer that it does not know. With `any_vocabulary`, the folder's
-    tokenizer.json is written as a byte-level one that splits as GPT-2's does.
+    The converter refuses a tokenizer that it does not know. With `any_vocabulary`, a byte-level one is
+    said to split as GPT-2's does, and every decoder's is taken for one.
     """
     import torch
 
@@ -70,13 +72,17 @@ def convert(
             converter = conversion.get_model_class(architecture)
         except NotImplementedError:
             raise UnknownModelError(f"its converter does not know {architecture}") from None
+        if hasattr(converter, "module_paths"):  # The class keeps those of every model before.
+            converter.module_paths = []
         if converter.supports_mtp_export:
             converter.no_mtp = not _has_draft_head(folder, settings)
         if settings.get("model_type") == "granitemoehybrid":
             kinds = [_OLD_LAYER_TYPES.get(kind, kind) for kind in settings["layer_types"]]
             options["hparams"] = settings | {"layer_types": kinds}
         model = converter(folder, gguf.LlamaFileType[_FILE_TYPES[kind]], path, **options)
-        if any_vocabulary:
+        if any_vocabulary and isinstance(model, conversion.get_model_class("BertModel")):
+            model.get_vocab_base_pre = lambda tokenizer: "gpt-2"
+        elif any_vocabulary:
             model.set_vocab = lambda: _write_vocabulary(model, gguf)
         with redirect_stderr(StringIO()):  # It draws a progress bar.
             model.write()
@@ -104,7 +110,10 @@ def _converter() -> Iterator[tuple[ModuleType, ModuleType]]:
     disabled = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:
-        yield importlib.import_module("conversion"), importlib.import_module("gguf")
+        # It sets a variable for protobuf, and SentencePiece's own messages need the newest of that.
+        messages = importlib.import_module("transformers.utils.sentencepiece_model_pb2_new")
+        with patch.dict(os.environ), patch("sentencepiece.sentencepiece_model_pb2", messages, create=True):
+            yield importlib.import_module("conversion"), importlib.import_module("gguf")
     finally:
         logging.disable(disabled)
         sys.path[:] = search_path

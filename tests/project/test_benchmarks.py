@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 
 import benchmarks
+from benchmarks import embeddings
+from tests.support import encoders
 
 ROOT = Path(__file__).parents[2]
 # The driver runs in OpenVINO's own environment.
@@ -39,3 +41,28 @@ def test_a_baseline_gets_a_row_for_each_figure(tiny_model, tmp_path, monkeypatch
         "seconds to start",
     ]
     assert all(float(row[4]) > 0 for row in rows)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("write", [encoders.write_embedder, encoders.write_reranker])
+def test_embeddings_get_a_row_for_each_engine(tmp_path, monkeypatch, capsys, write):
+    monkeypatch.setenv("ELINVAR_BENCHMARK_DIR", str(tmp_path))
+    engines = ["elinvar-int8", "elinvar-http", "sentence-transformers"]
+    flags = [
+        "--model",
+        str(write(tmp_path / "model")),
+        "--texts",
+        "4",
+        "--rounds",
+        "1",
+        "--engines",
+        *engines,
+    ]
+    monkeypatch.setattr(
+        sys, "argv", ["embeddings", *flags, *["--rerank"] * (write is encoders.write_reranker)]
+    )
+    embeddings.main()
+    rows = [line.strip("| ").split(" | ") for line in capsys.readouterr().out.splitlines()[-3:]]
+    assert [row[0] for row in rows] == engines
+    assert all(float(row[6]) > 0.99 for row in rows)
+    assert [row[7] for row in rows[:2]] == ["no", "no"]

@@ -17,6 +17,8 @@ VOCABULARY_FILES = (
     "vocab.json",
     "merges.txt",
     "tekken.json",
+    "vocab.txt",
+    "sentencepiece.bpe.model",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
@@ -155,7 +157,7 @@ class ModelFolder:
 
     def _take(self, names: Iterable[str]) -> None:
         for name in names:
-            if name == "tekken.json" and self.has("tokenizer.json"):
+            if name in ("tekken.json", "vocab.txt", "sentencepiece.bpe.model") and self.has("tokenizer.json"):
                 continue  # It is large, and holds the same vocabulary.
             try:
                 if (data := self._read_from_disk(name)) is not None:

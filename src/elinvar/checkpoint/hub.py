@@ -38,7 +38,10 @@ _log = logging.getLogger(__name__)
 
 # The index is among them, so that other copies of the weights are left on the hub.
 _SMALL_FILES = (*SIDE_FILES, INDEX_FILE, *ROOT_FILES)
-_OTHER_TOKENIZER_FILES = ("tokenizer.model", "vocab.json", "merges.txt", "tekken.json")
+_OTHER_TOKENIZER_FILES = (
+    *("tokenizer.model", "vocab.json", "merges.txt", "tekken.json"),
+    *("vocab.txt", "sentencepiece.bpe.model"),
+)
 """They are not needed beside tokenizer.json."""
 # The saved classes that cannot generate.
 _POOLING_CLASS = re.compile(r"(Bert|berta|bert|MPNet)Model|For(MaskedLM|PreTraining|SequenceClassification)")

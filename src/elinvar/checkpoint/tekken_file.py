@@ -51,7 +51,7 @@ def read_tekken(text: str) -> Tokenizer:
     tokenizer = tokenizer_builders.byte_level_bpe(ids, tokenizer_builders.derive_merges(pieces), splitter)
     tokenizer_builders.add_special_pieces(tokenizer, special, [PieceType.CONTROL] * len(special))
     if "<s>" in special:
-        tokenizer_builders.add_bos_token(tokenizer, ids["<s>"])
+        tokenizer_builders.add_ends(tokenizer, ids["<s>"])
     return tokenizer
 
 

@@ -9,7 +9,7 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre
 
 from elinvar.checkpoint.splitters import Splitter
 
-_SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
+SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 MAX_PIECE_CHARS = 1 << 12
 """Deriving a piece's merges takes time that is quadratic in its length."""
 
@@ -40,7 +40,7 @@ def byte_level_bpe(vocabulary: dict[str, int], merges: list[Merge], splitter: Sp
 def character_bpe(vocabulary: dict[str, int], merges: list[Merge]) -> Tokenizer:
     """A BPE tokenizer with SentencePiece's spelling and its own merges, as Gemma 4 has. It cuts no words."""
     tokenizer = Tokenizer(models.BPE(vocabulary, merges, byte_fallback=True))
-    tokenizer.normalizer = normalizers.Replace(" ", _SPACE)
+    tokenizer.normalizer = normalizers.Replace(" ", SPACE)
     tokenizer.decoder = decoders.Sequence(_sentencepiece_decoders())
     return tokenizer
 
@@ -103,10 +103,10 @@ def sentencepiece(
         )
     steps = [*normalization]
     if leading_space and not after_special_tokens:
-        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(_SPACE, "first", split=False)
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(SPACE, "first", split=False)
     elif leading_space:
-        steps.append(normalizers.Prepend(_SPACE))
-    tokenizer.normalizer = normalizers.Sequence([*steps, normalizers.Replace(" ", _SPACE)])
+        steps.append(normalizers.Prepend(SPACE))
+    tokenizer.normalizer = normalizers.Sequence([*steps, normalizers.Replace(" ", SPACE)])
     strip = decoders.Strip(" ", 1 if leading_space else 0, 0)
     tokenizer.decoder = decoders.Sequence([*_sentencepiece_decoders(), strip])
     add_special_pieces(tokenizer, pieces, piece_types, stripping)
@@ -114,7 +114,7 @@ def sentencepiece(
 
 
 def _sentencepiece_decoders() -> list[decoders.Decoder]:
-    return [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    return [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
 
 
 def _merges(pieces: Sequence[str], scores: Sequence[float], piece_types: Sequence[int]) -> list[Merge]:
@@ -142,7 +142,13 @@ def add_special_pieces(
     )
 
 
-def add_bos_token(tokenizer: Tokenizer, token: int) -> None:
-    """Makes every text start with this token."""
-    processor = {"id": "start", "ids": [token], "tokens": [tokenizer.id_to_token(token)]}
-    tokenizer.post_processor = processors.TemplateProcessing("start $A", special_tokens=[processor])
+def add_ends(tokenizer: Tokenizer, start: int | None, end: int | None = None) -> None:
+    """Makes every text start and end with these tokens."""
+    ends = {name: token for name, token in (("start", start), ("end", end)) if token is not None}
+    if not ends:
+        return
+    template = " ".join(name for name in ("start", "$A", "end") if name == "$A" or name in ends)
+    tokens = [
+        {"id": name, "ids": [token], "tokens": [tokenizer.id_to_token(token)]} for name, token in ends.items()
+    ]
+    tokenizer.post_processor = processors.TemplateProcessing(template, special_tokens=tokens)

@@ -7,7 +7,7 @@ from typing import Any
 
 from tokenizers import AddedToken, Regex, Tokenizer, normalizers
 
-from elinvar.checkpoint import splitters, tokenizer_builders
+from elinvar.checkpoint import splitters, tokenizer_builders, tokenizer_classes
 from elinvar.checkpoint.disk_cache import cached_by_key
 from elinvar.checkpoint.folder import VOCABULARY_FILES, ModelFolder
 from elinvar.checkpoint.tekken_file import read_tekken
@@ -24,11 +24,13 @@ def tokenizer_json(folder: ModelFolder) -> str:
     if (text := folder.read_text("tokenizer.json")) is not None:
         if warning := folder.tokenizer_config.get("elinvar_warning"):
             _warn_once(f"{folder.file('tokenizer.json').parent} {warning}")
-        return text
-    builders = {
+        return tokenizer_classes.as_its_class_has_it(folder, text)
+    builders: dict[str, Callable[[ModelFolder], Tokenizer]] = {
         "tokenizer.model": _from_sentencepiece,
         "merges.txt": _from_merges,
         "tekken.json": _from_tekken,
+        "vocab.txt": partial(tokenizer_classes.from_word_pieces, named=named_tokens(folder)),
+        "sentencepiece.bpe.model": partial(tokenizer_classes.from_fairseq_model, named=named_tokens(folder)),
     }
     for name, build in builders.items():
         if not folder.has(name):
@@ -44,8 +46,8 @@ def tokenizer_json(folder: ModelFolder) -> str:
                 "another with --tokenizer"
             ) from error
     raise SetupError(
-        f"{folder.file('tokenizer.json').parent} has no tokenizer.json, tokenizer.model, merges.txt or "
-        "tekken.json; name a tokenizer with --tokenizer"
+        f"{folder.file('tokenizer.json').parent} has no tokenizer.json, and none of {', '.join(builders)}; "
+        "name a tokenizer with --tokenizer"
     )
 
 
@@ -55,7 +57,9 @@ def named_tokens(folder: ModelFolder) -> dict[str, str]:
     Transformers does not save the defaults of its tokenizer classes, so those are filled in.
     """
     named = {}
-    if folder.has("tokenizer.model"):
+    if defaults := tokenizer_classes.DEFAULT_TOKENS.get(tokenizer_classes.tokenizer_class(folder)):
+        named = dict(defaults)
+    elif folder.has("tokenizer.model"):
         named = {"bos_token": "<s>", "eos_token": "</s>"}
     elif folder.has("merges.txt") and not folder.has("tokenizer.json"):
         named = {"eos_token": "<|endoftext|>"}
@@ -105,7 +109,7 @@ def _from_sentencepiece(folder: ModelFolder) -> Tokenizer:
         normalization=normalization,
     )
     if trainer.bos_id >= 0 and settings.get("add_bos_token") is not False:
-        tokenizer_builders.add_bos_token(tokenizer, trainer.bos_id)
+        tokenizer_builders.add_ends(tokenizer, trainer.bos_id)
     return tokenizer
 
 
@@ -115,11 +119,12 @@ def _from_merges(folder: ModelFolder) -> Tokenizer:
         for line in (folder.read_text("merges.txt") or "").splitlines()
         if line and not line.startswith("#version")
     )
-    class_name = folder.tokenizer_config.get("tokenizer_class") or folder.read_json("config.json").get(
-        "model_type"
-    )
-    splitter = splitters.QWEN2 if "qwen" in str(class_name).lower() else splitters.GPT2
-    return tokenizer_builders.byte_level_bpe(folder.read_json("vocab.json"), merges, splitter)
+    class_name = tokenizer_classes.tokenizer_class(folder)
+    splitter = splitters.QWEN2 if "qwen" in class_name.lower() else splitters.GPT2
+    tokenizer = tokenizer_builders.byte_level_bpe(folder.read_json("vocab.json"), merges, splitter)
+    if class_name == "Roberta":
+        tokenizer_classes.finish_roberta(folder, named_tokens(folder), tokenizer)
+    return tokenizer
 
 
 def _added_tokens(folder: ModelFolder) -> dict[int, dict[str, Any]]:
@@ -151,6 +156,7 @@ def _convert(build: Callable[[ModelFolder], Tokenizer], folder: ModelFolder) -> 
         ]
     )
     bos_id = tokenizer.token_to_id(named.get("bos_token", ""))
-    if folder.tokenizer_config.get("add_bos_token") and bos_id is not None:
-        tokenizer_builders.add_bos_token(tokenizer, bos_id)
+    is_framed = tokenizer_classes.tokenizer_class(folder) in tokenizer_classes.DEFAULT_TOKENS
+    if folder.tokenizer_config.get("add_bos_token") and not is_framed:
+        tokenizer_builders.add_ends(tokenizer, bos_id)
     return str(tokenizer.to_str())

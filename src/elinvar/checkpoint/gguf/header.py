@@ -16,6 +16,8 @@ from elinvar.errors import SetupError
 _PART = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
 _ROPE_FACTORS = ("rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight")
 _MAX_ROPE_FACTORS = 1 << 12
+_CACHE_VERSION = 2
+"""Raise it when the same file gives another `Header`."""
 
 
 class Contents(NamedTuple):
@@ -59,7 +61,7 @@ def read_header(path: Path) -> Header:
 @lru_cache(maxsize=16)
 def _read_once(path: Path, *version: int) -> Header:
     """Reads a header once in this process, and again if the file's `version` changes."""
-    files, problem, tensors, contents = cached_on_disk(path, Header._fields, lambda: _parse(path))
+    files, problem, tensors, contents = cached_on_disk(path, _CACHE_VERSION, lambda: _parse(path))
     entries = {name: Entry(*entry) for name, entry in tensors.items()}
     return Header(files, problem, entries, Contents(*contents))
 

@@ -8,12 +8,16 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from elinvar.checkpoint import splitters, tokenizer_builders
+from elinvar.checkpoint.gguf import encoder_vocabulary
 from elinvar.checkpoint.gguf.metadata import within
 from elinvar.checkpoint.tokenizer_builders import MAX_PIECE_CHARS, PieceType
 
 _NAMES = {
     splitters.GGUF_DEFAULT: "default",
-    splitters.GPT2: "gpt-2 phi-2 mpt olmo jais trillion granite-docling gigachat a.x-4.0 mellum exaone4",
+    splitters.GPT2: (
+        "gpt-2 phi-2 mpt olmo jais trillion granite-docling gigachat a.x-4.0 mellum exaone4 roberta-bpe"
+    ),
+    replace(splitters.GPT2, nfc=True): "modern-bert",
     splitters.STARCODER: "starcoder refact command-r smollm codeshell exaone minerva-7b mellum2",
     # SmolLM3 is stored as smaug-bpe. It has Llama 3's whole words, which llama.cpp overlooks.
     splitters.LLAMA3: "llama3 llama-v3 llama-bpe falcon3 falcon-h1 midm-2.0 lfm2 glm4 glm5 smaug-bpe",
@@ -37,6 +41,8 @@ _ADD_BOS_BY_DEFAULT = (
     *("llama3", "llama-v3", "llama-bpe", "falcon3", "falcon-h1", "midm-2.0"),
     *("lfm2", "tekken", "pixtral"),
 )
+_LIKE_BERT = ("bert", "nomic-bert", "modern-bert")
+"""The architectures whose texts are framed as BERT's or RoBERTa's."""
 _ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 """GGUF's names for special tokens, by Transformers' names."""
 _NO_SPLITTER = (
@@ -51,7 +57,14 @@ def tokenizer_files(values: Mapping[str, Any]) -> dict[str, str]:
     model = own.get("model")
     pre = str(own.get("pre") or "default")
     settings: dict[str, Any] = {}
-    if model == "llama":
+    architecture = values.get("general.architecture")
+    if model == "bert":
+        _check_vocabulary(own, "token_type")
+        tokenizer = encoder_vocabulary.word_piece(own)
+    elif model == "t5" and architecture in _LIKE_BERT:
+        _check_vocabulary(own, "scores")
+        tokenizer = encoder_vocabulary.unigram(own)
+    elif model == "llama":
         tokenizer = _sentencepiece(own, _is_phi3(values))
     elif model == "gemma4" or (model, pre) == ("gpt2", "gemma4"):
         tokenizer = _bpe(own, None)
@@ -63,12 +76,14 @@ def tokenizer_files(values: Mapping[str, Any]) -> dict[str, str]:
             settings["elinvar_warning"] = _NO_SPLITTER
     else:
         raise ValueError(f"its kind is {model!r}, split as {own.get('pre')!r}")
-    if own.get("normalizer.lowercase") or own.get("normalizer.strip_accents"):
+    if model != "bert" and (own.get("normalizer.lowercase") or own.get("normalizer.strip_accents")):
         raise ValueError("it takes away case or accents")
-    # Early files of Gemma 4 say that it has no BOS token, without which it fails.
-    adds_bos = pre == "gemma4" or own.get("add_bos_token", model == "llama" or pre in _ADD_BOS_BY_DEFAULT)
-    if adds_bos and "bos_token_id" in own:
-        tokenizer_builders.add_bos_token(tokenizer, own["bos_token_id"])
+    if architecture in _LIKE_BERT:
+        encoder_vocabulary.frame(tokenizer, own)
+        settings["tokenizer_class"] = "PreTrainedTokenizerFast"  # So that it stays as it is once converted.
+    else:
+        pools = architecture == "gemma-embedding" or bool(values.get(f"{architecture}.pooling_type"))
+        _add_ends(tokenizer, own, pre, pools)
 
     for role, name in _ROLES.items():
         if (key := f"{name}_token_id") in own:
@@ -77,8 +92,20 @@ def tokenizer_files(values: Mapping[str, Any]) -> dict[str, str]:
         "default": values.get("tokenizer.chat_template"),
         **within(values, "tokenizer.chat_template"),
     }
+    if isinstance(rerank := templates.pop("rerank", None), str):
+        templates["default"] = encoder_vocabulary.pair_template(rerank)
     settings["chat_template"] = [{"name": name, "template": text} for name, text in templates.items() if text]
     return {"tokenizer.json": tokenizer.to_str(), "tokenizer_config.json": json.dumps(settings)}
+
+
+def _add_ends(tokenizer: Tokenizer, own: Mapping[str, Any], pre: str, pools: bool) -> None:
+    """A prompt that is to be continued never gets the end token."""
+    by_default = own["model"] == "llama" or pre in _ADD_BOS_BY_DEFAULT
+    # Early files of Gemma 4 say that it has no BOS token, without which it fails.
+    adds_bos = pre == "gemma4" or own.get("add_bos_token", by_default)
+    start = own.get("bos_token_id") if adds_bos else None
+    end = own.get("eos_token_id") if pools and own.get("add_eos_token") else None
+    tokenizer_builders.add_ends(tokenizer, start, end)
 
 
 def _is_phi3(values: Mapping[str, Any]) -> bool:

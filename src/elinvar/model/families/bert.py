@@ -8,6 +8,7 @@ from elinvar.errors import SetupError
 from elinvar.model.encoder import Classifier, Encoder
 from elinvar.model.families import llama
 from elinvar.model.families.family import Family
+from elinvar.model.gguf import encoders
 from elinvar.model.layers import Embedding, LayerNorm, Mlp
 from elinvar.model.layers.encoder_attention import EncoderSelfAttention, RelativeBias
 from elinvar.model.layers.encoder_sublayer import EncoderLayer, EncoderSublayer
@@ -137,4 +138,4 @@ def _aliases(names: Mapping[str, str]) -> Aliases:
     return aliases
 
 
-FAMILIES = {"bert": Family(build, left_out=left_out)}
+FAMILIES = {"bert": Family(build, gguf=encoders.BERT, left_out=left_out)}

@@ -3,6 +3,7 @@
 from elinvar.model.encoder import Encoder
 from elinvar.model.families import gemma3
 from elinvar.model.families.family import Family
+from elinvar.model.gguf import encoders
 from elinvar.model.layers import SelfAttention, Sublayer
 from elinvar.model.layers.encoder_attention import EncoderSelfAttention
 from elinvar.model.layers.encoder_sublayer import EncoderSublayer
@@ -36,4 +37,4 @@ def _two_way(sublayer: Sublayer) -> EncoderSublayer:
     return EncoderSublayer(mixer, norm=sublayer.norm, post_norm=sublayer.post_norm)
 
 
-FAMILIES = {"gemma3_text": Family(build)}
+FAMILIES = {"gemma3_text": Family(build, gguf=encoders.embedding_gemma(gemma3.GGUF))}

@@ -8,6 +8,7 @@ from elinvar.model.encoder import Classifier, Encoder
 from elinvar.model.families import bert
 from elinvar.model.families.family import Family
 from elinvar.model.families.llama import read_windows
+from elinvar.model.gguf import encoders
 from elinvar.model.layers import Embedding, LayerNorm, Mlp
 from elinvar.model.layers.encoder_attention import EncoderSelfAttention
 from elinvar.model.layers.encoder_sublayer import EncoderSublayer
@@ -126,4 +127,4 @@ def _left_out(settings: Settings) -> list[str]:
     return [*bert.left_out(settings), "head.*", "decoder.*"]
 
 
-FAMILIES = {"modernbert": Family(build, left_out=_left_out)}
+FAMILIES = {"modernbert": Family(build, gguf=encoders.MODERN_BERT, left_out=_left_out)}

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from elinvar.model.encoder import Encoder
 from elinvar.model.families import bert
 from elinvar.model.families.family import Family
+from elinvar.model.gguf import encoders
 from elinvar.model.layers import Mlp
 from elinvar.model.layers.encoder_attention import EncoderSelfAttention
 from elinvar.model.layers.rotary import Rotary, read_rotary, rotary_section
@@ -107,4 +108,4 @@ def _read_rotary(settings: Settings, head_dim: int) -> tuple[Rotary, int]:
     return rotary, max(longest, settings.size("n_positions", longest))
 
 
-FAMILIES = {"nomic_bert": Family(build, left_out=bert.left_out)}
+FAMILIES = {"nomic_bert": Family(build, gguf=encoders.NOMIC_BERT, left_out=bert.left_out)}

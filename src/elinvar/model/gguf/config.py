@@ -45,7 +45,6 @@ class Metadata(Settings):
         self.vectors = contents.vectors
         self.vocab_size = self.get("vocab_size", contents.vocab_size)
         self._check_sizes(path)
-        self.require(**{"attention.causal": True})
         if within(contents.values, "prism.hadamard"):
             raise SetupError(f"{path} has weights that were rotated (prism.hadamard); use another file")
 
@@ -68,13 +67,14 @@ class Metadata(Settings):
             raise self._wrong(key, f"a number for each of {self.layers} layers")
         return values[: self.layers]
 
-    def layer_types(self, period: int) -> list[str]:
-        """config.json's. Unless the file has a pattern, the last of every `period` layers has no window."""
+    def layer_types(self, period: int, full_first: bool = False) -> list[str]:
+        """config.json's. Unless the file has a pattern, one of every `period` layers has no window."""
         key = "attention.sliding_window_pattern"
         if isinstance(self.get(key), list):
             slides = self.per_layer(key)
         else:
-            slides = [(index + 1) % self.size(key, period) != 0 for index in range(self.layers)]
+            shift = 0 if full_first else 1
+            slides = [(index + shift) % self.size(key, period) != 0 for index in range(self.layers)]
         return ["sliding_attention" if is_sliding else "full_attention" for is_sliding in slides]
 
     def _check_sizes(self, path: Path) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from elinvar.model.gguf import pooling
 from elinvar.model.gguf.config import Metadata, common_config
 from elinvar.model.names import Source
 from elinvar.model.settings import Settings
@@ -27,6 +28,7 @@ _LLAMA_NAMES = {
     **{f"self_attn.{part}_norm": f"attn_{part}_norm" for part in "qk"},
     **{f"mlp.{part}_proj": f"ffn_{part}" for part in _MLP},
     **{f"mlp.experts.{part}_proj": f"ffn_{part}_exps" for part in _MLP},
+    **pooling.NAMES,
 }
 _LAYER = re.compile(r"model\.layers\.(\d+)\.(.*)")
 _EXPERT = re.compile(r"(.*experts)\.(\d+)(\..*)")
@@ -37,6 +39,7 @@ _FUSIBLE = re.compile(r"(blk\.\d+)\.(attn_[qkv]|ffn_(?:gate|up)_exps)\.(weight|b
 class Gguf:
     architecture: str
     """The value of general.architecture."""
+    causal: bool = True
     config: Callable[[Metadata], dict[str, Any]] = common_config
     """Gives the text model's config.json. Without a `model_type`, it is that of the family."""
     names: Mapping[str, str] = field(default_factory=dict)
@@ -46,9 +49,15 @@ class Gguf:
     restore: Callable[[Settings, str, NDArray[Any]], NDArray[Any]] = lambda settings, name, tensor: tensor
     """Undoes the converter's changes to a tensor, which has the name and shape that its layer asked for."""
 
+    def read_config(self, meta: Metadata) -> dict[str, Any]:
+        """The family's settings, and those of an embedder's or a reranker's task."""
+        meta.require(**{"attention.causal": self.causal})
+        return self.config(meta) | pooling.pooling_config(meta)
+
     def sources(self, meta: Metadata, settings: Settings, name: str) -> Iterator[Source]:
         """Every place where a tensor may be stored, the usual one last."""
         yield from self.aliases(settings, name)
+        yield from pooling.score_sources(meta, name)
         usual = self._usual_source(meta, name)
         if usual.name not in meta.shapes:
             yield from _fused(meta, usual)

@@ -41,7 +41,7 @@ def read_config(folder: ModelFolder) -> dict[str, Any]:
     if not folder.gguf:
         return folder.config
     model_type, gguf, meta = _read_gguf(folder)
-    return {"model_type": model_type} | gguf.config(meta) | folder.config
+    return {"model_type": model_type} | gguf.read_config(meta) | folder.config
 
 
 def is_encoder(folder: ModelFolder) -> bool:
