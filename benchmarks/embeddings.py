@@ -1,6 +1,8 @@
 """Runs an embedder or a reranker in Elinvar, sentence-transformers, llama.cpp and ONNX Runtime, in turns.
 
 python -m benchmarks.embeddings [--model ID] [--rerank] [--texts N] [--rounds N] [--engines ...]
+
+An embedder must pool by the mean, as the peers are told to.
 """
 
 import argparse

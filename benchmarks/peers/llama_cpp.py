@@ -33,7 +33,7 @@ def encoder_commands(model: str, reranks: bool) -> dict[str, list[str]]:
     """A server's command for each type of weights. Which is fastest depends on the processor and model."""
     # Measured against these and no faster: 1 or 4 slots, batches of 256 or 2,048, --flash-attn off.
     flags = ["--ctx-size", "8192", "--batch-size", "512", "--ubatch-size", "512", "--log-disable"]
-    flags.append("--reranking" if reranks else "--embeddings")
+    flags += ["--reranking"] if reranks else ["--embeddings", "--pooling", "mean"]
     return {kind: file_command(weights_of(model, kind, "F32"), *flags) for kind in ("Q8_0", "F16", "BF16")}
 
 
