@@ -20,6 +20,7 @@ Handler: TypeAlias = Callable[[Service, Request], Awaitable[Response]]
 ServerHandler: TypeAlias = Callable[[Server, Request], Awaitable[Response]]
 RenderError: TypeAlias = Callable[[ApiError], Response]
 
+_RENDER_ERROR = "elinvar.render_error"
 _ERROR_HEADERS = {
     401: {"WWW-Authenticate": "Bearer"},
     415: {"Accept-Encoding": ACCEPTED_CODINGS},
@@ -66,13 +67,18 @@ def server_routes(
             except Exception as error:
                 failure = as_api_error(error)
             record_refusal(server.metrics, failure)
-            response = render_error(failure)
+            response: Response = http.scope.get(_RENDER_ERROR, render_error)(failure)
             response.headers.update(_ERROR_HEADERS.get(failure.status, {}))
             return response
 
         return Route(path, endpoint, methods=[method])
 
     return [route(*row) for row in table]
+
+
+def render_errors_with(http: Request, render_error: RenderError) -> None:
+    """Overrules the route's form of errors, once a shared path has found its request's protocol."""
+    http.scope[_RENDER_ERROR] = render_error
 
 
 def check_caller(server: Server, http: Request) -> None:

@@ -5,7 +5,8 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 from elinvar.server.preparation.parsing import Body, Data, parse
 from elinvar.server.preparation.served_model import ServedModel
 
-Kind: TypeAlias = Literal["tgi", "chat", "completion"]
+Kind: TypeAlias = Literal["tgi", "text", "texts", "chat", "completion", "embedding", "rerank"]
+"""The first three have `inputs`: with TGI's settings, alone, or as a list."""
 
 # No served name is longer, since no path is.
 _MAX_NAME_CHARS = 5000
@@ -25,7 +26,12 @@ class _Probe(Body):
     name: Any = None
     previous_response_id: Any = None
     inputs: Any = None
+    parameters: Any = None
+    stream: Any = None
     messages: Any = None
+    prompt: Any = None
+    input: Any = None
+    query: Any = None
 
 
 def read_outline(served: ServedModel, data: Data) -> Outline:
@@ -39,6 +45,14 @@ def _text(value: object) -> str | None:
 
 
 def _kind(body: _Probe) -> Kind:
+    if isinstance(body.inputs, list):
+        return "texts"
     if body.inputs is not None:
-        return "tgi"
-    return "completion" if body.messages is None else "chat"
+        return "text" if body.parameters is None and body.stream is None else "tgi"
+    if body.messages is not None:
+        return "chat"
+    if body.prompt is None and body.input is not None:
+        return "embedding"
+    if body.prompt is None and body.query is not None:
+        return "rerank"
+    return "completion"

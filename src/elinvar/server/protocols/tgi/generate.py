@@ -29,6 +29,7 @@ _ERRORS = {
     400: (422, "validation", "Input validation error: "),
     401: (401, "unauthorized", ""),
     403: (403, "forbidden", ""),
+    404: (404, "not_found", ""),
     413: (413, "validation", ""),
     415: (415, "validation", ""),
     429: (429, "overloaded", "Model is overloaded: "),

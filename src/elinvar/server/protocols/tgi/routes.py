@@ -6,8 +6,7 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 
-from elinvar.errors import ElinvarError
-from elinvar.server.errors import ApiError, as_api_error
+from elinvar.server.errors import ApiError
 from elinvar.server.health import is_ready
 from elinvar.server.http import encoded_response, json_response, prepare
 from elinvar.server.protocols.tgi import reading
@@ -20,22 +19,12 @@ from elinvar.version import VERSION
 
 def tgi_routes(server: Server) -> list[Route]:
     table: list[tuple[str, str, Handler]] = [
-        ("POST", "/", generate_either),
         ("POST", "/generate", partial(generate, stream=False)),
         ("POST", "/generate_stream", partial(generate, stream=True)),
         ("POST", "/chat_tokenize", _chat_tokenize),
-        ("GET", "/info", _info),
     ]
     health = [("GET", "/", _root), ("GET", "/ping", _health)]
     return routes(server, table, render_error) + server_routes(server, health, render_error, public=True)
-
-
-async def with_tgi_errors(handler: Handler, service: Service, http: Request) -> Response:
-    """Runs a handler with TGI's errors, on a path that another protocol shares."""
-    try:
-        return await handler(service, http)
-    except (ElinvarError, ApiError) as error:
-        return render_error(as_api_error(error))
 
 
 async def generate_either(service: Service, http: Request) -> Response:
@@ -62,20 +51,20 @@ async def _root(server: Server, http: Request) -> Response:
     return PlainTextResponse("Ollama is running") if server.options.like_ollama else response
 
 
-async def _info(service: Service, http: Request) -> Response:
-    info = service.model.info
+async def info(service: Service, http: Request) -> Response:
+    engine_info = service.model.info
     limits = service.limits
     return json_response(
         {
             "model_id": service.model.name,
-            "model_sha": info.fingerprint,
+            "model_sha": engine_info.fingerprint,
             "model_pipeline_tag": "text-generation",
             "max_concurrent_requests": service.model.capacity,
             "max_best_of": limits.max_n,
             "max_stop_sequences": limits.max_stop_strings,
             "max_input_tokens": service.model.max_input_tokens,
             "max_input_length": service.model.max_input_tokens,
-            "max_total_tokens": info.max_model_len,
+            "max_total_tokens": engine_info.max_model_len,
             "max_client_batch_size": limits.max_prompts,
             "validation_workers": 1,
             "router": "elinvar",
