@@ -74,8 +74,8 @@ struct PackedRow {
 // Rows that pass over a tile of weights together. Their 24 KiB of sums stay in the L1 cache.
 constexpr int kRowBlock = 96;
 
-// `gelu` is the tanh form, and `relu2` is ReLU, squared.
-enum class Activation { none, silu, gelu, relu2 };
+// `gelu` is the tanh form, `gelu_erf` the exact one, and `relu2` is ReLU, squared.
+enum class Activation { none, silu, gelu, relu2, gelu_erf, relu, tanh };
 
 // Turns a gated SiLU into gpt-oss's: with gates at most `limit` and values within it,
 // gate * sigmoid(alpha * gate) * (value + 1).

@@ -107,21 +107,6 @@ template <class Item> void store_latents(const AttentionTask& task, float* scrat
   }
 }
 
-// Turns a square of vectors over, so that lane j of vector i becomes lane i of vector j.
-template <int Distance = 1> ELINVAR_INLINE void transpose(Floats (&square)[kWidth]) {
-  if constexpr (Distance < kWidth) {
-    const auto is_low = (lane_indices(0) & Distance) == 0;
-    ELINVAR_UNROLL
-    for (int i = 0; i < kWidth; ++i) {
-      if (i & Distance) continue;
-      const Floats low = square[i], high = square[i + Distance];
-      square[i] = is_low ? low : exchange_lanes<Distance>(high);
-      square[i + Distance] = is_low ? exchange_lanes<Distance>(low) : high;
-    }
-    transpose<2 * Distance>(square);
-  }
-}
-
 // A row is one query head of one token.
 template <class Item> class Attention {
  public:

@@ -4,6 +4,7 @@
 
 #include "kernels/attention.h"
 #include "kernels/groups.h"
+#include "kernels/rotation.h"
 #include "kernels/rows.h"
 
 namespace elinvar::ELINVAR_ISA {
@@ -20,28 +21,16 @@ ELINVAR_INLINE float* value_scales(const AttentionTask& task, int block) {
   return key_scales(task, block) + kBlock;
 }
 
-// Normalizes a query or key if it has a weight, then rotates dimension i with i + rotated / 2. Padding
-// is zeroed.
+// Normalizes a query or key if it has a weight, then rotates it. Padding is zeroed.
 inline void prepare_head(const AttentionTask& task, int token, const float* x, const float* weight,
                          float scale, float* out) {
   const PageLayout& layout = task.layout;
-  const float* angles = task.angles + token * task.angle_stride;
-  const int half = task.rotated / 2;
   if (weight) {
     rms_norm(x, weight, layout.head_dim, task.epsilon, out);
     x = out;
   }
-  const auto rotate = [&]<class T>(int i) ELINVAR_LAMBDA {
-    const T a = load<T>(x + i), b = load<T>(x + half + i);
-    const T cosine = load<T>(angles + i), sine = load<T>(angles + half + i);
-    store(out + i, (a * cosine - b * sine) * scale);
-    store(out + half + i, (b * cosine + a * sine) * scale);
-  };
-  int i = 0;
-  for (; i + kWidth <= half; i += kWidth) rotate.template operator()<Floats>(i);
-  for (; i < half; ++i) rotate.template operator()<float>(i);
-  for (i = task.rotated; i < layout.head_dim; ++i) out[i] = x[i] * scale;
-  for (; i < layout.padded_dim; ++i) out[i] = 0.0f;
+  rotate_head(x, task.angles + token * task.angle_stride, task.rotated, layout.head_dim, scale, out);
+  for (int i = layout.head_dim; i < layout.padded_dim; ++i) out[i] = 0.0f;
 }
 
 // It also asks for the lines of the row's result, which are far from the next row's.

@@ -63,6 +63,21 @@ ELINVAR_INLINE float lane_of(Floats x, int lane) {
   return load<float>(reinterpret_cast<const float*>(&x) + lane);
 }
 
+// Turns a square of vectors over, so that lane j of vector i becomes lane i of vector j.
+template <int Distance = 1> ELINVAR_INLINE void transpose(Floats (&square)[kWidth]) {
+  if constexpr (Distance < kWidth) {
+    const auto is_low = (lane_indices(0) & Distance) == 0;
+    ELINVAR_UNROLL
+    for (int i = 0; i < kWidth; ++i) {
+      if (i & Distance) continue;
+      const Floats low = square[i], high = square[i + Distance];
+      square[i] = is_low ? low : exchange_lanes<Distance>(high);
+      square[i + Distance] = is_low ? exchange_lanes<Distance>(low) : high;
+    }
+    transpose<2 * Distance>(square);
+  }
+}
+
 // Joins lane i with lane i + Distance, halving the distance down to 1.
 template <int Distance = kWidth / 2, class Join> ELINVAR_INLINE float fold_lanes(Floats x, Join join) {
   if constexpr (Distance == 0) {

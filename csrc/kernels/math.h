@@ -31,6 +31,25 @@ ELINVAR_INLINE Floats exp_of_negative(Floats x) {
   return x < -80.0f ? Floats{} : series * power;
 }
 
+// 2^x for x <= 0, within 3 units in the last place, by a minimax polynomial. It is 0 below -100, and NaN
+// passes through.
+ELINVAR_INLINE Floats exp2_of_negative(Floats x) {
+  const Floats shifted = x + (kRounder + 127);  // Its low bits are the power's biased exponent.
+  const Floats rest = x - (shifted - (kRounder + 127));
+  const Floats series =
+      polynomial(rest, 1.0f, 0.693147004f, 0.240222424f, 0.0555073358f, 0.00967151672f, 0.0013264739f);
+  return x < -100.0f ? Floats{} : series * from_bits(bits_of(shifted) << 23);
+}
+
+// x * Phi(x), within 1e-6, without a division. It is max(x, 0) - |x| Phi(-|x|), and log2 Phi(-|x|) is
+// close to a polynomial that falls for ever. An infinite x gives NaN.
+ELINVAR_INLINE Floats gelu_erf(Floats x) {
+  const Floats size = magnitude(x);
+  const Floats log_tail =
+      polynomial(size, -1.0f, -1.15102279f, -0.459531754f, -0.0522095039f, 0.00722390553f, -0.000491614977f);
+  return fused(-size, exp2_of_negative(log_tail), larger(Floats{}, x));
+}
+
 // 2 atanh(s), which is log((1 + s) / (1 - s)), for |s| <= 0.172.
 ELINVAR_INLINE Floats twice_atanh(Floats s) {
   return s * polynomial(s * s, 2.0f, 2.0f / 3, 2.0f / 5, 2.0f / 7, 2.0f / 9);

@@ -65,6 +65,9 @@ ELINVAR_INLINE void sum_panel(const PanelTask& task, const uint8_t* panel, Panel
 }
 
 ELINVAR_INLINE Floats activated(Floats x, Activation activation) {
+  if (activation == Activation::gelu_erf) return gelu_erf(x);
+  if (activation == Activation::tanh) return capped(x, 1.0f);
+  if (activation == Activation::relu) return larger(Floats{}, x) + poison(x);
   if (activation == Activation::relu2) return (x < 0.0f ? Floats{} : x * x) + poison(x);
   // (1 + tanh(u)) / 2 is sigmoid(2 u), and GELU's u is sqrt(2 / pi) (x + 0.044715 x^3).
   constexpr float kSlope = 1.5957691f, kCubic = 0.071354816f;

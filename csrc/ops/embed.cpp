@@ -20,7 +20,10 @@ class Embed : public Op {
     if (node.has("positions")) {
       positions_ = node.attribute<MatrixView>("positions");
       require(out_.width == positions_->inputs, "the slot does not fit the table of positions");
-      context.max_positions = lesser(context.max_positions, positions_->outputs);
+      first_position_ = node.attribute_or("first_position", 0);
+      require(first_position_ >= 0 && first_position_ < positions_->outputs,
+              "the table has no such position");
+      context.max_positions = lesser(context.max_positions, positions_->outputs - first_position_);
     }
   }
 
@@ -31,7 +34,7 @@ class Embed : public Op {
       float* addend = nullptr;
       if (positions_) {
         addend = device.scratch[thread].data<float>();
-        positions_->format->read_row(*positions_, context.batch.positions[row], addend);
+        positions_->format->read_row(*positions_, first_position_ + context.batch.positions[row], addend);
       }
       table_.format->read_row(table_, context.batch.tokens[row], out_.row(row));
       kernels::scale_and_add(device.isa, out_.row(row), scale_, addend, out_.width, out_.row(row));
@@ -43,6 +46,7 @@ class Embed : public Op {
   const MatrixView table_;  // [vocabulary, width]
   const float scale_;
   std::optional<MatrixView> positions_;  // [max_positions, width]
+  int first_position_ = 0;               // The row of position 0.
 };
 
 const RegisterOp<Embed> registered("embed");

@@ -15,6 +15,9 @@ Activation find_activation(const std::string& name) {
   if (name == "silu") return Activation::silu;
   if (name == "gelu") return Activation::gelu;
   if (name == "relu2") return Activation::relu2;
+  if (name == "gelu_erf") return Activation::gelu_erf;
+  if (name == "relu") return Activation::relu;
+  if (name == "tanh") return Activation::tanh;
   throw std::invalid_argument("there is no activation " + name);
 }
 

@@ -70,8 +70,8 @@ struct Matrix {
 };
 
 // The named tuples of backend/spans.py and backend/sampling.py.
-using SpanFields =
-    std::tuple<std::vector<int32_t>, int, int, std::vector<std::vector<int32_t>>, std::vector<int32_t>, int>;
+using SpanFields = std::tuple<std::vector<int32_t>, int, int, std::vector<std::vector<int32_t>>,
+                              std::vector<int32_t>, int, int, int>;
 using RequestFields = std::tuple<int, int, float, int, float, float, float, uint64_t, int, int, bool, float,
                                  nb::object, nb::object, nb::object, nb::object>;
 using ResultFields = std::tuple<int, float, std::vector<std::pair<int, float>>, int>;
@@ -100,9 +100,9 @@ class BoundProgram : public Program {
 
   std::vector<int> run(std::vector<SpanFields> fields) {
     std::vector<Span> spans;
-    for (auto& [tokens, position, outputs, tables, checkpoints, drafts] : fields)
-      spans.push_back(
-          {std::move(tokens), position, outputs, std::move(tables), std::move(checkpoints), drafts});
+    for (auto& [tokens, position, outputs, tables, checkpoints, drafts, pair_start, unpooled] : fields)
+      spans.push_back({std::move(tokens), position, outputs, std::move(tables), std::move(checkpoints),
+                       drafts, pair_start, unpooled});
     const WithoutGil released;
     return Program::run(std::move(spans));
   }

@@ -19,6 +19,7 @@ struct Span {
   std::vector<std::vector<int32_t>> tables;  // A block table for each cache group.
   std::vector<int32_t> checkpoints = {};
   int drafts = 0;
+  int pair_start = 0, unpooled = 0;
 };
 
 // The spans of one run, with a row for each token.

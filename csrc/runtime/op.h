@@ -36,6 +36,7 @@ struct Context {
   // Every run's tokens and positions are checked against these, which an operation may lower.
   int vocabulary = kMaxDimension;
   int max_positions = kMaxDimension;
+  bool takes_whole_texts = false;  // If an operation sets it, each span must be one, with one output.
   Batch batch = {};
   Scratch workspace[2] = {};  // For any operation, until its `run` returns.
 

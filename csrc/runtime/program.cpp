@@ -43,6 +43,11 @@ void check_checkpoints(const Span& span) {
   }
 }
 
+void check_whole_text(const Span& span) {
+  require(span.position == 0 && span.outputs == 1, "an encoder takes whole texts, with one output each");
+  require(span.unpooled >= 0 && span.unpooled < std::ssize(span.tokens), "a text needs a token to pool");
+}
+
 void require_pool(std::span<const uint8_t> memory, size_t block_bytes) {
   require(block_bytes == 0 || memory.size() % block_bytes == 0, "the cache must be a whole number of blocks");
   require(reinterpret_cast<uintptr_t>(memory.data()) % alignof(float) == 0, "the cache is not aligned");
@@ -111,6 +116,7 @@ void Program::prepare(std::span<Span> spans) const {
     require(span.tables.size() == context_.caches.size(),
             "a span needs one block table for each cache group");
     check_checkpoints(span);
+    if (context_.takes_whole_texts) check_whole_text(span);
     for (size_t group = 0; group < span.tables.size(); ++group) {
       const auto prepare = [&](const auto& cache) { prepare_table(cache, span, span.tables[group]); };
       std::visit(prepare, context_.caches[group]);

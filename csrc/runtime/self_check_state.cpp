@@ -1,6 +1,5 @@
 #include "runtime/self_check_state.h"
 
-#include "runtime/matrix.h"
 #include "runtime/program.h"
 
 namespace elinvar {
@@ -39,7 +38,8 @@ class StateTrial {
 
     const int width = 3 * shape_.channels;
     const int x = program_.add_slot(width);
-    program_.add_node({"embed", x, {}, {{"table", table(width)}, {"scale", 4.0f}}});
+    const MatrixView table = random_.matrix(device_, kVocabulary, width, table_);
+    program_.add_node({"embed", x, {}, {{"table", table}, {"scale", 4.0f}}});
 
     const int mixed = program_.add_slot(shape_.channels);
     Node convolution{"causal_conv", mixed, {{"x", x}}};
@@ -68,18 +68,6 @@ class StateTrial {
     norm.attributes["weight"] = random_.floats(values);
     program_.add_node(norm);
     return normed;
-  }
-
-  MatrixView table(int width) {
-    const WeightFormat& format = find_format(device_.isa, "f32");
-    const std::vector<uint8_t> weights = random_.weights(format.source, kVocabulary * width * sizeof(float));
-    const SourcePart parts[] = {{weights.data(), kVocabulary}};
-    const SourceMatrix source{parts, format, width, false};
-    MatrixView view{nullptr, &format, kVocabulary, width};
-    table_.resize(matrix_bytes(view));
-    pack_matrix(device_, source, source.parts, format, table_);
-    view.data = table_.data();
-    return view;
   }
 
   void run_span(int result, int tokens, Span span) {

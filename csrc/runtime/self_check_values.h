@@ -4,7 +4,7 @@
 #include <bit>
 #include <vector>
 
-#include "formats/weight_format.h"
+#include "runtime/matrix.h"
 
 namespace elinvar {
 
@@ -42,6 +42,16 @@ class Random {
         halves[i] &= block.weights == kGroup ? 0xf7f7 : 0xffff;  // No FP8 NaN.
     }
     return as_bytes(halves);
+  }
+
+  // An f32 matrix, which points into `packed`.
+  MatrixView matrix(Device& device, int outputs, int inputs, std::vector<uint8_t>& packed) {
+    const WeightFormat& format = find_format(device.isa, "f32");
+    const std::vector<uint8_t> values = as_bytes(floats(outputs * inputs));
+    const SourcePart parts[] = {{values.data(), outputs}};
+    packed.resize(matrix_bytes({nullptr, &format, outputs, inputs}));
+    pack_matrix(device, {parts, format, inputs, false}, parts, format, packed);
+    return {packed.data(), &format, outputs, inputs};
   }
 
  private:

@@ -77,6 +77,10 @@ class Span(NamedTuple):
     drafts: int = 0
     """How many of the last tokens may be rejected; fewer than all. The target can then be the source of
     a span that starts at any of them, or at the end."""
+    pair_start: int = 0
+    """If not 0, the position at which the second text of a pair begins."""
+    unpooled: int = 0
+    """How many of a text's first tokens pooling leaves out."""
 
 
 def first_visible_block(position: int, window: int) -> int:

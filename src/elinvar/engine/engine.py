@@ -6,21 +6,19 @@ from contextlib import AbstractContextManager
 from typing import TypeAlias
 
 from elinvar.backend.base import NOT_FINITE, Program, SampleRequest, SampleResult
+from elinvar.engine.base import Events, SplitBatch
 from elinvar.engine.jobs.factory import Arrival, JobFactory
 from elinvar.engine.jobs.job import Job
 from elinvar.engine.scheduling.batch import Batch, ScheduledChunk
 from elinvar.engine.scheduling.scheduler import Scheduler
 from elinvar.engine.tasks import TaskGroup, Tasks
-from elinvar.request.events import EngineInfo, Event, Stats
+from elinvar.request.events import NUMERICAL_FAULT, EngineInfo, Stats
 from elinvar.request.request import Request
 
-Events: TypeAlias = list[tuple[int, Event]]
-"""Each event with the id of its request."""
+__all__ = ["Engine", "Events"]
 
 _Readouts: TypeAlias = dict[ScheduledChunk, list[SampleRequest]]
 """What the jobs want from each chunk's logits."""
-
-_NUMERICAL_FAULT = "the model computed a value that is not finite, or too large for the KV cache"
 
 # With nothing to run, a step waits this long for a grammar, and its caller can then take new requests.
 _IDLE_SECONDS = 0.005
@@ -34,10 +32,13 @@ _BYTES_PER_TOP_LOGPROB = 100
 
 
 class Engine:
+    """The `BaseEngine` of a decoder."""
+
     def __init__(self, program: Program, scheduler: Scheduler, factory: JobFactory, info: EngineInfo) -> None:
         self.info = info
         self.program = program
         self.vocabulary = factory.vocabulary
+        self.tokenizer = factory.vocabulary.tokenizer
         self._scheduler = scheduler
         self._factory = factory
         self._grammars = factory.vocabulary.grammars
@@ -56,6 +57,9 @@ class Engine:
     def __contains__(self, request_id: int) -> bool:
         return request_id in self._jobs
 
+    def prepare(self) -> None:
+        self._grammars.prepare()
+
     def add(
         self,
         request_id: int,
@@ -63,13 +67,11 @@ class Engine:
         submission: int = 0,
         sent: Mapping[int, Collection[int]] | None = None,
     ) -> None:
-        """`sent` resumes a request: only its samples run, each from the tokens that it has sent."""
         sent = sent or dict.fromkeys(range(request.params.n), ())
         tasks = self._task_groups[request_id] = TaskGroup(self._tasks, request_id, submission)
         self._jobs[request_id] = self._factory.build(Arrival(request_id, request, submission, sent), tasks)
 
     def surround_tasks(self, around: Callable[[int], AbstractContextManager[object]]) -> None:
-        """Has the work that a job does between steps run inside `around(request_id)`."""
         self._tasks.around = around
 
     def cancel(self, request_id: int) -> Events:
@@ -77,11 +79,8 @@ class Engine:
             self._tasks.emit(request_id, self._jobs[request_id].abort("cancelled"))
         return self._take_events()
 
-    def step(self, split: Callable[[Batch], Iterable[Batch]] = lambda batch: [batch]) -> Events:
-        """Runs the model once, or once for each part that `split` makes. The engine must be busy.
-
-        While every job is waiting for a grammar, the disk or its tasks, the model does not run.
-        """
+    def step(self, split: SplitBatch = lambda batch: [batch]) -> Events:
+        """While every job is waiting for a grammar, the disk or its tasks, the model does not run."""
         cache = self._scheduler.cache
         self._run_tasks()
         started = time.perf_counter()
@@ -167,7 +166,7 @@ class Engine:
         sequence = chunk.sequence
         if sequence in self._scheduler.running:
             job = self._jobs[sequence.request_id]
-            self._tasks.emit(sequence.request_id, job.fail(sequence, _NUMERICAL_FAULT))
+            self._tasks.emit(sequence.request_id, job.fail(sequence, NUMERICAL_FAULT))
 
     def _take_events(self) -> Events:
         """Also forgets the jobs that these events end."""

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 
 from elinvar.backend.base import BLOCK_SIZE, SampleRequest
 from elinvar.engine.tokens import Tokens
+from elinvar.request.pooling import Pooling
 
 
 @dataclass(eq=False)
@@ -35,6 +36,8 @@ class Sequence:
     """Counts of its prompt's tokens after which a later request may go another way, in order."""
     has_siblings: bool = False
     """Whether other sequences of its request have the same prompt."""
+    pooling: Pooling | None = None
+    """What an encoder is to make of it."""
 
     # The cache manager's.
     computed: int = 0

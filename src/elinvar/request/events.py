@@ -11,6 +11,7 @@ FinishReason: TypeAlias = Literal["stop", "length", "cancelled", "error"]
 
 GRAMMAR_FAILED = "the grammar failed: "
 """How the `stop_reason` of an error begins, if the request's own grammar is at fault."""
+NUMERICAL_FAULT = "the model computed a value that is not finite, or too large for the KV cache"
 NOTHING_ALLOWED = "the sampling settings forbid every token"
 
 

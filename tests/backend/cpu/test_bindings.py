@@ -143,7 +143,7 @@ def test_bad_sample_requests(bad_request):
         ("linear", NARROW, {}, {"matrices": []}, "one matrix"),
         ("linear", NARROW, {"residual": WIDE}, {}, "differ in shape"),
         ("linear", NARROW, {}, {"bias": ones(200)}, "wrong size of bias"),
-        ("linear", NARROW, {}, {"activation": "relu"}, "no activation relu"),
+        ("linear", NARROW, {}, {"activation": "mish"}, "no activation mish"),
         ("linear", OUTPUTS, {}, {}, "only the output rows"),
         ("linear", NARROW, {"x": FANOUT_2}, {}, "other experts"),
         ("linear", FANOUT_5, {"routes": NARROW}, {}, "routes do not fit"),

@@ -1,12 +1,14 @@
 """Chooses and builds the job for a request."""
 
 import hashlib
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from elinvar.backend.base import Floats
 from elinvar.engine.jobs.beam_search import BeamSearch
 from elinvar.engine.jobs.job import Job
+from elinvar.engine.jobs.pooling import LastTokenPooling
 from elinvar.engine.jobs.sample_state import SampleState, Vocabulary
 from elinvar.engine.jobs.sampling import Sampling
 from elinvar.engine.jobs.scoring import Scoring
@@ -32,9 +34,16 @@ class JobFactory:
     vocabulary: Vocabulary
     scheduler: Scheduler
     prefix_caching: bool
+    read_pooled: Callable[[], Floats] | None = None
+    """For a model that embeds or reranks: gives the last step's output rows."""
 
     def build(self, arrival: Arrival, tasks: TaskGroup) -> Job:
         """Reads the request once. What each sample needs is left to the job's tasks."""
+        if pooling := arrival.request.pooling:
+            assert self.read_pooled
+            text = Tokens(arrival.request.prompt, self._salt(arrival))
+            sequence = Sequence(arrival.id, text, len(text), len(text), arrival.submission)
+            return LastTokenPooling(sequence, pooling, self.scheduler, self.read_pooled)
         answering = self._answering(arrival, tasks)
         top_logprobs = arrival.request.params.prompt_logprobs
         if top_logprobs is None:

@@ -43,6 +43,8 @@ class ScheduledChunk:
         self._row_offset = first_row - first_output
         tokens = sequence.tokens[self.start : end] + self.draft
         outputs = end - first_output + len(self.draft)
+        if pooling := sequence.pooling:
+            return Span(tokens, 0, outputs, [], pair_start=pooling.pair_start, unpooled=pooling.unpooled)
         return Span(tokens, self.start, outputs, sequence.tables, sequence.checkpoints, len(self.draft))
 
 
