@@ -42,7 +42,7 @@ class LLM:
         with progress_bar("Loading") as on_progress:
             self._engine = placement(os.fspath(model), folder, self._options).build_here(on_progress)
         self._input_processor = InputProcessor(
-            folder, self._engine.vocabulary.tokenizer, self._options, self._engine.info
+            folder, self._engine.tokenizer, self._options, self._engine.info
         )
         self._ids = itertools.count()
         self._inboxes: dict[int, deque[tuple[int, Event]]] = {}

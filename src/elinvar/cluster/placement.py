@@ -11,9 +11,9 @@ from elinvar.backend.devices import count_gpus, needs_gpu
 from elinvar.checkpoint.folder import ModelFolder
 from elinvar.checkpoint.hub import commit_of
 from elinvar.cluster.connection import connect
-from elinvar.engine.engine import Engine
+from elinvar.engine.base import BaseEngine
 from elinvar.errors import SetupError
-from elinvar.model.loading.loader import OnProgress, read_decoder
+from elinvar.model.loading.loader import OnProgress, read_model
 from elinvar.request.options import EngineOptions
 from elinvar.worker import messages
 from elinvar.worker.build import build_engine
@@ -24,7 +24,8 @@ class OnRay:
     """The placement of an engine on Ray. Making one connects, and checks that the layout fits."""
 
     def __init__(self, model: str, folder: ModelFolder, options: EngineOptions) -> None:
-        read_decoder(folder).check_layout(options.tensor_parallel_size, options.pipeline_parallel_size)
+        architecture = read_model(folder, None, options.task)
+        architecture.check_layout(options.tensor_parallel_size, options.pipeline_parallel_size)
         processes = options.replicas * options.shards
         on_gpus = needs_gpu(options.device)
         connect(
@@ -41,10 +42,10 @@ class OnRay:
         if folder.tokenizer_path and (options.ray_address is None or os.path.exists(options.tokenizer or "")):
             options = replace(options, tokenizer=str(folder.tokenizer_path))
         if options.ray_address is None or os.path.exists(os.path.expanduser(model)):
-            self.load = messages.Load(str(folder.path), options)
+            self.load = messages.Load(str(folder.root), options)
         else:
             # Each machine downloads for itself, and must get the same commit.
-            self.load = messages.Load(model, replace(options, revision=commit_of(folder.path)))
+            self.load = messages.Load(model, replace(options, revision=commit_of(folder.root)))
         self._folder = folder
         nodes = len([count for count in cpus if count])
         self._neighbours = 1 if on_gpus else math.ceil(processes / nodes)
@@ -55,7 +56,7 @@ class OnRay:
 
         return RayWorker(self.load, self._neighbours, on_report, on_exit)
 
-    def build_here(self, on_progress: OnProgress) -> Engine:
+    def build_here(self, on_progress: OnProgress) -> BaseEngine:
         """Builds an engine in this process, with its shards on Ray."""
         from elinvar.cluster.group import Group
         from elinvar.cluster.sharded import ShardedRunner

@@ -18,6 +18,8 @@ SplitBatch: TypeAlias = Callable[[Batch], Iterable[Batch]]
 class BaseEngine(Protocol):
     info: EngineInfo
     tokenizer: Tokenizer
+    clock: Callable[[], float]
+    """Times the steps. A worker that shares the cores sets one that stands still while it waits for them."""
 
     @property
     def busy(self) -> bool: ...

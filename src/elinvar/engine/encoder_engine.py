@@ -1,5 +1,6 @@
 """The step of an encoder. It takes each text whole and keeps nothing, so it needs no cache and no jobs."""
 
+import time
 from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager
 
@@ -24,6 +25,7 @@ class EncoderEngine:
         self.info = info
         self.tokenizer = tokenizer
         self.program = program
+        self.clock: Callable[[], float] = time.perf_counter
         self._step_tokens = step_tokens
         self._texts: dict[int, Sequence] = {}
         self._queue: RoundRobin[int] = RoundRobin()

@@ -15,8 +15,6 @@ from elinvar.engine.tasks import TaskGroup, Tasks
 from elinvar.request.events import NUMERICAL_FAULT, EngineInfo, Stats
 from elinvar.request.request import Request
 
-__all__ = ["Engine", "Events"]
-
 _Readouts: TypeAlias = dict[ScheduledChunk, list[SampleRequest]]
 """What the jobs want from each chunk's logits."""
 
@@ -39,6 +37,7 @@ class Engine:
         self.program = program
         self.vocabulary = factory.vocabulary
         self.tokenizer = factory.vocabulary.tokenizer
+        self.clock: Callable[[], float] = time.perf_counter
         self._scheduler = scheduler
         self._factory = factory
         self._grammars = factory.vocabulary.grammars
@@ -83,13 +82,13 @@ class Engine:
         """While every job is waiting for a grammar, the disk or its tasks, the model does not run."""
         cache = self._scheduler.cache
         self._run_tasks()
-        started = time.perf_counter()
+        started = self.clock()
         scheduled = self._scheduler.schedule()
         if scheduled.chunks:
             for batch in split(scheduled):
                 model_seconds = self._run(batch)
                 self._follow_up(batch, model_seconds)
-                self._scheduler.observe(batch, model_seconds, time.perf_counter() - started)
+                self._scheduler.observe(batch, model_seconds, self.clock() - started)
         elif not self._tasks.ready and not cache.wait_for_disk(_IDLE_SECONDS):
             self._grammars.wait(_IDLE_SECONDS)
         cache.exchange_with_disk(has_streams=bool(self._scheduler.running))
@@ -105,11 +104,11 @@ class Engine:
         """Runs the model, and gives the jobs what they want of its logits. Returns the model's time."""
         slices = self._readouts(batch.chunks)
         first = next(slices, {})
-        started = time.perf_counter()
+        started = self.clock()
         for copy in batch.copies:
             self.program.copy_block(*copy)
         faults, results = self.program.step(batch.spans, _flatten(first))
-        seconds = time.perf_counter() - started
+        seconds = self.clock() - started
         # A fault in a drafted token counts only if that token is accepted, and then its logits show it.
         for chunk in batch.owners(faults):
             self._fail(chunk)

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from elinvar.checkpoint.download import in_download_thread
-from elinvar.engine.engine import Events
+from elinvar.engine.base import Events
 from elinvar.errors import SetupError, UnavailableError
 from elinvar.frontend.blame import CrashRecord
 from elinvar.frontend.inputs import InputProcessor

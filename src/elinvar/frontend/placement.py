@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Protocol
 
 from elinvar.checkpoint.folder import ModelFolder
-from elinvar.engine.engine import Engine
+from elinvar.engine.base import BaseEngine
 from elinvar.errors import SetupError
 from elinvar.model.loading.loader import OnProgress, find_model, read_model
 from elinvar.model.pooler import Pooler
@@ -25,7 +25,7 @@ class Placement(Protocol):
     def launch(self, on_report: Callable[[messages.Report], None], on_exit: Callable[[Exit], None]) -> Worker:
         """Starts a worker, for `EngineClient`."""
 
-    def build_here(self, on_progress: OnProgress) -> Engine:
+    def build_here(self, on_progress: OnProgress) -> BaseEngine:
         """Builds an engine in this process, for `LLM`."""
 
 
@@ -37,7 +37,7 @@ class _ThisMachine:
     def launch(self, on_report: Callable[[messages.Report], None], on_exit: Callable[[Exit], None]) -> Worker:
         return WorkerProcess(on_report, on_exit)
 
-    def build_here(self, on_progress: OnProgress) -> Engine:
+    def build_here(self, on_progress: OnProgress) -> BaseEngine:
         options = self.load.options
         return build_engine(self._folder, options, lambda: LocalRunner(self._folder, options, on_progress))
 

@@ -87,6 +87,13 @@ class EngineInfo(msgspec.Struct, frozen=True, kw_only=True):
     max_model_len: int
     kv_cache_tokens: int
     description: str
+    architecture: str = ""
+    """The `model_type` of its config."""
+    hidden_size: int = 0
+    parameters: int = 0
+    """In its matrices."""
+    weights: str = ""
+    """How they are stored, for people."""
     pooling: PoolingSettings | None = None
     """Of an embedder or a reranker, whose inputs may have all of `max_model_len`."""
 

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from elinvar.checkpoint.folder import ModelFolder
 from elinvar.checkpoint.locate import locate
-from elinvar.engine.engine import Engine, Events
+from elinvar.engine.base import BaseEngine, Events
 from elinvar.engine.tasks import event_size
 from elinvar.errors import SetupError
 from elinvar.model.loading.loader import OnProgress
@@ -59,7 +59,7 @@ def run_worker(
     except SetupError as error:
         channel.send(messages.Refused(str(error)))
         return
-    engine.vocabulary.grammars.prepare()
+    engine.prepare()
     # A full collection would otherwise walk every imported module between two tokens.
     gc.freeze()
     channel.send(messages.Ready(engine.info))
@@ -67,7 +67,7 @@ def run_worker(
     _serve(channel, engine, heartbeat)
 
 
-def _serve(channel: Channel, engine: Engine, heartbeat: "_Heartbeat") -> None:
+def _serve(channel: Channel, engine: BaseEngine, heartbeat: "_Heartbeat") -> None:
     inbox = Inbox()
     outbox = _Outbox(channel, engine, inbox)
     suspects = Suspects(engine, channel.send)
@@ -99,7 +99,7 @@ def _serve(channel: Channel, engine: Engine, heartbeat: "_Heartbeat") -> None:
 class _Outbox:
     """Sends events to the frontend. Those that nobody waits for are held briefly, and sent together."""
 
-    def __init__(self, channel: Channel, engine: Engine, inbox: Inbox) -> None:
+    def __init__(self, channel: Channel, engine: BaseEngine, inbox: Inbox) -> None:
         self.unstreamed: set[int] = set()
         """The ids of requests that are not streamed."""
         self._holdable: set[int] = set()

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
-from elinvar.engine.engine import Engine, Events
+from elinvar.engine.base import BaseEngine, Events
 from elinvar.engine.scheduling.batch import Batch, ScheduledChunk
 from elinvar.worker.messages import Report, Turn, Working
 
@@ -14,7 +14,7 @@ class Suspects:
     Nobody waits for a suspect to finish, and no bit changes, since bits do not depend on the batch.
     """
 
-    def __init__(self, engine: Engine, send: Callable[[Report], None]) -> None:
+    def __init__(self, engine: BaseEngine, send: Callable[[Report], None]) -> None:
         self._engine = engine
         self._send = send
         self._tokens_left: dict[int, int] = {}
