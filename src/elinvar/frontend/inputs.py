@@ -209,7 +209,7 @@ class InputProcessor:
         encode = partial(self._chat_ids, chat, replace(rendered, text=text))
         ids = self._prompt_ids(text, "messages", encode, keep_last, keep_first)
         if history:
-            ids = [*history, *(ids[1:] if ids[:1] == [self.tokenizer.bos_id] else ids)]
+            ids = [*history, *(ids[1:] if ids[:1] == [self.tokenizer.added_bos_id] else ids)]
         with blaming("messages"):
             turns = self.templates.turns(template)
 
