@@ -15,6 +15,7 @@ from elinvar.server.preparation.parsing import Body
 from elinvar.server.protocols.anthropic.bodies import MessagesBody, PromptBody
 from elinvar.server.protocols.openai.bodies import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from elinvar.server.protocols.openai.responses.body import ResponseBody
+from elinvar.server.protocols.pooling import cohere, openai, tei, vllm
 from elinvar.server.protocols.tgi.bodies import GenerateBody
 from elinvar.server.protocols.triton.codec import DTYPES
 from elinvar.server.protocols.triton.models import MODELS
@@ -128,6 +129,22 @@ ANTHROPIC_VALUES = VALUES | {
         [{"role": "user", "content": _BLOCKS}, {"role": "system", "content": [_ADDITION]}],
     ],
 }
+_TEXTS = ("one", ["the cat", "a 😀 [SEP]", "dog " * 300])
+POOLING_VALUES = {
+    **dict.fromkeys(["input", "inputs"], (*_TEXTS, [5, 6], [[5], [6, 7]])),
+    **dict.fromkeys(["text_1", "data_1", "items", "text_2", "data_2"], (None, None, "one")),
+    **dict.fromkeys(["query", "queries", "prompt", "instruction"], ("one", "the 😀 [CLS]")),
+    **dict.fromkeys(["dimensions", "top_n", "max_tokens_per_query", "max_tokens_per_doc"], (1, 5)),
+    **dict.fromkeys(["truncation_side", "truncation_direction"], ("left", "right")),
+    "documents": [["one", "two"], ["one", "dog " * 300], [{"text": "one", "id": 1}]],
+    "texts": [["one"], _TEXTS[1]],
+    "model": [None],
+    "prompt_name": ["query"],
+    "truncate_prompt_tokens": [-1, 9],
+    "encoding_format": ["float", "base64"],
+    "rank_fields": [["text"]],
+    "max_chunks_per_doc": [1],
+}
 # By meaning: valid rows of a tensor, where one element of value 1 is not.
 TENSOR_ROWS = {
     **dict.fromkeys(["max_tokens", "num_return_sequences", "beam_width"], ([1], [3])),
@@ -164,6 +181,15 @@ BODIES = {
     "/generate": GenerateBody,
     "/generate_stream": GenerateBody,
 }
+POOLING_BODIES = {
+    "/v1/embeddings": openai.EmbeddingsBody,
+    "/v1/rerank": cohere.RerankBody,
+    "/v2/rerank": cohere.RerankBody,
+    "/embed": tei.EmbedBody,
+    "/rerank": tei.RerankBody,
+    "/score": vllm.ScoreBody,
+}
+"""For a server with an embedder and a reranker."""
 HTTP_ROUTES = [*BODIES, "/invocations", *(f"/v2/{name}" for name in ("infer", "generate", "generate_stream"))]
 GRPC_METHODS = {
     f"/{service}/{method.name}": method.input_type
@@ -174,7 +200,7 @@ GRPC_METHODS = {
 
 def http_request(rng, route):
     """A path and its body."""
-    if route.startswith("/v2"):
+    if route.startswith("/v2") and route not in POOLING_BODIES:
         model = rng.choice(list(MODELS.values()))
         path = route.replace("/v2", f"/v2/models/{model.name}")
         tensors = _tensors(rng, model)
@@ -182,6 +208,9 @@ def http_request(rng, route):
         if route == "/v2/infer":
             output = {"name": rng.choice(list(model.outputs)), "parameters": {"binary_data": True}}
             body = {"id": "a", "inputs": tensors, "outputs": rng.choice([None, [output]])}
+    elif route in POOLING_BODIES:
+        path = route
+        body = _body(rng, POOLING_BODIES[route], POOLING_VALUES)
     else:
         path = route
         kind = BODIES.get(route) or rng.choice([CompletionBody, ChatBody, GenerateBody])
@@ -216,6 +245,7 @@ def _body(rng, kind, values):
         else:
             choices = [True, False] if bool in types else values[name]
         is_usual = name.startswith("max_") or name in ("parameters", "messages", "input", "tools", "stream")
+        is_usual = is_usual or (kind is vllm.ScoreBody and name in ("queries", "documents"))
         # Each further field is a further reason for a refusal.
         rare = min(0.15, 4 / len(kind.model_fields))
         if field.is_required() or rng.random() < (0.7 if is_usual else rare):

@@ -1,6 +1,7 @@
 """Single requests that try to harm the others: one or more of each kind, on every protocol.
 
-They are for `write_model`'s model, on a server with the default limits.
+They are for `write_model`'s model, on a server with the default limits. `POOLING_CASES` need those of
+`write_pooling_models` beside it.
 """
 
 import json
@@ -11,12 +12,13 @@ import grpc
 import numpy as np
 from tritonclient.grpc import service_pb2
 
-from tests.support import tiny
+from tests.support import encoders, tiny
 
 CONTEXT = 1 << 17
 BODY = 32 << 20
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
+EMBEDDINGS = "/v1/embeddings"
 TRITON = "/v2/models/ensemble/generate"
 INFER = "/inference.GRPCInferenceService/ModelInfer"
 DECODE = "/jetstream_proto.Orchestrator/Decode"
@@ -32,6 +34,12 @@ def write_model(folder):
     tiny.write_model(folder, max_position_embeddings=CONTEXT, num_hidden_layers=1)
     tiny.edit_json(folder / "tokenizer_config.json", chat_template=TEMPLATE)
     return folder
+
+
+def write_pooling_models(folder):
+    """An embedder and a reranker, as arguments of `serve`."""
+    embedder = encoders.write_embedder(folder / "embedder", pipeline={"prompts": {"query": "query: "}})
+    return [f"embedder={embedder}", f"reranker={encoders.write_reranker(folder / 'reranker')}"]
 
 
 @dataclass(frozen=True)
@@ -280,4 +288,43 @@ CASES = {
         COMPLETIONS, lambda: completion(bad_words=_long_words(), n=64, max_tokens=50), is_slow=True
     ),
     "30 MB of cache salt": Case(COMPLETIONS, lambda: completion(cache_salt=text(30 * 10**6)), is_slow=True),
+}
+
+POOLING_CASES = {
+    "4M characters to embed": Case(EMBEDDINGS, lambda: {"input": text(4 << 20)}, "has at least .* tokens"),
+    "4M characters to embed, truncated": Case("/embed", lambda: {"inputs": text(4 << 20)}),
+    "4M characters to embed, truncated on the left": Case(
+        "/embed", lambda: {"inputs": text(4 << 20), "truncation_direction": "left"}, is_slow=True
+    ),
+    "4M characters in one word to embed": Case("/embed", lambda: {"inputs": "a" * (4 << 20)}, is_slow=True),
+    "a document of 800,000 control tokens": Case(
+        "/v2/rerank", lambda: {"query": "one", "documents": ["[SEP]" * 800_000]}, is_slow=True
+    ),
+    "a long prompt before 60,000 texts": Case(
+        EMBEDDINGS,
+        lambda: {"input": ["a"] * 60_000, "prompt": text(60_000), "truncate": True},
+        "cannot be truncated",
+    ),
+    "70,000 texts": Case(EMBEDDINGS, lambda: {"input": ["a"] * 70_000}, "where --max-texts allows"),
+    "a long query with 65,536 documents": Case(
+        "/v2/rerank", lambda: {"query": text(4 << 20), "documents": ["a"] * 65_536}, _COST, is_slow=True
+    ),
+    "32 MiB of texts": Case(
+        "/embed", lambda: _filled(b'{"inputs":[', b'"ab",', b'"a"]}'), f"{_MEMORY}|--max-texts", is_slow=True
+    ),
+    "32 MiB of token ids to embed": Case(
+        EMBEDDINGS, lambda: _filled(b'{"input":[', b"5,", b"5]}"), f"{_MEMORY}|tokens, but", is_slow=True
+    ),
+    "65,536 vectors": Case(EMBEDDINGS, lambda: {"input": ["a"] * 65_536}, is_slow=True),
+    "65,536 cosines": Case(
+        "/score", lambda: {"model": "embedder", "queries": "a", "documents": ["a"] * 65_536}, is_slow=True
+    ),
+    "10,000 texts of 1,000 characters": Case(
+        "/embed", lambda: {"inputs": [text(1000)] * 10_000}, is_slow=True
+    ),
+    "28 MB of documents, returned": Case(
+        "/v1/rerank",
+        lambda: {"query": "one", "documents": [text(4 * 10**6)] * 7, "truncation": True},
+        is_slow=True,
+    ),
 }
