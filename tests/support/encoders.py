@@ -30,6 +30,7 @@ _SIZES = {
     "pad_token_id": 1,
 }
 _GROUPED = _SIZES | {"num_key_value_heads": 2, "head_dim": HEAD_DIM, "pad_token_id": 0}
+_ROOT_FILES = ("modules.json", "config_sentence_transformers.json")
 _EACH = "{0,1,2}"
 _ROW, _SQUARE, _UP, _DOWN = (HIDDEN,), (HIDDEN, HIDDEN), (INNER, HIDDEN), (HIDDEN, INNER)
 
@@ -250,6 +251,19 @@ def write_modules(folder, modules, pipeline=None, **transformer):
     settings = {"max_seq_length": MAX_LENGTH, "do_lower_case": False} | transformer
     (folder / "sentence_bert_config.json").write_text(json.dumps(settings))
     (folder / "config_sentence_transformers.json").write_text(json.dumps(pipeline or {}))
+    return folder
+
+
+def nest(folder):
+    """Moves the Transformer module into a subfolder, as the first versions of sentence-transformers did."""
+    own = [file for file in folder.glob("*.*") if file.name not in _ROOT_FILES]
+    (folder / "0_Transformer").mkdir()
+    for file in own:
+        file.rename(folder / "0_Transformer" / file.name)
+    (folder / "config.json").write_text('{"__version__": "0.3.0"}')
+    modules = json.loads((folder / "modules.json").read_text())
+    modules[0]["path"] = "0_Transformer"
+    (folder / "modules.json").write_text(json.dumps(modules))
     return folder
 
 
