@@ -10,9 +10,10 @@ import pytest
 from huggingface_hub import constants
 
 from elinvar import SetupError
+from elinvar.checkpoint.folder import ModelFolder
 from elinvar.checkpoint.templates import read_template
-from elinvar.model.loading.loader import find_model
-from tests.support import families, tiny
+from elinvar.model.loading.loader import find_model, read_model
+from tests.support import encoders, families, tiny
 from tests.support.gguf_files import write_gguf
 from tests.support.hub import serving_hub
 from tests.support.server import COMMAND, run
@@ -202,3 +203,50 @@ def test_a_mirror_that_announces_a_commit_that_it_lacks(hub):
     requests = hub.requests
     assert read_template(find()) == tiny.TEMPLATE
     assert hub.requests == requests
+
+
+MODULES = [encoders.pooling("cls"), encoders.dense(encoders.HIDDEN, 8), encoders.NORMALIZE]
+OTHER_COPIES = ["pytorch_model.bin", "2_Dense/pytorch_model.bin", "onnx/config.json", "openvino/model.xml"]
+
+
+@pytest.fixture
+def embedder_hub(hub, tmp_path):
+    hub.folder = encoders.write_embedder(tmp_path / "embedder", modules=MODULES)
+    return hub
+
+
+def files_in(folder):
+    return {str(file.relative_to(folder)) for file in folder.rglob("*") if file.is_file()}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_the_modules_come_and_other_copies_of_the_weights_do_not(embedder_hub, is_nested, caplog):
+    folder = encoders.nest(embedder_hub.folder) if is_nested else embedder_hub.folder
+    needed = files_in(folder)
+    for name in OTHER_COPIES:
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(name)
+    assert read_model(find()).describe() == read_model(ModelFolder(folder)).describe()
+    assert files_in(embedder_hub.snapshot("open")) == needed
+    requests = embedder_hub.requests
+    find()
+    assert embedder_hub.requests == requests
+    assert not caplog.text
+
+
+@pytest.mark.slow
+def test_a_copy_that_transformers_cached_gets_its_modules(embedder_hub, monkeypatch):
+    expected = files_in(find().root)
+    for name in expected - {"config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"}:
+        (embedder_hub.snapshot("open") / name).unlink()
+    forget_listing(embedder_hub, monkeypatch)
+    assert files_in(find().root) == expected
+
+
+@pytest.mark.slow
+def test_a_module_that_is_not_served_is_refused_before_the_weights_are_downloaded(embedder_hub):
+    encoders.write_modules(embedder_hub.folder, [*MODULES, ("CNN", {}, {})])
+    with pytest.raises(SetupError, match="CNN"):
+        find()
+    assert not [name for name in embedder_hub.downloads if name.endswith(".safetensors")]
