@@ -8,7 +8,7 @@ TEXTS = [
     "The cat is a dog of two.",
     "query: How far is it from here to there, and back again? " * 3,
     "Ünïcode, 12 + 34 = 46; yes or no!",
-    " ".join(f"w{index * index % 97}" for index in range(55)),
+    " ".join(f"w{index * index % 97}" for index in range(50)),
 ]
 QUERY = "Where is the cat?"
 

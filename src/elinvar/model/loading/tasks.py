@@ -69,10 +69,7 @@ def read_model(folder: ModelFolder, context: int | None = None, task: Task | Non
     settings = PoolingSettings(
         task=task,
         dimensions=pipeline.width,
-        max_length=min(
-            context or pipeline.max_length or _tokenizer_limit(folder) or pipeline.backbone.max_positions,
-            pipeline.backbone.max_positions,
-        ),
+        max_length=_max_length(folder, pipeline, context),
         normalize=pipeline.normalize,
         has_token_types=pipeline.backbone.embedding.token_types > 1 and _sends_token_types(folder),
         **pipeline.settings,
@@ -153,12 +150,15 @@ def _read_sigmoid(config: Settings) -> bool:
     return sentence_transformers.read_sigmoid(config.section("sentence_transformers"), "activation_fn", older)
 
 
-def _tokenizer_limit(folder: ModelFolder) -> int | None:
-    """Transformers writes 1e30, or its digits, for no limit."""
-    limit = folder.tokenizer_config.get("model_max_length")
-    if limit is not None and (type(limit) not in (int, float) or not limit >= 1):
+def _max_length(folder: ModelFolder, pipeline: Pipeline, context: int | None) -> int:
+    """The user's limit, or the module's, or the tokenizer's, for which Transformers writes 1e30 if none."""
+    positions = pipeline.backbone.max_positions
+    if context and context > positions:
+        raise SetupError(f"--max-model-len is {context}, but the model's limit is {positions}")
+    limit = context or pipeline.max_length or folder.tokenizer_config.get("model_max_length") or positions
+    if type(limit) not in (int, float) or not limit >= 1:
         raise SetupError(f"model_max_length in {folder.file('tokenizer_config.json')} must be at least 1")
-    return int(limit) if limit and limit < 1e9 else None
+    return int(min(limit, positions))
 
 
 def _sends_token_types(folder: ModelFolder) -> bool:
