@@ -1,5 +1,7 @@
 """The names of several models, and which flags each of them gets."""
 
+from contextlib import nullcontext
+
 import pytest
 
 from elinvar.cli.main import app
@@ -7,12 +9,13 @@ from elinvar.cli.model_flags import with_options
 from elinvar.cli.served_models import named_models
 from elinvar.errors import SetupError
 from elinvar.request.options import DEFAULT_MODEL, EngineOptions
-from elinvar.server import lifecycle
+from elinvar.server import lifecycle, logs
 
 
 @pytest.fixture
 def served(monkeypatch):
     """What a command line would serve."""
+    monkeypatch.setattr(logs, "server_logging", nullcontext)
 
     def parse(*words):
         calls = []

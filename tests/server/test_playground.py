@@ -11,7 +11,7 @@ from playwright.sync_api import expect
 from tests.support import tiny
 from tests.support.browser import chromium
 from tests.support.proxy import free_port, nginx
-from tests.support.server import COMMAND, running, wait_until
+from tests.support.server import COMMAND, running, serving, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -375,3 +375,42 @@ def test_a_key_a_stopped_server_and_a_restart_with_another_model(browser, tiny_m
                 "JSON.stringify([{...sessionStorage}, {...localStorage}, document.cookie])"
             )
             assert "Once upon a time" in stored and "ключ" not in stored
+
+
+def test_a_picker_offers_the_generators_and_remembers_its_choice(browser, tiny_model, tmp_path):
+    other = tiny.write_model(tmp_path / "other", hidden_size=64)
+    models = [f"vectors={tiny_model}", f"first={tiny_model}", f"<b>second<b>={other}"]
+    with (
+        serving(models, "--set", "vectors.task=embed") as server,
+        opened(browser, server.url, viewport=NARROW) as page,
+    ):
+        picker = page.get_by_label("Model", exact=True)
+        expect(picker.locator("option")).to_have_text(["first", "<b>second<b>"])
+        picker.select_option("<b>second<b>")
+        page.reload()
+        expect(picker).to_have_value("<b>second<b>")
+        page.get_by_text("Settings").click()
+        send(page, "Hello", seed=1, max_tokens=30)
+        answer = answered(page)
+        expect(page.locator(".facts")).to_contain_text("<b>second<b>")
+        command, choice = copied_curl(page)
+        assert '"model":"<b>second<b>"' in command and choice["message"]["content"] == answer
+        assert page.evaluate("document.documentElement.scrollWidth") == NARROW["width"]
+
+        picker.select_option("first")
+        page.get_by_text("Replay in a crowd").click()
+        expect(page.locator(".verdict")).to_contain_text("Identical")
+        assert 'elinvar_requests_total{model="first",protocol="openai"}' not in server.metrics()
+        send(page, "And you?")
+        answered(page, 1)
+        expect(page.locator(".facts").last).to_contain_text("first · seed")
+
+
+def test_with_only_an_embedder_the_page_says_what_to_do(browser, tiny_model):
+    with serving(f"vectors={tiny_model}", "--task", "embed") as server, opened(browser, server.url) as page:
+        advice = "vectors makes vectors, at /v1/embeddings. To chat, add a chat model to elinvar serve."
+        expect(page.get_by_role("status")).to_have_text(advice)
+        expect(page.get_by_label("Model", exact=True)).to_be_hidden()
+        send(page, "Hello")
+        expect(page.get_by_role("status")).to_have_text(advice)
+        expect(page.get_by_label("Message")).to_have_value("Hello")

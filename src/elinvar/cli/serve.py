@@ -34,11 +34,13 @@ def serve(
     from elinvar.cli.model_flags import with_options
     from elinvar.cli.served_models import named_models
     from elinvar.server import lifecycle
+    from elinvar.server.logs import server_logging
 
     options = options or ServerOptions()
     sources = named_models([model, *more_models], options.served_model_name)
-    models = with_options(sources, engine or EngineOptions(), settings or ())
-    lifecycle.serve(models, options, limits or Limits(), _announce)
+    with server_logging(options.log_format == "json"):
+        models = with_options(sources, engine or EngineOptions(), settings or ())
+        lifecycle.serve(models, options, limits or Limits(), _announce)
 
 
 def _announce(server: "Server", url: str, grpc_address: str | None) -> None:

@@ -13,7 +13,6 @@ import uvloop
 from elinvar.frontend.client import EngineClient
 from elinvar.request.options import EngineOptions
 from elinvar.server.limits import Limits
-from elinvar.server.logs import server_logging
 from elinvar.server.options import ServerOptions
 from elinvar.server.ports import Ports
 from elinvar.server.server import Server
@@ -37,7 +36,7 @@ def serve(
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     sys.setswitchinterval(_SWITCH_SECONDS)
     server = Server(models, options, limits, warm_up)
-    with server_logging(options.log_format == "json"), contextlib.closing(Ports(options)) as ports:
+    with contextlib.closing(Ports(options)) as ports:
         uvloop.run(_run(server, ports, on_ready))
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from elinvar.frontend.answers import Part
 from elinvar.server.protocols.triton.codec import DTYPES, Tensor
-from elinvar.server.protocols.triton.models import MODELS
+from elinvar.server.protocols.triton.models import model_named
 from elinvar.server.protocols.triton.reading import Prepared
 
 Outputs: TypeAlias = dict[str, Tensor]
@@ -56,7 +56,7 @@ def output_tensors(prepared: Prepared, entries: list[Entry]) -> Outputs:
     """The wanted outputs, with the entries along the first axis."""
     outputs = {}
     for name in prepared.wanted:
-        spec = MODELS[prepared.model_name].outputs[name]
+        spec = model_named(prepared.model_name).outputs[name]
         dtype = DTYPES[spec.datatype]
         column = list(map(_VALUES[name], entries))
         if dtype.kind == "O":  # Texts have no batch axis.
