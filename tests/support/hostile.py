@@ -296,7 +296,9 @@ POOLING_CASES = {
     "4M characters to embed, truncated on the left": Case(
         "/embed", lambda: {"inputs": text(4 << 20), "truncation_direction": "left"}, is_slow=True
     ),
-    "4M characters in one word to embed": Case("/embed", lambda: {"inputs": "a" * (4 << 20)}, is_slow=True),
+    "4M characters in one word to embed": Case(
+        "/embed", lambda: {"inputs": "a" * (4 << 20)}, _MEMORY, is_slow=True
+    ),
     "a document of 800,000 control tokens": Case(
         "/v2/rerank", lambda: {"query": "one", "documents": ["[SEP]" * 800_000]}, is_slow=True
     ),

@@ -84,6 +84,6 @@ class CostMeter:
             raise RequestError(
                 "request",
                 f"would take at least {-(-self._spent // 10**6)} MB, where --max-request-mb allows "
-                f"{self._limits.max_request_mb}; ask for fewer prompts, samples, beams, tokens or "
+                f"{self._limits.max_request_mb}; ask for fewer prompts, texts, samples, beams, tokens or "
                 "log-probabilities, or send smaller settings",
             )
