@@ -207,6 +207,7 @@ NB_MODULE(_kernels, module) {
   nb::class_<Device>(module, "Device")
       .def("__init__", [](Device* self, const std::string& isa,
                           int threads) { new (self) Device(find_isa(isa), threads); })
+      .def("park", [](Device& device) { device.pool.park(); })
       .def("pack", pack, "parts"_a, "whole"_a, "source"_a, "inputs"_a, "gated"_a, "format"_a,
            "out"_a.noconvert());
 
@@ -232,6 +233,8 @@ NB_MODULE(_kernels, module) {
       .def("add_slot", &BoundProgram::add_slot)
       .def("add_node", &BoundProgram::add_node)
       .def("add_pause", &BoundProgram::add_pause)
+      .def("set_time_slice", &BoundProgram::set_time_slice)
+      .def("is_interrupted", &BoundProgram::is_interrupted)
       .def("run", &BoundProgram::run)
       .def("resume", &BoundProgram::resume, nb::call_guard<WithoutGil>())
       .def("write", &BoundProgram::write)

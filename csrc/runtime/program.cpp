@@ -150,7 +150,11 @@ std::vector<int> Program::resume() {
 std::vector<int> Program::proceed() {
   size_t next = paused_at_ ? *paused_at_ + 1 : 0;
   paused_at_.reset();
-  for (; next < ops_.size() && ops_[next]; ++next) ops_[next]->run(context_);
+  const auto started = std::chrono::steady_clock::now();
+  for (; next < ops_.size() && ops_[next]; ++next) {
+    ops_[next]->run(context_);
+    if (time_slice_ && std::chrono::steady_clock::now() - started >= *time_slice_) break;
+  }
   if (next < ops_.size()) paused_at_ = next;
 
   const std::vector<uint8_t>& faults = context_.batch.faults;

@@ -3,6 +3,7 @@
 // reach outside the buffers that it was given.
 #pragma once
 
+#include <chrono>
 #include <optional>
 
 #include "runtime/op.h"
@@ -24,6 +25,11 @@ class Program {
   void add_node(Node node);
   // A run stops here, so that its caller can exchange rows with other machines.
   void add_pause();
+  // A run also stops between any two operations once it has lasted so long, so that its caller can
+  // share the cores.
+  void set_time_slice(double seconds) { time_slice_ = std::chrono::duration<double>(seconds); }
+  // Whether the run has stopped for that reason.
+  bool is_interrupted() const { return paused_at_ && ops_[*paused_at_]; }
 
   // These run until the next pause or the end, and return the rows whose keys or values have not
   // been finite so far.
@@ -43,6 +49,7 @@ class Program {
   Context context_;
   std::vector<std::unique_ptr<Op>> ops_;  // A null one is a pause.
   std::optional<size_t> paused_at_;       // Cleared by any change that the paused run was not checked for.
+  std::optional<std::chrono::duration<double>> time_slice_;
 };
 
 }  // namespace elinvar

@@ -9,22 +9,25 @@ import itertools
 import logging
 import time
 from array import array
-from collections import OrderedDict
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from typing import Literal, NamedTuple, TypeAlias
 
+from elinvar.backend.cpu.turns import Seat
 from elinvar.checkpoint.download import in_download_thread
+from elinvar.checkpoint.folder import ModelFolder
 from elinvar.engine.base import Events
 from elinvar.errors import SetupError, UnavailableError
 from elinvar.frontend.blame import CrashRecord
+from elinvar.frontend.in_flight import InFlightRequest, PendingRequests
 from elinvar.frontend.inputs import InputProcessor
-from elinvar.frontend.placement import placement
+from elinvar.frontend.placement import Placement, placement
 from elinvar.frontend.progress import progress_bar
 from elinvar.frontend.router import Router
 from elinvar.frontend.subscription import Subscription
 from elinvar.frontend.supervisor import Replica
-from elinvar.model.loading.loader import find_model
+from elinvar.model.loading.loader import OnProgress, find_model
 from elinvar.request.events import Event, FinishReason
 from elinvar.request.fingerprint import check_same_files, differences
 from elinvar.request.options import EngineOptions
@@ -44,53 +47,14 @@ _MAX_FAILED_RESTARTS = 4
 EngineState: TypeAlias = Literal["loaded", "loading", "unloaded", "restarting", "failed"]
 
 
-@dataclass(eq=False)
-class _InFlightRequest:
-    """A request that has not ended, with all that is needed to submit it again."""
+class Share(NamedTuple):
+    """What one of several models gets from their registry."""
 
-    id: int
-    request: Request
-    submission: int
-    subscription: Subscription
-    position: int
-    """Its place among the subscription's requests."""
-    streamed: bool
-    sent: "dict[int, array[int]]"
-    """The tokens of each unfinished sample."""
-    replica: Replica | None = None
-    """None while it waits for a worker."""
-    crashes: CrashRecord | None = None
-    """None unless it may have caused a crash."""
-    cancelled: bool = False
-
-
-class _PendingRequests:
-    """The requests that wait for a worker. Submissions take turns, so a small one passes a large one."""
-
-    def __init__(self) -> None:
-        self._by_submission: OrderedDict[int, OrderedDict[int, _InFlightRequest]] = OrderedDict()
-
-    def __bool__(self) -> bool:
-        return bool(self._by_submission)
-
-    def __iter__(self) -> Iterator[_InFlightRequest]:
-        return (entry for entries in self._by_submission.values() for entry in entries.values())
-
-    def add(self, entry: _InFlightRequest) -> None:
-        self._by_submission.setdefault(entry.submission, OrderedDict())[entry.id] = entry
-
-    def remove(self, entry: _InFlightRequest) -> None:
-        entries = self._by_submission[entry.submission]
-        del entries[entry.id]
-        if not entries:
-            del self._by_submission[entry.submission]
-
-    def pop(self) -> _InFlightRequest:
-        submission, entries = next(iter(self._by_submission.items()))
-        self._by_submission.move_to_end(submission)
-        entry = next(iter(entries.values()))
-        self.remove(entry)
-        return entry
+    name: str
+    memory_bytes: int
+    seat: Seat
+    on_change: Callable[[], None]
+    """Is called when the model may have become idle, wanted or unwanted."""
 
 
 class EngineClient:
@@ -98,6 +62,9 @@ class EngineClient:
 
     input_processor: InputProcessor
     """Exists once `start` has returned."""
+    folder: ModelFolder
+    placement: Placement
+    """These two exist once `find` has returned."""
 
     def __init__(self, model: str, options: EngineOptions) -> None:
         self.model = model
@@ -111,44 +78,88 @@ class EngineClient:
         self.loads = 0
         """How often the model has been brought into memory, not counting restarts after a crash."""
         self.evictions = 0
-        """How often it has left memory for another."""
-        self.memory_bytes = 0
-        """What its weights and caches may take while it is loaded."""
+        """How often it has left memory since the start."""
+        self.is_resident = True
+        """Whether its memory is set aside for it, as it is while it loads or restarts."""
+        self.last_used = 0.0
+        self._share: Share | None = None
+        self._is_reloading = False
+        self._is_holding = False
+        self._held: dict[int, InFlightRequest] = {}
+        """Requests that wait for the model to come back into memory, or to leave it and come back."""
+        self._awaiting_load: set[asyncio.Future[None]] = set()
         self._ids = itertools.count()
-        self._in_flight: dict[int, _InFlightRequest] = {}
-        self._pending = _PendingRequests()
+        self._in_flight: dict[int, InFlightRequest] = {}
+        self._pending = PendingRequests()
         self._router = Router()
         self._next_slice: asyncio.TimerHandle | None = None
 
     @property
     def healthy(self) -> bool:
-        return self.is_open and any(replica.ready for replica in self.replicas)
+        """A model that loads on demand counts, since it takes requests."""
+        return self.is_open and self.state not in ("restarting", "failed")
 
     @property
     def state(self) -> EngineState:
         if not self.is_open:
             return "unloaded" if self.loads else "loading"
+        if not self.is_resident:
+            return "unloaded"
+        if any(replica.ready for replica in self.replicas):
+            return "loaded"
         if self.failed:
             return "failed"
-        return "loaded" if self.healthy else "restarting"
+        return "loading" if self._is_reloading else "restarting"
+
+    @property
+    def memory_bytes(self) -> int:
+        """What its weights and caches may take while it is loaded."""
+        return sum(replica.memory_bytes for replica in self.replicas)
+
+    @property
+    def load_seconds(self) -> float:
+        return max(replica.load_seconds for replica in self.replicas)
+
+    @property
+    def is_busy(self) -> bool:
+        return len(self._in_flight) > len(self._held) or bool(self._awaiting_load)
+
+    @property
+    def is_wanted(self) -> bool:
+        return bool(self._held or self._awaiting_load)
 
     @property
     def pending(self) -> int:
         """Samples that are waiting for a worker."""
-        return sum(len(entry.sent) for entry in self._pending)
+        return sum(len(entry.sent) for entry in itertools.chain(self._pending, self._held.values()))
 
     async def start(self) -> None:
         """Finds the model, and has every replica load it."""
+        await self.find()
+        await self.launch(progress_bar("Loading"))
+
+    async def find(self) -> None:
+        """The first half of `start`. It may download."""
+        options = self.options
+        self.folder = await in_download_thread(
+            find_model, self.model, options.revision, options.tokenizer, options.task
+        )
+        if options.draft_model:
+            await in_download_thread(find_model, options.draft_model, None, None, "generate")
+        self.placement = await asyncio.to_thread(placement, self.model, self.folder, options)
+
+    async def launch(self, progress: AbstractContextManager[OnProgress], share: Share | None = None) -> None:
+        """The second half of `start`."""
+        folder = self.folder
+        place = self.placement
+        self._share = share
+        if share:
+            options = replace(place.load.options, memory_gb=share.memory_bytes / 1e9)
+            place.load = messages.Load(place.load.model, options, share.seat)
         try:
-            folder = await in_download_thread(
-                find_model, self.model, self.options.revision, self.options.tokenizer, self.options.task
-            )
-            if self.options.draft_model:
-                await in_download_thread(find_model, self.options.draft_model, None, None, "generate")
-            place = await asyncio.to_thread(placement, self.model, folder, self.options)
             self.replicas = [Replica(place.launch, self) for _ in range(self.options.replicas)]
             self.launching.set()
-            with progress_bar("Loading") as on_progress:
+            with progress as on_progress:
                 starts = [replica.start(place.load, on_progress) for replica in self.replicas]
                 tokenizer = asyncio.create_task(asyncio.to_thread(Tokenizer, folder))
                 # If a replica fails first, asyncio must not log this task's error as unretrieved.
@@ -177,6 +188,7 @@ class EngineClient:
             replica.close()
         for entry in list(self._in_flight.values()):
             self._end(entry, "error", "the engine was shut down")
+        self._wake_those_awaiting_load()
 
     async def wait_closed(self) -> None:
         """Waits until the workers that `close` killed are gone."""
@@ -184,22 +196,74 @@ class EngineClient:
             await replica.wait_until_reaped()
 
     def submit(self, requests: list[Request], streamed: bool = True) -> Subscription:
-        """Sends the requests as one submission. They wait if a worker is being replaced."""
-        if not self.is_open:
-            raise UnavailableError("the engine is not running")
-        if self.failed:
-            raise UnavailableError(f"the engine is not running: {self.failure}")
+        """Sends the requests as one submission. They wait if a worker is being replaced, or is not loaded."""
+        self._check_running()
+        is_held = self._is_holding or not self.is_resident
         ids = [next(self._ids) for _ in requests]
         subscription = Subscription(requests, cancel=lambda: self._cancel(ids))
         for position, (request_id, request) in enumerate(zip(ids, requests, strict=True)):
             submission = ids[0]
             sent = {index: array("I") for index in range(request.params.n)}
-            entry = _InFlightRequest(request_id, request, submission, subscription, position, streamed, sent)
+            entry = InFlightRequest(request_id, request, submission, subscription, position, streamed, sent)
             self._in_flight[request_id] = entry
-            self._pending.add(entry)
+            if is_held:
+                self._held[request_id] = entry
+            else:
+                self._pending.add(entry)
             self.unfinished += request.sequences
+        self._on_use()
         self._dispatch()
         return subscription
+
+    async def load(self) -> None:
+        """Brings the model into memory, as a request would, and waits until it is there."""
+        self._check_running()
+        self._on_use()
+        if self.state == "loaded":
+            return
+        attempt = asyncio.get_running_loop().create_future()
+        self._awaiting_load.add(attempt)
+        try:
+            await attempt
+        finally:
+            self._awaiting_load.remove(attempt)
+            self._on_use()
+        self._check_running()
+
+    def unload(self) -> None:
+        """Has one of several models leave memory, if it is idle."""
+        if self._share and self.is_resident and not self.is_busy:
+            self.evict()
+            self._share.on_change()
+
+    def hold(self, is_held: bool) -> None:
+        self._is_holding = is_held
+        if self._held and not is_held:
+            for entry in self._held.values():
+                self._pending.add(entry)
+            self._held.clear()
+            self._dispatch()
+
+    def evict(self, is_counted: bool = True) -> None:
+        assert not self.is_busy
+        if is_counted:
+            self.evictions += 1
+            self.log(logging.INFO, "Unloaded")
+        self.is_resident = False
+        self._is_reloading = False
+        for replica in self.replicas:
+            replica.unload()
+
+    def reload(self, wait_for_room: Callable[[], Awaitable[None]]) -> None:
+        self.is_resident = True
+        self._is_reloading = True
+        for replica in self.replicas:
+            replica.reload(wait_for_room)
+        self.hold(False)
+
+    def log(self, level: int, message: str, exc_info: bool = False) -> None:
+        """Logs a line, which names the model if there are several."""
+        _log.log(level, "%s%s", f"{self._share.name}: " if self._share else "", message, exc_info=exc_info)
 
     def on_events(self, events: Events) -> None:
         for request_id, event in events:
@@ -221,6 +285,13 @@ class EngineClient:
         if self.failed:
             for entry in list(self._pending):
                 self._end(entry, "error", self.failure)
+            self._wake_those_awaiting_load()
+        elif self.state == "loaded":
+            if self._is_reloading:
+                self._is_reloading = False
+                self.loads += 1
+                self.log(logging.INFO, f"Loaded in {self.load_seconds:.1f} s")
+            self._wake_those_awaiting_load()
         self._dispatch()
 
     @property
@@ -231,16 +302,35 @@ class EngineClient:
     @property
     def failure(self) -> str:
         """Why the engine has `failed`."""
-        return f"the worker was lost, and a new one cannot start: {self.replicas[0].failure}"
+        cause = self.replicas[0].failure
+        if self._is_reloading:
+            return f"the model left memory, and cannot be loaded again: {cause}"
+        return f"the worker was lost, and a new one cannot start: {cause}"
 
-    def _blame(self, lost: list[_InFlightRequest], worker_exit: Exit, turn: messages.Turn | None) -> None:
+    def _check_running(self) -> None:
+        if not self.is_open:
+            raise UnavailableError("the engine is not running")
+        if self.failed:
+            raise UnavailableError(f"the engine is not running: {self.failure}")
+
+    def _on_use(self) -> None:
+        if self._share:
+            self.last_used = time.monotonic()
+            self._share.on_change()
+
+    def _wake_those_awaiting_load(self) -> None:
+        for attempt in self._awaiting_load:
+            if not attempt.done():
+                attempt.set_result(None)
+
+    def _blame(self, lost: list[InFlightRequest], worker_exit: Exit, turn: messages.Turn | None) -> None:
         """Counts a crash against the request whose turn it was, or else against all that were lost."""
         for suspect in [entry for entry in lost if not turn or entry.id == turn.request_id]:
             suspect.crashes = suspect.crashes or CrashRecord()
             cause = suspect.crashes.on_crash(worker_exit, turn, len(suspect.sent))
             if not cause:
                 continue
-            _log.error("A request has been failed: %s", cause)
+            self.log(logging.ERROR, f"A request has been failed: {cause}")
             self._end(suspect, "error", cause)
             if turn:
                 # The crashes are explained, so the others are suspects no more.
@@ -265,7 +355,7 @@ class EngineClient:
         self._next_slice = None
         self._dispatch()
 
-    def _send(self, entry: _InFlightRequest, replica: Replica) -> None:
+    def _send(self, entry: InFlightRequest, replica: Replica) -> None:
         entry.replica = replica
         replica.requests.add(entry.id)
         sent = {index: tokens.tobytes() for index, tokens in entry.sent.items()}
@@ -284,7 +374,7 @@ class EngineClient:
                 entry.cancelled = True
                 entry.replica.send(messages.Cancel(entry.id))
 
-    def _deliver(self, entry: _InFlightRequest, event: Event) -> None:
+    def _deliver(self, entry: InFlightRequest, event: Event) -> None:
         if event.finish_reason:
             self.unfinished -= 1
             del entry.sent[event.index]
@@ -296,16 +386,19 @@ class EngineClient:
                 entry.crashes.on_token()
         entry.subscription.deliver(entry.position, event)
 
-    def _forget(self, entry: _InFlightRequest) -> None:
+    def _forget(self, entry: InFlightRequest) -> None:
         del self._in_flight[entry.id]
         # The beams that are not among its samples.
         self.unfinished -= entry.request.sequences - entry.request.params.n
         if entry.replica:
             entry.replica.requests.discard(entry.id)
+        elif entry.id in self._held:
+            del self._held[entry.id]
         else:
             self._pending.remove(entry)
+        self._on_use()
 
-    def _end(self, entry: _InFlightRequest, reason: FinishReason, cause: str | None = None) -> None:
+    def _end(self, entry: InFlightRequest, reason: FinishReason, cause: str | None = None) -> None:
         """Ends a request's unfinished samples here, without a worker."""
         for index in list(entry.sent):
             self._deliver(entry, ending(entry.request, index, reason, cause))

@@ -14,6 +14,7 @@ from elinvar.model.pooler import Pooler
 from elinvar.request.options import EngineOptions
 from elinvar.worker import messages
 from elinvar.worker.build import build_engine
+from elinvar.worker.footprint import footprint_of
 from elinvar.worker.launcher import Exit, Worker, WorkerProcess
 from elinvar.worker.runner import LocalRunner
 
@@ -35,7 +36,7 @@ class _ThisMachine:
         self._folder = folder
 
     def launch(self, on_report: Callable[[messages.Report], None], on_exit: Callable[[Exit], None]) -> Worker:
-        return WorkerProcess(on_report, on_exit)
+        return WorkerProcess(on_report, on_exit, self.load.seat.descriptors if self.load.seat else ())
 
     def build_here(self, on_progress: OnProgress) -> BaseEngine:
         options = self.load.options
@@ -50,6 +51,8 @@ def placement(model: str, folder: ModelFolder, options: EngineOptions) -> Placem
         # On a cluster each machine downloads for itself.
         if options.ray_address is None or os.path.exists(os.path.expanduser(options.draft_model)):
             options = replace(options, draft_model=str(draft.root))
+    if options.memory_limit is not None:
+        footprint_of(folder, options).check(options.memory_limit)
     if not options.uses_ray:
         return _ThisMachine(folder, options)
     needed = ("ray", "torch") if options.shards > 1 else ("ray",)

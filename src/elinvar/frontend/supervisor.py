@@ -5,13 +5,13 @@ import contextlib
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from typing import Protocol, TypeAlias
 
 from msgspec.structs import asdict
 
-from elinvar.engine.engine import Events
+from elinvar.engine.base import Events
 from elinvar.errors import SetupError
 from elinvar.model.loading.loader import OnProgress
 from elinvar.request.events import EngineInfo, Stats
@@ -19,8 +19,6 @@ from elinvar.request.fingerprint import differences
 from elinvar.worker import messages
 from elinvar.worker.launcher import Exit, Worker
 from elinvar.worker.messages import Command, Report, Turn
-
-_log = logging.getLogger(__name__)
 
 _LONGEST_RETRY_DELAY = 30
 # A new worker says nothing until it has been placed and has imported its modules.
@@ -44,6 +42,8 @@ class Owner(Protocol):
     def on_restart_attempt(self) -> None:
         """A replacement has become ready, or has failed to."""
 
+    def log(self, level: int, message: str, exc_info: bool = False) -> None: ...
+
 
 class Replica:
     """One copy of the model, across the workers that serve it in turn."""
@@ -53,6 +53,9 @@ class Replica:
         self.stats = Stats()
         self.restarts = 0
         """How many of its workers were lost."""
+        self.memory_bytes = 0
+        self.load_seconds = 0.0
+        """How long its last worker took to become ready."""
         self.failed_restarts = 0
         """Attempts in a row that have failed."""
         self.failure = ""
@@ -70,6 +73,7 @@ class Replica:
         self._restarting: asyncio.Task[None] | None = None
         self._watchdog: asyncio.TimerHandle | None = None
         self._deadline = 0.0
+        self._warnings_at_start: set[str] = set()
 
     @property
     def is_congested(self) -> bool:
@@ -86,7 +90,10 @@ class Replica:
         self._on_progress = on_progress
         self._info = await self._boot()
         # A replacement must have the same context, whatever memory is free by then.
-        self._load = messages.Load(load.model, replace(load.options, max_model_len=self._info.max_model_len))
+        # One of several models gets that from its fixed part of the budget.
+        if not load.seat:
+            options = replace(load.options, max_model_len=self._info.max_model_len)
+            self._load = messages.Load(load.model, options)
         self._on_progress = lambda fraction: None
         self.ready = True
         return self._info
@@ -97,11 +104,25 @@ class Replica:
                 waiting.cancel()
         self._kill()
 
+    def unload(self) -> None:
+        """Ends an idle worker, or the attempts to start one, until `reload`."""
+        self.close()
+        self._retire_stats()
+        self.failed_restarts = 0
+
+    def reload(self, wait_for_room: Callable[[], Awaitable[None]]) -> None:
+        async def restart() -> None:
+            await wait_for_room()
+            await self._restart()
+
+        self._restarting = asyncio.create_task(restart())
+
     async def wait_until_reaped(self) -> None:
         """Waits until the last worker that was killed is gone."""
         if self._killed:
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._killed.wait(), _REAPING_SECONDS)
+                async with asyncio.timeout(_REAPING_SECONDS):
+                    await self._killed.wait()
 
     def send(self, command: Command) -> None:
         if self._worker and self.ready:
@@ -112,6 +133,7 @@ class Replica:
         # A new worker sizes its cache by the memory that is free.
         await self.wait_until_reaped()
         self._turn = None
+        self._launched_at = time.monotonic()
         self._loaded = asyncio.get_running_loop().create_future()
         try:
             self._worker = self._launch(self._on_report, self._on_exit)
@@ -128,9 +150,8 @@ class Replica:
         while not self.ready:
             try:
                 info = await self._boot()
-                if info.fingerprint != self._info.fingerprint:
+                if changed := _changes(self._info, info):
                     self._kill()
-                    changed = ", ".join(differences(self._info.fingerprint, info.fingerprint))
                     raise SetupError(
                         f"the model's files have changed ({changed}), so its answers would differ; "
                         "restore them, or restart the server"
@@ -139,7 +160,7 @@ class Replica:
                 self.failed_restarts = 0
             except Exception as error:
                 is_expected = isinstance(error, SetupError | OSError)
-                _log.error("A new worker could not start: %s", error, exc_info=not is_expected)
+                self._owner.log(logging.ERROR, f"A new worker could not start: {error}", not is_expected)
                 self.failure = str(error)
                 self.failed_restarts += 1
             self._owner.on_restart_attempt()
@@ -156,9 +177,15 @@ class Replica:
                 self._turn = turn
             case messages.Loading(fraction):
                 self._on_progress(fraction)
-            case messages.Warned(text):
-                _log.warning("%s", text)
-            case messages.Ready(info) if self._loaded and not self._loaded.done():
+            case messages.Warned(text) if text not in self._warnings_at_start:
+                self._owner.log(logging.WARNING, text)
+                if self._load.seat and not self.ready:
+                    # They would come again at every load.
+                    self._warnings_at_start.add(text)
+            case messages.Ready(info, memory_bytes) if self._loaded and not self._loaded.done():
+                # A worker with changed files is about to be refused, so the first one's size stays.
+                self.memory_bytes = self.memory_bytes or memory_bytes
+                self.load_seconds = time.monotonic() - self._launched_at
                 self._loaded.set_result(info)
                 self._stop_watching()
             case messages.Refused(cause) if self._loaded and not self._loaded.done():
@@ -171,12 +198,15 @@ class Replica:
             cause = "unless it said why above, memory may be short"
             self._loaded.set_exception(SetupError(f"the worker {worker_exit.how} while loading; {cause}"))
         elif was_ready:
-            _log.warning("The worker %s; starting another", worker_exit.how)
+            self._owner.log(logging.WARNING, f"The worker {worker_exit.how}; starting another")
             self.restarts += 1
-            self._past_totals.update(asdict(self.stats))
-            self.stats = Stats()
+            self._retire_stats()
             self._restarting = asyncio.create_task(self._restart())
             self._owner.on_lost(self, worker_exit, self._turn)
+
+    def _retire_stats(self) -> None:
+        self._past_totals.update(asdict(self.stats))
+        self.stats = Stats()
 
     def _expect_report(self, seconds: float) -> None:
         """Arms the watchdog. It runs only while the worker owes a report, so an idle server never wakes."""
@@ -207,3 +237,10 @@ class Replica:
         if worker:
             worker.kill()
             self._killed = worker
+
+
+def _changes(first: EngineInfo, later: EngineInfo) -> str:
+    """What differs that requests rely on, if anything."""
+    if later.fingerprint != first.fingerprint:
+        return ", ".join(differences(first.fingerprint, later.fingerprint))
+    return "context limit" if later.max_model_len != first.max_model_len else ""

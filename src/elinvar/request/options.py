@@ -55,6 +55,8 @@ class EngineOptions:
     """The most tokens in one step."""
     kv_cache_tokens: int | None = None
     """The size of the KV cache. By default it may grow to half of the free memory."""
+    memory_gb: float | None = None
+    """The most memory that weights and caches take, of all the models together."""
     enable_prefix_caching: bool = True
     """Reuse the keys and values of earlier prompts that begin alike."""
     prefix_cache_dir: str | None = None
@@ -93,6 +95,21 @@ class EngineOptions:
     def uses_ray(self) -> bool:
         return self.replicas * self.shards > 1 or self.ray_address is not None
 
+    @property
+    def flag_beyond_one_cpu(self) -> str | None:
+        """A flag that puts the model on a GPU or on Ray, if there is one."""
+        if self.device == "cuda":
+            return "--device cuda"
+        if self.ray_address is not None:
+            return "--ray-address"
+        sizes = ("replicas", "tensor_parallel_size", "pipeline_parallel_size")
+        return next((flag(option) for option in sizes if getattr(self, option) != 1), None)
+
+    @property
+    def memory_limit(self) -> int | None:
+        """`memory_gb` in bytes."""
+        return None if self.memory_gb is None else round(self.memory_gb * 1e9)
+
     def pinned_date(self) -> datetime | None:
         return None if self.template_date is None else datetime.fromisoformat(self.template_date)
 
@@ -104,6 +121,7 @@ class EngineOptions:
             raise SetupError(
                 f"--worker-timeout must be a number of seconds above 0, not {self.worker_timeout!r}"
             )
+        self._check_memory()
         self._check_prefix_cache_dir()
         self._check_drafting()
         try:
@@ -126,6 +144,14 @@ class EngineOptions:
                 raise SetupError(
                     f"{flag(option.name)} must be one of {', '.join(map(str, choices))}, not {value!r}"
                 )
+
+    def _check_memory(self) -> None:
+        if self.memory_gb is None:
+            return
+        if type(self.memory_gb) not in (int, float) or not 0 < self.memory_gb < 1e9:
+            raise SetupError(f"--memory-gb must be a number above 0, not {self.memory_gb!r}")
+        if other := self.flag_beyond_one_cpu:
+            raise SetupError(f"--memory-gb does not work with {other}; size the cache with --kv-cache-tokens")
 
     def _check_prefix_cache_dir(self) -> None:
         size = self.prefix_cache_dir_gb

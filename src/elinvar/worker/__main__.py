@@ -10,7 +10,6 @@ import time
 from elinvar.worker import messages
 from elinvar.worker.loop import run_worker
 from elinvar.worker.messages import Received, Report
-from elinvar.worker.runner import LocalRunner
 
 # The longest that a busy worker reads between two steps.
 _READING_SECONDS = 0.02
@@ -59,4 +58,4 @@ class _SocketChannel:
 
 
 if __name__ == "__main__":
-    run_worker(_SocketChannel(int(sys.argv[1])), LocalRunner)
+    run_worker(_SocketChannel(int(sys.argv[1])))

@@ -1,10 +1,12 @@
 """Loads what drafts for a model: a smaller model, or the model's own head."""
 
+import time
 from functools import partial
 from typing import Protocol
 
 from elinvar.backend.base import AttentionDtype, Backend, Program, Quantization, StateShape
 from elinvar.backend.cpu import CpuBackend
+from elinvar.backend.cpu.sharing import SharingBackend
 from elinvar.backend.ops.exchanges import Port
 from elinvar.checkpoint.folder import ModelFolder
 from elinvar.engine.cache.manager import CacheManager
@@ -20,10 +22,10 @@ from elinvar.model.decoder import Decoder
 from elinvar.model.loading.loader import LoadedModel, check_mtp_head, find_model, load_model, load_mtp_head
 from elinvar.request.options import EngineOptions
 from elinvar.text.tokenizer import Tokenizer
-from elinvar.worker.runner import LocalRunner, Runner, host_for
+from elinvar.worker.runner import LocalRunner, Runner, cache_bytes, host_for
 
 # A drafter's caches are planned in this share of the free memory.
-_MEMORY_SHARE = 0.125
+MEMORY_SHARE = 0.125
 
 
 class _NewDrafter(Protocol):
@@ -54,8 +56,7 @@ class Drafting:
         # Sharing the back end shares its threads, which would otherwise spin on each other's cores.
         backend = runner.backend if isinstance(runner, LocalRunner) else CpuBackend(self._options.threads)
         if folder := self._draft_folder:
-            is_quantized = folder.is_gguf or folder.is_converted or "quantization_config" in folder.config
-            recipe: Quantization | None = None if is_quantized else "int8"
+            recipe = draft_quantization(folder)
             host = host_for(backend, self._options.threads)
             widen = not isinstance(backend, CpuBackend)
             model = load_model(
@@ -81,7 +82,7 @@ class Drafting:
         is_latent = any(isinstance(spec, PagedKv) and spec.latent_dim for spec in decoder.caches)
         attention: AttentionDtype = "int8" if isinstance(backend, CpuBackend) and not is_latent else "f32"
         shapes = decoder.cache_shapes("f16", attention=attention)
-        memory = Memory(int(_MEMORY_SHARE * backend.free_bytes()), tuple(map(backend.block_bytes, shapes)))
+        memory = Memory(int(MEMORY_SHARE * cache_bytes(backend)), tuple(map(backend.block_bytes, shapes)))
         plan = plan_cache(decoder.caches, decoder.max_positions, options, [memory])
         spare = {
             group: plan.blocks[group] for group, shape in enumerate(shapes) if isinstance(shape, StateShape)
@@ -93,7 +94,14 @@ class Drafting:
         except ValueError as error:
             raise SetupError(f"the drafter cannot be run: {error}") from error
         limits = DrafterLimits(decoder.vocab_size, plan.context, spare)
-        return ModelProposer(new_drafter(program, plan.manager(options), limits), self._vocab_size)
+        turns = backend.turns if isinstance(backend, SharingBackend) else None
+        clock = turns.clock if turns else time.perf_counter
+        return ModelProposer(new_drafter(program, plan.manager(options), limits), self._vocab_size, clock)
+
+
+def draft_quantization(folder: ModelFolder) -> Quantization | None:
+    is_quantized = folder.is_gguf or folder.is_converted or "quantization_config" in folder.config
+    return None if is_quantized else "int8"
 
 
 def _check_vocabulary(served: Tokenizer, drafting: Tokenizer, size: int, name: str) -> None:

@@ -7,7 +7,7 @@ import re
 import signal
 import socket
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 from typing import NamedTuple, Protocol, cast
@@ -57,14 +57,20 @@ class Worker(Protocol):
 class WorkerProcess(asyncio.Protocol):
     """A `Worker` on this machine."""
 
-    def __init__(self, on_report: Callable[[Report], None], on_exit: Callable[[Exit], None]) -> None:
+    def __init__(
+        self,
+        on_report: Callable[[Report], None],
+        on_exit: Callable[[Exit], None],
+        inherited: Sequence[int] = (),
+    ) -> None:
+        """`inherited` has descriptors, which keep their numbers in the worker."""
         self._on_report = on_report
         self._on_exit = on_exit
         self._unframer = messages.Unframer[Report](Report)
         self._transport: asyncio.Transport | None = None
         self._explaining: asyncio.Task[None] | None = None
         self._oom_kills = _oom_kills()
-        self._process, self._socket = spawn("elinvar.worker")
+        self._process, self._socket = spawn("elinvar.worker", inherited)
         # Reaping takes as long as freeing the worker's memory does, so a thread does it.
         self._status: Future[int] = Future()
         self._status.set_running_or_notify_cancel()

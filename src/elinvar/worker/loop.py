@@ -1,5 +1,6 @@
 """A worker: it runs steps while there is work, and sleeps otherwise."""
 
+import functools
 import gc
 import logging
 import threading
@@ -9,6 +10,7 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
+from elinvar.backend.cpu.turns import Turns
 from elinvar.checkpoint.folder import ModelFolder
 from elinvar.checkpoint.locate import locate
 from elinvar.engine.base import BaseEngine, Events
@@ -20,7 +22,7 @@ from elinvar.worker import messages
 from elinvar.worker.build import build_engine
 from elinvar.worker.inbox import Inbox
 from elinvar.worker.messages import Received, Report
-from elinvar.worker.runner import Runner
+from elinvar.worker.runner import LocalRunner, Runner, cpu_backend_of
 from elinvar.worker.suspects import Suspects
 
 _LONGEST_HOLD_SECONDS = 0.25
@@ -41,33 +43,42 @@ class Channel(Protocol):
 
 
 def run_worker(
-    channel: Channel, load_model: Callable[[ModelFolder, EngineOptions, OnProgress], Runner]
+    channel: Channel, load_model: Callable[[ModelFolder, EngineOptions, OnProgress], Runner] | None = None
 ) -> None:
-    """Loads the model that the first command names, and serves it until the process ends."""
+    """Loads the model that the first command names, and serves it until the process ends.
+
+    Without `load_model`, it is loaded whole in this process.
+    """
     logging.getLogger("elinvar").addHandler(_ForwardWarnings(channel))
     (load,) = channel.receive(wait=True)
     assert isinstance(load, messages.Load)
     heartbeat = _Heartbeat(channel, load.options.worker_timeout)
+    options = load.options
+    load_model = load_model or functools.partial(LocalRunner, seat=load.seat)
+
+    @functools.cache
+    def runner() -> Runner:
+        return load_model(folder, options, lambda done: channel.send(messages.Loading(done)))
+
     try:
-        options = load.options
         folder = locate(load.model, options.revision, options.tokenizer)
-        engine = build_engine(
-            folder,
-            options,
-            lambda: load_model(folder, options, lambda done: channel.send(messages.Loading(done))),
-        )
+        engine = build_engine(folder, options, runner)
     except SetupError as error:
         channel.send(messages.Refused(str(error)))
         return
+    backend = cpu_backend_of(runner())
+    turns = backend.turns if backend else None
+    if turns:
+        engine.clock = heartbeat.clock = turns.clock
     engine.prepare()
     # A full collection would otherwise walk every imported module between two tokens.
     gc.freeze()
-    channel.send(messages.Ready(engine.info))
+    channel.send(messages.Ready(engine.info, backend.memory_bytes if backend else 0))
     channel.send(messages.Stepped([], engine.stats))
-    _serve(channel, engine, heartbeat)
+    _serve(channel, engine, heartbeat, turns)
 
 
-def _serve(channel: Channel, engine: BaseEngine, heartbeat: "_Heartbeat") -> None:
+def _serve(channel: Channel, engine: BaseEngine, heartbeat: "_Heartbeat", turns: Turns | None) -> None:
     inbox = Inbox()
     outbox = _Outbox(channel, engine, inbox)
     suspects = Suspects(engine, channel.send)
@@ -92,6 +103,8 @@ def _serve(channel: Channel, engine: BaseEngine, heartbeat: "_Heartbeat") -> Non
                 outbox.unstreamed.add(command.request_id)
         if engine.busy:
             events += engine.step(suspects.split)
+        if turns:
+            turns.end_step(has_more=engine.busy or bool(inbox))
         suspects.observe(events)
         outbox.put(events, urgent=has_commands)
 
@@ -140,6 +153,8 @@ class _Heartbeat:
     """Tells the frontend that a busy worker is alive, from a thread, since a step may be long."""
 
     def __init__(self, channel: Channel, timeout: float) -> None:
+        self.clock: Callable[[], float] = time.monotonic
+        """Times a step."""
         self._channel = channel
         self._timeout = timeout
         self._deadline = float("inf")
@@ -148,7 +163,7 @@ class _Heartbeat:
         threading.Thread(target=self._beat, daemon=True).start()
 
     def begin_step(self) -> None:
-        self._deadline = time.monotonic() + _TIMEOUTS_PER_STEP * self._timeout
+        self._deadline = self.clock() + _TIMEOUTS_PER_STEP * self._timeout
         if not self._busy.is_set():
             self._busy.set()
 
@@ -157,7 +172,7 @@ class _Heartbeat:
 
     def _beat(self) -> None:
         while self._busy.wait():
-            if time.monotonic() < self._deadline:
+            if self.clock() < self._deadline:
                 self._channel.send(messages.Alive())
             time.sleep(self._timeout / _BEATS_PER_TIMEOUT)
 

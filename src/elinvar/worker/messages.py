@@ -6,6 +6,7 @@ from typing import Generic, NamedTuple, TypeAlias, TypeVar
 
 import msgspec
 
+from elinvar.backend.cpu.turns import Seat
 from elinvar.request.events import EngineInfo, Event, Stats
 from elinvar.request.options import EngineOptions
 from elinvar.request.request import Request
@@ -21,6 +22,8 @@ class _Message(msgspec.Struct, tag=True, array_like=True):
 class Load(_Message):
     model: str
     options: EngineOptions
+    seat: Seat | None = None
+    """Given where it is one of several models, which share the cores and the memory."""
 
 
 class Submit(_Message, Generic[_T]):
@@ -56,6 +59,8 @@ class Warned(_Message):
 
 class Ready(_Message):
     info: EngineInfo
+    memory_bytes: int = 0
+    """Of its weights and full caches; 0 on a GPU and for a model that is split."""
 
 
 class Refused(_Message):

@@ -6,7 +6,10 @@ from typing import Protocol
 
 from elinvar.backend.base import Backend, Collective, LocalProgram, Program, Quantization
 from elinvar.backend.cpu import CpuBackend
+from elinvar.backend.cpu.machine import available_memory
 from elinvar.backend.cpu.memory import Arena
+from elinvar.backend.cpu.sharing import SharingBackend
+from elinvar.backend.cpu.turns import Seat
 from elinvar.backend.devices import open_backend
 from elinvar.backend.ops.exchanges import Port
 from elinvar.checkpoint.folder import ModelFolder
@@ -79,9 +82,11 @@ class LocalRunner:
         shard: Shard = WHOLE,
         collective: Collective | None = None,
         neighbours: int = 1,
+        seat: Seat | None = None,
     ) -> None:
         """`neighbours` is how many processes share this machine's memory."""
-        self.backend: Backend = open_backend(options.device, options.threads)
+        self.backend = _open_backend(options, seat)
+        self._is_limited = options.memory_gb is not None
         self._folder = folder
         self._neighbours = neighbours
         self.hidden = Port() if options.speculate == "mtp" else None
@@ -99,17 +104,17 @@ class LocalRunner:
             hidden=self.hidden,
             task=options.task,
         )
-        max_drafts = MAX_DRAFT if options.speculate or options.draft_model else 0
         self.cache_shapes = self.model.decoder.cache_shapes(
-            options.kv_cache_dtype, shard, max_drafts, options.attention
+            options.kv_cache_dtype, shard, max_drafts(options), options.attention
         )
 
     def info(self) -> RunnerInfo:
         backend = self.backend
         weights = self.model.weights
         memory = Memory(
-            free_bytes=backend.free_bytes() // self._neighbours,
+            free_bytes=cache_bytes(backend) // self._neighbours,
             block_bytes=tuple(backend.block_bytes(shape) for shape in self.cache_shapes),
+            is_budget=self._is_limited,
         )
         return RunnerInfo(
             arithmetic=backend.arithmetic,
@@ -128,6 +133,33 @@ class LocalRunner:
             raise SetupError(f"the model in {self._folder.path} cannot be run: {error}") from error
 
 
+def max_drafts(options: EngineOptions) -> int:
+    return MAX_DRAFT if options.speculate or options.draft_model else 0
+
+
 def host_for(backend: Backend, threads: int | None, shard: Shard = WHOLE) -> Host:
     can_pack = isinstance(backend, CpuBackend) and shard.ranks == 1
-    return Host(backend if can_pack else CpuBackend(threads), Arena().take)
+    allocate = backend.allocate if isinstance(backend, SharingBackend) else Arena().take
+    return Host(backend if can_pack else CpuBackend(threads), allocate)
+
+
+def cpu_backend_of(runner: Runner) -> SharingBackend | None:
+    """None for a model on a GPU, or in other processes."""
+    if isinstance(runner, LocalRunner) and isinstance(runner.backend, SharingBackend):
+        return runner.backend
+    return None
+
+
+def cache_bytes(backend: Backend) -> int:
+    """The memory in which caches are planned, once the weights are loaded."""
+    return backend.cache_bytes() if isinstance(backend, SharingBackend) else backend.free_bytes()
+
+
+def _open_backend(options: EngineOptions, seat: Seat | None) -> Backend:
+    if options.device == "cuda":
+        return open_backend(options.device, options.threads)
+    limit = options.memory_limit
+    # One of several models has a part of a budget that was fitted to the machine already.
+    if limit is not None and not seat:
+        limit = min(limit, available_memory())
+    return SharingBackend(options.threads, limit, seat)

@@ -26,11 +26,13 @@ class Arena:
     """Lays matrices end to end, so that they share huge pages."""
 
     def __init__(self) -> None:
+        self.taken_bytes = 0
         self._rest: NDArray[np.uint8] = np.empty(0, np.uint8)
 
     def take(self, size: int) -> NDArray[np.uint8]:
         if size > len(self._rest):
             self._rest = reserve(max(size, _CHUNK_BYTES))
+        self.taken_bytes += size
         taken = self._rest[:size]
         self._rest = self._rest[size + -size % _CACHE_LINE :]
         return taken

@@ -19,6 +19,7 @@ from elinvar.backend.base import (
     StateShape,
 )
 from elinvar.backend.cpu import _kernels, memory
+from elinvar.backend.cpu.turns import SLICE_SECONDS, Turns
 from elinvar.backend.graph import Graph, Node, Shape
 from elinvar.backend.ops.exchanges import is_exchange
 from elinvar.backend.weights import stored_outputs
@@ -29,6 +30,7 @@ class CpuProgram:
         self, device: _kernels.Device, graph: Graph, shapes: Sequence[GroupShape], blocks: Sequence[int]
     ) -> None:
         self._program = _kernels.Program(device)
+        self._turns: Turns | None = None
         self.pools = [self._add_pool(shape, count) for shape, count in zip(shapes, blocks, strict=True)]
         self._slots = self._assign_slots(graph)
         self._logits = self._slots[graph.output]
@@ -36,10 +38,15 @@ class CpuProgram:
         for node in graph.nodes:
             self._add_node(node)
 
+    def take_turns(self, turns: Turns) -> None:
+        """From now on a step waits for its turn, and may give it up between any two operations."""
+        self._turns = turns
+        self._program.set_time_slice(SLICE_SECONDS)
+
     def step(
         self, spans: Sequence[Span], requests: Sequence[SampleRequest] = ()
     ) -> tuple[list[int], list[SampleResult]]:
-        faults = self._program.run(spans)
+        faults = self._run_in_turns(spans, self._turns) if self._turns else self._program.run(spans)
         for node in self._exchanges:
             rows = self._exchange(node, sum(len(span.tokens) for span in spans))
             self._program.write(self._slots[node], np.ascontiguousarray(rows))
@@ -64,6 +71,14 @@ class CpuProgram:
 
     def set_logits(self, logits: Floats) -> None:
         self._program.replace(self._logits, logits)
+
+    def _run_in_turns(self, spans: Sequence[Span], turns: Turns) -> list[int]:
+        turns.take()
+        faults = self._program.run(spans)
+        while self._program.is_interrupted():
+            turns.take()
+            faults = self._program.resume()
+        return faults
 
     def _add_pool(self, shape: GroupShape, blocks: int) -> NDArray[np.uint8]:
         size = block_bytes(shape)
