@@ -39,12 +39,18 @@ EMBEDDERS = {
     "xlm-roberta": {},
     "modernbert": {"hidden_activation": "silu"},
     "nomic_bert": NOMIC,
-    "gemma3_text": {"modules": GEMMA_MODULES, "query_pre_attn_scalar": encoders.HEAD_DIM},
+    # The converter stores neither of these settings, so they are as llama.cpp takes them to be.
+    "gemma3_text": {
+        "modules": GEMMA_MODULES,
+        "query_pre_attn_scalar": encoders.HEAD_DIM,
+        "layer_types": None,
+    },
     "qwen3": {},
 }
 
 
-def with_its_real_kind_of_tokenizer(folder, family):
+def fit_tokenizer(folder, family):
+    """Gives the folder the kind of tokenizer that the converter expects of its family."""
     if family == "xlm-roberta":
         options = {"model_type": "unigram", "normalization_rule_name": "nmt_nfkc", "byte_fallback": False}
         spm.train(folder, vocab_size=encoders.VOCABULARY - 2, **options)
@@ -58,6 +64,12 @@ def with_its_real_kind_of_tokenizer(folder, family):
         tokenizer.decoder = decoders.ByteLevel()
         tokenizer.add_special_tokens([*encoders.SPECIAL[:-1], tokenizers.AddedToken("[MASK]", lstrip=True)])
         tokenizer.post_processor = processors.BertProcessing(("[SEP]", 2), ("[CLS]", 0))
+        tokenizer.save(str(folder / "tokenizer.json"))
+    elif family == "gemma3_text":  # The converter cuts off the rows that have no token.
+        tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+        tokenizer.add_tokens(
+            [f"<{token}>" for token in range(tokenizer.get_vocab_size(), encoders.VOCABULARY)]
+        )
         tokenizer.save(str(folder / "tokenizer.json"))
     elif family == "distilbert":
         pair = {"type": "BertProcessing", "sep": ["[SEP]", 2], "cls": ["[CLS]", 0]}
@@ -73,7 +85,7 @@ def scores(model, **options):
 @pytest.mark.parametrize("family", EMBEDDERS)
 def test_an_embedder_has_its_folders_bits(tmp_path, family):
     folder = encoders.write_embedder(tmp_path / "folder", family, **EMBEDDERS[family])
-    with_its_real_kind_of_tokenizer(folder, family)
+    fit_tokenizer(folder, family)
     file = to_gguf(folder, tmp_path / "model.gguf", sentence_transformers_dense_modules=True)
     assert np.array_equal(LLM(file).embed(TEXTS), LLM(folder).embed(TEXTS))
 
@@ -84,13 +96,15 @@ def test_an_embedder_has_its_folders_bits(tmp_path, family):
 )
 def test_a_reranker_has_its_folders_bits(tmp_path, family, changes):
     folder = encoders.write_reranker(tmp_path / "folder", family, **changes)
-    with_its_real_kind_of_tokenizer(folder, family)
+    fit_tokenizer(folder, family)
     assert scores(to_gguf(folder, tmp_path / "model.gguf")) == scores(folder)
 
 
 @pytest.mark.parametrize("tied", [True, False])
 def test_qwen3s_reranker_has_its_template_and_two_rows_for_a_head(tmp_path, tied):
-    folder = encoders.write_causal_reranker(tmp_path / "Qwen3-Reranker", tie_word_embeddings=tied)
+    changes = {"tie_word_embeddings": tied, "max_position_embeddings": 512}
+    folder = encoders.write_causal_reranker(tmp_path / "Qwen3-Reranker", **changes)
+    tiny.edit_json(folder / "tokenizer_config.json", model_max_length=512)
     found = scores(to_gguf(folder, tmp_path / "model.gguf"))
     expected = scores(folder, task="rerank")
     assert expected[0] != expected[1]
@@ -100,9 +114,7 @@ def test_qwen3s_reranker_has_its_template_and_two_rows_for_a_head(tmp_path, tied
 
 @pytest.mark.parametrize("kind", ["f16", "q8_0"])
 def test_a_smaller_file_is_close_and_keeps_its_bits_once_converted(tmp_path, kind):
-    folder = with_its_real_kind_of_tokenizer(
-        encoders.write_embedder(tmp_path / "folder", "xlm-roberta"), "xlm-roberta"
-    )
+    folder = fit_tokenizer(encoders.write_embedder(tmp_path / "folder", "xlm-roberta"), "xlm-roberta")
     file = to_gguf(folder, tmp_path / "model.gguf", kind)
     vectors = LLM(file).embed(TEXTS)
     assert (vectors * LLM(folder).embed(TEXTS)).sum(axis=1).min() > 0.999
@@ -126,6 +138,7 @@ def test_berts_reranker_is_refused_since_the_converter_drops_a_layer(tmp_path):
 
 def test_embedding_gemma_without_its_dense_layers_gets_a_warning(tmp_path, caplog):
     folder = encoders.write_embedder(tmp_path / "folder", "gemma3_text", GEMMA_MODULES)
+    fit_tokenizer(folder, "gemma3_text")
     assert not read_model(locate(str(to_gguf(folder, tmp_path / "model.gguf")))).head
     assert "lacks EmbeddingGemma's dense layers" in caplog.text
 

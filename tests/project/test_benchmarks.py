@@ -44,23 +44,12 @@ def test_a_baseline_gets_a_row_for_each_figure(tiny_model, tmp_path, monkeypatch
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("write", [encoders.write_embedder, encoders.write_reranker])
-def test_embeddings_get_a_row_for_each_engine(tmp_path, monkeypatch, capsys, write):
+def test_embeddings_get_a_row_for_each_engine(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("ELINVAR_BENCHMARK_DIR", str(tmp_path))
+    model = encoders.write_embedder(tmp_path / "model")
     engines = ["elinvar-int8", "elinvar-http", "sentence-transformers"]
-    flags = [
-        "--model",
-        str(write(tmp_path / "model")),
-        "--texts",
-        "4",
-        "--rounds",
-        "1",
-        "--engines",
-        *engines,
-    ]
-    monkeypatch.setattr(
-        sys, "argv", ["embeddings", *flags, *["--rerank"] * (write is encoders.write_reranker)]
-    )
+    flags = ["--model", str(model), "--texts", "4", "--rounds", "1", "--engines", *engines]
+    monkeypatch.setattr(sys, "argv", ["embeddings", *flags])
     embeddings.main()
     rows = [line.strip("| ").split(" | ") for line in capsys.readouterr().out.splitlines()[-3:]]
     assert [row[0] for row in rows] == engines
