@@ -102,6 +102,15 @@ def test_a_text_in_a_pair_stays_text(word_pieces):
     assert spelt[0].pooling == Pooling()
 
 
+def test_each_text_of_a_pair_can_have_a_limit_of_its_own(word_pieces):
+    processor = processor_of(word_pieces, "rerank")
+    batch = processor.pairs("a b", ["c", "d e f", "g " * 99], PairOptions(max_document_tokens=2))
+    assert prompts(batch) == prompts(processor.pairs("a b", ["c", "d e", "g g"], PairOptions()))
+    assert batch.truncated == 2
+    batch = processor.pairs("a b", ["c"], PairOptions(max_query_tokens=1))
+    assert prompts(batch) == prompts(processor.pairs("a", ["c"], PairOptions()))
+
+
 def test_a_template_keeps_its_own_tokens_and_no_others(byte_pairs):
     tokenizer = byte_pairs[1]
     processor = processor_of(byte_pairs, "rerank", pair_template=TEMPLATE)
@@ -171,9 +180,10 @@ def test_token_ids_are_taken_as_they_are(word_pieces):
     ("texts", "options", "message"),
     [
         ([], {}, "texts must not be empty"),
+        (5, {}, "texts must be a string, a list of token ids, or a list of either"),
         ("", {}, "texts must be a non-empty string"),
         (["a", ""], {}, r"texts\[1\] must be a non-empty string"),
-        (["a", None], {}, r"texts\[1\] must be a non-empty string, not None"),
+        (["a", None], {}, r"texts\[1\] must be a string or a list of token ids, not None"),
         (["a", "\ud800"], {}, r"texts\[1\] has a lone surrogate"),
         ([[]], {}, r"texts\[0\] must have at least one token"),
         ([[5, 10**6]], {}, r"texts\[0\] has a token id that must be an integer from 0 to 30521"),
@@ -200,11 +210,11 @@ def test_the_wrong_kind_of_model_is_refused(word_pieces, tiny_llm):
         lambda: embedder.completions("a", SamplingParams()),
         lambda: embedder.chats([{"role": "user", "content": "a"}], SamplingParams(), None),
     ):
-        with pytest.raises(RequestError, match="is an embedder, and this request needs a generative model"):
+        with pytest.raises(RequestError, match="is an embedder, and this request needs a text generator"):
             call()
     with pytest.raises(RequestError, match="is an embedder, and this request needs a reranker"):
         embedder.pairs("a", ["b"], PairOptions())
-    with pytest.raises(RequestError, match="is a generative model, and this request needs an embedder"):
+    with pytest.raises(RequestError, match="is a text generator, and this request needs an embedder"):
         tiny_llm.embed("a")
     with pytest.raises(RequestError, match="needs a reranker"):
         tiny_llm.rerank("a", ["b"])

@@ -201,6 +201,7 @@ def test_tei(server, embedder, reranker):
             {"index": index, "score": score, "text": texts[index]}
             for index, score in scores(reranker, texts, raw_scores=raw, truncate=True)
         ]
+    assert len(server.post("/rerank", query=QUERY, texts=texts, top_n=2)) == 2
     assert server.http.get("/info?model=embedder").json()["max_input_length"] == encoders.MAX_LENGTH
     (tokens,) = server.post("/tokenize?model=embedder", inputs="A cat")
     assert [(each["text"], each["start"]) for each in tokens] == [

@@ -46,7 +46,7 @@ from elinvar.text.tokenizer import Tokenizer
 Prompt: TypeAlias = str | Sequence[int]
 Params: TypeAlias = SamplingParams | Sequence[SamplingParams] | None
 
-_KINDS: dict[Task, str] = {"generate": "a generative model", "embed": "an embedder", "rerank": "a reranker"}
+TASK_KINDS: dict[Task, str] = {"generate": "a text generator", "embed": "an embedder", "rerank": "a reranker"}
 
 
 class InputProcessor:
@@ -85,7 +85,8 @@ class InputProcessor:
     def require(self, task: Task) -> None:
         """Refuses a request that is for another kind of model."""
         if self.info.task != task:
-            raise RequestError("model", f"is {_KINDS[self.info.task]}, and this request needs {_KINDS[task]}")
+            kind = TASK_KINDS[self.info.task]
+            raise RequestError("model", f"is {kind}, and this request needs {TASK_KINDS[task]}")
 
     def embeddings(self, texts: object, options: EmbedOptions, field: str = "texts") -> PoolingBatch:
         """The requests for the vectors of one text, of one list of token ids, or of a list of either."""

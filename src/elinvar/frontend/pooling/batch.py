@@ -17,7 +17,7 @@ class PoolingBatch:
         self.width = width
         """The floats in each result."""
         self.truncated = 0
-        """How many of the inputs were cut to fit."""
+        """How many of the inputs were cut short."""
         self._pooling = pooling
         self._tokens = array("i")
         self._bounds = array("q", [0])

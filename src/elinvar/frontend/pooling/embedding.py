@@ -1,7 +1,8 @@
 """Texts, or token ids, as requests for their vectors."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from numbers import Integral
+from typing import Any, TypeGuard
 
 from elinvar.errors import RequestError
 from elinvar.frontend.input_limits import InputLimits
@@ -19,10 +20,16 @@ def as_inputs(field: str, given: object) -> tuple[list[Any], bool]:
     """The inputs in one text, one list of token ids, or a list of either; and whether it is just one."""
     if isinstance(given, str):
         return [given], True
-    inputs = checks.items(field, given)
-    if inputs and hasattr(inputs[0], "__index__") and not hasattr(inputs[0], "__len__"):
+    if not _is_list(given):
+        raise RequestError(field, "must be a string, a list of token ids, or a list of either")
+    inputs = list(given)
+    if inputs and isinstance(inputs[0], Integral):
         return [inputs], True
     return inputs, False
+
+
+def _is_list(given: object) -> TypeGuard[Iterable[Any]]:
+    return isinstance(given, Iterable) and not isinstance(given, bytes | Mapping)
 
 
 class EmbeddingInputs:
@@ -65,13 +72,11 @@ class EmbeddingInputs:
         if len(framed) > self._builder.limit:
             head = len(self._frame.before) + _common_start(self._prompt_ids, ids)
             framed = self._truncated(field, framed, head, len(self._frame.after), characters)
-        if max(framed, default=0) >= self._vocab_size:
-            checks.token_ids(field, framed, self._vocab_size)
         self._builder.add(field, framed, unpooled=self._unpooled)
 
     def _add_ids(self, field: str, given: object) -> None:
-        if not hasattr(given, "__len__") or isinstance(given, bytes | dict):
-            checks.text(field, given)
+        if not _is_list(given):
+            raise RequestError(field, f"must be a string or a list of token ids, not {given!r:.40}")
         if self._options.prompt or self._options.prompt_name:
             raise RequestError(field, "is token ids, which are taken as they are, so no prompt can be added")
         ids = checks.token_ids(field, given, self._vocab_size)

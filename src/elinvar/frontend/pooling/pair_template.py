@@ -35,10 +35,8 @@ class PairTemplate:
 
         return self._controls.encode(self._provenance.render(render), False, stop_after)
 
-    def encode_truncated(
-        self, prompt: str, query: str, document: str, limit: int, side: Side
-    ) -> list[int] | None:
-        """The prompt with as much of both texts as fits. None if that leaves nothing of one."""
+    def encode_truncated(self, prompt: str, query: str, document: str, limit: int, side: Side) -> list[int]:
+        """The prompt with as much of both texts as fits. Empty if that leaves nothing of one."""
         query_spans = self._spans(query, limit, side)
         document_spans = self._spans(document, limit, side)
         room = limit
@@ -50,11 +48,11 @@ class PairTemplate:
             if len(ids) <= limit:
                 return ids
             room = query_count + document_count - (len(ids) - limit)
-        return None
+        return []
 
-    def start_of(self, text: str, count: int) -> str:
-        """The text of the first `count` tokens."""
-        return _cut(text, self._spans(text, count, "right"), count, "right")
+    def start_of(self, text: str, count: int | None) -> str:
+        """The text of the first `count` tokens, or of all."""
+        return text if count is None else _cut(text, self._spans(text, count, "right"), count, "right")
 
     def _spans(self, text: str, count: int, side: Side) -> list[Span]:
         """The tokens that truncating to `count` keeps, and the nearest one that it drops."""

@@ -35,7 +35,6 @@ class PairInputs:
         assert info.pooling
         self._tokenizer = tokenizer
         self._form = form
-        self._vocab_size = info.vocab_size
         self._has_token_types = info.pooling.has_token_types
         self._options = options
         for name in ("max_query_tokens", "max_document_tokens"):
@@ -68,12 +67,14 @@ class PairInputs:
         options = self._options
         frame = Frame.of_pair(self._tokenizer)
         room = builder.limit - frame.size
-        firsts = self._literal_ids(controls, queries, builder.prompt, options.max_query_tokens)
+        firsts = self._literal_ids(controls, queries, builder.prompt)
         if len(queries) == 1:
             firsts = repeat(next(firsts))
-        seconds = self._literal_ids(controls, documents, "", options.max_document_tokens)
-        for index, (first, second) in enumerate(zip(firsts, seconds, strict=False)):
+        seconds = self._literal_ids(controls, documents, "")
+        for index, (query_ids, document_ids) in enumerate(zip(firsts, seconds, strict=False)):
             field = item_field("documents", index)
+            first = query_ids[: options.max_query_tokens]
+            second = document_ids[: options.max_document_tokens]
             if len(first) + len(second) > room:
                 if not options.truncate:
                     characters = len(builder.prompt) + len(queries[index % len(queries)])
@@ -81,53 +82,49 @@ class PairInputs:
                     raise builder.too_long(field, length, max(characters, len(documents[index])), _WITH_QUERY)
                 if room < 2:
                     raise builder.no_room(field)
-                builder.batch.truncated += 1
                 first_count, second_count = longest_first(len(first), len(second), room)
                 first = truncated(first, first_count, options.truncate)
                 second = truncated(second, second_count, options.truncate)
+            if len(first) < len(query_ids) or len(second) < len(document_ids):
+                builder.batch.truncated += 1
             pair_start = 0
             if self._has_token_types and frame.second_type_at is not None:
                 pair_start = len(frame.before) + len(first) + frame.second_type_at
-            self._add(field, [*frame.before, *first, *frame.between, *second, *frame.after], pair_start)
+            builder.add(field, [*frame.before, *first, *frame.between, *second, *frame.after], pair_start)
 
-    def _literal_ids(
-        self, controls: ControlTokens, texts: Sequence[str], prompt: str, most: int | None
-    ) -> Iterator[list[int]]:
+    def _literal_ids(self, controls: ControlTokens, texts: Sequence[str], prompt: str) -> Iterator[list[int]]:
         enough = self._builder.enough
         encoded = encode_each(self._tokenizer, (prompt + text for text in texts), enough)
         for text, ids in zip(texts, encoded, strict=True):
             if controls.has_structure(ids):
                 ids = controls.encode(controls.literal(prompt + text), False, enough)
-            yield ids if most is None else ids[:most]
+            yield ids
 
     def _add_templated(self, template: PairTemplate, queries: list[str], documents: list[str]) -> None:
         builder = self._builder
         options = self._options
-        if options.max_query_tokens:
-            queries = [template.start_of(query, options.max_query_tokens) for query in queries]
-        for index, document in enumerate(documents):
+        kept_queries = [template.start_of(query, options.max_query_tokens) for query in queries]
+        for index, whole_document in enumerate(documents):
             field = item_field("documents", index)
-            query = queries[index % len(queries)]
-            if options.max_document_tokens:
-                document = template.start_of(document, options.max_document_tokens)
+            query = kept_queries[index % len(queries)]
+            document = template.start_of(whole_document, options.max_document_tokens)
             ids = template.encode(builder.prompt, query, document, stop_after=builder.limit)
+            if (
+                len(ids) > builder.limit
+                or query != queries[index % len(queries)]
+                or document != whole_document
+            ):
+                builder.batch.truncated += 1
             if len(ids) > builder.limit:
                 if not options.truncate:
                     characters = len(builder.prompt) + len(query) + len(document)
                     raise builder.too_long(field, len(ids), characters, _WITH_QUERY)
-                fitting = template.encode_truncated(
+                ids = template.encode_truncated(
                     builder.prompt, query, document, builder.limit, options.truncate
                 )
-                if fitting is None:
+                if not ids:
                     raise builder.no_room(field)
-                builder.batch.truncated += 1
-                ids = fitting
-            self._add(field, ids)
-
-    def _add(self, field: str, ids: list[int], pair_start: int = 0) -> None:
-        if max(ids, default=0) >= self._vocab_size:
-            checks.token_ids(field, ids, self._vocab_size)
-        self._builder.add(field, ids, pair_start)
+            builder.add(field, ids)
 
 
 def check_pairing(queries: int, documents: int) -> None:

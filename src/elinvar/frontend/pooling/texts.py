@@ -31,6 +31,7 @@ class BatchBuilder:
         """The most tokens in an input."""
         if options.max_tokens is not None:
             self.limit = checks.integer("max_tokens", options.max_tokens, 1, info.max_model_len)
+        self._vocab_size = info.vocab_size
         self._limits = limits
         self._options = options
         self.prompt = _prompt(info.pooling, options)
@@ -65,6 +66,8 @@ class BatchBuilder:
     def add(self, field: str, ids: list[int], pair_start: int = 0, unpooled: int = 0) -> None:
         if len(ids) <= unpooled:
             raise RequestError(field, "must have at least one token")
+        if max(ids) >= self._vocab_size:  # A tokenizer may have more tokens than its model.
+            checks.token_ids(field, ids, self._vocab_size)
         if self._limits:
             self._limits.check("max_input_tokens", field, len(ids))
             self._limits.spend(_INPUT_COST + _TOKEN_COST * len(ids) + _FLOAT_COST * self.batch.width)

@@ -23,6 +23,11 @@ def read_body(served: ServedModel, kind: type[_Body], data: Data) -> _Body:
     return body
 
 
+def checked_top_n(top_n: int | None) -> int | None:
+    """0 stands for all, as in vLLM."""
+    return checks.integer("top_n", top_n, 1) if top_n else None
+
+
 class TextSettings(TypedDict):
     """Those of `TextOptions`."""
 

@@ -6,11 +6,10 @@ from typing import Any, ClassVar, Literal
 from elinvar.errors import RequestError
 from elinvar.frontend.fields import renamed_fields
 from elinvar.frontend.pooling.results import Floats
-from elinvar.sampling import checks
 from elinvar.server.preparation.bodies import Harmless
 from elinvar.server.preparation.parsing import Data
 from elinvar.server.preparation.served_model import ServedModel
-from elinvar.server.protocols.pooling.bodies import FIELD_NAMES, PairBody, read_body
+from elinvar.server.protocols.pooling.bodies import FIELD_NAMES, PairBody, checked_top_n, read_body
 from elinvar.server.protocols.pooling.prepared import Documents, Prepared, ranked
 from elinvar.server.serializing import Json
 
@@ -29,7 +28,6 @@ class RerankBody(PairBody):
     query: str
     documents: list[Any]
     top_n: int | None = None
-    """0 stands for all, as in vLLM."""
     return_documents: bool | None = None
     rank_fields: list[str] | None = None
     max_chunks_per_doc: Literal[1] | None = None
@@ -66,7 +64,7 @@ class PreparedRerank(Prepared):
 def read_rerank(served: ServedModel, data: Data, version: Literal[1, 2] = 1) -> PreparedRerank:
     """Version 1 returns the documents by default, as Jina does, which does no harm to Cohere's clients."""
     body = read_body(served, RerankBody, data)
-    top_n = checks.integer("top_n", body.top_n, 1) if body.top_n else None
+    top_n = checked_top_n(body.top_n)
     if version == 2 and body.max_tokens_per_doc is None:
         body.max_tokens_per_doc = _V2_TOKENS_PER_DOC
     truncates = version == 2 or bool(body.max_tokens_per_doc or body.max_chunks_per_doc)
@@ -74,8 +72,9 @@ def read_rerank(served: ServedModel, data: Data, version: Literal[1, 2] = 1) -> 
     texts = map(body.text_of, range(len(body.documents)))
     with renamed_fields(FIELD_NAMES):
         batch = served.input_processor.pairs(body.query, texts, options)
+    returns_documents = version == 1 if body.return_documents is None else body.return_documents
     documents = None
-    if version == 1 if body.return_documents is None else body.return_documents:
+    if returns_documents:
         objects = (each if isinstance(each, dict) else {"text": each} for each in body.documents)
         documents = Documents(served, objects)
     return PreparedRerank(batch, version, top_n, documents)

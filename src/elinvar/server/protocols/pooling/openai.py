@@ -74,8 +74,6 @@ class PreparedEmbeddings(Prepared):
 
 def read_embeddings(served: ServedModel, data: Data) -> PreparedEmbeddings:
     body = read_body(served, EmbeddingsBody, data)
-    if not isinstance(body.input, str | list):
-        raise RequestError("input", "must be a string, a list of token ids, or a list of either")
     options = EmbedOptions(
         **body.text_settings(served),
         dimensions=body.dimensions,
@@ -92,8 +90,8 @@ def read_embeddings(served: ServedModel, data: Data) -> PreparedEmbeddings:
     return PreparedEmbeddings(batch, body.encoding_format == "base64", has_bare_ids)
 
 
-def _has_bare_ids(served: ServedModel, given: str | list[Any]) -> bool:
-    if not given or not isinstance(given[0], list):
+def _has_bare_ids(served: ServedModel, given: object) -> bool:
+    if not (isinstance(given, list) and given and isinstance(given[0], list)):
         return False
     frame = Frame.of_text(served.tokenizer)
     ends = (*given[0][: len(frame.before)], *given[0][len(given[0]) - len(frame.after) :])

@@ -12,7 +12,7 @@ from elinvar.server.errors import ApiError
 from elinvar.server.preparation.bodies import Harmless, ModelBody
 from elinvar.server.preparation.parsing import Data
 from elinvar.server.preparation.served_model import ServedModel
-from elinvar.server.protocols.pooling.bodies import TextSettings, read_body
+from elinvar.server.protocols.pooling.bodies import TextSettings, checked_top_n, read_body
 from elinvar.server.protocols.pooling.prepared import Documents, Prepared, ranked
 from elinvar.server.serializing import Json, LazyList
 from elinvar.text.frames import Side
@@ -61,6 +61,8 @@ class RerankBody(_TeiBody):
     texts: list[str]
     raw_scores: bool | None = None
     return_text: bool | None = None
+    top_n: int | None = None
+    """TEI lacks it, but some of its clients send it."""
 
 
 class TokenizeBody(ModelBody):
@@ -82,10 +84,11 @@ class PreparedVectors(Prepared):
 class PreparedRanks(Prepared):
     PROTOCOL = "tei"
 
+    top_n: int | None
     texts: Documents | None
 
     def reply(self, model: ServedModel, rows: Floats, reply_id: str) -> LazyList:
-        return ranked(rows, None, "score", self.texts, "text")
+        return ranked(rows, self.top_n, "score", self.texts, "text")
 
 
 def read_embed(served: ServedModel, data: Data) -> PreparedVectors:
@@ -98,10 +101,11 @@ def read_embed(served: ServedModel, data: Data) -> PreparedVectors:
 
 def read_rerank(served: ServedModel, data: Data) -> PreparedRanks:
     body = read_body(served, RerankBody, data)
+    top_n = checked_top_n(body.top_n)
     options = PairOptions(**body.text_settings(), sigmoid=not body.raw_scores)
     with renamed_fields({"documents": "texts"}):
         batch = served.input_processor.pairs(body.query, body.texts, options)
-    return PreparedRanks(batch, Documents(served, body.texts) if body.return_text else None)
+    return PreparedRanks(batch, top_n, Documents(served, body.texts) if body.return_text else None)
 
 
 def tokenize(served: ServedModel, data: Data) -> bytearray:
