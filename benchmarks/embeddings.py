@@ -30,6 +30,8 @@ _QUERIES = 30
 """How often the query is timed in a round."""
 _ALONE = 16
 """How many of the texts are also run alone, to compare their bits."""
+_SHORT_TRIAL_SECONDS = 1.5
+"""A shorter trial is repeated, so that noise does not choose a peer's setting."""
 _SETTLE_SECONDS = 0.1
 """Threads spin for a while after their work, which must not slow the next engine."""
 
@@ -124,8 +126,12 @@ def tune(name: str, settings: dict[str, Run], texts: list[str]) -> Contender:
     for setting, run in settings.items():
         time.sleep(_SETTLE_SECONDS)
         run(texts[:_ALONE])
+        if len(settings) == 1:
+            return Contender(setting, run, run)
         query[setting] = _latency(run, _QUERIES // 3)
         batch[setting] = seconds(run, texts)
+        if batch[setting] < _SHORT_TRIAL_SECONDS:
+            batch[setting] = min(batch[setting], seconds(run, texts))
         times = f"{batch[setting]:.2f} s, one query {query[setting] * 1e3:.2f} ms"
         print(f"Tried {name} {setting}: {times}", file=sys.stderr)
     fastest = min(batch, key=batch.__getitem__)

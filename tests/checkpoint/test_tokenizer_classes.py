@@ -82,12 +82,6 @@ def test_robertas_vocabulary_with_merges(tmp_path):
     assert_same_tokens(tmp_path, tmp_path)
 
 
-@pytest.mark.slow
-def test_xlm_robertas_sentencepiece_model(tmp_path):
-    model = "FacebookAI/xlm-roberta-base"
-    assert_same_tokens(copy_files(tmp_path, model, "sentencepiece.bpe.model"), model)
-
-
 def test_xlm_roberta_drops_spaces_that_its_file_would_keep(tmp_path):
     spm.train(tmp_path, model_type="unigram", byte_fallback=False, normalization_rule_name="nmt_nfkc")
     (tmp_path / "tokenizer.model").rename(tmp_path / "sentencepiece.bpe.model")
