@@ -34,12 +34,15 @@ class EncoderAttention {
         values_(keys_ + kEncoderKeys * dim_) {}
 
   void run() {
-    gather_queries();
     const int begin = greater(0, task_.first_query - task_.reach);
     const int end = lesser(task_.length, task_.first_query + task_.query_count + task_.reach);
+    prefetch(task_.queries, task_.first_query, task_.query_count);
+    prefetch_keys(begin, end);
+    gather_queries();
     for (int first = begin; first < end; first += kEncoderKeys) {
       const int count = lesser(kEncoderKeys, end - first);
       gather_keys_and_values(first, count);
+      prefetch_keys(first + count, end);
       for (int lane = 0; lane < lanes_; lane += kTileVectors * kWidth) {
         with_rows<kTileVectors>((lanes_ - lane) / kWidth, [&]<int Vectors>() ELINVAR_LAMBDA {
           score<Vectors>(lane, count);
@@ -53,6 +56,19 @@ class EncoderAttention {
   }
 
  private:
+  // A head is a few lines of each row, which no hardware prefetcher foresees.
+  ELINVAR_INLINE void prefetch(const float* heads, int first, int count) const {
+    for (int token = first; token < first + count; ++token) {
+      for (int d = 0; d < dim_; d += kLineFloats)
+        __builtin_prefetch(heads + token * task_.qkv_stride + d, 0, 2);
+    }
+  }
+
+  ELINVAR_INLINE void prefetch_keys(int first, int end) const {
+    prefetch(task_.keys, first, lesser(kEncoderKeys, end - first));
+    prefetch(task_.values, first, lesser(kEncoderKeys, end - first));
+  }
+
   // Past `head_dim`, up to `dim_`, it leaves any values.
   ELINVAR_INLINE void prepare(const float* heads, int token, const float* weight, float scale,
                               float* out) const {

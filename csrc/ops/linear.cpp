@@ -10,6 +10,9 @@
 namespace elinvar {
 namespace {
 
+// Keeping threads to their own rows gains 10% with matrices of 0.6 MB, and next to nothing from 2 MB on.
+constexpr size_t kSmallMatrixBytes = 1 << 20;
+
 Activation find_activation(const std::string& name) {
   if (name == "none") return Activation::none;
   if (name == "silu") return Activation::silu;
@@ -172,14 +175,17 @@ class Linear : public Op {
     const int panels = ceil_div(matrices_[0].outputs, kPanel);
     const int blocks = plan.blocks.size();
     require(int64_t{panels} * blocks <= INT32_MAX, "the batch is too large for this matrix");
-    // A thread's next item shares its weights, or else follows them in memory.
+    // A thread's next item shares its weights, or else follows them in memory. A small matrix is instead read
+    // again for each block, so that a thread keeps to its own rows from one operation to the next.
+    const bool is_small = matrix_bytes(matrices_[0]) <= kSmallMatrixBytes;
+    const bool by_block = routes_ || (is_small && blocks >= device.pool.size());
     device.pool.for_each(panels * blocks, [&](int item, int) {
-      const RowBlock& block = plan.blocks[routes_ ? item / panels : item % blocks];
+      const RowBlock& block = plan.blocks[by_block ? item / panels : item % blocks];
       const MatrixView& matrix = matrices_[block.matrix];
       matrix.format->multiply_panel({
           .matrix = matrix,
           .input = block.input,
-          .panel = routes_ ? item % panels : item / blocks,
+          .panel = by_block ? item % panels : item / blocks,
           .gated = gated_,
           .activation = activation_,
           .clamp = clamp_ ? &*clamp_ : nullptr,
