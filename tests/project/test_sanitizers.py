@@ -15,6 +15,7 @@ TESTS = [
     "tests/backend/cpu/test_arithmetic.py",
     "tests/backend/cpu/test_bindings.py",
     "tests/backend/cpu/test_blocks.py",
+    "tests/backend/cpu/test_encoder_ops.py",
     "tests/backend/cpu/test_sampler.py",
     "tests/backend/test_cache_groups.py",
     "tests/backend/test_graph.py",

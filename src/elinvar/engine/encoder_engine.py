@@ -1,10 +1,11 @@
 """The step of an encoder. It takes each text whole and keeps nothing, so it needs no cache and no jobs."""
 
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager
 
 from elinvar.backend.base import LocalProgram
+from elinvar.backend.cpu.program import CpuProgram
 from elinvar.engine.base import Events, SplitBatch
 from elinvar.engine.jobs.pooling import pooled_event, unpooled_event
 from elinvar.engine.round_robin import RoundRobin
@@ -15,21 +16,40 @@ from elinvar.request.events import EngineInfo, Stats
 from elinvar.request.request import Request
 from elinvar.text.tokenizer import Tokenizer
 
+# A text with more tokens is long. This is the limit of BERT and its like.
+_SHORT_TOKENS = 512
+# A long text runs for this long in a step, or for as long as the step's short ones took if that is more.
+_LEAST_SLICE_SECONDS = 0.01
+
 
 class EncoderEngine:
-    """Packs texts into steps without padding. Submissions take turns, a text each."""
+    """Packs texts into steps without padding. Submissions take turns, a text each.
+
+    Attention in both directions allows no chunks, and a long text can take seconds. So long texts run one
+    at a time in a program of their own, a few operations a step, and short ones pass them.
+    """
 
     def __init__(
-        self, program: LocalProgram, tokenizer: Tokenizer, info: EngineInfo, step_tokens: int
+        self,
+        program: LocalProgram,
+        for_long_texts: CpuProgram,
+        tokenizer: Tokenizer,
+        info: EngineInfo,
+        step_tokens: int,
     ) -> None:
+        """A step takes short texts until it has `step_tokens`."""
         self.info = info
         self.tokenizer = tokenizer
-        self.program = program
         self.clock: Callable[[], float] = time.perf_counter
+        self.program = program
+        self._for_long_texts = for_long_texts
         self._step_tokens = step_tokens
         self._texts: dict[int, Sequence] = {}
-        self._queue: RoundRobin[int] = RoundRobin()
-        """Request ids, among which are those that were cancelled."""
+        self._short: RoundRobin[int] = RoundRobin()
+        self._long: RoundRobin[int] = RoundRobin()
+        """Both have request ids, among which are those that were cancelled."""
+        self._begun: tuple[Batch, Iterator[None]] | None = None
+        """The long text that is running, and the rest of its run."""
         self._steps = 0
 
     @property
@@ -38,13 +58,14 @@ class EncoderEngine:
 
     @property
     def stats(self) -> Stats:
-        return Stats(waiting=len(self._texts), steps=self._steps)
+        running = 1 if self._begun else 0
+        return Stats(running=running, waiting=len(self._texts) - running, steps=self._steps)
 
     def __contains__(self, request_id: int) -> bool:
         return request_id in self._texts
 
     def prepare(self) -> None:
-        pass
+        """It has no grammars."""
 
     def add(
         self,
@@ -54,34 +75,57 @@ class EncoderEngine:
         sent: Mapping[int, Collection[int]] | None = None,
     ) -> None:
         length = len(request.prompt)
-        text = Sequence(
+        self._texts[request_id] = Sequence(
             request_id, Tokens(request.prompt), length, length, submission, pooling=request.pooling
         )
-        self._texts[request_id] = text
-        self._queue.push(submission, request_id)
+        queue = self._short if length <= _SHORT_TOKENS else self._long
+        queue.push(submission, request_id)
 
     def surround_tasks(self, around: Callable[[int], AbstractContextManager[object]]) -> None:
-        pass
+        """It has no tasks."""
 
     def cancel(self, request_id: int) -> Events:
-        return [(request_id, unpooled_event("cancelled"))] if self._texts.pop(request_id, None) else []
+        if not self._texts.pop(request_id, None):
+            return []
+        if self._begun and self._begun[0].chunks[0].sequence.request_id == request_id:
+            self._begun = None
+        return [(request_id, unpooled_event("cancelled"))]
 
     def step(self, split: SplitBatch = lambda batch: [batch]) -> Events:
-        events: Events = []
-        for batch in split(self._schedule()):
-            self.program.step(batch.spans, ())
-            for chunk, row in zip(batch.chunks, self.program.logits(), strict=True):
-                text = self._texts.pop(chunk.sequence.request_id)
-                assert text.pooling
-                events.append((text.request_id, pooled_event(text.pooling, row)))
         self._steps += 1
+        started = self.clock()
+        events: Events = []
+        if short := self._take(self._short, self._step_tokens):
+            for batch in split(short):
+                self.program.step(batch.spans, ())
+                events += self._finish(batch, self.program)
+        if not self._begun and (long := self._take(self._long, 1)):
+            self._begun = long, self._for_long_texts.run_in_slices(long.spans)
+        if self._begun:
+            long, rest = self._begun
+            for batch in split(long):
+                if self._advance(rest, max(_LEAST_SLICE_SECONDS, self.clock() - started)):
+                    self._begun = None
+                    events += self._finish(batch, self._for_long_texts)
         return events
 
-    def _schedule(self) -> Batch:
+    def _take(self, queue: RoundRobin[int], wanted_tokens: int) -> Batch | None:
         chunks = []
-        tokens = 0
-        while self._queue and tokens < self._step_tokens:
-            if text := self._texts.get(self._queue.pop()):
+        while queue and wanted_tokens > 0:
+            if text := self._texts.get(queue.pop()):
                 chunks.append(ScheduledChunk(text, 0, text.prompt_length))
-                tokens += text.prompt_length
-        return Batch(chunks, [])
+                wanted_tokens -= text.prompt_length
+        return Batch(chunks, []) if chunks else None
+
+    def _advance(self, run: Iterator[None], seconds: float) -> bool:
+        """Returns whether the run has ended."""
+        deadline = self.clock() + seconds
+        return all(self.clock() < deadline for _ in run)
+
+    def _finish(self, batch: Batch, program: LocalProgram) -> Events:
+        events: Events = []
+        for chunk, row in zip(batch.chunks, program.logits(), strict=True):
+            text = self._texts.pop(chunk.sequence.request_id)
+            assert text.pooling
+            events.append((text.request_id, pooled_event(text.pooling, row)))
+        return events

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from elinvar.backend.base import Program
+from elinvar.backend.cpu.program import CpuProgram
 from elinvar.backend.devices import has_gpu_driver
 from elinvar.checkpoint import quantized
 from elinvar.checkpoint.folder import ModelFolder
@@ -93,7 +94,9 @@ def _build_for_pooling(
     program = runner.compile(cache.blocks)
     info = _describe(folder, options, pooler, tokenizer, loaded, cache)
     if not pooler.is_causal:
-        return EncoderEngine(program, tokenizer, info, options.max_num_batched_tokens)
+        for_long_texts = runner.compile([])
+        assert isinstance(for_long_texts, CpuProgram), "only the CPU has an encoder's operations"
+        return EncoderEngine(program, for_long_texts, tokenizer, info, options.max_num_batched_tokens)
     scheduler = _scheduler(options, pooler, loaded, cache, program, info)
     vocabulary = Vocabulary.of(tokenizer, pooler.vocab_size, cache.context)
     factory = JobFactory(vocabulary, scheduler, options.enable_prefix_caching, program.logits)

@@ -1,7 +1,7 @@
 """`Program` on the CPU. It hands the graph to C++ once, so that a step costs one call and not hundreds."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from dataclasses import astuple
 from typing import Any
 
@@ -46,12 +46,22 @@ class CpuProgram:
     def step(
         self, spans: Sequence[Span], requests: Sequence[SampleRequest] = ()
     ) -> tuple[list[int], list[SampleResult]]:
-        faults = self._run_in_turns(spans, self._turns) if self._turns else self._program.run(spans)
+        faults = self._run(spans)
         for node in self._exchanges:
             rows = self._exchange(node, sum(len(span.tokens) for span in spans))
             self._program.write(self._slots[node], np.ascontiguousarray(rows))
             faults = self._program.resume()
         return faults, self.sample(requests)
+
+    def run_in_slices(self, spans: Sequence[Span]) -> Generator[None, None, None]:
+        """Runs a model that has no cache, and yields between operations every few milliseconds."""
+        self._program.set_time_slice(SLICE_SECONDS)
+        self._take_turn()
+        self._program.run(spans)
+        while self._program.is_interrupted():
+            yield
+            self._take_turn()
+            self._program.resume()
 
     def copy_block(self, group: int, source: int, target: int) -> None:
         pool = self.pools[group]
@@ -72,13 +82,17 @@ class CpuProgram:
     def set_logits(self, logits: Floats) -> None:
         self._program.replace(self._logits, logits)
 
-    def _run_in_turns(self, spans: Sequence[Span], turns: Turns) -> list[int]:
-        turns.take()
+    def _run(self, spans: Sequence[Span]) -> list[int]:
+        self._take_turn()
         faults = self._program.run(spans)
         while self._program.is_interrupted():
-            turns.take()
+            self._take_turn()
             faults = self._program.resume()
         return faults
+
+    def _take_turn(self) -> None:
+        if self._turns:
+            self._turns.take()
 
     def _add_pool(self, shape: GroupShape, blocks: int) -> NDArray[np.uint8]:
         size = block_bytes(shape)
