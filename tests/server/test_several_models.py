@@ -361,3 +361,21 @@ def test_a_model_that_cannot_start_again_leaves_the_other_in_service(tiny_model,
         assert server.http.get("/health?model=doomed").status_code == 503
         assert server.http.post("/v1/completions", json={"prompt": "one"}).status_code == 503
         assert server.complete(model="sound", prompt="one", max_tokens=2)["model"] == "sound"
+
+
+@pytest.mark.slow
+def test_a_model_that_has_left_memory_is_healthy_and_comes_back(tiny_model):
+    flags = ["--kv-cache-tokens", 200_000, "--memory-gb", 0.2]
+    with serving([f"a={tiny_model}", f"b={tiny_model}"], *flags) as server:
+        assert server.http.get("/health?model=b").json() == {"models": {"b": "unloaded"}}
+        assert server.http.get("/v2/models/b/ready").status_code == 200
+        assert server.post("/tokenize", model="b", prompt="one")["count"] == 1
+        assert [card.state for card in server.client.models.list()] == ["loaded", "unloaded"]
+        assert server.complete(model="b", prompt="one", max_tokens=2)["model"] == "b"
+        assert server.http.get("/health").json() == {"models": {"a": "unloaded", "b": "loaded"}}
+        metrics = server.metrics()
+        names = ("model_loaded", "model_loads_total", "model_evictions_total", "worker_restarts_total")
+        values = [[metrics[f'elinvar_{name}{{model="{model}"}}'] for name in names] for model in "ab"]
+        assert values == [[0, 1, 1, 0], [1, 2, 0, 0]]
+        assert metrics['elinvar_model_memory_bytes{model="a"}'] == 0
+        assert 0 < metrics['elinvar_model_memory_bytes{model="b"}'] <= 0.2e9

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import TypeAlias
 
+from elinvar.frontend.inputs import TASK_KINDS
 from elinvar.request.pooling import Task
 from elinvar.server.errors import ApiError
 
@@ -16,7 +17,6 @@ _PLACEHOLDERS = ("tgi", "dummy")
 _HOSTED_NAMES = re.compile(r"(gpt-[3-9]|claude-).*")
 # Ollama's clients add this tag.
 _LATEST = ":latest"
-_KINDS: dict[Task, str] = {"generate": "a text generator", "embed": "an embedder", "rerank": "a reranker"}
 _MAX_SHOWN_CHARS = 200
 
 
@@ -64,8 +64,8 @@ class ModelNames:
             return name
         others = self._of_best_task(self._tasks, tasks)
         cure = f"use {others[0]!r}" if others else "none is served here, so add one to `elinvar serve`"
-        needed = " or ".join(_KINDS[task] for task in tasks)
-        kind = _KINDS[self._tasks[name]]
+        needed = " or ".join(TASK_KINDS[task] for task in tasks)
+        kind = TASK_KINDS[self._tasks[name]]
         raise ApiError(400, f"model {name!r} is {kind}, and this request needs {needed}; {cure}", "model")
 
 
@@ -79,7 +79,7 @@ def short_name(name: str) -> str:
 
 def _as_tasks(wanted: Wanted) -> tuple[Task, ...]:
     if wanted is None:
-        return tuple(_KINDS)
+        return tuple(TASK_KINDS)
     return wanted if isinstance(wanted, tuple) else (wanted,)
 
 
