@@ -1,1 +1,1 @@
-"""The ollama routes."""
+"""Ollama's API, under /api."""

@@ -1,9 +1,40 @@
 """The table of routes."""
 
+from functools import partial
+
+from starlette.requests import Request
+from starlette.responses import Response
 from starlette.routing import Route
 
+from elinvar.server.http import json_response
+from elinvar.server.protocols.ollama import models
+from elinvar.server.protocols.ollama.answering import chat, generate
+from elinvar.server.protocols.ollama.replies import render_error
+from elinvar.server.routing import routes, server_routes
 from elinvar.server.server import Server
+from elinvar.version import VERSION
+
+OLLAMA_VERSION = "0.33.0"
+"""The release whose API this follows. Clients turn features on by it."""
 
 
 def ollama_routes(server: Server) -> list[Route]:
-    return []
+    generating = [("POST", "/api/chat", chat), ("POST", "/api/generate", generate)]
+    general = [
+        ("GET", "/api/version", _version),
+        ("GET", "/api/tags", models.tags),
+        ("GET", "/api/ps", models.running),
+        ("POST", "/api/show", models.show),
+        ("POST", "/api/pull", models.pull),
+        ("POST", "/api/push", partial(models.refuse, "push")),
+        ("POST", "/api/create", partial(models.refuse, "create")),
+        ("POST", "/api/copy", partial(models.refuse, "copy")),
+        ("DELETE", "/api/delete", partial(models.refuse, "delete")),
+        ("POST", "/api/blobs/{digest}", partial(models.refuse, "blobs")),
+        ("HEAD", "/api/blobs/{digest}", partial(models.refuse, "blobs")),
+    ]
+    return [*routes(server, generating, render_error), *server_routes(server, general, render_error)]
+
+
+async def _version(server: Server, http: Request) -> Response:
+    return json_response({"version": OLLAMA_VERSION, "elinvar_version": VERSION})
