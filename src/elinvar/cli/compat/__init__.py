@@ -3,11 +3,12 @@
 import os
 import shlex
 import sys
+from collections.abc import Callable, Sequence
 from typing import Annotated
 
 import cyclopts
 
-from elinvar.cli.compat import jetstream, tgi
+from elinvar.cli.compat import jetstream, ollama, tgi
 from elinvar.cli.compat.translation import Translation
 
 app = cyclopts.App(
@@ -20,16 +21,28 @@ _Arguments = Annotated[str, cyclopts.Parameter(allow_leading_hyphen=True)]
 @app.command(name="tgi", version_flags=())
 def like_tgi(*arguments: _Arguments) -> None:
     """Take text-generation-launcher's flags and environment variables."""
-    _run(tgi.translate([word for word in arguments if word != "--dry-run"]), "--dry-run" in arguments)
+    _run(tgi.translate, arguments)
 
 
 @app.command(name="jetstream", version_flags=())
 def like_jetstream(*arguments: _Arguments) -> None:
     """Take the flags of jetstream-pytorch's run_server.py and run_server_with_ray.py."""
-    _run(jetstream.translate([word for word in arguments if word != "--dry-run"]), "--dry-run" in arguments)
+    _run(jetstream.translate, arguments)
 
 
-def _run(translation: Translation, dry_run: bool) -> None:
+@app.command(name="ollama", version_flags=())
+def like_ollama(*arguments: _Arguments) -> None:
+    """Take Ollama's port and OLLAMA_* variables.
+
+    Args:
+        arguments: The models, each as MODEL or NAME=MODEL, and then any flags of `elinvar serve`.
+    """
+    _run(ollama.translate, arguments)
+
+
+def _run(translate: Callable[[Sequence[str]], Translation], arguments: Sequence[str]) -> None:
+    dry_run = "--dry-run" in arguments
+    translation = translate([word for word in arguments if word != "--dry-run"])
     for note in translation.notes:
         print(note, file=sys.stderr)
     print(

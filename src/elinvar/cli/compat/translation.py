@@ -1,4 +1,4 @@
-"""What both translators share: reading a foreign command line, and building ours."""
+"""What the translators share: reading a foreign command line, and building ours."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field

@@ -1,6 +1,7 @@
 """The routes that describe the models, and those that would manage a store of them."""
 
 import hashlib
+import os
 
 from starlette.requests import Request
 from starlette.responses import Response
@@ -117,7 +118,7 @@ def _details(service: Service) -> Json:
     info = service.model.info
     return {
         "parent_model": "",
-        "format": "gguf" if service.engine.model.lower().endswith(".gguf") else "safetensors",
+        "format": "gguf" if _is_gguf(service.engine.model) else "safetensors",
         "family": info.architecture,
         "families": [info.architecture],
         "parameter_size": _rounded(info.parameters),
@@ -125,6 +126,10 @@ def _details(service: Service) -> Json:
         "context_length": info.max_model_len,
         "embedding_length": _embedding_length(service),
     }
+
+
+def _is_gguf(model: str) -> bool:
+    return os.path.isfile(model) or (not os.path.isdir(model) and "gguf" in model.lower())
 
 
 def _embedding_length(service: Service) -> int:
