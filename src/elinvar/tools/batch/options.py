@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from elinvar.errors import SetupError
+from elinvar.request.pooling import Task
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -12,7 +13,9 @@ class InputOptions:
     format: Literal["json", "jsonl", "csv", "tsv", "text"] | None = None
     """What the input is; text has a prompt a line. By default its name and its first lines tell."""
     prompt_column: list[str] | None = None
-    """The column or key that has the prompt. If it is repeated, a blank line joins the texts."""
+    """The column or key that has the prompt, text or query. If it is repeated, a blank line joins them."""
+    document_column: list[str] | None = None
+    """The same for a reranker's document."""
     id_column: str | None = None
     """The column or key that becomes each result's custom_id."""
     header: bool = True
@@ -27,3 +30,10 @@ class InputOptions:
             io.TextIOWrapper(io.BytesIO(), self.encoding or "utf-8")
         except LookupError:
             raise SetupError(f"--encoding must be one such as cp1252, not {self.encoding!r}") from None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reading(InputOptions):
+    """The flags, and what the model is for, which decides what a row needs."""
+
+    task: Task

@@ -11,6 +11,7 @@ from elinvar.sampling.params import SamplingParams
 from elinvar.tools.batch.reading.columns import listed
 
 _TEXTS = ("system", "regex", "guided_regex", "grammar", "guided_grammar", "cache_salt", "suffix")
+_POOLING_TEXTS = ("prompt_name", "instruction")
 _TEXTS_OR_LISTS = ("stop", "bad_words")
 _FRACTIONS = {field.name for field in fields(SamplingParams) if field.type is float} | {"repeat_penalty"}
 _BOOLEANS = {"true": True, "yes": True, "false": False, "no": False}
@@ -20,7 +21,7 @@ _THOUSANDS = re.compile(r"[1-9]\d{0,2}([., ']\d{3})+")
 
 def read_cell(field: str, cell: str) -> object:
     """What is not understood stays text, which the request's own checks refuse by name."""
-    if field in _TEXTS:
+    if field in _TEXTS or field in _POOLING_TEXTS:
         return cell
     if field in _TEXTS_OR_LISTS:
         return _json(field, cell) if re.match(r"""\[\s*["'\]]""", cell) else cell

@@ -1,40 +1,15 @@
 """What the names of a table's columns, or of a JSON row's keys, stand for."""
 
-import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 
 from elinvar.errors import RequestError
-from elinvar.sampling.params import FORMATS
-from elinvar.server.protocols.openai.bodies import ChatBody, CompletionBody
 from elinvar.server.serializing import Json
-from elinvar.tools.batch.options import InputOptions
+from elinvar.tools.batch.options import Reading
+from elinvar.tools.batch.reading.vocabulary import VOCABULARIES, simplified
 
 _MAX_LISTED = 12
-
-
-@lru_cache(maxsize=1024)
-def simplified(name: str) -> str:
-    """The same for Max Tokens, maxTokens and max_tokens."""
-    return re.sub(r"[\W_]", "", name.casefold()) or name.strip()
-
-
-_SINGULARS = ("prompt", "question", "query", "instruction", "input", "text", "message")
-_COMPOUNDS = ("userprompt", "usermessage", "userinput", "prompttext", "inputtext", "questiontext")
-PLURALS = ("prompts", "questions", "queries", "instructions", "inputs", "texts")
-PROMPT_NAMES = frozenset((*_SINGULARS, *_COMPOUNDS, *PLURALS))
-SYSTEM_NAMES = ("system", "systemprompt", "systemmessage")
 _ID_NAMES = ("customid", "id")
-_REQUEST_FIELDS = {
-    *(name for body in (ChatBody, CompletionBody) for name in (*body.model_fields, *body.UNSUPPORTED)),
-    *FORMATS,
-    *("guided_json", "guided_regex", "guided_choice", "guided_grammar"),
-} - {"prompt", "model", "stream", "stream_options"}
-_FIELDS = {simplified(name): name for name in _REQUEST_FIELDS} | {
-    **dict.fromkeys(SYSTEM_NAMES, "system"),
-    "maxnewtokens": "max_tokens",
-}
 
 
 @dataclass(frozen=True)
@@ -42,53 +17,53 @@ class Columns:
     """Names as the file spells them."""
 
     prompt: tuple[str, ...]
-    """Empty if the row has `messages` instead."""
+    """Those of the prompt, an embedder's text or a reranker's query. Empty if the row has `messages`."""
+    document: tuple[str, ...]
+    """Empty unless the model is a reranker."""
     fields: dict[str, str]
     """By name: the request field that it stands for."""
     unused: tuple[str, ...]
 
     def rename(self, values: Json) -> Json:
-        """A row's prompt and settings, under their proper names."""
+        """A row's texts and settings, under their proper names."""
         renamed = {field: values[name] for name, field in self.fields.items() if name in values}
-        parts = [values[name] for name in self.prompt if values.get(name) is not None]
-        if len(parts) == 1:
-            renamed["prompt"] = parts[0]
-        elif parts:
-            if not all(isinstance(part, str) for part in parts):
-                raise RequestError("prompt", f"can be joined from {listed(self.prompt)} only if all are text")
-            renamed["prompt"] = "\n\n".join(part for part in parts if part)
-        return renamed
+        return renamed | _joined("prompt", self.prompt, values) | _joined("document", self.document, values)
 
 
-def find_columns(names: Sequence[str], options: InputOptions) -> Columns:
-    """Raises `RequestError` unless it is clear where the prompt is."""
+def find_columns(names: Sequence[str], options: Reading) -> Columns:
+    """Raises `RequestError` unless it is clear where the texts are."""
     prompt = _prompt_names(names, options)
-    taken = {*prompt, id_name(names, options)}
+    document = _document_names([name for name in names if name not in prompt], options)
+    taken = {*prompt, *document, id_name(names, options)}
     by_field: dict[str, str] = {}
     for name in names:
-        field = _FIELDS.get(simplified(name))
+        field = VOCABULARIES[options.task].fields.get(simplified(name))
         if field == "messages" and prompt:
             continue
         if field and name not in taken and (field not in by_field or name == field):
             by_field[field] = name
     taken.update(by_field.values())
     unused = tuple(name for name in names if name and name not in taken)
-    return Columns(prompt, {name: field for field, name in by_field.items()}, unused)
+    return Columns(prompt, document, {name: field for field, name in by_field.items()}, unused)
 
 
-def id_name(names: Sequence[str], options: InputOptions) -> str | None:
+def id_name(names: Sequence[str], options: Reading) -> str | None:
     wanted = [options.id_column] if options.id_column else ["custom_id", "id"]
     return next((name for each in wanted if (name := _find(each, names)) is not None), None)
 
 
-def names_a_prompt(name: str, options: InputOptions) -> bool:
+def names_a_prompt(name: str, options: Reading) -> bool:
     if options.prompt_column:
         return simplified(name) in map(simplified, options.prompt_column)
-    return simplified(name) in PROMPT_NAMES or simplified(name) == "messages"
+    if simplified(name) == "messages":
+        return options.task == "generate"
+    return simplified(name) in VOCABULARIES[options.task].prompts
 
 
-def is_known(name: str) -> bool:
-    return simplified(name) in PROMPT_NAMES or simplified(name) in _FIELDS or simplified(name) in _ID_NAMES
+def is_known(name: str, options: Reading) -> bool:
+    vocabulary = VOCABULARIES[options.task]
+    known = (vocabulary.prompts, vocabulary.documents, vocabulary.fields, _ID_NAMES)
+    return any(simplified(name) in names for names in known)
 
 
 def listed(names: Iterable[str]) -> str:
@@ -97,27 +72,62 @@ def listed(names: Iterable[str]) -> str:
     return ", ".join(shown[:_MAX_LISTED]) + (" and more" if len(shown) > _MAX_LISTED else "")
 
 
-def _prompt_names(names: Sequence[str], options: InputOptions) -> tuple[str, ...]:
+def _joined(field: str, names: Sequence[str], values: Json) -> Json:
+    parts = [values[name] for name in names if values.get(name) is not None]
+    if len(parts) <= 1:
+        return {field: part for part in parts}
+    if not all(isinstance(part, str) for part in parts):
+        raise RequestError(field, f"can be joined from {listed(names)} only if all are text")
+    return {field: "\n\n".join(part for part in parts if part)}
+
+
+def _prompt_names(names: Sequence[str], options: Reading) -> tuple[str, ...]:
     if options.prompt_column:
-        found = []
-        for wanted in options.prompt_column:
-            if (name := _find(wanted, names)) is None:
-                raise RequestError("--prompt-column", f"{wanted!r} is not among {listed(names)}")
-            found.append(name)
-        return tuple(found)
-    if "messages" in names:
+        return _chosen("--prompt-column", options.prompt_column, names)
+    vocabulary = VOCABULARIES[options.task]
+    generates = options.task == "generate"
+    if generates and "messages" in names:
         return ()
-    if (name := _find("prompt", names)) is not None:
-        return (name,)
-    found = [name for name in names if simplified(name) in PROMPT_NAMES]
-    if len(found) > 1:
-        raise RequestError(
-            "row", f"could have its prompt in any of {listed(found)}; choose with --prompt-column"
-        )
-    if not found and _find("messages", names) is None:
-        among = f" among {listed(names)}" if names else ""
-        raise RequestError("row", f"has no prompt, messages or body{among}; name one with --prompt-column")
+    found = _guessed(vocabulary.noun, vocabulary.prompts, "--prompt-column", names)
+    if not found and not (generates and _find("messages", names) is not None):
+        wanted = "prompt, messages or body" if generates else vocabulary.noun
+        raise _lacking(wanted, "--prompt-column", names)
+    return found
+
+
+def _document_names(names: Sequence[str], options: Reading) -> tuple[str, ...]:
+    if options.task != "rerank":
+        return ()
+    if options.document_column:
+        return _chosen("--document-column", options.document_column, names)
+    found = _guessed("document", VOCABULARIES["rerank"].documents, "--document-column", names)
+    if not found:
+        raise _lacking("document beside its query", "--document-column", names)
+    return found
+
+
+def _chosen(flag: str, wanted_names: Sequence[str], names: Sequence[str]) -> tuple[str, ...]:
+    found = []
+    for wanted in wanted_names:
+        if (name := _find(wanted, names)) is None:
+            raise RequestError(flag, f"{wanted!r} is not among {listed(names)}")
+        found.append(name)
     return tuple(found)
+
+
+def _guessed(noun: str, synonyms: frozenset[str], flag: str, names: Sequence[str]) -> tuple[str, ...]:
+    """The name that is the noun, or else the only one that is a synonym, or else none."""
+    if (name := _find(noun, names)) is not None:
+        return (name,)
+    found = tuple(name for name in names if simplified(name) in synonyms)
+    if len(found) > 1:
+        raise RequestError("row", f"could have its {noun} in any of {listed(found)}; choose with {flag}")
+    return found
+
+
+def _lacking(what: str, flag: str, names: Sequence[str]) -> RequestError:
+    among = f" among {listed(names)}" if names else ""
+    return RequestError("row", f"has no {what}{among}; name one with {flag}")
 
 
 def _find(wanted: str, names: Sequence[str]) -> str | None:

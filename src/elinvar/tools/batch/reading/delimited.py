@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import TextIO
 
-from elinvar.tools.batch.options import InputOptions
+from elinvar.tools.batch.options import Reading
 from elinvar.tools.batch.reading.header import HEAD_RECORDS, Record, find_header, has_data
 from elinvar.tools.batch.reading.rows import MAX_ROW, InputError, text_lines
 
@@ -21,7 +21,7 @@ _THOUSANDS_COMMA = re.compile(r"(?<=\d),(?=\d{3}\b)")
 csv.field_size_limit(MAX_ROW)
 
 
-def read_records(text: TextIO, head: str, options: InputOptions) -> Iterator[Record]:
+def read_records(text: TextIO, head: str, options: Reading) -> Iterator[Record]:
     """`head` is how the text begins."""
     lines: Iterator[str] = (line for _, line in text_lines(text))
     if declared := _SEPARATOR_LINE.match(head):
@@ -41,7 +41,7 @@ def read_records(text: TextIO, head: str, options: InputOptions) -> Iterator[Rec
         ) from error
 
 
-def is_table(head: str, options: InputOptions) -> bool:
+def is_table(head: str, options: Reading) -> bool:
     """Whether text that may be plain lines has a header, or else regular columns."""
     if _SEPARATOR_LINE.match(head) or _regular_separator(head):
         return True
@@ -52,22 +52,23 @@ def is_table(head: str, options: InputOptions) -> bool:
             below = [record for record in records if record.line > header.line and record.filled]
             fits = len(header.cells) == 1 or all(len(each.cells) == len(header.cells) for each in below)
             is_alone = len(header.cells) == 1 and not is_first and header.filled[0].lower() != "prompt"
-            if header.known_names > 1 and is_first:
+            if header.known_names(options) > 1 and is_first:
                 return True
             if below and fits and not is_alone and not has_data(header):
                 return True
     return False
 
 
-def _find_separator(head: str, options: InputOptions) -> str:
+def _find_separator(head: str, options: Reading) -> str:
     """The one with which the best header appears. Without a header, the one that gives regular columns."""
     usual = "\t" if options.format == "tsv" else ","
     if not options.header:
-        return _regular_separator(head) or (usual if options.prompt_column else _ONE_COLUMN)
+        has_columns = options.prompt_column or options.task == "rerank"
+        return _regular_separator(head) or (usual if has_columns else _ONE_COLUMN)
     headers = {each: header for each in _SEPARATORS if (header := find_header(_records(head, each), options))}
     if not headers:
         return _regular_separator(head) or usual
-    separator = max(headers, key=lambda each: (headers[each].known_names, len(headers[each].cells)))
+    separator = max(headers, key=lambda each: (headers[each].known_names(options), len(headers[each].cells)))
     header = headers[separator]
     if len(header.cells) > 1:
         return separator

@@ -10,21 +10,18 @@ from typing import Any, TextIO
 
 from elinvar.errors import RequestError
 from elinvar.server.serializing import Json
-from elinvar.tools.batch.options import InputOptions
-from elinvar.tools.batch.reading.columns import (
-    PLURALS,
-    SYSTEM_NAMES,
-    find_columns,
-    id_name,
-    is_known,
-    listed,
-    names_a_prompt,
-    simplified,
-)
+from elinvar.tools.batch.options import Reading
+from elinvar.tools.batch.reading.columns import find_columns, id_name, is_known, listed, names_a_prompt
 from elinvar.tools.batch.reading.json_pieces import Piece, split_json, split_values
 from elinvar.tools.batch.reading.rows import NOT_TEXT, UNDECODABLE, InputError, Row
+from elinvar.tools.batch.reading.vocabulary import PLURALS, SYSTEM_NAMES, VOCABULARIES, simplified
 
 _LIST_NAMES = (*PLURALS, "requests", "rows", "data", "items", "records", "examples")
+_ROW_FORMS = {
+    "generate": "a string, or an object with prompt, messages or body",
+    "embed": "a string, or an object with text or body",
+    "rerank": "a pair of strings, or an object with query and document, or with body",
+}
 _OPENING = re.compile(r"""\{\s*("|'|\}|$)|\[\s*(["'{\[]|\]\s*$|$)""")
 _COMMENTS = re.compile(r"\A(\s*//.*\n)+")
 _WHOLE_STRING = re.compile(r'"([^"\\]|\\.)*("\s*,?)?')
@@ -45,7 +42,7 @@ def begins_structure(text: str) -> bool:
     return _OPENING.match(text.lstrip()) is not None
 
 
-def json_rows(text: TextIO, head: str, options: InputOptions) -> Iterator[Row]:
+def json_rows(text: TextIO, head: str, options: Reading) -> Iterator[Row]:
     pieces = split_json(text, head)
     first = list(itertools.islice(pieces, 2))
     shared: Json = {}
@@ -56,7 +53,7 @@ def json_rows(text: TextIO, head: str, options: InputOptions) -> Iterator[Row]:
         yield _row(piece, shared, options)
 
 
-def _unwrap(piece: Piece, options: InputOptions) -> tuple[Iterator[Piece], Json] | None:
+def _unwrap(piece: Piece, options: Reading) -> tuple[Iterator[Piece], Json] | None:
     """For an object that holds the rows in a list: those, and the settings beside it."""
     try:
         whole = json.loads(piece.text)
@@ -73,11 +70,13 @@ def _unwrap(piece: Piece, options: InputOptions) -> tuple[Iterator[Piece], Json]
     keys = [key for key, value in whole.items() if _holds_rows(key, value, options)]
     if not keys:
         return None
+    if options.task == "rerank" and any(names_a_prompt(key, options) for key in keys) and len(whole) > 1:
+        raise InputError(f"has {listed(whole)} side by side; write one object for each query")
     if len(keys) > 1:
         raise InputError(f"has the lists {listed(keys)}; keep only the one with the prompts")
     elements = whole.pop(keys[0])
     shared = {
-        key: value for key, value in whole.items() if is_known(key) and not names_a_prompt(key, options)
+        key: value for key, value in whole.items() if is_known(key, options) and not names_a_prompt(key, options)
     }
     if (own_id := id_name(list(shared), options)) is not None:
         if isinstance(shared[own_id], list):
@@ -93,12 +92,12 @@ def _is_column(value: object) -> bool:
     return isinstance(value, dict) and "0" in value
 
 
-def _holds_rows(key: str, value: object, options: InputOptions) -> bool:
+def _holds_rows(key: str, value: object, options: Reading) -> bool:
     if not isinstance(value, list):
         return False
     if simplified(key) in _LIST_NAMES or names_a_prompt(key, options):
         return True
-    return not is_known(key) and bool(value) and all(isinstance(each, dict) for each in value)
+    return not is_known(key, options) and bool(value) and all(isinstance(each, dict) for each in value)
 
 
 def _elements(whole: Piece, elements: list[Any]) -> Iterator[Piece]:
@@ -111,7 +110,7 @@ def _elements(whole: Piece, elements: list[Any]) -> Iterator[Piece]:
     return (Piece(whole.line, json.dumps(each)) for each in elements)
 
 
-def _row(piece: Piece, shared: Json, options: InputOptions) -> Row:
+def _row(piece: Piece, shared: Json, options: Reading) -> Row:
     # As release 0.1.0 has it, so that its runs resume.
     try:
         canonical = json.dumps(json.loads(piece.text), sort_keys=True).encode()
@@ -132,7 +131,7 @@ def _row(piece: Piece, shared: Json, options: InputOptions) -> Row:
     return Row(piece.line, fields, canonical, custom_id)
 
 
-def _decode(text: str, options: InputOptions) -> Json:
+def _decode(text: str, options: Reading) -> Json:
     """Python's parser takes NaN, which pandas writes for an empty cell."""
     try:
         value = json.loads(text.removesuffix(","))
@@ -144,10 +143,12 @@ def _decode(text: str, options: InputOptions) -> Json:
         case dict():
             return value
         case str():
-            return {(options.prompt_column or ["prompt"])[0]: value}
+            return {(options.prompt_column or [VOCABULARIES[options.task].noun])[0]: value}
         case [{"role": _}, *_]:
             return {"messages": value}
-    raise RequestError("row", "must be a string, or an object with prompt, messages or body")
+        case [str(query), str(document)] if options.task == "rerank":
+            return {"query": query, "document": document}
+    raise RequestError("row", f"must be {_ROW_FORMS[options.task]}")
 
 
 def _checked_id(value: object) -> object:
@@ -158,11 +159,13 @@ def _checked_id(value: object) -> object:
     return value
 
 
-def _fields(values: Json, options: InputOptions) -> Json:
+def _fields(values: Json, options: Reading) -> Json:
     values = {name: value for name, value in values.items() if not _is_gap(name, value)}
-    if "body" in values and not options.prompt_column and not _is_data(values):
+    if "body" in values and not options.prompt_column and not _is_data(values, options):
         return values
     columns = find_columns(list(values), options)
+    if options.task != "generate":
+        return columns.rename(values)
     # The route ignores an unknown key, or refuses it by name.
     others = {name: values[name] for name in columns.unused if name not in ("prompt", "messages", "body")}
     return others | columns.rename(values)
@@ -174,6 +177,8 @@ def _is_gap(name: str, value: object) -> bool:
     return is_empty and simplified(name) in ("messages", "body", *SYSTEM_NAMES)
 
 
-def _is_data(values: Json) -> bool:
+def _is_data(values: Json, options: Reading) -> bool:
     """Whether `body` is a column beside a prompt, such as an email's, and not a request."""
-    return not isinstance(values["body"], dict) and bool(values.keys() & {"prompt", "messages"})
+    if isinstance(values["body"], dict):
+        return False
+    return options.task != "generate" or bool(values.keys() & {"prompt", "messages"})

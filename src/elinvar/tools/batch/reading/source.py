@@ -10,11 +10,13 @@ import tempfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import IO, TextIO
 
 from elinvar.errors import SetupError
-from elinvar.tools.batch.options import InputOptions
+from elinvar.request.pooling import Task
+from elinvar.tools.batch.options import InputOptions, Reading
 from elinvar.tools.batch.reading.delimited import is_table, read_records
 from elinvar.tools.batch.reading.json_rows import begins_structure, is_json, json_rows
 from elinvar.tools.batch.reading.rows import UNDECODABLE, InputError, Row, text_lines
@@ -40,9 +42,13 @@ class Source:
         self.name = "standard input" if path == STANDARD_STREAM else str(path)
         self.notes: list[str] = []
         """What the last reading made of a table."""
-        self.options = options
+        self.options = Reading(**vars(options), task="generate")
         self._file = file
         self._suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+
+    def read_for(self, task: Task) -> None:
+        """From now on, reads the rows as a model with this task needs them."""
+        self.options = replace(self.options, task=task)
 
     def rows(self) -> Iterator[Row]:
         """Raises `SetupError` if the file as a whole cannot be read."""
@@ -84,6 +90,11 @@ class Source:
                 return json_rows(text, head, self.options)
             case "csv" | "tsv":
                 return table_rows(read_records(text, head, self.options), self.options, self.notes)
+        if self.options.task == "rerank":
+            raise InputError(
+                "is plain lines, but a reranker needs a query and a document in each row; give a table with "
+                "those two columns, or JSON with those keys"
+            )
         return _text_rows(text)
 
     def _format_of(self, head: str) -> str:
@@ -96,7 +107,8 @@ class Source:
         options = self.options
         if is_json(head) and not _is_quoted_table(head, options):
             return "json"
-        if options.prompt_column or options.id_column or not options.header or is_table(head, options):
+        names_columns = options.prompt_column or options.document_column or options.id_column
+        if names_columns or not options.header or is_table(head, options):
             return "csv"
         if self._suffix in (".yaml", ".yml", ".toml", ".xml", ".html"):
             raise InputError("is of a kind that is not read; save it as JSON or CSV, or give --format text")
@@ -128,7 +140,7 @@ def _start_of(data: IO[bytes]) -> bytes:
     return start
 
 
-def _is_quoted_table(head: str, options: InputOptions) -> bool:
+def _is_quoted_table(head: str, options: Reading) -> bool:
     """The lines of one quoted column are also JSON strings."""
     return not any(map(begins_structure, head.split("\n"))) and is_table(head, options)
 

@@ -9,13 +9,13 @@ from typing import IO, Any
 import openpyxl
 from openpyxl.utils.escape import unescape
 
-from elinvar.tools.batch.options import InputOptions
+from elinvar.tools.batch.options import Reading
 from elinvar.tools.batch.reading.columns import listed
 from elinvar.tools.batch.reading.header import HEAD_RECORDS, Record, find_header
 from elinvar.tools.batch.reading.rows import InputError
 
 
-def read_sheet(file: IO[bytes], options: InputOptions, notes: list[str]) -> Iterator[Record]:
+def read_sheet(file: IO[bytes], options: Reading, notes: list[str]) -> Iterator[Record]:
     """A formula gives its stored result. `notes` is told the sheet's name, if there are several."""
     # Its warnings are about styles and the like, which would be lost on saving.
     warnings.filterwarnings("ignore", module="openpyxl")
@@ -26,7 +26,7 @@ def read_sheet(file: IO[bytes], options: InputOptions, notes: list[str]) -> Iter
         yield from _records(sheet)
 
 
-def _choose_sheet(sheets: list[Any], options: InputOptions) -> Any:
+def _choose_sheet(sheets: list[Any], options: Reading) -> Any:
     if options.sheet is not None:
         for sheet in sheets:
             if sheet.title.casefold() == options.sheet.casefold():
