@@ -1,5 +1,9 @@
+import itertools
+
 import pytest
 
+from elinvar import SetupError
+from elinvar.cli.compat import ollama
 from tests.support.server import COMMAND, run, running
 
 
@@ -79,3 +83,68 @@ def test_compat_tgi_serves_with_tgis_metrics_and_any_model_name(tiny_model):
         ] == [1, 0, 0]
         assert metrics["tgi_request_generated_tokens_sum"] == generated
         assert "elinvar serve" in server.log()
+
+
+def from_ollama(monkeypatch, *words, **variables):
+    """The flags that `serve` gets, with their values, and the translation."""
+    monkeypatch.setattr("os.environ", {f"OLLAMA_{name}": value for name, value in variables.items()})
+    translation = ollama.translate(words)
+    return dict(itertools.pairwise(translation.arguments)), translation
+
+
+@pytest.mark.parametrize(
+    ("given", "host", "port"),
+    [
+        ("", "127.0.0.1", 11434),
+        ("0.0.0.0", "0.0.0.0", 11434),
+        (' "0.0.0.0:8080"\r', "0.0.0.0", 8080),
+        (":8080", "0.0.0.0", 8080),
+        ("localhost", "localhost", 11434),
+        ("http://localhost", "localhost", 80),
+        ("http://127.0.0.2:11435/ollama/", "127.0.0.2", 11435),
+        ("::1", "::1", 11434),
+        ("[::]", "::", 11434),
+        ("[::1]:0", "::1", 0),
+    ],
+)
+def test_ollamas_host_in_every_spelling(monkeypatch, given, host, port):
+    flags, _ = from_ollama(monkeypatch, HOST=given)
+    assert (flags["--host"], flags["--port"]) == (host, str(port))
+
+
+def test_each_of_ollamas_variables_is_translated_or_named(monkeypatch):
+    flags, translation = from_ollama(
+        monkeypatch,
+        *["llama3.2:3b=a/b", "hf.co/a/b-GGUF:Q4_K_M", "--max-num-seqs=8", "--api-key", "secret"],
+        CONTEXT_LENGTH="8192",
+        NUM_PARALLEL="4",
+        MAX_QUEUE="64",
+        KV_CACHE_TYPE="q8_0",
+        ORIGINS="chrome-extension://*, https://example.com",
+        KEEP_ALIVE="-1",
+        FLASH_ATTENTION="1",
+    )
+    assert translation.arguments[:2] == ["llama3.2:3b=a/b", "hf.co/a/b-GGUF:Q4_K_M=a/b-GGUF:Q4_K_M"]
+    expected = {"--max-model-len": "8192", "--max-queued-requests": "64", "--kv-cache-dtype": "int8"}
+    assert flags.items() >= expected.items()
+    assert "--max-num-seqs" not in flags and translation.arguments[-1] == "--max-num-seqs=8"
+    assert flags["--allowed-origins"].startswith("chrome-extension://*,https://example.com,http://localhost,")
+    notes = "\n".join(translation.notes)
+    assert "OLLAMA_KEEP_ALIVE has no effect" in notes and "ignored: OLLAMA_FLASH_ATTENTION" in notes
+    assert translation.environment == {"ELINVAR_API_KEY": "secret"} and "secret" not in translation.arguments
+
+
+@pytest.mark.parametrize(
+    ("words", "variables", "cause"),
+    [
+        (["llama3.2:3b"], {}, "Give llama3.2:3b=MODEL"),
+        ([], {"HOST": "0.0.0.0:99999"}, "OLLAMA_HOST must be an address"),
+        ([], {"HOST": "https://example.com"}, "--ssl-certfile"),
+        ([], {"CONTEXT_LENGTH": "8k"}, "OLLAMA_CONTEXT_LENGTH must be a whole number"),
+        ([], {"KV_CACHE_TYPE": "q3"}, "must be one of f16, q8_0, q4_0"),
+        ([], {"AUTH": "1"}, "OLLAMA_AUTH is not supported"),
+    ],
+)
+def test_what_ollama_is_given_may_be_refused(monkeypatch, words, variables, cause):
+    with pytest.raises(SetupError, match=cause):
+        from_ollama(monkeypatch, *words, **variables)
