@@ -115,7 +115,7 @@ def test_ollamas_host_in_every_spelling(monkeypatch, given, host, port):
 def test_each_of_ollamas_variables_is_translated_or_named(monkeypatch):
     flags, translation = from_ollama(
         monkeypatch,
-        *["llama3.2:3b=a/b", "hf.co/a/b-GGUF:Q4_K_M", "--max-num-seqs=8", "--api-key", "secret"],
+        *["llama3.2:3b=a/b", "a/c", "--max-num-seqs=8", "--api-key", "secret"],
         CONTEXT_LENGTH="8192",
         NUM_PARALLEL="4",
         MAX_QUEUE="64",
@@ -124,7 +124,7 @@ def test_each_of_ollamas_variables_is_translated_or_named(monkeypatch):
         KEEP_ALIVE="-1",
         FLASH_ATTENTION="1",
     )
-    assert translation.arguments[:2] == ["llama3.2:3b=a/b", "hf.co/a/b-GGUF:Q4_K_M=a/b-GGUF:Q4_K_M"]
+    assert translation.arguments[:2] == ["llama3.2:3b=a/b", "a/c"]
     expected = {"--max-model-len": "8192", "--max-queued-requests": "64", "--kv-cache-dtype": "int8"}
     assert flags.items() >= expected.items()
     assert "--max-num-seqs" not in flags and translation.arguments[-1] == "--max-num-seqs=8"

@@ -36,14 +36,13 @@ _WHY_NO_EFFECT = {
     "OLLAMA_API_KEY": "it is for clients; to ask them for a key, set ELINVAR_API_KEY",
     "OLLAMA_DEBUG_LOG_REQUESTS": "every request is logged, and --log-prompts adds its prompt",
 }
-_HUB_PREFIXES = ("hf.co/", "huggingface.co/")
 
 
 def translate(words: Sequence[str]) -> Translation:
     models = list(takewhile(lambda word: not word.startswith("-"), words))
     own_flags = list(words[len(models) :])
     variables = _variables()
-    result = Translation({}, [_served(model) for model in models])
+    result = Translation({}, [_checked(model) for model in models])
     if _is_on(variables.pop("OLLAMA_AUTH", "0")):
         raise SetupError("OLLAMA_AUTH is not supported; unset it, and give a key in ELINVAR_API_KEY")
 
@@ -73,16 +72,12 @@ def _variables() -> dict[str, str]:
     return {name: value for name, value in given.items() if name.startswith("OLLAMA_") and value}
 
 
-def _served(model: str) -> str:
-    """A model as `serve` takes it. Ollama's names for the Hub's GGUF files are kept for its clients."""
-    if "=" in model or os.path.exists(model):
-        return model
-    if model.startswith(_HUB_PREFIXES):
-        return f"{model}={model.partition('/')[2].removesuffix(':latest')}"
-    if "/" not in model:
+def _checked(model: str) -> str:
+    """Refuses what can only be the name of a model in Ollama's registry."""
+    if "=" not in model and not os.path.exists(model) and (":" in model or "/" not in model):
         raise SetupError(
-            f"{model!r} is no file or folder, and Ollama's registry and store are not read. Give {model}=MODEL, "
-            "where MODEL is a Hugging Face id, a folder or a GGUF file"
+            f"{model!r} is no file or folder, and Ollama's registry and store are not read. Give "
+            f"{model}=MODEL, where MODEL is a Hugging Face id, a folder or a GGUF file"
         )
     return model
 
