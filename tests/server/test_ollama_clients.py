@@ -41,11 +41,16 @@ class Verdict(pydantic.BaseModel):
     is_warm: bool
 
 
+def spoil_the_tilde(weights):
+    token = len(tiny.SPECIAL) + ord("~") - ord("!")
+    weights["model.embed_tokens.weight"][token] = np.nan
+
+
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ollama")
     agent = write_scripted_model(folder / "agent", SCRIPT, context=4096)
-    base = tiny.write_model(folder / "base")
+    base = tiny.write_model(folder / "base", edit=spoil_the_tilde)
     tiny.edit_json(base / "tokenizer_config.json", chat_template=None)
     models = [f"{AGENT}={agent}", f"base={base}", f"embed={EMBEDDER}"]
     variables = {"OLLAMA_HOST": "127.0.0.1:0", "OLLAMA_CONTEXT_LENGTH": "2048", "OLLAMA_ORIGINS": "addon://*"}
@@ -190,7 +195,9 @@ def test_the_javascript_client(server, tmp_path):
     assert found["deleted"][0] == 400 and "no model store" in found["deleted"][1]
 
 
-def test_a_failure_in_a_stream_is_its_last_line(server, client):
-    """It stops the server, so it comes last."""
-    parts = client.generate("base", "one", stream=True, options={"temperature": 0, "num_predict": -1})
-    assert not next(parts).done
+def test_a_failure_in_a_stream_is_its_last_line(client):
+    text = ""
+    with pytest.raises(ollama.ResponseError, match="generation failed"):
+        for part in client.generate("base", "one", format={"const": "ab~cd"}, stream=True):
+            text += part.response
+    assert text.endswith("ab~")
