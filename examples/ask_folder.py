@@ -43,7 +43,9 @@ def embed(texts: list[str]) -> np.ndarray:
     for start in range(0, len(texts), TEXTS_PER_REQUEST):
         # A passage of code or numbers may have more tokens than the model takes. Its start then stands for it.
         reply = client.embeddings.create(
-            model="embed", input=texts[start : start + TEXTS_PER_REQUEST], extra_body={"truncate_prompt_tokens": -1}
+            model="embed",
+            input=texts[start : start + TEXTS_PER_REQUEST],
+            extra_body={"truncate_prompt_tokens": -1},
         )
         vectors += [item.embedding for item in reply.data]
     return np.array(vectors)
@@ -51,7 +53,13 @@ def embed(texts: list[str]) -> np.ndarray:
 
 def rerank(query: str, texts: list[str]) -> list[int]:
     """The places of the best texts, best first."""
-    body = {"model": "rerank", "query": query, "documents": texts, "top_n": KEPT, "truncate_prompt_tokens": -1}
+    body = {
+        "model": "rerank",
+        "query": query,
+        "documents": texts,
+        "top_n": KEPT,
+        "truncate_prompt_tokens": -1,
+    }
     return [result["index"] for result in client.post("/rerank", body=body, cast_to=object)["results"]]
 
 

@@ -53,7 +53,9 @@ def generate(server, **body):
 )
 def test_options_give_the_bits_of_chat_completions(tiny_server, options, fields):
     scored = {"logprobs": True, "top_logprobs": 2}
-    expected = tiny_server.chat(QUESTION, seed=1, max_tokens=24, **scored, **(options if fields is None else fields))
+    expected = tiny_server.chat(
+        QUESTION, seed=1, max_tokens=24, **scored, **(options if fields is None else fields)
+    )
     (choice,) = expected["choices"]
     found = chat(tiny_server, options=options, **scored)
     assert found["message"] == choice["message"]
@@ -65,7 +67,9 @@ def test_options_give_the_bits_of_chat_completions(tiny_server, options, fields)
 
 def test_a_stream_is_the_default_and_adds_up_to_the_whole(tiny_server):
     whole = generate(tiny_server, prompt="one", logprobs=True)
-    *parts, last = lines(tiny_server, "/api/generate", model="tiny:latest", prompt="one", logprobs=True, options=SHORT)
+    *parts, last = lines(
+        tiny_server, "/api/generate", model="tiny:latest", prompt="one", logprobs=True, options=SHORT
+    )
     assert "".join(part["response"] for part in parts) == whole["response"]
     assert [score for part in parts for score in part["logprobs"]] == whole["logprobs"]
     assert {(part["model"], part["done"]) for part in parts} == {("tiny:latest", False)}
@@ -82,7 +86,10 @@ def test_a_random_seed_is_reported_and_repeats_the_answer(tiny_server):
 
 
 def test_formats_are_those_of_chat_completions(tiny_server):
-    for given, asked in [("json", {"type": "json_object"}), (SCHEMA, {"type": "json_schema", "schema": SCHEMA})]:
+    for given, asked in [
+        ("json", {"type": "json_object"}),
+        (SCHEMA, {"type": "json_schema", "schema": SCHEMA}),
+    ]:
         expected = tiny_server.chat(QUESTION, seed=1, max_tokens=24, response_format=asked)["choices"][0]
         assert chat(tiny_server, format=given)["message"] == expected["message"]
     assert chat(tiny_server, format="")["message"] == chat(tiny_server)["message"]
@@ -109,7 +116,10 @@ def test_a_context_goes_before_the_next_prompt(tiny_server):
 def test_an_assistants_last_text_is_continued(tiny_server):
     begun = [*QUESTION, {"role": "Assistant", "content": "the"}]
     expected = tiny_server.chat(
-        [*QUESTION, {"role": "assistant", "content": "the"}], seed=1, max_tokens=24, continue_final_message=True
+        [*QUESTION, {"role": "assistant", "content": "the"}],
+        seed=1,
+        max_tokens=24,
+        continue_final_message=True,
     )
     assert chat(tiny_server, begun)["message"] == expected["choices"][0]["message"]
     assert chat(tiny_server, [*QUESTION, {"role": "assistant"}])["message"] == chat(tiny_server)["message"]
@@ -164,13 +174,20 @@ def test_what_is_not_obeyed_is_refused_by_name(tiny_server, path, body, cause):
 
 
 def test_other_names_and_paths_are_not_found(tiny_server):
-    for response in (tiny_server.http.post("/api/chat", json={"model": "a:3b"}), tiny_server.http.get("/api/tag")):
-        assert response.status_code == 404 and re.search("'owner/tiny' is|/api/tags", response.json()["error"])
+    for response in (
+        tiny_server.http.post("/api/chat", json={"model": "a:3b"}),
+        tiny_server.http.get("/api/tag"),
+    ):
+        assert response.status_code == 404 and re.search(
+            "'owner/tiny' is|/api/tags", response.json()["error"]
+        )
 
 
 def test_what_has_no_effect_is_logged(tiny_server):
     chat(tiny_server, options={"num_ctx": 2, "temprature": 0}, max_tokens=1)
-    wait_until(lambda: re.search(r"left out.*max_tokens.*options.num_ctx.*options.temprature", tiny_server.log()))
+    wait_until(
+        lambda: re.search(r"left out.*max_tokens.*options.num_ctx.*options.temprature", tiny_server.log())
+    )
 
 
 def test_no_character_can_end_a_line_early():
@@ -192,7 +209,12 @@ def test_results_find_their_calls_by_id_by_tool_or_by_order():
 @pytest.mark.parametrize(
     ("arguments", "reason", "expected", "text"),
     [
-        ('{\n"a": 1.10, "b": 99999999999999999999}}</tool_call>', "stop", [b'{"a":1.10,"b":99999999999999999999}'], ""),
+        (
+            '{\n"a": 1.10, "b": 99999999999999999999}}</tool_call>',
+            "stop",
+            [b'{"a":1.10,"b":99999999999999999999}'],
+            "",
+        ),
         ('{"a": "hal', "length", [], ""),
         ('{"a": yes}}</tool_call>', "stop", [], '{"name": "f", "arguments": {"a": yes}}'),
     ],
@@ -200,7 +222,9 @@ def test_results_find_their_calls_by_id_by_tool_or_by_order():
 def test_only_a_whole_call_is_a_call(arguments, reason, expected, text):
     request = Request(prompt=(5,), params=SamplingParams(), seed=0, allow_empty=True)
     spec = ReplySpec(calls=Hermes(), tools={"f": Tool("f", None, {}, False)})
-    event = Event(index=0, seed=0, text='<tool_call>{"name": "f", "arguments": ' + arguments, finish_reason=reason)
+    event = Event(
+        index=0, seed=0, text='<tool_call>{"name": "f", "arguments": ' + arguments, finish_reason=reason
+    )
     sample = Sample(0, has_logprobs=False)
     sample.count(event)
     sample.keep(event)

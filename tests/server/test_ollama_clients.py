@@ -106,13 +106,17 @@ def test_vectors_have_the_bits_of_the_openai_route(server, client):
     reply = client.embed("embed", texts)
     assert bits(reply.embeddings) == openai_vectors(server, texts)
     assert reply.prompt_eval_count == 3 + 10
-    assert bits(client.embed("embed", texts, dimensions=8).embeddings) == openai_vectors(server, texts, dimensions=8)
+    assert bits(client.embed("embed", texts, dimensions=8).embeddings) == openai_vectors(
+        server, texts, dimensions=8
+    )
     assert bits([client.embeddings("embed", "one").embedding]) == openai_vectors(server, ["one"])
     assert client.embed("embed", keep_alive="5m").embeddings == []
 
 
 def test_a_long_text_is_truncated_only_on_request(server, client):
-    with pytest.raises(ollama.ResponseError, match=r"input\[1\] has 302 tokens, but the limit is 256.*truncate"):
+    with pytest.raises(
+        ollama.ResponseError, match=r"input\[1\] has 302 tokens, but the limit is 256.*truncate"
+    ):
         client.embed("embed", ["one", LONG])
     truncated = client.embed("embed", LONG, truncate=True)
     assert bits(truncated.embeddings) == openai_vectors(server, ["word " * 254])
@@ -126,7 +130,9 @@ def test_nothing_to_embed_or_no_embedder_is_refused(client, model, given):
 
 def test_the_models_are_described(server, client):
     names = [AGENT, "base:latest", "embed:latest"]
-    assert [each.model for each in client.list().models] == [each.model for each in client.ps().models] == names
+    assert (
+        [each.model for each in client.list().models] == [each.model for each in client.ps().models] == names
+    )
     assert [client.show(name).capabilities for name in names] == [
         ["completion", "tools", "thinking"],
         ["completion"],
@@ -165,16 +171,23 @@ def test_pages_are_allowed_as_in_ollama(server, origin, status):
 
 
 def test_langchain_chats_calls_tools_and_embeds(server):
-    model = ChatOllama(model=AGENT, base_url=server.url, validate_model_on_init=True, num_ctx=8192, keep_alive=-1)
+    model = ChatOllama(
+        model=AGENT, base_url=server.url, validate_model_on_init=True, num_ctx=8192, keep_alive=-1
+    )
     answer = model.invoke("Hello")
     assert (answer.content, answer.usage_metadata["output_tokens"]) == (DEFAULT_REPLY, 2)
     assert model.invoke("Ponder", reasoning=True).additional_kwargs["reasoning_content"] == "Slowly."
-    assert isinstance(model.model_copy(update={"seed": 1}).with_structured_output(Verdict).invoke("Hello"), Verdict)
+    assert isinstance(
+        model.model_copy(update={"seed": 1}).with_structured_output(Verdict).invoke("Hello"), Verdict
+    )
 
     with_tools = model.bind_tools([weather])
     history = [HumanMessage(QUESTION["content"]), with_tools.invoke(QUESTION["content"])]
     (asked,) = history[-1].tool_calls
-    assert with_tools.invoke([*history, ToolMessage(weather(**asked["args"]), tool_call_id=asked["id"])]).content == "It is warm."
+    assert (
+        with_tools.invoke([*history, ToolMessage(weather(**asked["args"]), tool_call_id=asked["id"])]).content
+        == "It is warm."
+    )
 
     embeddings = OllamaEmbeddings(model="embed", base_url=server.url, validate_model_on_init=True)
     assert bits(embeddings.embed_documents(["one", "two"])) == openai_vectors(server, ["one", "two"])

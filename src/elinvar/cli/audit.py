@@ -33,7 +33,7 @@ def audit(
     Args:
         url: The server, such as http://127.0.0.1:8000.
         check: Which checks to run. By default, all for a model that generates, or that embeds or reranks.
-        model: The model to ask for. By default, the first that the server lists.
+        model: The model to ask for. By default, the first that generates, or else the first.
         api_key: Sent as a bearer token.
         max_pause: Seconds by which a long prompt may delay a stream's next token.
         save: Record 12 answers, vectors or scores in this new file.

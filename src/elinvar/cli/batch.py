@@ -16,7 +16,7 @@ from elinvar.request.fingerprint import TODAY, Fingerprint
 from elinvar.request.options import EngineOptions
 from elinvar.sampling.params import SamplingParams
 from elinvar.server.limits import Limits
-from elinvar.tools.batch.options import InputOptions
+from elinvar.tools.batch.options import InputOptions, PoolingFlags
 
 
 def batch(
@@ -28,6 +28,7 @@ def batch(
     system: Annotated[str | None, Parameter(allow_leading_hyphen=True)] = None,
     reading: Annotated[InputOptions | None, Parameter(name="*", group="Input")] = None,
     sampling: SamplingFlags = None,
+    pooling: Annotated[PoolingFlags | None, Parameter(name="*", group="Embedding and reranking")] = None,
     engine: EngineFlags = None,
     max_request_mb: Annotated[int, Parameter(group="Limits")] = Limits.max_request_mb,
     max_prepare_seconds: Annotated[int, Parameter(group="Limits")] = Limits.max_prepare_seconds,
@@ -35,7 +36,8 @@ def batch(
     """Answer a file of requests. If it is interrupted, the same command resumes it.
 
     The sampling flags apply to rows that lack those fields. A row without a seed gets one from
-    --seed (0 by default) and its position.
+    --seed (0 by default) and its position. For an embedder a row is a text, and for a reranker a query
+    and a document.
 
     Args:
         model: A Hugging Face id, a folder or a GGUF file.
@@ -54,7 +56,7 @@ def batch(
     settings = (sampling or Sampling()).given()
     SamplingParams(**settings)  # A bad flag should not have to wait for the model.
     seed = settings.pop("seed", 0)
-    defaults = RowDefaults(seed, settings, chat, system)
+    defaults = RowDefaults(seed, settings, chat, system, (pooling or PoolingFlags()).given())
     limits = Limits(max_request_mb=max_request_mb, max_prepare_seconds=max_prepare_seconds)
     if output == STANDARD_STREAM:
         output = Path("/dev/stdout")

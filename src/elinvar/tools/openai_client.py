@@ -106,7 +106,7 @@ class Client:
 async def connect(
     url: str, model: str | None, api_key: str | None, read_timeout: float = 900
 ) -> AsyncIterator[Client]:
-    """Opens a client. `url` may end in /v1. Without `model`, the server's first one is used."""
+    """Opens a client. `url` may end in /v1. Without `model`, the first that generates is used, if any."""
     root = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
     async with aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0, force_close=True),
@@ -115,10 +115,16 @@ async def connect(
     ) as session:
         client = Client(session, root)
         try:
-            client.model = model or (await client.call("/v1/models"))["data"][0]["id"]
-        except (LookupError, TypeError) as error:
+            client.model = model or _default_model((await client.call("/v1/models"))["data"])
+        except (AttributeError, LookupError, TypeError) as error:
             raise ServerError(f"{root}/v1/models lists no model; name one with --model") from error
         yield client
+
+
+def _default_model(cards: list[dict[str, Any]]) -> str:
+    generators = [card for card in cards if card.get("task", "generate") == "generate"]
+    name: str = (generators or cards)[0]["id"]
+    return name
 
 
 def _reason(body: bytes) -> str:

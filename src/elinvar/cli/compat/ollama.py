@@ -48,12 +48,19 @@ def translate(words: Sequence[str]) -> Translation:
 
     host, port = _address(variables.pop("OLLAMA_HOST", ""))
     # Ollama's models carry their makers' sampling settings.
-    flags: dict[str, object] = {"--host": host, "--port": port, "--like-ollama": True, "--generation-config": True}
+    flags: dict[str, object] = {
+        "--host": host,
+        "--port": port,
+        "--like-ollama": True,
+        "--generation-config": True,
+    }
     for name, flag in _COUNTS.items():
         flags[flag] = _count(name, variables.pop(name, "0")) or None
     if kind := variables.pop("OLLAMA_KV_CACHE_TYPE", "").lower():
         if kind not in _KV_CACHE_TYPES:
-            raise SetupError(f"OLLAMA_KV_CACHE_TYPE must be one of {', '.join(_KV_CACHE_TYPES)}, not {kind!r}")
+            raise SetupError(
+                f"OLLAMA_KV_CACHE_TYPE must be one of {', '.join(_KV_CACHE_TYPES)}, not {kind!r}"
+            )
         flags["--kv-cache-dtype"] = _KV_CACHE_TYPES[kind]
         if kind != _KV_CACHE_TYPES[kind]:
             result.notes.append(f"OLLAMA_KV_CACHE_TYPE={kind} becomes Elinvar's own {_KV_CACHE_TYPES[kind]}")

@@ -1,7 +1,7 @@
 """Turns a row into the body of a request to an OpenAI route."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from elinvar.errors import RequestError
@@ -23,6 +23,12 @@ class RowDefaults:
     chat: bool = False
     """Whether a prompt is a user's message."""
     system: str | None = None
+    pooling: Json = field(default_factory=dict)
+    """The request fields for an embedder or a reranker."""
+
+    @property
+    def is_for_generation(self) -> bool:
+        return bool(self.settings or self.chat or self.system)
 
 
 def is_raw(fields: Json, defaults: RowDefaults) -> bool:
@@ -34,10 +40,7 @@ def is_raw(fields: Json, defaults: RowDefaults) -> bool:
 
 def request_body(fields: Json, position: int, defaults: RowDefaults, max_tokens: int) -> tuple[bytes, bool]:
     """A row's body, and whether it is a chat's. `max_tokens` is for a plain row that has none."""
-    body: Any = fields.get("body", fields)
-    if not isinstance(body, dict):
-        raise RequestError("body", "must be an object")
-    given = {name: value for name, value in body.items() if value is not None}
+    given = given_fields(fields)
     if given.get("seed") == -1:
         del given["seed"]
     if not isinstance(given.get("choice", []), list):
@@ -54,10 +57,23 @@ def request_body(fields: Json, position: int, defaults: RowDefaults, max_tokens:
         given["messages"] = _messages(given, system, defaults)
     elif system:
         raise RequestError("system", "needs the url /v1/chat/completions")
-    whole = request_fields(_not_overruled(settings, given)) | given | {"stream": False, "model": None}
+    whole = request_fields(_not_overruled(settings, given)) | given
+    return encoded_body(whole | {"stream": False}), is_chat
+
+
+def given_fields(fields: Json) -> Json:
+    """Those of a row's body, or of a plain row, that have a value."""
+    body: Any = fields.get("body", fields)
+    if not isinstance(body, dict):
+        raise RequestError("body", "must be an object")
+    return {name: value for name, value in body.items() if value is not None}
+
+
+def encoded_body(body: Json) -> bytes:
+    """Its JSON. Whichever model it names, the one that runs answers."""
     try:
         # NaN stays NaN, so that a setting refuses it, and an unused column does not.
-        return json.dumps(whole, ensure_ascii=False, separators=(",", ":")).encode(), is_chat
+        return json.dumps(body | {"model": None}, ensure_ascii=False, separators=(",", ":")).encode()
     except UnicodeError:
         raise RequestError("row", "has a lone surrogate, so it is not text") from None
     except RecursionError:
@@ -67,7 +83,7 @@ def request_body(fields: Json, position: int, defaults: RowDefaults, max_tokens:
 def _is_chat(fields: Json, given: Json, has_system: bool, defaults: RowDefaults) -> bool:
     if "body" in fields and "url" in fields:
         if not isinstance(fields["url"], str) or fields["url"] not in _IS_CHAT:
-            raise RequestError("url", f"must be one of {', '.join(_IS_CHAT)}")
+            raise RequestError("url", f"must be one of {', '.join(_IS_CHAT)} for this model")
         return _IS_CHAT[fields["url"]]
     return has_system or not is_raw(given, defaults)
 

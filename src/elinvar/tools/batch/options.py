@@ -1,4 +1,4 @@
-"""How `batch` reads its input. The fields are flags."""
+"""How `batch` reads its input, and what it asks of an embedder or a reranker. The fields are flags."""
 
 import io
 from dataclasses import dataclass
@@ -37,3 +37,18 @@ class Reading(InputOptions):
     """The flags, and what the model is for, which decides what a row needs."""
 
     task: Task
+
+
+@dataclass(frozen=True, kw_only=True)
+class PoolingFlags:
+    """Each is the request field of its name, for the rows that lack it."""
+
+    truncate: bool | None = None
+    """Keep the start of a text or pair that is too long. By default its row is an error."""
+    dimensions: int | None = None
+    """Keep only so many of each vector's first dimensions."""
+    prompt_name: str | None = None
+    """Put this one of the model's prompts, such as query, before each text."""
+
+    def given(self) -> dict[str, object]:
+        return {name: value for name, value in vars(self).items() if value is not None}

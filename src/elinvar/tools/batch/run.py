@@ -1,4 +1,4 @@
-"""Runs the rows through the OpenAI layer, many at a time, and writes their results in order."""
+"""Runs the rows through the server's readers, many at a time, and writes their results in order."""
 
 import asyncio
 import hashlib
@@ -11,9 +11,10 @@ from pathlib import Path
 
 import msgspec
 
-from elinvar.errors import RequestError, UnavailableError
+from elinvar.errors import RequestError, SetupError, UnavailableError
 from elinvar.frontend.progress import progress_bar
-from elinvar.request.options import EngineOptions
+from elinvar.request.options import EngineOptions, flag
+from elinvar.request.pooling import Task
 from elinvar.server.errors import ApiError, as_api_error
 from elinvar.server.generation import Generation
 from elinvar.server.limits import Limits
@@ -27,27 +28,32 @@ from elinvar.server.server import Server
 from elinvar.server.service import Service
 from elinvar.server.warm_up import warm_up
 from elinvar.tools.batch.bodies import RowDefaults, request_body
+from elinvar.tools.batch.pooling import pooled_reply
 from elinvar.tools.batch.reading.rows import Row
 from elinvar.tools.batch.reading.source import Source
 from elinvar.tools.batch.results import Results
-from elinvar.tools.batch.survey import Survey, survey_input
+from elinvar.tools.batch.survey import Survey, early_survey, survey_input
 
 _log = logging.getLogger(__name__)
 
 # Rows in flight for each running sequence, so that one long answer does not empty the batch.
 _WINDOW = 4
+_LAZY_FIELDS = {"choices", "data", "results"}
 
 
 async def run_batch(
     model: str, source: Source, output: Path, options: EngineOptions, limits: Limits, defaults: RowDefaults
 ) -> Results:
     """Answers the rows that `output` lacks."""
-    survey = survey_input(source, defaults)
-    if source.notes:
-        _log.warning("%s: %s", source.name, "; ".join(source.notes))
+    survey = early_survey(source, defaults, options.task)
     with closing(Server({model: (model, options)}, ServerOptions(), limits, warm_up)) as server:
         await server.start()
         service = server.first
+        _check_flags(service.task, source, defaults)
+        if service.task != survey.task:
+            survey = survey_input(source, defaults, service.task)
+        if source.notes:
+            _log.warning("%s: %s", source.name, "; ".join(source.notes))
         run = {
             "input": survey.digest,
             "fingerprint": service.model.info.fingerprint,
@@ -59,6 +65,21 @@ async def run_batch(
             if survey.raw_prompts and service.model.input_processor.templates:
                 _log.warning("Prompts were continued as they are; --chat sends each as a user's message.")
     return results
+
+
+def _check_flags(task: Task, source: Source, defaults: RowDefaults) -> None:
+    """Refuses the flags that are for another kind of model."""
+    unsuited = []
+    if task == "generate":
+        unsuited += defaults.pooling
+    else:
+        unsuited += [*defaults.settings, *(name for name in ("chat", "system") if getattr(defaults, name))]
+    if task == "rerank" and "dimensions" in defaults.pooling:
+        unsuited.append("dimensions")
+    if task != "rerank" and source.options.document_column:
+        unsuited.append("document_column")
+    if unsuited:
+        raise SetupError(f"{flag(unsuited[0])} does not apply to this model, whose task is to {task}")
 
 
 def _flags_digest(service: Service, source: Source, defaults: RowDefaults) -> str:
@@ -74,6 +95,8 @@ def _flags_digest(service: Service, source: Source, defaults: RowDefaults) -> st
     later = [defaults.chat, defaults.system, source.options.prompt_column, source.options.id_column]
     if any(later):
         settings.append(later)
+    if service.task != "generate":
+        settings.append([defaults.pooling, source.options.document_column])
     return hashlib.sha256(msgspec.json.encode(settings, order="sorted")).hexdigest()[:16]
 
 
@@ -111,9 +134,12 @@ async def _answer_all(
 async def _answer(service: Service, row: Row, position: int, defaults: RowDefaults) -> Json:
     """One row's result. A bad row gets an error; only a lost engine raises."""
     try:
-        reply = await _prepare(service, row, position, defaults)
-        generation = Generation(service.engine.submit(reply.requests, streamed=False), service.limits)
-        await generation.collect()
+        if row.error:
+            raise row.error
+        if service.task == "generate":
+            body = await _generated_reply(service, row, position, defaults)
+        else:
+            body = await pooled_reply(service, row.fields, defaults.pooling)
     except (RequestError, ApiError) as error:
         if service.engine.failed:
             raise UnavailableError(f"{service.engine.failure}; run again to resume") from None
@@ -125,17 +151,24 @@ async def _answer(service: Service, row: Row, position: int, defaults: RowDefaul
             "line": row.line,
         }
         return {"custom_id": row.custom_id, "response": None, "error": described}
-    # What would differ between two runs is pinned or left out.
-    body: Json = reply.whole(generation) | {"id": f"batch-{position}", "created": 0}
-    body["choices"] = msgspec.Raw(b"".join(chunks(json_pieces(body["choices"]))))
-    del body["usage"]["prompt_tokens_details"]
+    # What would differ between two runs is pinned.
+    body |= {"id": f"batch-{position}", "created": 0}
+    for name in body.keys() & _LAZY_FIELDS:
+        body[name] = msgspec.Raw(b"".join(chunks(json_pieces(body[name]))))
     return {"custom_id": row.custom_id, "response": {"status_code": 200, "body": body}, "error": None}
+
+
+async def _generated_reply(service: Service, row: Row, position: int, defaults: RowDefaults) -> Json:
+    reply = await _prepare(service, row, position, defaults)
+    generation = Generation(service.engine.submit(reply.requests, streamed=False), service.limits)
+    await generation.collect()
+    body = reply.whole(generation)
+    del body["usage"]["prompt_tokens_details"]  # It would differ between two runs.
+    return body
 
 
 async def _prepare(service: Service, row: Row, position: int, defaults: RowDefaults) -> Reply:
     """Turns a row into requests, as the OpenAI route that it names or implies would."""
-    if row.error:
-        raise row.error
     processor = service.model.input_processor
     max_tokens = processor.params().max_tokens or processor.info.max_model_len
     data, is_chat = request_body(row.fields, position, defaults, max_tokens)

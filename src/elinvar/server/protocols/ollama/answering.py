@@ -61,9 +61,9 @@ async def _answer(
     stopwatch = Stopwatch()
     prepared = await prepare(service, http, reader)
     if isinstance(prepared, reading.Loading):
-        ending = {"done": True, "done_reason": await load_or_unload(service, prepared)}
+        ending = {"done": True, "done_reason": await load_or_unload(service, http, prepared)}
         return json_response(_envelope(prepared.name, wording, Delta()) | ending)
-    await stopwatch.load(service)
+    await stopwatch.load(service, http)
     generation = service.submit([prepared.chat.request], "ollama", uuid.uuid4().hex, prepared.stream)
     writer = _Writer(service, generation, prepared, wording, stopwatch)
     if prepared.stream:

@@ -2,6 +2,9 @@
 
 import time
 
+from starlette.requests import Request
+
+from elinvar.server.http import while_connected
 from elinvar.server.protocols.ollama.reading import Loading
 from elinvar.server.protocols.ollama.replies import nanoseconds
 from elinvar.server.serializing import Json
@@ -15,9 +18,9 @@ class Stopwatch:
         self._started = time.monotonic()
         self._load_seconds = 0.0
 
-    async def load(self, service: Service) -> None:
+    async def load(self, service: Service, http: Request) -> None:
         before = time.monotonic()
-        await service.engine.load()
+        await _load(service, http)
         self._load_seconds = time.monotonic() - before
 
     def durations(self) -> Json:
@@ -27,10 +30,16 @@ class Stopwatch:
         }
 
 
-async def load_or_unload(service: Service, asked: Loading) -> str:
+async def load_or_unload(service: Service, http: Request, asked: Loading) -> str:
     """Obeys a request without input, and returns its `done_reason`."""
     if asked.unloads:
         service.engine.unload()
         return "unload"
-    await service.engine.load()
+    await _load(service, http)
     return "load"
+
+
+async def _load(service: Service, http: Request) -> None:
+    if service.engine.state != "loaded":
+        with service.admission.answering():
+            await while_connected(http.receive, service.engine.load())

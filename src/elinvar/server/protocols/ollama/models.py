@@ -78,7 +78,9 @@ async def pull(server: Server, http: Request) -> Response:
     try:
         server.find(name)
     except ApiError as error:
-        raise ApiError(404, f"{error}. To pull it, note that {_NO_STORE}: start it as {_HOW_TO_SERVE}") from None
+        raise ApiError(
+            404, f"{error}. To pull it, note that {_NO_STORE}: start it as {_HOW_TO_SERVE}"
+        ) from None
     success = {"status": "success"}
     if is_streamed:
         return Response(b"".join(json_line(success)), media_type=JSON_LINES)

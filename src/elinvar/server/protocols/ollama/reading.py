@@ -7,6 +7,8 @@ from typing import TypeAlias
 from elinvar.errors import RequestError
 from elinvar.frontend.chat_request import Chat, ChatRequest
 from elinvar.frontend.fields import renamed_fields
+from elinvar.frontend.pooling.batch import PoolingBatch
+from elinvar.frontend.pooling.options import EmbedOptions
 from elinvar.request.request import Request
 from elinvar.sampling.params import SamplingParams
 from elinvar.server.preparation.parsing import Data, parse
@@ -14,6 +16,8 @@ from elinvar.server.preparation.served_model import ServedModel
 from elinvar.server.preparation.structured_output import format_named
 from elinvar.server.protocols.ollama.bodies import (
     ChatBody,
+    EmbedBody,
+    EmbeddingsBody,
     GenerateBody,
     GenerationBody,
     NamingBody,
@@ -21,7 +25,7 @@ from elinvar.server.protocols.ollama.bodies import (
 )
 from elinvar.server.protocols.ollama.capabilities import can_think
 from elinvar.server.protocols.ollama.history import chat_messages
-from elinvar.server.protocols.ollama.options import FIELD_NAMES
+from elinvar.server.protocols.ollama.options import FIELD_NAMES, given_options
 from elinvar.server.serializing import Json
 from elinvar.text.chat.effort import EFFORTS
 from elinvar.text.chat.reply import ReplySpec
@@ -46,6 +50,12 @@ class PreparedAnswer:
     chat: ChatRequest
     stream: bool
     returns_context: bool = False
+
+
+@dataclass(frozen=True)
+class PreparedTexts:
+    name: str
+    batch: PoolingBatch
 
 
 Prepared: TypeAlias = Loading | PreparedAnswer
@@ -88,6 +98,16 @@ def read_generate(served: ServedModel, data: Data) -> Prepared:
     return PreparedAnswer(_name(served, body), request, body.is_streamed, returns_context)
 
 
+def read_embed(served: ServedModel, data: Data) -> Loading | PreparedTexts:
+    body = parse(served, EmbedBody, data)
+    # Ollama's clients rely on vectors of length 1.
+    return _texts(served, body, "input", EmbedOptions(dimensions=body.dimensions or None, normalize=True))
+
+
+def read_embeddings(served: ServedModel, data: Data) -> Loading | PreparedTexts:
+    return _texts(served, parse(served, EmbeddingsBody, data), "prompt", EmbedOptions())
+
+
 def read_name(served: ServedModel, data: Data) -> tuple[str | None, bool]:
     """The model that a body names, whether or not it is served, and whether its reply is a stream."""
     body = parse(served, NamingBody, data)
@@ -101,6 +121,25 @@ def _name(served: ServedModel, body: RunningBody) -> str:
 
 def _loading(served: ServedModel, body: RunningBody) -> Loading:
     return Loading(_name(served, body), body.unloads)
+
+
+def _texts(
+    served: ServedModel, body: RunningBody, field: str, options: EmbedOptions
+) -> Loading | PreparedTexts:
+    body.check(served)
+    given_options(served, body.options)
+    texts = getattr(body, field)
+    # The Python client sends an empty text when it is given none.
+    if texts is None or (texts == "" and body.keep_alive is not None):
+        return _loading(served, body)
+    if not all(isinstance(text, str) for text in (texts if isinstance(texts, list) else [texts])):
+        raise RequestError(field, "must be a string or a list of strings")
+    options = replace(
+        options,
+        truncate="right" if body.truncate else None,
+        truncation_hint="set truncate to true to keep its start",
+    )
+    return PreparedTexts(_name(served, body), served.input_processor.embeddings(texts, options, field))
 
 
 def _chat(served: ServedModel, body: GenerationBody, messages: list[Json]) -> Chat:

@@ -9,6 +9,7 @@ from starlette.routing import Route
 from elinvar.server.http import json_response
 from elinvar.server.protocols.ollama import models
 from elinvar.server.protocols.ollama.answering import chat, generate
+from elinvar.server.protocols.ollama.embedding import embed, embed_one
 from elinvar.server.protocols.ollama.replies import render_error
 from elinvar.server.routing import routes, server_routes
 from elinvar.server.server import Server
@@ -20,6 +21,7 @@ OLLAMA_VERSION = "0.33.0"
 
 def ollama_routes(server: Server) -> list[Route]:
     generating = [("POST", "/api/chat", chat), ("POST", "/api/generate", generate)]
+    embedding = [("POST", "/api/embed", embed), ("POST", "/api/embeddings", embed_one)]
     general = [
         ("GET", "/api/version", _version),
         ("GET", "/api/tags", models.tags),
@@ -33,7 +35,11 @@ def ollama_routes(server: Server) -> list[Route]:
         ("POST", "/api/blobs/{digest}", partial(models.refuse, "blobs")),
         ("HEAD", "/api/blobs/{digest}", partial(models.refuse, "blobs")),
     ]
-    return [*routes(server, generating, render_error), *server_routes(server, general, render_error)]
+    return [
+        *routes(server, generating, render_error),
+        *routes(server, embedding, render_error, task="embed"),
+        *server_routes(server, general, render_error),
+    ]
 
 
 async def _version(server: Server, http: Request) -> Response:

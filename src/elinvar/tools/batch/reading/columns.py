@@ -88,6 +88,9 @@ def _prompt_names(names: Sequence[str], options: Reading) -> tuple[str, ...]:
     generates = options.task == "generate"
     if generates and "messages" in names:
         return ()
+    # Any column of texts may be meant for an embedder, so none of its names goes before the others.
+    if options.task != "embed" and (name := _find(vocabulary.noun, names)) is not None:
+        return (name,)
     found = _guessed(vocabulary.noun, vocabulary.prompts, "--prompt-column", names)
     if not found and not (generates and _find("messages", names) is not None):
         wanted = "prompt, messages or body" if generates else vocabulary.noun
@@ -100,6 +103,8 @@ def _document_names(names: Sequence[str], options: Reading) -> tuple[str, ...]:
         return ()
     if options.document_column:
         return _chosen("--document-column", options.document_column, names)
+    if (name := _find("document", names)) is not None:
+        return (name,)
     found = _guessed("document", VOCABULARIES["rerank"].documents, "--document-column", names)
     if not found:
         raise _lacking("document beside its query", "--document-column", names)
@@ -116,9 +121,7 @@ def _chosen(flag: str, wanted_names: Sequence[str], names: Sequence[str]) -> tup
 
 
 def _guessed(noun: str, synonyms: frozenset[str], flag: str, names: Sequence[str]) -> tuple[str, ...]:
-    """The name that is the noun, or else the only one that is a synonym, or else none."""
-    if (name := _find(noun, names)) is not None:
-        return (name,)
+    """The only name that is among the synonyms, or none."""
     found = tuple(name for name in names if simplified(name) in synonyms)
     if len(found) > 1:
         raise RequestError("row", f"could have its {noun} in any of {listed(found)}; choose with {flag}")

@@ -76,7 +76,9 @@ def _unwrap(piece: Piece, options: Reading) -> tuple[Iterator[Piece], Json] | No
         raise InputError(f"has the lists {listed(keys)}; keep only the one with the prompts")
     elements = whole.pop(keys[0])
     shared = {
-        key: value for key, value in whole.items() if is_known(key, options) and not names_a_prompt(key, options)
+        key: value
+        for key, value in whole.items()
+        if is_known(key, options) and not names_a_prompt(key, options)
     }
     if (own_id := id_name(list(shared), options)) is not None:
         if isinstance(shared[own_id], list):

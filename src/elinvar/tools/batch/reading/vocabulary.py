@@ -19,9 +19,9 @@ def simplified(name: str) -> str:
 @dataclass(frozen=True)
 class Vocabulary:
     noun: str
-    """What a row's text is called. A column of this name has it, whatever the others are called."""
+    """What a row's text is called."""
     prompts: frozenset[str]
-    """The other names for that text."""
+    """The names for that text."""
     examples: str
     """Some of them, for a message."""
     fields: dict[str, str]
@@ -69,7 +69,7 @@ VOCABULARIES: dict[Task, Vocabulary] = {
         "query",
         frozenset((*_QUERIES, "text1", "sentence1")),
         "query or question",
-        _by_name((*_POOLING_FIELDS, "top_n", "return_documents", "raw_scores", "instruction")),
+        _by_name((*_POOLING_FIELDS, "top_n", "return_documents", "use_activation", "instruction")),
         documents=frozenset((*_PASSAGES, "text", "texts", "context", "answer", "text2", "sentence2")),
     ),
 }
