@@ -41,7 +41,7 @@ def embed(texts: list[str]) -> np.ndarray:
     """A text has the same vector in any batch, so an index can be built in parts, or added to later."""
     vectors = []
     for start in range(0, len(texts), TEXTS_PER_REQUEST):
-        # A passage of code or numbers may have more tokens than the model takes. Its start then stands for it.
+        # A passage of code or numbers may be too long for the model. Its start then stands for it.
         reply = client.embeddings.create(
             model="embed",
             input=texts[start : start + TEXTS_PER_REQUEST],

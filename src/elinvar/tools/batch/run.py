@@ -69,7 +69,7 @@ async def run_batch(
 
 def _check_flags(task: Task, source: Source, defaults: RowDefaults) -> None:
     """Refuses the flags that are for another kind of model."""
-    unsuited = []
+    unsuited: list[str] = []
     if task == "generate":
         unsuited += defaults.pooling
     else:

@@ -35,7 +35,7 @@ class RunningBody(ModelBody):
         """Whether `keep_alive` is zero, as a number or as a duration such as "0s"."""
         if isinstance(self.keep_alive, str):
             return len(self.keep_alive) < 20 and _ZERO_DURATION.fullmatch(self.keep_alive) is not None
-        return self.keep_alive == 0
+        return bool(self.keep_alive == 0)
 
     def check(self, served: ServedModel) -> None:
         """Checks the name, and logs the fields that Ollama would pass over too."""

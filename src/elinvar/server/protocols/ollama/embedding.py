@@ -42,5 +42,4 @@ async def embed_one(service: Service, http: Request) -> Response:
 
 
 async def _vectors(service: Service, http: Request, batch: PoolingBatch) -> Floats:
-    with service.admission.answering():
-        return await while_connected(http.receive, pool(service, batch, "ollama", uuid.uuid4().hex))
+    return await while_connected(http.receive, pool(service, batch, "ollama", uuid.uuid4().hex))

@@ -11,7 +11,7 @@ from elinvar.server.protocols.ollama import models
 from elinvar.server.protocols.ollama.answering import chat, generate
 from elinvar.server.protocols.ollama.embedding import embed, embed_one
 from elinvar.server.protocols.ollama.replies import render_error
-from elinvar.server.routing import routes, server_routes
+from elinvar.server.routing import ServerHandler, routes, server_routes
 from elinvar.server.server import Server
 from elinvar.version import VERSION
 
@@ -22,7 +22,7 @@ OLLAMA_VERSION = "0.33.0"
 def ollama_routes(server: Server) -> list[Route]:
     generating = [("POST", "/api/chat", chat), ("POST", "/api/generate", generate)]
     embedding = [("POST", "/api/embed", embed), ("POST", "/api/embeddings", embed_one)]
-    general = [
+    general: list[tuple[str, str, ServerHandler]] = [
         ("GET", "/api/version", _version),
         ("GET", "/api/tags", models.tags),
         ("GET", "/api/ps", models.running),

@@ -75,7 +75,7 @@ def listed(names: Iterable[str]) -> str:
 def _joined(field: str, names: Sequence[str], values: Json) -> Json:
     parts = [values[name] for name in names if values.get(name) is not None]
     if len(parts) <= 1:
-        return {field: part for part in parts}
+        return {field: parts[0]} if parts else {}
     if not all(isinstance(part, str) for part in parts):
         raise RequestError(field, f"can be joined from {listed(names)} only if all are text")
     return {field: "\n\n".join(part for part in parts if part)}

@@ -16,7 +16,7 @@ from elinvar.tools.batch.reading.json_pieces import Piece, split_json, split_val
 from elinvar.tools.batch.reading.rows import NOT_TEXT, UNDECODABLE, InputError, Row
 from elinvar.tools.batch.reading.vocabulary import PLURALS, SYSTEM_NAMES, VOCABULARIES, simplified
 
-_LIST_NAMES = (*PLURALS, "requests", "rows", "data", "items", "records", "examples")
+_LIST_NAMES = (*PLURALS, "requests", "rows", "data", "items", "records", "examples", "pairs")
 _ROW_FORMS = {
     "generate": "a string, or an object with prompt, messages or body",
     "embed": "a string, or an object with text or body",
