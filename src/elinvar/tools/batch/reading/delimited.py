@@ -63,8 +63,9 @@ def _find_separator(head: str, options: Reading) -> str:
     """The one with which the best header appears. Without a header, the one that gives regular columns."""
     usual = "\t" if options.format == "tsv" else ","
     if not options.header:
-        has_columns = options.prompt_column or options.task == "rerank"
-        return _regular_separator(head) or (usual if has_columns else _ONE_COLUMN)
+        if options.task == "rerank":
+            return _regular_separator(head) or ("\t" if "\t" in head else usual)
+        return _regular_separator(head) or (usual if options.prompt_column else _ONE_COLUMN)
     headers = {each: header for each in _SEPARATORS if (header := find_header(_records(head, each), options))}
     if not headers:
         return _regular_separator(head) or usual
