@@ -40,7 +40,7 @@ def test_texts_get_the_python_apis_vectors_and_a_run_resumes(tmp_path):
         "one",
         {"id": 7, "Sentence": "two", "temperature": 9},
         {"custom_id": "x", "url": "/v1/embeddings", "body": {"model": "any", "input": ["one", "two"]}},
-        {"text": "one", "dimensions": 8},
+        {"text": "one", "dimensions": 8.0},
         {"text": LONG, "truncate": True},
         {"id": "long", "text": LONG},
         {"text": ""},

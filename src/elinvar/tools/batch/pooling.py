@@ -7,6 +7,7 @@ from elinvar.frontend.pooling.results import PoolingFailedError, gather
 from elinvar.request.pooling import Task
 from elinvar.server.errors import ApiError
 from elinvar.server.preparation.preparer import Reader
+from elinvar.server.protocols.openai.bodies import as_integer
 from elinvar.server.protocols.pooling.prepared import Prepared
 from elinvar.server.protocols.pooling.reading import read_embeddings, read_rerank, read_score
 from elinvar.server.serializing import Json
@@ -48,6 +49,8 @@ async def pooled_reply(service: Service, fields: Json, settings: Json) -> Json:
 
 def _plain_body(given: Json, task: Task) -> Json:
     """A row of texts and settings, as the body of its task's first route."""
+    # pandas writes a column of counts that has gaps as floats.
+    given = {name: as_integer(value) for name, value in given.items()}
     text = given.pop("prompt", None)
     if task == "embed":
         return given | {"input": text}
