@@ -34,6 +34,7 @@ def fields(task, name, text, **options):
     return [str(row.error) if row.error else row.fields for row in opened.rows()]
 
 
+@pytest.mark.slow
 def test_texts_get_the_python_apis_vectors_and_a_run_resumes(tmp_path):
     model = write_embedder(tmp_path / "model")
     rows = [
@@ -52,7 +53,10 @@ def test_texts_get_the_python_apis_vectors_and_a_run_resumes(tmp_path):
     llm = LLM(model)
     one, two = llm.embed(["one", "two"]).tolist()
     assert vectors[:3] == [[one], [two], [one, two]]
-    assert vectors[3:] == [llm.embed(["one"], dimensions=8).tolist(), llm.embed([LONG], truncate=True).tolist()]
+    assert vectors[3:] == [
+        llm.embed(["one"], dimensions=8).tolist(),
+        llm.embed([LONG], truncate=True).tolist(),
+    ]
     errors = [row["error"] for row in found[5:]]
     assert [(error["line"], error["param"]) for error in errors] == [(6, "input"), (7, "input"), (8, "url")]
     assert "the limit is 256" in errors[0]["message"] and "--truncate" in errors[0]["message"]
@@ -78,7 +82,8 @@ def test_pairs_get_the_python_apis_scores(tmp_path):
     *ranked, scored, bad = batch(model, tmp_path, rows, "--truncate")
     expected = {each.index: each.score for each in LLM(model).rerank("one", ["two", LONG], truncate=True)}
     scores = [
-        {each["index"]: each["relevance_score"] for each in row["response"]["body"]["results"]} for row in ranked
+        {each["index"]: each["relevance_score"] for each in row["response"]["body"]["results"]}
+        for row in ranked
     ]
     assert scores == [expected, *[{0: expected[0]}] * 3]
     assert scored["response"]["body"]["data"][0]["score"] == expected[0]

@@ -79,7 +79,7 @@ async def pull(server: Server, http: Request) -> Response:
         server.find(name)
     except ApiError as error:
         raise ApiError(
-            404, f"{error}. To pull it, note that {_NO_STORE}: start it as {_HOW_TO_SERVE}"
+            404, f"{error}. Nothing is pulled, since {_NO_STORE}; start it as {_HOW_TO_SERVE}"
         ) from None
     success = {"status": "success"}
     if is_streamed:
@@ -95,24 +95,20 @@ async def refuse(route: str, server: Server, http: Request) -> Response:
 def _card(service: Service) -> Json:
     # Clients add this tag to a name that has none, and then look for it in the list.
     name = service.name if ":" in service.name.rpartition("/")[2] else f"{service.name}:latest"
-    info = service.model.info
     return {
         "name": name,
         "model": name,
-        "size": info.weight_bytes,
-        "digest": hashlib.sha256(info.fingerprint.encode()).hexdigest(),
+        "size": service.engine.memory_bytes,
+        "digest": hashlib.sha256(service.model.info.fingerprint.encode()).hexdigest(),
         "details": _details(service),
     }
 
 
 def _in_memory(service: Service) -> Json:
-    info = service.model.info
-    size = service.engine.memory_bytes or info.weight_bytes
     return {
-        "size": size,
-        "size_vram": size if service.engine.options.device == "cuda" else 0,
+        "size_vram": service.engine.memory_bytes if service.engine.options.device == "cuda" else 0,
         "expires_at": _NEVER,
-        "context_length": info.max_model_len,
+        "context_length": service.model.info.max_model_len,
     }
 
 
