@@ -94,7 +94,7 @@ class GenerateBody(GenerationBody):
     suffix: str | None = None
     system: str | None = None
     template: str | None = None
-    context: list[int] | None = None
+    context: Any = None
     raw: bool | None = None
     images: list[Any] | None = None
 

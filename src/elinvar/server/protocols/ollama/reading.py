@@ -10,6 +10,7 @@ from elinvar.frontend.fields import renamed_fields
 from elinvar.frontend.pooling.batch import PoolingBatch
 from elinvar.frontend.pooling.options import EmbedOptions
 from elinvar.request.request import Request
+from elinvar.sampling import checks
 from elinvar.sampling.params import SamplingParams
 from elinvar.server.preparation.parsing import Data, parse
 from elinvar.server.preparation.served_model import ServedModel
@@ -171,8 +172,12 @@ def _with_thinking(served: ServedModel, chat: Chat, think: object) -> Chat:
 def _templated(served: ServedModel, body: GenerateBody, params: SamplingParams) -> ChatRequest:
     system = [{"role": "system", "content": body.system}] if body.system else []
     chat = _chat(served, body, [*system, {"role": "user", "content": body.prompt}])
-    history = served.input_processor.encode(body.context or [], "context")
-    return served.input_processor.chat(chat, params, history=history)
+    return served.input_processor.chat(chat, params, history=_history(served, body))
+
+
+def _history(served: ServedModel, body: GenerateBody) -> list[int]:
+    """The tokens of earlier turns."""
+    return checks.token_ids("context", body.context or [], served.info.vocab_size)
 
 
 def _why_untemplated(served: ServedModel, body: GenerateBody) -> str | None:
@@ -196,5 +201,5 @@ def _continuation(served: ServedModel, body: GenerateBody, params: SamplingParam
         return processor.infill(prompt, body.suffix, params, add_special_tokens=True)
     if not body.context:
         return processor.completion(prompt, params, allow_empty=True)
-    ids = processor.encode(body.context, "context") + processor.encode(prompt, add_special_tokens=False)
+    ids = _history(served, body) + processor.encode(prompt, add_special_tokens=False)
     return processor.completion(ids, params, allow_empty=True)
