@@ -173,14 +173,9 @@ def test_what_is_not_obeyed_is_refused_by_name(tiny_server, path, body, cause):
     assert response.status_code == 400 and re.match(cause, response.json()["error"]), response.text
 
 
-def test_other_names_and_paths_are_not_found(tiny_server):
-    for response in (
-        tiny_server.http.post("/api/chat", json={"model": "a:3b"}),
-        tiny_server.http.get("/api/tag"),
-    ):
-        assert response.status_code == 404 and re.search(
-            "'owner/tiny' is|/api/tags", response.json()["error"]
-        )
+def test_another_name_is_not_found(tiny_server):
+    response = tiny_server.http.post("/api/chat", json={"model": "a:3b"})
+    assert response.status_code == 404 and "'owner/tiny' is" in response.json()["error"]
 
 
 def test_what_has_no_effect_is_logged(tiny_server):

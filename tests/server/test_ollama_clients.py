@@ -147,6 +147,16 @@ def test_the_models_are_described(server, client):
     assert (server.http.get("/").text, server.http.head("/").status_code) == ("Ollama is running", 200)
 
 
+def test_an_empty_request_unloads_and_loads_a_model(client):
+    def loaded():
+        return [each.model for each in client.ps().models]
+
+    assert client.generate("base", keep_alive=0).done_reason == "unload"
+    assert loaded() == [AGENT, "embed:latest"]
+    assert client.chat("base").done_reason == "load"
+    assert "base:latest" in loaded()
+
+
 def test_a_served_model_can_be_pulled_and_the_store_says_what_to_do(client, tmp_path):
     assert client.pull("embed").status == "success"
     assert [part.status for part in client.pull(AGENT, stream=True)] == ["success"]
