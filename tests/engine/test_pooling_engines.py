@@ -144,7 +144,7 @@ def test_a_crash_changes_no_vector(long_model):
             while not replica.stats.steps:
                 await asyncio.sleep(0.001)
             os.kill(replica._worker._process.pid, signal.SIGKILL)
-            return await embedding, len(replica.past_stats)
+            return await embedding, replica.restarts
 
     vectors, crashes = asyncio.run(embed_through_a_crash())
     assert (vectors.tobytes(), crashes) == (expected.tobytes(), 1)

@@ -77,7 +77,10 @@ class Sandbox:
 class _Server:
     def __init__(self) -> None:
         # Threads do not survive a fork, so no library may start any.
-        process, control = spawn("elinvar.sandbox", TOKENIZERS_PARALLELISM="false", RAYON_NUM_THREADS="1")
+        # Rust that runs out of memory hangs in making a backtrace, where it should abort.
+        process, control = spawn(
+            "elinvar.sandbox", TOKENIZERS_PARALLELISM="false", RAYON_NUM_THREADS="1", RUST_BACKTRACE="0"
+        )
         self._control = Channel(control)
         self.end = weakref.finalize(self, _end, process, control, os.getpid())
 
