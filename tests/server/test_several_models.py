@@ -198,6 +198,15 @@ def test_the_root_and_sagemaker_embed(server, texts):
     assert "embedding" in server.http.get("/info?model=vectors").json()["model_type"]
 
 
+def test_ollama(server):
+    assert server.post(
+        "/api/chat", model="second:latest", messages=HELLO, stream=False, options={"num_predict": 2}
+    )["done"]
+    assert "embedding" in server.post("/api/show", name="vectors:latest")["capabilities"]
+    assert SECOND in refusal(server.http.post("/api/embed", json={"model": "third", "input": "one"}), 404)
+    assert "did you mean POST /api/chat" in refusal(server.http.post("/api/chats"), 404)
+
+
 def test_awkward_bodies(server, texts):
     def post(content, **headers):
         return server.http.post("/v1/completions", content=content, headers=headers)

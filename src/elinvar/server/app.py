@@ -16,6 +16,7 @@ from elinvar.server.health import health, liveness
 from elinvar.server.paths import no_such_route, with_mended_paths
 from elinvar.server.playground.routes import playground_routes
 from elinvar.server.protocols.anthropic.routes import anthropic_routes
+from elinvar.server.protocols.ollama.replies import render_error as render_ollama_error
 from elinvar.server.protocols.ollama.routes import ollama_routes
 from elinvar.server.protocols.openai.replies import render_error
 from elinvar.server.protocols.openai.routes import openai_routes
@@ -68,6 +69,8 @@ async def _refuse(server: Server, table: list[Route], http: Request, error: Exce
     assert isinstance(error, HTTPException)
     failure = no_such_route(http, error.status_code, table)
     record_refusal(server.metrics, failure)
-    response = render_error(failure)
+    path = http.scope["path"]
+    is_ollamas = path.startswith("/api/") and not path.startswith("/api/v1/")
+    response = (render_ollama_error if is_ollamas else render_error)(failure)
     response.headers.update(error.headers or {})
     return response
