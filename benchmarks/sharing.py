@@ -17,7 +17,7 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from functools import partial
-from statistics import median
+from statistics import linear_regression, median
 
 import psutil
 import uvloop
@@ -30,10 +30,11 @@ from elinvar.tools.openai_client import Client, Timing, connect
 LEAST_SHARE = 0.9
 LONGEST_PAUSE = 0.4
 INDEXED_TEXTS = 10_000
-TEXTS_PER_REQUEST = 32
+TEXTS_PER_REQUEST = 16
 TEXTS_PER_INDEXING_REQUEST = 1000
-WARM_UP_SECONDS = 0.5
-WINDOW_SECONDS = 3
+WARM_UP_SECONDS = 0.25
+# Many short windows in turns withstand a machine whose speed drifts.
+WINDOW_SECONDS = 1
 IDLE_SECONDS = 3
 QUERIES = 50
 
@@ -55,7 +56,7 @@ class Loads:
 
     async def prefill(self, model: str, count: Count) -> None:
         """Counts prompts."""
-        await _repeat(2, lambda: self._complete(model, 96, 1, partial(count, 1)))
+        await _repeat(2, lambda: self._complete(model, 48, 1, partial(count, 1)))
 
     async def embedding(self, count: Count) -> None:
         """Counts tokens."""
@@ -87,9 +88,9 @@ class Loads:
         return int((await self._client.call("/v1/embeddings", body))["usage"]["prompt_tokens"])
 
     def texts(self, count: int) -> list[str]:
-        """Of 5 to 60 words."""
-        starts = [self._random.randrange(len(self._words) - 60) for _ in range(count)]
-        return [" ".join(self._words[start : start + self._random.randint(5, 60)]) for start in starts]
+        """Of 3 to 30 words."""
+        starts = [self._random.randrange(len(self._words) - 30) for _ in range(count)]
+        return [" ".join(self._words[start : start + self._random.randint(3, 30)]) for start in starts]
 
     async def _complete(self, model: str, prompt: int, answer: int, on_token: Callable[[], None]) -> None:
         await self._client.stream(self._body(model, prompt, answer), Timing(0), on_token)
@@ -125,7 +126,7 @@ async def _running(*loads: Awaitable[None]) -> AsyncIterator[None]:
 
 
 async def _rates(*loads: Load) -> list[float]:
-    """Each load's work a second, from its first count to its last within the window."""
+    """Each load's work a second."""
     counts: list[list[tuple[float, int]]] = [[] for _ in loads]
 
     def count(index: int, work: int) -> None:
@@ -135,7 +136,13 @@ async def _rates(*loads: Load) -> list[float]:
         for each in counts:
             each.clear()
         await asyncio.sleep(WINDOW_SECONDS)
-    return [sum(work for _, work in each[1:]) / (each[-1][0] - each[0][0]) for each in counts]
+    return [_slope(each) for each in counts]
+
+
+def _slope(counts: list[tuple[float, int]]) -> float:
+    """Of the work so far over time. A plain quotient would depend on where the window cuts the requests."""
+    times, works = zip(*counts, strict=True)
+    return linear_regression(times, list(itertools.accumulate(works))).slope
 
 
 async def pairs(loads: Loads, rounds: int, only: str) -> bool:
@@ -221,7 +228,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--chat", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="It is served twice.")
     parser.add_argument("--embedder", default="sentence-transformers/all-MiniLM-L6-v2")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--only", default="", help="A pair's name, or indexing, queries or idle.")
     arguments = parser.parse_args()
     models = [f"chat={arguments.chat}", f"other={arguments.chat}", f"embedder={arguments.embedder}"]
