@@ -207,7 +207,6 @@ NB_MODULE(_kernels, module) {
   nb::class_<Device>(module, "Device")
       .def("__init__", [](Device* self, const std::string& isa,
                           int threads) { new (self) Device(find_isa(isa), threads); })
-      .def("park", [](Device& device) { device.pool.park(); })
       .def("pack", pack, "parts"_a, "whole"_a, "source"_a, "inputs"_a, "gated"_a, "format"_a,
            "out"_a.noconvert());
 

@@ -107,7 +107,7 @@ void ThreadPool::serve(int thread) {
   for (int seen = 0; !stopping_;) {
     const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
     while (!spin_until([&] { return loops_.load(std::memory_order_relaxed) != seen; })) {
-      if (parked_after_ == seen || std::chrono::steady_clock::now() > deadline) loops_.wait(seen);
+      if (std::chrono::steady_clock::now() > deadline) loops_.wait(seen);
     }
     seen = loops_;
     work(thread);

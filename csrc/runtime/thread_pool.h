@@ -42,9 +42,6 @@ class ThreadPool {
     run(items);
   }
 
-  // Has the idle threads sleep at once, until the next loop, since another process wants their cores.
-  void park() { parked_after_ = loops_.load(); }
-
  private:
   // The next item in the low half and the end in the high half, so one exchange claims either.
   struct alignas(128) Run {
@@ -62,7 +59,6 @@ class ThreadPool {
   void (*call_)(const void*, int, int) = nullptr;
   alignas(128) std::atomic<int> unfinished_{0};
   alignas(128) std::atomic<int> loops_{0};
-  std::atomic<int> parked_after_{-1};
   std::atomic<bool> stopping_{false};
 };
 

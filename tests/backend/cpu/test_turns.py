@@ -33,9 +33,7 @@ def clock(monkeypatch):
 
 
 def test_a_worker_waits_for_its_turn_and_its_clock_stands_still(seats, clock):
-    parked = []
-    holder = Turns(seats[0], lambda: parked.append("holder"))
-    waiter = Turns(seats[1], lambda: parked.append("waiter"))
+    holder, waiter = map(Turns, seats[:2])
     holder.take()
     with ThreadPoolExecutor() as pool:
         taking = pool.submit(waiter.take)
@@ -46,18 +44,18 @@ def test_a_worker_waits_for_its_turn_and_its_clock_stands_still(seats, clock):
         # This step ran nothing.
         holder.end_step(has_more=True)
         taking.result(60)
-    assert (holder.clock(), waiter.clock(), parked) == (6, 1, ["holder"])
+    assert (holder.clock(), waiter.clock()) == (6, 1)
 
 
 def test_a_holder_that_falls_silent_loses_its_turn(seats):
-    silent, other = (Turns(seat, lambda: None) for seat in seats[:2])
+    silent, other = map(Turns, seats[:2])
     silent.take()
     other.take()
     assert not other._rivals()
 
 
 def test_workers_get_equal_time_whatever_their_operations_cost_and_however_long_one_ran_alone(seats, clock):
-    first, *others = workers = [Turns(seat, lambda: None) for seat in seats]
+    first, *others = workers = [Turns(seat) for seat in seats]
     first.take()
     clock.now += 3600
     first.take()
@@ -91,8 +89,7 @@ def test_a_step_that_stops_after_every_operation_keeps_its_bits(seats, monkeypat
     monkeypatch.setattr(program, "SLICE_SECONDS", 0)
     backend = SharingBackend(2, seat=seats[0])
     takes = []
-    # Parking between operations must lose none of the next one's items.
-    monkeypatch.setattr(backend.turns, "take", lambda: takes.append(backend._device.park()))
+    monkeypatch.setattr(backend.turns, "take", lambda: takes.append(None))
     sliced = run_rows(rows, operations, backend=backend).logits()
     assert len(takes) >= 7
     assert sliced.tobytes() == run_rows(rows, operations).logits().tobytes()

@@ -28,7 +28,6 @@ def block_bytes(
 
 class Device:
     def __init__(self, kernel_set: str, threads: int, /) -> None: ...
-    def park(self) -> None: ...
     def pack(
         self,
         parts: Sequence[_Bytes],

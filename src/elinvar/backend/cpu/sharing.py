@@ -17,7 +17,7 @@ class SharingBackend(CpuBackend):
 
     def __init__(self, threads: int | None, limit: int | None = None, seat: Seat | None = None) -> None:
         super().__init__(threads)
-        self.turns = Turns(seat, self._device.park) if seat else None
+        self.turns = Turns(seat) if seat else None
         self._limit = limit
         self._pool_bytes = 0
 

@@ -9,14 +9,14 @@ import mmap
 import os
 import select
 import time
-from collections.abc import Callable
 from typing import NamedTuple
 
 SLICE_SECONDS = 0.002
 """A step checks this often whether its turn is over, so a short query waits about this long."""
 
 # A worker gives way once it has used this much more than one that waits, so a turn lasts twice as long.
-_LEAD_SECONDS = 0.01
+# Shorter turns lose more to refilling the processor's caches.
+_LEAD_SECONDS = 0.02
 # A row that is not renewed counts for this long. It also bounds the wait for one long operation.
 _LEASE_SECONDS = 0.1
 _RENEWAL_SECONDS = _LEASE_SECONDS / 4
@@ -50,8 +50,7 @@ def open_seats(count: int) -> list[Seat]:
 class Turns:
     """One worker's part in the turns."""
 
-    def __init__(self, seat: Seat, park: Callable[[], None]) -> None:
-        """`park` has the worker's idle threads stop spinning."""
+    def __init__(self, seat: Seat) -> None:
         count = len(seat.bells)
         cells = memoryview(mmap.mmap(seat.table, count * _ROW_BYTES)).cast("d")
         self._expiries = cells[:count]
@@ -63,7 +62,6 @@ class Turns:
         self._bells = seat.bells
         self._bell = select.poll()
         self._bell.register(seat.bells[seat.row], select.POLLIN)
-        self._park = park
         self._counted_until: float | None = None
         """None unless it has the turn."""
         self._waited = 0.0
@@ -124,7 +122,7 @@ class Turns:
         return [row for row in self._others if self._expiries[row] > now]
 
     def _hand_over(self) -> None:
-        self._park()
+        """The idle threads spin on for a millisecond: putting them to sleep at once was measured slower."""
         if rivals := self._rivals():
             os.eventfd_write(self._bells[min(rivals, key=self._used.__getitem__)], 1)
 
