@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import types
 
 import pytest
 
@@ -79,6 +80,22 @@ def test_a_busy_model_takes_new_requests_for_a_while():
     settle(Residency(100, models))
     busy.submit()
     assert busy.running == 2 and not waiting.is_resident
+
+
+def test_a_model_gets_time_to_serve_after_loading_and_stays_between_one_request_and_the_next(monkeypatch):
+    clock = types.SimpleNamespace(now=100)
+    monkeypatch.setattr(residency, "time", types.SimpleNamespace(monotonic=lambda: clock.now))
+    first, _ = models = [wanted(60), wanted(60)]
+    first.load_seconds = 10
+    policy = Residency(100, models)
+    settle(policy)
+    first.running = 0
+    first.last_used = clock.now = 111
+    settle(policy)
+    assert residents(models) == [1, 0] and not first.is_holding
+    clock.now += 0.5
+    settle(policy)
+    assert residents(models) == [0, 1]
 
 
 def test_a_model_that_never_rests_is_drained_and_comes_back(impatient):

@@ -1,6 +1,7 @@
 """Decides which models are in memory, where they do not all fit."""
 
 import asyncio
+import math
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Protocol
@@ -9,6 +10,8 @@ from typing import Protocol
 # to load. With less, two busy models would spend most of their time loading.
 _PATIENCE_SECONDS = 2.0
 _PATIENCE_LOADS = 2
+# A client that sends one request after another keeps its model busy.
+_LINGER_SECONDS = 0.25
 
 
 class Resident(Protocol):
@@ -53,8 +56,9 @@ class Residency:
     def __init__(self, budget: int, models: Sequence[Resident]) -> None:
         self._budget = budget
         self._models = models
-        self._waiting_since: dict[Resident, float] = {}
-        """The models that are wanted and not resident, the earliest first."""
+        self._deadlines: dict[Resident, float] = {}
+        """The models that are wanted and not resident, the earliest first, and when their patience ends."""
+        self._last_load_ends = 0.0
         self._draining: set[Resident] = set()
         self._timer: asyncio.TimerHandle | None = None
         self._has_changes = False
@@ -70,9 +74,7 @@ class Residency:
         if self._timer:
             self._timer.cancel()
         now = time.monotonic()
-        waiting = [model for model in self._models if model.is_wanted and not model.is_resident]
-        waiting.sort(key=lambda model: self._waiting_since.get(model, now))
-        self._waiting_since = {model: self._waiting_since.get(model, now) for model in waiting}
+        self._update_queue(now)
         residents = [model for model in self._models if model.is_resident]
         free = self._budget - _size(residents)
         # Those that are being drained stay the choice, so that the wait ends.
@@ -80,43 +82,59 @@ class Residency:
             residents, key=lambda model: (model.is_busy, model not in self._draining, model.last_used)
         )
         draining: set[Resident] = set()
-        deadlines = []
-        for model in waiting:
+        next_update = math.inf
+        for model, deadline in self._deadlines.items():
             victims = _victims(candidates, model.memory_bytes - free)
             if victims is None:
                 continue
-            candidates = [other for other in candidates if other not in victims]
-            left = free + _size(victims) - model.memory_bytes
-            if not any(victim.is_busy for victim in victims):
-                self._replace(victims, model)
+            idle_at = max(map(_idle_at, victims), default=now)
+            if min(idle_at, deadline) > now:
+                next_update = min(next_update, idle_at, deadline)
+            elif any(victim.is_busy for victim in victims):
+                draining.update(victims)
+            else:
+                self._replace(victims, model, now)
                 self._update()
                 return
             # Later models may have only what this one will not need.
-            free = min(free, left)
-            if (deadline := self._end_of_patience(model)) <= now:
-                draining.update(victims)
-            else:
-                deadlines.append(deadline)
+            candidates = [other for other in candidates if other not in victims]
+            free = min(free, free + _size(victims) - model.memory_bytes)
         self._draining = draining
         for model in residents:
             model.hold(model in draining)
-        if deadlines:
-            self._timer = asyncio.get_running_loop().call_later(min(deadlines) - now, self._update)
+        if next_update < math.inf:
+            self._timer = asyncio.get_running_loop().call_later(next_update - now, self._update)
 
-    def _replace(self, victims: list[Resident], model: Resident) -> None:
+    def _update_queue(self, now: float) -> None:
+        for model in self._models:
+            if model.is_resident or not model.is_wanted:
+                self._deadlines.pop(model, None)
+            elif model not in self._deadlines:
+                self._deadlines[model] = max(now, self._last_load_ends) + _patience(model)
+
+    def _replace(self, victims: list[Resident], model: Resident, now: float) -> None:
         for victim in victims:
             victim.evict()
         self._draining.difference_update(victims)
         model.reload(self._wait_for_room)
+        # Those behind it give it time to serve, once it has loaded.
+        self._last_load_ends = now + model.load_seconds
+        queue = list(self._deadlines)
+        for later in queue[queue.index(model) + 1 :]:
+            self._deadlines[later] = self._last_load_ends + _patience(later)
 
     async def _wait_for_room(self) -> None:
         for model in self._models:
             if not model.is_resident:
                 await model.wait_closed()
 
-    def _end_of_patience(self, model: Resident) -> float:
-        patience = max(_PATIENCE_SECONDS, _PATIENCE_LOADS * model.load_seconds)
-        return self._waiting_since[model] + patience
+
+def _patience(model: Resident) -> float:
+    return max(_PATIENCE_SECONDS, _PATIENCE_LOADS * model.load_seconds)
+
+
+def _idle_at(model: Resident) -> float:
+    return math.inf if model.is_busy else model.last_used + _LINGER_SECONDS
 
 
 def _victims(candidates: list[Resident], needed: int) -> list[Resident] | None:

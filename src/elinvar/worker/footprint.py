@@ -16,7 +16,7 @@ from elinvar.worker.drafting import MEMORY_SHARE, draft_quantization
 from elinvar.worker.runner import max_drafts
 
 # A cache is useful once it holds a sequence of this many tokens, or the model's whole context.
-_USEFUL_TOKENS = 8192
+_USEFUL_TOKENS = 4096
 # A model is loaded with less only where it would otherwise be refused.
 _LEAST_TOKENS = 256
 # For what the count of weights leaves out: scales, biases, padding, and matrices that keep more bits.
