@@ -13,16 +13,14 @@ MODEL_KEY = "model"
 """The query parameter, and the key in gRPC's metadata."""
 
 
-async def pick(server: Server, http: Request, task: Wanted, accepts_name: bool = False) -> Service:
+async def pick(server: Server, http: Request, task: Wanted) -> Service:
     """The service for a request with a JSON body, or without a body.
 
     With one model the body is not read here, and the route's reader checks the name.
-    `accepts_name` lets the body's `name` stand for its `model`.
     """
     name = None
     if server.has_several and http.method == "POST":
-        body = await outline(server.first, http)
-        name = body.model or (body.name if accepts_name else None)
+        name = (await outline(server.first, http)).model
     return pick_by_name(server, name, http.query_params.get(MODEL_KEY), task)
 
 

@@ -34,13 +34,12 @@ def routes(
     table: Iterable[tuple[str, str, Handler]],
     render_error: RenderError,
     task: Wanted = "generate",
-    accepts_name: bool = False,
 ) -> list[Route]:
-    """Routes whose handlers get one model's service. `task` and `accepts_name` are those of `pick`."""
+    """Routes whose handlers get the service of the request's model, which must serve `task`."""
 
     def with_service(handler: Handler) -> ServerHandler:
         async def handle(server: Server, http: Request) -> Response:
-            return await handler(await pick(server, http, task, accepts_name), http)
+            return await handler(await pick(server, http, task), http)
 
         return handle
 

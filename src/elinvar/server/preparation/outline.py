@@ -14,8 +14,6 @@ _MAX_NAME_CHARS = 5000
 
 class Outline(NamedTuple):
     model: str | None
-    name: str | None
-    """What some of Ollama's clients send for `model`."""
     previous_response_id: str | None
     kind: Kind
     """Tells protocols apart where they share a path."""
@@ -23,7 +21,6 @@ class Outline(NamedTuple):
 
 class _Probe(Body):
     model: Any = None
-    name: Any = None
     previous_response_id: Any = None
     inputs: Any = None
     parameters: Any = None
@@ -37,7 +34,7 @@ class _Probe(Body):
 def read_outline(served: ServedModel, data: Data) -> Outline:
     """It is the same for every model. A field of the wrong type is left for the route's reader to refuse."""
     body = parse(served, _Probe, data)
-    return Outline(_text(body.model), _text(body.name), _text(body.previous_response_id), _kind(body))
+    return Outline(_text(body.model), _text(body.previous_response_id), _kind(body))
 
 
 def _text(value: object) -> str | None:
