@@ -196,7 +196,7 @@ class ModelFolder:
 
     @cached_property
     def modules(self) -> list[Module]:
-        """None, unless sentence-transformers saved the folder."""
+        """Empty, unless sentence-transformers saved the folder."""
         if (text := self.read_text(MODULES_FILE)) is None:
             return []
         file = self.file(MODULES_FILE)

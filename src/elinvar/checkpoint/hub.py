@@ -43,8 +43,8 @@ _OTHER_TOKENIZER_FILES = (
     *("vocab.txt", "sentencepiece.bpe.model"),
 )
 """They are not needed beside tokenizer.json."""
-# The saved classes that cannot generate.
-_POOLING_CLASS = re.compile(r"(Bert|berta|bert|MPNet)Model|For(MaskedLM|PreTraining|SequenceClassification)")
+# Transformers' classes without a head that generates.
+_POOLING_CLASS = re.compile(r"(?<!LMHead)Model\b|For(MaskedLM|PreTraining|SequenceClassification)")
 # The version, two counts and the key's length come before the key, and the type of strings after it.
 _ARCHITECTURE = re.compile(
     rb"GGUF.{28}general\.architecture\x08\0\0\0(?P<length>.{8})(?P<rest>.*)", re.DOTALL
@@ -103,7 +103,7 @@ def _download_small_files(model: str, revision: str | None) -> Path:
 
 def _add_module_files(model: str, folder: Path, listed: list[str]) -> None:
     """Downloads the small files in the subfolders of a sentence-transformers model."""
-    wanted = []
+    wanted: list[str] = []
     for module in _modules(folder):
         is_optional = module.kind in ("Normalize", "Dropout")
         if not is_optional and not (folder / module.file("config.json")).exists():
@@ -114,7 +114,7 @@ def _add_module_files(model: str, folder: Path, listed: list[str]) -> None:
 
 
 def _modules(folder: Path) -> list[Module]:
-    """None if modules.json is damaged, which is reported only if the task needs it."""
+    """Empty if modules.json is damaged, which is reported only if the task needs it."""
     if (folder / MODULES_FILE).exists():
         with suppress(SetupError):
             return ModelFolder(folder).modules
@@ -184,7 +184,7 @@ def _doubts(model: str, path: Path) -> list[str]:
         return []  # The modules' files are checked by themselves.
     if folder.has(MODULES_FILE):
         own = [PIPELINE_FILE]
-    elif _POOLING_CLASS.search(folder.read_text("config.json") or ""):
+    elif _POOLING_CLASS.search(str(folder.read_json("config.json").get("architectures"))):
         own = [MODULES_FILE]  # Transformers leaves it on the hub, and it decides the pooling.
     else:
         own = ["generation_config.json"]

@@ -92,6 +92,22 @@ def test_scores_match(tmp_path, family, changes):
     assert_close(scores(LLM(tmp_path, threads=1)), cross_encoder(tmp_path).predict(PAIRS), tolerance(family))
 
 
+def test_modernbert_with_every_bias_matches(tmp_path):
+    import torch
+    from transformers import AutoModelForSequenceClassification
+
+    biases = dict.fromkeys(("attention_bias", "mlp_bias", "norm_bias", "classifier_bias"), True)
+    model = AutoModelForSequenceClassification.from_pretrained(
+        encoders.write_reranker(tmp_path, "modernbert", **biases)
+    )
+    generator = torch.Generator().manual_seed(0)
+    for name, parameter in model.named_parameters():
+        if name.endswith("bias"):
+            parameter.data.uniform_(-0.25, 0.25, generator=generator)
+    model.to(torch.bfloat16).save_pretrained(tmp_path)
+    assert_close(scores(LLM(tmp_path, threads=1)), cross_encoder(tmp_path).predict(PAIRS), 2e-5)
+
+
 def test_a_pair_has_no_token_types_if_the_tokenizer_sends_none(tmp_path):
     encoders.write_reranker(tmp_path)
     tiny.edit_json(tmp_path / "tokenizer_config.json", model_input_names=["input_ids", "attention_mask"])

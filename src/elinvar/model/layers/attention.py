@@ -81,10 +81,7 @@ class SelfAttention:
     output_name: str = "o_proj"
 
     def __post_init__(self) -> None:
-        if self.heads % self.kv_heads:
-            raise SetupError(
-                f"config.json has {self.heads} attention heads, no multiple of {self.kv_heads} KV heads"
-            )
+        check_groups(self.heads, self.kv_heads)
         if self.head_dim % 2 or self.head_dim == 0:
             raise SetupError(
                 f"config.json gives heads of size {self.head_dim}; rotary embedding needs an even size"
@@ -264,6 +261,11 @@ class SelfAttention:
             value_weight=np.ones(self.head_dim, np.float32) if self.value_norm else None,
             epsilon=q_norm.epsilon,
         )
+
+
+def check_groups(heads: int, kv_heads: int) -> None:
+    if heads % kv_heads:
+        raise SetupError(f"config.json has {heads} attention heads, no multiple of {kv_heads} KV heads")
 
 
 def _largest_norm(rows: Floats) -> float:

@@ -7,7 +7,7 @@ import numpy as np
 
 from elinvar.backend.base import Floats, Rows
 from elinvar.backend.ops.encoder import EncoderAttention
-from elinvar.errors import SetupError
+from elinvar.model.layers.attention import check_groups
 from elinvar.model.layers.context import Description, ForwardPass, ResidualForward, Scope
 from elinvar.model.layers.norm import RmsNorm
 from elinvar.model.layers.rotary import Rotary
@@ -53,10 +53,7 @@ class EncoderSelfAttention:
     cache = None
 
     def __post_init__(self) -> None:
-        if self.heads % self.kv_heads:
-            raise SetupError(
-                f"config.json has {self.heads} attention heads, no multiple of {self.kv_heads} KV heads"
-            )
+        check_groups(self.heads, self.kv_heads)
 
     @property
     def parameters(self) -> int:

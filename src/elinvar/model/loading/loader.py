@@ -172,8 +172,9 @@ def _open_checkpoint(
     stored = open_tensors(folder)
     tensors = name_tensors(folder, model, stored)
     _check_memory(stored, model, quantization, kept, backend.free_bytes(), shard)
-    if decoder := model.language_model if isinstance(model, Pooler) else model:
-        _check_tie(tensors, decoder)
+    language_model = model.language_model if isinstance(model, Pooler) else model
+    if language_model:
+        _check_tie(tensors, language_model)
     total = model.layer_parameters + model.table_parameters
     packed = 0
 

@@ -1,7 +1,5 @@
 """Puts together what follows a backbone, one module at a time, from sentence-transformers' settings."""
 
-from typing import Any
-
 from elinvar.backend.base import Activation
 from elinvar.backend.ops.encoder import PoolingMode
 from elinvar.errors import SetupError
@@ -47,6 +45,8 @@ def torch_class(config: Settings, name: str) -> Settings:
 
 
 class Pipeline:
+    """A `Pooler` while its files are being read."""
+
     def __init__(self, backbone: Decoder | Encoder) -> None:
         self.backbone = backbone
         self.modes: list[PoolingMode] = []
@@ -56,8 +56,14 @@ class Pipeline:
         self.normalize = False
         """Whether it ends by scaling to length 1. That is left to the request, which may cut first."""
         self.max_length: int | None = None
-        self.settings: dict[str, Any] = {}
-        """Any further fields of `PoolingSettings`."""
+        self.sigmoid: bool | None = None
+        """Both are None unless sentence-transformers' files say."""
+        self.prompts: dict[str, str] = {}
+        self.default_prompt: str | None = None
+        self.pools_prompt = True
+        self.lower_case = False
+        self.pair_template: str | None = None
+        """These are as in `PoolingSettings`."""
         self._weighted_modules = 0
 
     @property
@@ -74,7 +80,7 @@ class Pipeline:
             raise SetupError(
                 f"{config.file} pools by {' and '.join(names)}; a causal model is served only with lasttoken"
             )
-        self.settings["pools_prompt"] = config.flag("include_prompt", True)
+        self.pools_prompt = config.flag("include_prompt", True)
 
     def add_dense(self, config: Settings, subfolder: str | None = None) -> None:
         config.require(module_input_name=_POOLED, module_output_name=(_POOLED, "scores"))

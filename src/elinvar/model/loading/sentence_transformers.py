@@ -79,7 +79,7 @@ def read_modules(folder: ModelFolder, pipeline: Pipeline) -> None:
     elif pipeline.width != 1 or pipeline.normalize:
         raise SetupError(f"the modules in {folder.file(MODULES_FILE)} must end in one score, as a reranker's")
     elif config.get("activation_fn"):
-        pipeline.settings["sigmoid"] = read_sigmoid(config, "activation_fn", True)
+        pipeline.sigmoid = read_sigmoid(config, "activation_fn", True)
 
 
 def _read_transformer(folder: ModelFolder, pipeline: Pipeline) -> str:
@@ -100,8 +100,8 @@ def _read_transformer(folder: ModelFolder, pipeline: Pipeline) -> str:
         _refuse_others(arguments, name, *_HARMLESS_ARGUMENTS, "model_max_length")
         if arguments.get("model_max_length") is not None:
             pipeline.max_length = arguments.size("model_max_length")
-    pipeline.settings["lower_case"] = config.flag("do_lower_case", False)
-    pipeline.settings["pair_template"] = _read_template(folder, config)
+    pipeline.lower_case = config.flag("do_lower_case", False)
+    pipeline.pair_template = _read_template(folder, config)
     return str(config.get("transformer_task", "feature-extraction"))
 
 
@@ -168,13 +168,10 @@ def _read_prompts(config: Settings, pipeline: Pipeline) -> None:
     default = config.get("default_prompt_name")
     if default is not None and default not in list(prompts):
         raise SetupError(f"default_prompt_name {repr(default)[:80]} in {config.file} is none of its prompts")
-    if (
-        "first" in pipeline.modes
-        and any(prompts.values())
-        and not pipeline.settings.get("pools_prompt", True)
-    ):
+    if "first" in pipeline.modes and any(prompts.values()) and not pipeline.pools_prompt:
         raise SetupError(
             f"{config.file} has prompts, and include_prompt false is not supported with cls pooling: "
             "versions of sentence-transformers disagree on which token it takes"
         )
-    pipeline.settings |= {"prompts": prompts, "default_prompt": default}
+    pipeline.prompts = prompts
+    pipeline.default_prompt = default

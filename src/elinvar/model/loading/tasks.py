@@ -1,6 +1,7 @@
 """Tells what a folder's model is for, and builds it for that."""
 
 import re
+from typing import Literal
 
 from elinvar.checkpoint.folder import ModelFolder
 from elinvar.checkpoint.templates import read_template
@@ -53,34 +54,7 @@ def read_model(folder: ModelFolder, context: int | None = None, task: Task | Non
     task = task or task_of(folder)
     if folder.is_converted and task != (converted := task_of(folder)):
         raise SetupError(f"{folder.root} was converted for --task {converted}; use the original for {task}")
-    if task == "generate":
-        return read_decoder(folder, context)
-
-    config = Settings(read_config(folder))
-    pipeline = Pipeline(read_backbone(folder, context))
-    if task == sentence_transformers.saved_task(folder):
-        sentence_transformers.read_modules(folder, pipeline)
-    elif task == "embed":
-        _read_plain_embedder(config, pipeline)
-    else:
-        _read_plain_reranker(folder, config, pipeline)
-    if task == "rerank" and "sigmoid" not in pipeline.settings:
-        pipeline.settings["sigmoid"] = _read_sigmoid(config)
-    settings = PoolingSettings(
-        task=task,
-        dimensions=pipeline.width,
-        max_length=_max_length(folder, pipeline, context),
-        normalize=pipeline.normalize,
-        has_token_types=pipeline.backbone.embedding.token_types > 1 and _sends_token_types(folder),
-        **pipeline.settings,
-    )
-    return Pooler(
-        backbone=pipeline.backbone,
-        modes=pipeline.modes,
-        head=pipeline.head,
-        settings=settings,
-        subfolders=pipeline.subfolders,
-    )
+    return read_decoder(folder, context) if task == "generate" else _read_pooler(folder, context, task)
 
 
 def read_pooling(folder: ModelFolder, context: int | None, task: Task | None) -> PoolingSettings | None:
@@ -89,6 +63,39 @@ def read_pooling(folder: ModelFolder, context: int | None, task: Task | None) ->
         return None
     model = read_model(folder, context, task)
     return model.settings if isinstance(model, Pooler) else None
+
+
+def _read_pooler(folder: ModelFolder, context: int | None, task: Literal["embed", "rerank"]) -> Pooler:
+    config = Settings(read_config(folder))
+    pipeline = Pipeline(read_backbone(folder, context))
+    if task == sentence_transformers.saved_task(folder):
+        sentence_transformers.read_modules(folder, pipeline)
+    elif task == "embed":
+        _read_plain_embedder(config, pipeline)
+    else:
+        _read_plain_reranker(folder, config, pipeline)
+    if task == "rerank" and pipeline.sigmoid is None:
+        pipeline.sigmoid = _read_sigmoid(config)
+    settings = PoolingSettings(
+        task=task,
+        dimensions=pipeline.width,
+        max_length=_max_length(folder, pipeline, context),
+        normalize=pipeline.normalize,
+        sigmoid=bool(pipeline.sigmoid),
+        prompts=pipeline.prompts,
+        default_prompt=pipeline.default_prompt,
+        pools_prompt=pipeline.pools_prompt,
+        lower_case=pipeline.lower_case,
+        has_token_types=pipeline.backbone.embedding.token_types > 1 and _sends_token_types(folder),
+        pair_template=pipeline.pair_template,
+    )
+    return Pooler(
+        backbone=pipeline.backbone,
+        modes=pipeline.modes,
+        head=pipeline.head,
+        settings=settings,
+        subfolders=pipeline.subfolders,
+    )
 
 
 def _architecture(config: Settings) -> str:
@@ -110,7 +117,7 @@ def _read_plain_embedder(config: Settings, pipeline: Pipeline) -> None:
 def _read_plain_reranker(folder: ModelFolder, config: Settings, pipeline: Pipeline) -> None:
     is_causal = isinstance(pipeline.backbone, Decoder)
     template = _pair_template(folder) if is_causal else None
-    pipeline.settings["pair_template"] = template
+    pipeline.pair_template = template
     if _architecture(config).endswith(_CLASSIFIER):
         pipeline.add_classifier(config)
     elif not is_causal:
