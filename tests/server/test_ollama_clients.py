@@ -155,6 +155,9 @@ def test_an_empty_request_unloads_and_loads_a_model(client):
     assert loaded() == [AGENT, "embed:latest"]
     assert client.chat("base").done_reason == "load"
     assert "base:latest" in loaded()
+    assert client.generate("embed").done_reason == "load"
+    with pytest.raises(ollama.ResponseError, match=r"is an embedder.*status code: 400"):
+        client.generate("embed", "one")
 
 
 def test_a_served_model_can_be_pulled_and_the_store_says_what_to_do(client, tmp_path):

@@ -20,7 +20,6 @@ OLLAMA_VERSION = "0.33.0"
 
 
 def ollama_routes(server: Server) -> list[Route]:
-    generating = [("POST", "/api/chat", chat), ("POST", "/api/generate", generate)]
     embedding = [("POST", "/api/embed", embed), ("POST", "/api/embeddings", embed_one)]
     general: list[tuple[str, str, ServerHandler]] = [
         ("GET", "/api/version", _version),
@@ -36,7 +35,9 @@ def ollama_routes(server: Server) -> list[Route]:
         ("HEAD", "/api/blobs/{digest}", partial(models.refuse, "blobs")),
     ]
     return [
-        *routes(server, generating, render_error),
+        *routes(server, [("POST", "/api/chat", chat)], render_error),
+        # `ollama stop` unloads any kind of model through this one. With a prompt, its reader refuses others.
+        *routes(server, [("POST", "/api/generate", generate)], render_error, ("generate", "embed", "rerank")),
         *routes(server, embedding, render_error, task="embed"),
         *server_routes(server, general, render_error),
     ]
