@@ -57,6 +57,8 @@ def test_http(server, route):
         replies = [response.json()] if kind == "application/json" else []
         if kind.startswith("text/event-stream"):
             replies = [json.loads(line[6:]) for line in lines_of(response) if line.startswith("data: {")]
+        elif kind == "application/x-ndjson":
+            replies = [json.loads(line) for line in lines_of(response)]
         messages = [text for reply in replies if isinstance(reply, dict) and (text := message_in(reply))]
         assert messages or response.status_code == 200, request
         for message in messages:

@@ -20,7 +20,7 @@ from elinvar.server.protocols.tgi.bodies import GenerateBody
 from elinvar.server.protocols.triton.codec import DTYPES
 from elinvar.server.protocols.triton.models import MODELS
 from elinvar.server.protos import POOL, message_class
-from tests.support import tiny
+from tests.support import ollama_requests, tiny
 
 SCHEMA = {
     "type": "object",
@@ -180,6 +180,7 @@ BODIES = {
     "/": GenerateBody,
     "/generate": GenerateBody,
     "/generate_stream": GenerateBody,
+    **ollama_requests.BODIES,
 }
 POOLING_BODIES = {
     "/v1/embeddings": openai.EmbeddingsBody,
@@ -188,6 +189,7 @@ POOLING_BODIES = {
     "/embed": tei.EmbedBody,
     "/rerank": tei.RerankBody,
     "/score": vllm.ScoreBody,
+    **ollama_requests.POOLING_BODIES,
 }
 """For a server with an embedder and a reranker."""
 HTTP_ROUTES = [*BODIES, "/invocations", *(f"/v2/{name}" for name in ("infer", "generate", "generate_stream"))]
@@ -208,6 +210,9 @@ def http_request(rng, route):
         if route == "/v2/infer":
             output = {"name": rng.choice(list(model.outputs)), "parameters": {"binary_data": True}}
             body = {"id": "a", "inputs": tensors, "outputs": rng.choice([None, [output]])}
+    elif route.startswith("/api/"):
+        path = route
+        body = _body(rng, (BODIES | POOLING_BODIES)[route], ollama_requests.VALUES, ollama_requests.USUAL)
     elif route in POOLING_BODIES:
         path = route
         body = _body(rng, POOLING_BODIES[route], POOLING_VALUES)
@@ -234,7 +239,7 @@ def grpc_request(rng, method):
     return _damaged(rng, message.SerializeToString())
 
 
-def _body(rng, kind, values):
+def _body(rng, kind, values, usual=()):
     body = {}
     for attribute, field in kind.model_fields.items():
         name = field.alias or attribute
@@ -245,7 +250,7 @@ def _body(rng, kind, values):
         else:
             choices = [True, False] if bool in types else values[name]
         is_usual = name.startswith("max_") or name in ("parameters", "messages", "input", "tools", "stream")
-        is_usual = is_usual or (kind is vllm.ScoreBody and name in ("queries", "documents"))
+        is_usual = is_usual or name in usual or (kind is vllm.ScoreBody and name in ("queries", "documents"))
         # Each further field is a further reason for a refusal.
         rare = min(0.15, 4 / len(kind.model_fields))
         if field.is_required() or rng.random() < (0.7 if is_usual else rare):

@@ -12,7 +12,7 @@ import grpc
 import numpy as np
 from tritonclient.grpc import service_pb2
 
-from tests.support import encoders, tiny
+from tests.support import encoders, ollama_requests, tiny
 
 CONTEXT = 1 << 17
 BODY = 32 << 20
@@ -164,6 +164,9 @@ CASES = {
         ),
         f"guided_decoding_guide {_TOO_DEEP}",
     ),
+    "crashing schema, Ollama": Case(
+        "/api/chat", lambda: chat(format=chained_schema()), f"format {_TOO_DEEP}"
+    ),
     "crashing grammar": Case(
         CHAT,
         lambda: chat(guided_grammar=crashing_grammar()),
@@ -225,6 +228,12 @@ CASES = {
         "/v1/messages/count_tokens",
         lambda: {"messages": [{"role": "user", "content": "one"}] * 80_000},
         is_slow=True,
+    ),
+    "40,000 calls without ids, Ollama": Case(
+        "/api/chat", lambda: ollama_requests.many_calls(40_000), "has at least|too long", is_slow=True
+    ),
+    "a context of 4M tokens, Ollama": Case(
+        "/api/generate", lambda: {"prompt": "one", "context": [5] * 4_000_000}, "exceeds the", is_slow=True
     ),
     # Replies
     "800,000 log-probabilities": Case(CHAT, lambda: chat(**_LOGPROBS)),
