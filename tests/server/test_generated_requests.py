@@ -42,7 +42,8 @@ def check_cause(message, request):
 
 
 def message_in(reply):
-    error = reply.get("error") or reply.get("response", {}).get("error")
+    response = reply.get("response")
+    error = reply.get("error") or (response.get("error") if isinstance(response, dict) else None)
     return error["message"] if isinstance(error, dict) else error
 
 
