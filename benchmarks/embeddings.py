@@ -61,7 +61,7 @@ def in_llama_cpp(subject: Subject, stack: ExitStack) -> dict[str, Run]:
 
 def _ask(subject: Subject, server: Server, texts: list[str]) -> NDArray[np.float32]:
     if subject.reranks:
-        results = server.post("/v1/rerank", query=QUERY, documents=texts)["results"]
+        results = server.post("/v1/rerank", query=QUERY, documents=texts, use_activation=False)["results"]
         in_order = sorted(results, key=lambda result: result["index"])
         return np.array([result["relevance_score"] for result in in_order], np.float32)
     rows = server.post("/v1/embeddings", input=texts, encoding_format="base64")["data"]

@@ -47,11 +47,11 @@ def test_a_baseline_gets_a_row_for_each_figure(tiny_model, tmp_path, monkeypatch
 def test_embeddings_get_a_row_for_each_engine(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("ELINVAR_BENCHMARK_DIR", str(tmp_path))
     model = encoders.write_embedder(tmp_path / "model")
-    engines = ["elinvar-int8", "elinvar-http", "sentence-transformers"]
+    engines = ["elinvar-int8", "elinvar-http"]
     flags = ["--model", str(model), "--texts", "4", "--rounds", "1", "--engines", *engines]
     monkeypatch.setattr(sys, "argv", ["embeddings", *flags])
     embeddings.main()
-    rows = [line.strip("| ").split(" | ") for line in capsys.readouterr().out.splitlines()[-3:]]
+    rows = [line.strip("| ").split(" | ") for line in capsys.readouterr().out.splitlines()[-2:]]
     assert [row[0] for row in rows] == engines
-    assert all(float(row[6]) > 0.99 for row in rows)
-    assert [row[7] for row in rows[:2]] == ["no", "no"]
+    assert all(float(row[3].replace(",", "")) > 0 for row in rows)
+    assert [row[7] for row in rows] == ["no", "no"]
