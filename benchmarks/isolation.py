@@ -191,10 +191,11 @@ def isolation(pool: ProcessPoolExecutor, model: Path, only: str) -> bool:
     print("| Request | Status | Seconds | Stream's pause | /livez | New stream's first token | MB | Bits |")
     print("|---|---|---|---|---|---|---|---|")
     passed = True
-    for name, case in hostile.CASES.items():
+    several = [model, *hostile.write_pooling_models(model / "pooling")]
+    for name, case in (hostile.CASES | hostile.POOLING_CASES).items():
         if only not in name:
             continue
-        with serving(model) as server:
+        with serving(several if name in hostile.POOLING_CASES else model) as server:
             found = _measure(pool, server, case.path, case.body(), with_others=True)
         is_quick = max(found.pause, found.livez) < MAX_PAUSE
         is_fine = is_quick and found.growth < MAX_GROWTH and found.same_bits and found.status < 500

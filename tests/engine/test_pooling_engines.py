@@ -133,12 +133,14 @@ def test_a_text_that_overflows_fails_alone(tmp_path, family, table):
     assert events[101]._pooled == expected
 
 
-def test_a_crash_changes_no_vector(long_model):
-    texts = texts_of([300] * 200 + [1000])
-    expected = LLM(long_model, threads=1, max_model_len=LONGEST).embed(texts)
+@pytest.mark.parametrize(("family", "options"), [("bert", {}), ("qwen3", {"kv_cache_tokens": 224})])
+def test_a_crash_changes_no_vector(tmp_path, family, options):
+    model = encoders.write_embedder(tmp_path, family)
+    texts = texts_of([200] * 400)
+    expected = LLM(model, threads=1).embed(texts)
 
     async def embed_through_a_crash():
-        async with AsyncLLM(long_model, threads=1, max_model_len=LONGEST) as llm:
+        async with AsyncLLM(model, threads=1, **options) as llm:
             (replica,) = llm._engine.replicas
             embedding = asyncio.create_task(llm.embed(texts))
             while not replica.stats.steps:
@@ -148,6 +150,12 @@ def test_a_crash_changes_no_vector(long_model):
 
     vectors, crashes = asyncio.run(embed_through_a_crash())
     assert (vectors.tobytes(), crashes) == (expected.tobytes(), 1)
+
+
+def test_an_encoder_says_that_flags_for_a_cache_have_no_effect(tmp_path, caplog):
+    model = encoders.write_embedder(tmp_path)
+    assert LLM(model, attention="int8", kv_cache_dtype="int8").fingerprint == LLM(model).fingerprint
+    assert [message.split()[0] for message in caplog.messages] == ["--attention", "--kv-cache-dtype"]
 
 
 def test_scores_are_sigmoids_at_any_size():

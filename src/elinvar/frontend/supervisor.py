@@ -16,6 +16,7 @@ from elinvar.errors import SetupError
 from elinvar.model.loading.loader import OnProgress
 from elinvar.request.events import EngineInfo, Stats
 from elinvar.request.fingerprint import differences
+from elinvar.request.options import EngineOptions
 from elinvar.worker import messages
 from elinvar.worker.launcher import Exit, Worker
 from elinvar.worker.messages import Command, Report, Turn
@@ -92,8 +93,7 @@ class Replica:
         # A replacement must have the same context, whatever memory is free by then.
         # One of several models gets that from its fixed part of the budget.
         if not load.seat:
-            options = replace(load.options, max_model_len=self._info.max_model_len)
-            self._load = messages.Load(load.model, options)
+            self._load = messages.Load(load.model, _with_context_of(self._info, load.options))
         self._on_progress = lambda fraction: None
         self.ready = True
         return self._info
@@ -237,6 +237,13 @@ class Replica:
         if worker:
             worker.kill()
             self._killed = worker
+
+
+def _with_context_of(info: EngineInfo, options: EngineOptions) -> EngineOptions:
+    """For a model that pools, --max-model-len is in the fingerprint, so its cache is pinned instead."""
+    if info.pooling:
+        return replace(options, kv_cache_tokens=info.kv_cache_tokens or None)
+    return replace(options, max_model_len=info.max_model_len)
 
 
 def _changes(first: EngineInfo, later: EngineInfo) -> str:

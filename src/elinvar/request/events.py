@@ -92,6 +92,7 @@ class EngineInfo(msgspec.Struct, frozen=True, kw_only=True):
     hidden_size: int = 0
     parameters: int = 0
     """In its matrices."""
+    weight_bytes: int = 0
     weights: str = ""
     """How they are stored, for people."""
     pooling: PoolingSettings | None = None

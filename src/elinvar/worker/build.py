@@ -29,7 +29,7 @@ from elinvar.model.loading.loader import describe_model, read_model
 from elinvar.model.pooler import Model, Pooler
 from elinvar.request.events import EngineInfo
 from elinvar.request.fingerprint import NATIVE, Fingerprint
-from elinvar.request.options import EngineOptions
+from elinvar.request.options import EngineOptions, flag
 from elinvar.text.tokenizer import Tokenizer
 from elinvar.worker.drafting import Drafting
 from elinvar.worker.runner import LocalRunner, Runner, RunnerInfo
@@ -91,6 +91,7 @@ def _build_for_pooling(
         cache = plan_cache(pooler.caches, context, sized, loaded.memories, is_pooling=True)
     else:
         cache = CachePlan([], [], context)
+        _warn_of_cache_flags(options)
     program = runner.compile(cache.blocks)
     info = _describe(folder, options, pooler, tokenizer, loaded, cache)
     if not pooler.is_causal:
@@ -101,6 +102,13 @@ def _build_for_pooling(
     vocabulary = Vocabulary.of(tokenizer, pooler.vocab_size, cache.context)
     factory = JobFactory(vocabulary, scheduler, options.enable_prefix_caching, program.logits)
     return Engine(program, scheduler, factory, info)
+
+
+def _warn_of_cache_flags(options: EngineOptions) -> None:
+    defaults = EngineOptions()
+    for name in ("attention", "kv_cache_dtype", "kv_cache_tokens", "prefix_cache_dir"):
+        if getattr(options, name) != getattr(defaults, name):
+            _log.warning("%s has no effect on an encoder, which keeps no cache", flag(name))
 
 
 def _scheduler(
@@ -140,6 +148,7 @@ def _describe(
         architecture=str(read_config(folder)["model_type"]),
         hidden_size=model.hidden_size,
         parameters=model.layer_parameters + model.table_parameters,
+        weight_bytes=sum(loaded.served_bytes.values()),
         weights=weights,
     )
 

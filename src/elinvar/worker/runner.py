@@ -33,6 +33,7 @@ class RunnerInfo:
     """Of the architecture, as this runner's own copy of config.json gives it."""
     tensor_digests: dict[str, str]
     served_digests: dict[str, str]
+    served_bytes: dict[str, int]
     hardware: str
     """For people."""
     memories: list[Memory]
@@ -45,6 +46,7 @@ class RunnerInfo:
             shards[0],
             tensor_digests={name: each for shard in shards for name, each in shard.tensor_digests.items()},
             served_digests={name: each for shard in shards for name, each in shard.served_digests.items()},
+            served_bytes={name: each for shard in shards for name, each in shard.served_bytes.items()},
             hardware=f"{len(shards)} shards with {shards[0].hardware} each",
             memories=[memory for shard in shards for memory in shard.memories],
         )
@@ -122,6 +124,7 @@ class LocalRunner:
             description=self.model.decoder.describe(),
             tensor_digests=weights.digests,
             served_digests=weights.served,
+            served_bytes=weights.served_bytes,
             hardware=backend.description,
             memories=[memory],
         )

@@ -53,6 +53,7 @@ class Weights(ABC):
         """Of the original values of whole tensors: at least those that were asked for."""
         self.served: dict[str, str] = {}
         """The format and digest of vectors and whole packed matrices, from the bytes in memory."""
+        self.served_bytes: dict[str, int] = {}
 
     @abstractmethod
     def close(self) -> None:
@@ -106,6 +107,7 @@ class Weights(ABC):
     def _record_served(self, name: str, served: Floats | PackedMatrix) -> None:
         format = served.format if isinstance(served, PackedMatrix) else "f32"
         self.served[name] = f"{format}:{xxhash.xxh3_128_hexdigest(served.data)}"
+        self.served_bytes[name] = served.data.nbytes
         if isinstance(served, PackedMatrix) and served.input_order is not None:
             self.served[name] += f":{xxhash.xxh3_128_hexdigest(served.input_order.data)}"
 

@@ -98,7 +98,7 @@ def _card(service: Service) -> Json:
     return {
         "name": name,
         "model": name,
-        "size": service.engine.memory_bytes,
+        "size": service.model.info.weight_bytes,
         "digest": hashlib.sha256(service.model.info.fingerprint.encode()).hexdigest(),
         "details": _details(service),
     }
@@ -106,6 +106,7 @@ def _card(service: Service) -> Json:
 
 def _in_memory(service: Service) -> Json:
     return {
+        "size": service.engine.memory_bytes,
         "size_vram": service.engine.memory_bytes if service.engine.options.device == "cuda" else 0,
         "expires_at": _NEVER,
         "context_length": service.model.info.max_model_len,
