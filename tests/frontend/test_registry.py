@@ -15,14 +15,15 @@ from elinvar.frontend.registry import ModelRegistry
 from elinvar.request.options import EngineOptions
 from elinvar.worker.footprint import footprint_of
 from tests.support import tiny
+from tests.support.encoders import write_embedder
 
 SHORT = SamplingParams(seed=1, max_tokens=8, ignore_eos=True)
 LONG = SamplingParams(seed=2, max_tokens=400, ignore_eos=True)
 
 
 @asynccontextmanager
-async def started(options, **models):
-    registry = ModelRegistry({name: (str(model), options) for name, model in models.items()})
+async def started(models):
+    registry = ModelRegistry(models)
     try:
         async with asyncio.timeout(200):
             await registry.start()
@@ -34,7 +35,7 @@ async def started(options, **models):
 
 def run_with(check, options, **models):
     async def run():
-        async with started(options, **models) as engines:
+        async with started({name: (str(model), options) for name, model in models.items()}) as engines:
             await check(*engines)
 
     asyncio.run(run())
@@ -126,6 +127,24 @@ def test_models_that_do_not_fit_together_load_on_demand(tiny_model, expected, mo
         assert first.state == "unloaded"
 
     run_with(check, room_for_one(tiny_model), first=tiny_model, second=tiny_model)
+
+
+@pytest.mark.slow
+def test_a_drafter_is_within_its_models_part_and_an_encoder_takes_only_its_weights(
+    tiny_model, tmp_path, expected
+):
+    drafting = EngineOptions(memory_gb=0.02, draft_model=str(tiny_model))
+    embedder = write_embedder(tmp_path / "embedder")
+    models = {"chat": (str(tiny_model), drafting), "embedder": (str(embedder), EngineOptions(memory_gb=0.02))}
+
+    async def run():
+        async with started(models) as (chat, encoder):
+            assert 0 < encoder.memory_bytes <= footprint_of(encoder.folder, encoder.options).weights
+            assert 0.015e9 < chat.memory_bytes + encoder.memory_bytes <= 0.02e9
+            assert await tokens_of(submit(chat, LONG)) == expected[LONG.seed]
+            assert chat.replicas[0].total("accepted_drafts")
+
+    asyncio.run(run())
 
 
 @pytest.mark.slow

@@ -97,8 +97,7 @@ async def _load_each(engines: list[EngineClient], shares: list[Share], budget: B
         engine = engines[model]
         with _naming(shares[model].name):
             await engine.launch(nullcontext(partial(on_progress, show, model)), shares[model])
-            if engine.memory_bytes > budget.bytes:
-                Footprint(engine.memory_bytes, 0, 0, 0).check(budget.bytes)
+            Footprint(engine.memory_bytes, least_cache=0, useful_cache=0, largest_cache=0).check(budget.bytes)
         # Of those that no request has used, the last one named leaves first.
         engine.last_used = -model
 
