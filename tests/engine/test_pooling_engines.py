@@ -13,7 +13,7 @@ from safetensors.numpy import load_file, save_file
 from elinvar import LLM, AsyncLLM
 from elinvar.backend.cpu import _kernels
 from elinvar.engine.jobs.pooling import pooled_event
-from elinvar.errors import ElinvarError
+from elinvar.errors import ElinvarError, SetupError
 from elinvar.request.pooling import NO_SAMPLING, Pooling
 from elinvar.request.request import Request
 from tests.support import encoders
@@ -156,6 +156,18 @@ def test_an_encoder_says_that_flags_for_a_cache_have_no_effect(tmp_path, caplog)
     model = encoders.write_embedder(tmp_path)
     assert LLM(model, attention="int8", kv_cache_dtype="int8").fingerprint == LLM(model).fingerprint
     assert [message.split()[0] for message in caplog.messages] == ["--attention", "--kv-cache-dtype"]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"chat_template": "{{ messages }}"}, "--chat-template is for models that generate"),
+        ({"tensor_parallel_size": 2}, "--tensor-parallel-size is only for models that generate"),
+    ],
+)
+def test_flags_that_a_reranker_cannot_obey_are_refused(tmp_path, options, message):
+    with pytest.raises(SetupError, match=message):
+        LLM(encoders.write_causal_reranker(tmp_path), task="rerank", **options)
 
 
 def test_scores_are_sigmoids_at_any_size():

@@ -100,7 +100,7 @@ def class_facts(name, cls):
         [f.name for f in dataclasses.fields(cls)] if is_dataclass else getattr(cls, "__struct_fields__", ())
     )
     if fields:
-        yield from (f"python {name}.{field} is a field" for field in fields)
+        yield from (f"python {name}.{field} is a field" for field in fields if not field.startswith("_"))
         yield from signature_facts(name, cls)
     for member, value in inspect.getmembers(cls):
         if member.startswith("_") and (fields or member not in PROTOCOL_METHODS):
@@ -114,7 +114,8 @@ def class_facts(name, cls):
 
 
 def signature_facts(name, function):
-    parameters = [each for each in inspect.signature(function).parameters.values() if each.name != "self"]
+    given = inspect.signature(function).parameters.values()
+    parameters = [each for each in given if each.name != "self" and not each.name.startswith("_")]
     required = []
     for position, each in enumerate(parameters):
         kind = each.kind.description

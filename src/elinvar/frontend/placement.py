@@ -11,7 +11,7 @@ from elinvar.engine.base import BaseEngine
 from elinvar.errors import SetupError
 from elinvar.model.loading.loader import OnProgress, find_model, read_model
 from elinvar.model.pooler import Pooler
-from elinvar.request.options import EngineOptions
+from elinvar.request.options import EngineOptions, flag
 from elinvar.worker import messages
 from elinvar.worker.build import build_engine
 from elinvar.worker.footprint import footprint_of
@@ -45,7 +45,7 @@ class _ThisMachine:
 
 def placement(model: str, folder: ModelFolder, options: EngineOptions) -> Placement:
     """It may download the draft model."""
-    _check_drafting(folder, options)
+    _check_generator_flags(folder, options)
     if options.draft_model:
         draft = find_model(options.draft_model, None, None, "generate")
         # On a cluster each machine downloads for itself.
@@ -63,10 +63,11 @@ def placement(model: str, folder: ModelFolder, options: EngineOptions) -> Placem
     return OnRay(model, folder, options)
 
 
-def _check_drafting(folder: ModelFolder, options: EngineOptions) -> None:
-    if not (options.speculate or options.draft_model):
+def _check_generator_flags(folder: ModelFolder, options: EngineOptions) -> None:
+    given = [flag(name) for name in ("speculate", "draft_model", "chat_template") if getattr(options, name)]
+    if not given:
         return
     model = read_model(folder, options.max_model_len, options.task)
     if isinstance(model, Pooler):
-        flag = "--speculate" if options.speculate else "--draft-model"
-        raise SetupError(f"{flag} is for models that generate, and this one's task is {model.settings.task}")
+        task = model.settings.task
+        raise SetupError(f"{given[0]} is for models that generate, and this one's task is {task}")
