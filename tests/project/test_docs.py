@@ -13,7 +13,15 @@ FOLDERS = (".ci/", "benchmarks/", "csrc/", "docs/", "examples/", "scripts/", "sr
 PATH_ENDINGS = ("/", ".py", ".pyi", ".h", ".cpp", ".md", ".toml")
 FLAG = r"(?<![\w-])--[a-z][\w-]*"
 # Flags that a page names by themselves, and that belong to `compat`, llama.cpp or scripts/test.
-OTHER_FLAGS = {"--dry-run", "--flash-attn", "--parallel", "--ctx-size", "--cache-ram", "--all"}
+OTHER_FLAGS = {
+    "--sentence-transformers-dense-modules",
+    "--dry-run",
+    "--flash-attn",
+    "--parallel",
+    "--ctx-size",
+    "--cache-ram",
+    "--all",
+}
 EXAMPLES = [code for text in PAGES.values() for code in re.findall(r"```python\n(.*?)```", text, re.DOTALL)]
 # That one needs three models, and has a test of its own.
 EXAMPLES += [path.read_text() for path in sorted(ROOT.glob("examples/*.py")) if path.stem != "ask_folder"]
