@@ -309,7 +309,7 @@ def test_a_format_outlives_a_crash(tiny_model):
         ("responses", {"previous_response_id": "resp_1"}, "not found"),
         ("responses", {"input": []}, "input must"),
         ("messages", {"max_tokens": -2}, "max_tokens"),
-        ("embeddings", {}, "embeddings"),
+        ("embeddings", {}, "needs an embedder"),
         ("audio/speech", {}, "audio"),
     ],
 )

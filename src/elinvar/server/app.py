@@ -69,8 +69,8 @@ async def _refuse(server: Server, table: list[Route], http: Request, error: Exce
     assert isinstance(error, HTTPException)
     failure = no_such_route(http, error.status_code, table)
     record_refusal(server.metrics, failure)
-    path = http.scope["path"]
-    is_ollamas = path.startswith("/api/") and not path.startswith("/api/v1/")
+    # A deeper path is another protocol's, behind a proxy's prefix.
+    is_ollamas = http.scope["path"].rpartition("/")[0] == "/api"
     response = (render_ollama_error if is_ollamas else render_error)(failure)
     response.headers.update(error.headers or {})
     return response
