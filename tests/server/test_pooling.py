@@ -142,7 +142,9 @@ def test_langchain_and_the_ids_of_another_tokenizer(server, embedder):
     assert client.embed_query(QUERY) == embedder.embed(QUERY).tolist()
     with pytest.raises(openai.BadRequestError, match="check_embedding_ctx_length=False"):
         server.client.embeddings.create(model="embedder", input=[[15339, 91416]])
-    assert vectors(server.post("/v1/embeddings", input=[[7, 8]])) == embedder.embed([[7, 8]]).tolist()
+    for _ in range(2):
+        assert vectors(server.post("/v1/embeddings", input=[[7, 8]])) == embedder.embed([[7, 8]]).tolist()
+    logged(server, server.post("/v1/embeddings", input=QUERY)["id"])  # The log has caught up.
     assert server.log().count("token ids without its special tokens") == 1
 
 

@@ -6,6 +6,7 @@ from huggingface_hub import InferenceClient
 
 from elinvar.tools.bench.prompts import sample_text
 from tests.support import tiny
+from tests.support.server import wait_until
 
 P = "one, two, three,"
 
@@ -71,7 +72,7 @@ def test_a_long_truncated_prompt_never_gets_an_empty_answer(small_server):
     assert last["generated_text"] == "".join(e["token"]["text"] for e in events if not e["token"]["special"])
     unseeded = stream(small_server, review, **settings)
     assert stream(small_server, review, **settings, seed=unseeded[-1]["details"]["seed"]) == unseeded
-    assert f"seed={unseeded[-1]['details']['seed']} " in small_server.log()
+    wait_until(lambda: f"seed={unseeded[-1]['details']['seed']} " in small_server.log())
 
 
 @pytest.mark.parametrize(
