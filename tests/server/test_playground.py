@@ -183,12 +183,33 @@ def test_clicks_and_escape_do_only_what_they_say(page):
     send(page, "Go on.")
     expect(page.locator("article").nth(1).locator(".token").first).to_be_visible()
     message.fill("A draft")
-    button(page, "Stop").dblclick()
+    # While the page scrolls, the button moves by parts of a pixel, and Playwright would wait for it to rest.
+    button(page, "Stop").dblclick(force=True)
     answered(page, 1)
+    expect(page.locator(".facts").last).to_contain_text("interrupted")
     expect(button(page, "Send")).to_be_enabled()
     expect(message).to_have_value("A draft")
     expect(message).to_be_focused()
     assert page.locator(".question").all_text_contents() == ["Count.", "Go on."]
+
+
+def test_tokens_that_come_at_once_are_laid_out_together_and_followed(page):
+    """Laying each out would freeze the page, Stop included."""
+    page.set_viewport_size(NARROW)
+
+    def answer_at_once(route):
+        body = route.request.post_data_json | {"ignore_eos": True}
+        route.fulfill(response=route.fetch(post_data=json.dumps(body)))
+
+    page.route("**/chat/completions", answer_at_once)
+    inspector = page.context.new_cdp_session(page)
+    inspector.send("Performance.enable")
+    send(page, "Count.", max_tokens=600)
+    answered(page)
+    metrics = {each["name"]: each["value"] for each in inspector.send("Performance.getMetrics")["metrics"]}
+    assert metrics["LayoutCount"] < 100
+    expect(page.locator(".token").last).to_be_in_viewport()
+    expect(page.locator(".token").first).not_to_be_in_viewport()
 
 
 def test_numbers_are_read_as_people_type_them(tiny_page):

@@ -100,11 +100,21 @@ function finish(turn) {
   turn.finish(api, () => perform(replay));
 }
 
+// Measuring lays the page out. Doing so for each token of a fast stream would freeze it, so it is once a frame.
+let isFrameAwaited = false;
 function keepingTheEndInView(change) {
-  const page = document.documentElement;
-  const atEnd = page.scrollHeight - page.scrollTop - page.clientHeight < 60;
+  if (!isFrameAwaited) {
+    isFrameAwaited = true;
+    const page = document.documentElement;
+    const top = page.scrollTop;
+    const wasAtEnd = page.scrollHeight - top - page.clientHeight < 60;
+    requestAnimationFrame(() => {
+      isFrameAwaited = false;
+      const hasScrolledUp = page.scrollTop < top;
+      if (wasAtEnd && !hasScrolledUp) page.scrollTop = page.scrollHeight;
+    });
+  }
   change();
-  if (atEnd) page.scrollTop = page.scrollHeight;
 }
 
 async function perform(job) {
