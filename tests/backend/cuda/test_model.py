@@ -75,7 +75,7 @@ def test_serving(tiny_model):
         reply["choices"][0]["text"]
         == llm.generate("one", SamplingParams(seed=1, max_tokens=3, regex="[a-z]+"))[0].outputs[0].text
     )
-    assert ("cuda1.sm" if HAS_GPU else "cuda1.interpreter") in reply["system_fingerprint"]
+    assert ("cuda2.sm" if HAS_GPU else "cuda2.interpreter") in reply["system_fingerprint"]
 
 
 @pytest.mark.skipif(not HAS_GPU, reason="CUDA graphs need a GPU")

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from elinvar.backend.base import CacheShape, GroupShape, Ops, PackedMatrix, Quantization, Rows
 from elinvar.backend.cpu import CpuBackend
-from elinvar.backend.cuda import cache, launching
+from elinvar.backend.cuda import cache, launching, state
 from elinvar.backend.cuda.matrix import upload
 from elinvar.backend.cuda.program import CudaProgram
 from elinvar.backend.ops import record
@@ -18,7 +18,7 @@ from elinvar.backend.weights import Widen
 from elinvar.errors import SetupError
 
 # Raise this whenever a change alters any bit of any answer.
-ARITHMETIC_VERSION = 1
+ARITHMETIC_VERSION = 2
 
 _OLDEST = (8, 0)
 # The interpreter may copy every tensor that a launch names, the whole KV pool included.
@@ -39,7 +39,7 @@ class CudaBackend:
         return int(torch.cuda.mem_get_info()[0])
 
     def block_bytes(self, shape: GroupShape) -> int:
-        return cache.block_bytes(_paged(shape))
+        return cache.block_bytes(shape) if isinstance(shape, CacheShape) else state.block_bytes(shape)
 
     def pack(
         self,
@@ -62,18 +62,7 @@ class CudaBackend:
     def compile(
         self, forward: Callable[[Ops], Rows], shapes: Sequence[GroupShape], blocks: Sequence[int]
     ) -> CudaProgram:
-        paged = [_paged(shape) for shape in shapes]
-        return CudaProgram(self._device, record(forward, paged), paged, blocks)
-
-
-def _paged(shape: GroupShape) -> CacheShape:
-    if not isinstance(shape, CacheShape):
-        raise SetupError("the CUDA back end does not run recurrent layers; use --device cpu")
-    if shape.latent_dim:
-        raise SetupError("the CUDA back end does not run latent attention; use --device cpu")
-    if shape.attention != "f32":
-        raise SetupError("the CUDA back end does not have --attention int8; use --device cpu")
-    return shape
+        return CudaProgram(self._device, record(forward, shapes), shapes, blocks)
 
 
 def _find_device() -> tuple[Any, str, str]:

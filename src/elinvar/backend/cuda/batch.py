@@ -14,6 +14,7 @@ class BatchShape(NamedTuple):
 
     rows: int
     outputs: int
+    spans: int
     tiles: int
     splits: int
 
@@ -25,6 +26,8 @@ class BatchLists(NamedTuple):
     positions: Any
     """-1 in a row that is padding."""
     output_rows: Any
+    spans: Any
+    """The words of kernels/spans.py for each span, in the order of their rows."""
     tiles: Any
     """For attention: the first row and the number of tokens of each."""
     table_starts: list[Any]
@@ -33,12 +36,20 @@ class BatchLists(NamedTuple):
     """Last, since its size varies."""
 
     def flatten(self) -> list[Any]:
-        return [self.tokens, self.positions, self.output_rows, self.tiles, *self.table_starts, self.tables]
+        return [
+            self.tokens,
+            self.positions,
+            self.output_rows,
+            self.spans,
+            self.tiles,
+            *self.table_starts,
+            self.tables,
+        ]
 
     @classmethod
     def unflatten(cls, lists: Sequence[Any]) -> "BatchLists":
-        tokens, positions, output_rows, tiles, *table_starts, tables = lists
-        return cls(tokens, positions, output_rows, tiles, table_starts, tables)
+        tokens, positions, output_rows, spans, tiles, *table_starts, tables = lists
+        return cls(tokens, positions, output_rows, spans, tiles, table_starts, tables)
 
 
 class TableLimits(NamedTuple):
@@ -88,10 +99,12 @@ def is_decoding(spans: Sequence[Span]) -> bool:
 
 def arrange(spans: Sequence[Span], tile_tokens: int) -> tuple[BatchShape, BatchLists]:
     """Lays spans out as lists. Decode steps are padded to a few shapes, each of which gets a CUDA graph."""
-    lists = BatchLists([], [], [], [], [[] for _ in spans[0].tables], [])
-    for tokens, position, outputs, tables, *_ in spans:
+    lists = BatchLists([], [], [], [], [], [[] for _ in spans[0].tables], [])
+    for tokens, position, outputs, tables, checkpoints, drafts, *pooling in spans:
         first = len(lists.tokens)
         count = len(tokens)
+        lists.spans.extend((first, count, position, drafts, len(lists.tables), len(checkpoints), *pooling))
+        lists.tables.extend(checkpoints)
         lists.tokens.extend(tokens)
         lists.positions.extend(range(position, position + count))
         lists.output_rows.extend(range(first + count - outputs, first + count))
@@ -106,9 +119,12 @@ def arrange(spans: Sequence[Span], tile_tokens: int) -> tuple[BatchShape, BatchL
         spare = _power_of_two(len(spans)) - len(spans)
         lists.positions.extend([-1] * spare)
         lists.tiles.extend([0, 0] * spare)
+        lists.spans.extend([0] * 8 * spare)
         for words in (lists.tokens, lists.output_rows, *lists.table_starts):
             words.extend([0] * spare)
-    return BatchShape(len(lists.tokens), len(lists.output_rows), len(lists.tiles) // 2, splits), lists
+    return BatchShape(
+        len(lists.tokens), len(lists.output_rows), len(lists.spans) // 8, len(lists.tiles) // 2, splits
+    ), lists
 
 
 def _power_of_two(least: int) -> int:

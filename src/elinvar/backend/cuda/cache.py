@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from elinvar.backend.base import BLOCK_SIZE, CacheShape
+from elinvar.errors import SetupError
 
 
 def padded_head(shape: CacheShape) -> int:
@@ -18,6 +19,10 @@ def page_bytes(shape: CacheShape) -> int:
 
 
 def block_bytes(shape: CacheShape) -> int:
+    if shape.latent_dim:
+        raise SetupError("the CUDA back end does not run latent attention; use --device cpu")
+    if shape.attention != "f32":
+        raise SetupError("the CUDA back end does not have --attention int8; use --device cpu")
     return shape.layers * shape.kv_heads * page_bytes(shape)
 
 

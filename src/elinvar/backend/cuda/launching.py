@@ -3,26 +3,24 @@
 from typing import Any
 
 import numpy as np
+import torch
 
 from elinvar.backend.cuda.interpreter import is_interpreted
 
 INTERPRETED = is_interpreted()
+OVERLAPS = not INTERPRETED and torch.cuda.is_available() and torch.cuda.get_device_capability() >= (9, 0)
+"""Whether a kernel starts while the one before it ends, which is Hopper's programmatic dependent launch."""
+
+# A compiler that may fuse a product into a sum can round the same source in two ways.
+OPTIONS = {"enable_fp_fusion": False, "launch_pdl": OVERLAPS}
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: object, **constants: object) -> None:
-    if all(grid):
+    if not all(grid):
+        return
+    if INTERPRETED:
         # The interpreter computes with NumPy, which would warn about what IEEE arithmetic defines.
         with np.errstate(all="ignore"):
             kernel[grid](*arguments, **constants)
-
-
-def _dot_in_order(builder: object, left: Any, right: Any, start: Any, *precision: object) -> Any:
-    """A dot product that rounds alike everywhere in a tile, as a tensor core does and BLAS does not."""
-    products = np.multiply(left.data[:, :, None], right.data[None], dtype=start.data.dtype, order="C")
-    return type(start)(products.sum(1, dtype=products.dtype) + start.data, start.dtype.scalar)
-
-
-if INTERPRETED:
-    from triton.runtime.interpreter import InterpreterBuilder
-
-    InterpreterBuilder.create_dot = _dot_in_order
+    else:
+        kernel[grid](*arguments, **constants, **OPTIONS)

@@ -8,16 +8,17 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from elinvar.backend.base import CacheShape, Floats, SampleRequest, SampleResult, Span
+from elinvar.backend.base import CacheShape, Floats, GroupShape, SampleRequest, SampleResult, Span
 from elinvar.backend.cuda import sampler
 from elinvar.backend.cuda.batch import BatchLists, BatchShape, Limits, TableLimits, arrange, is_decoding
 from elinvar.backend.cuda.cache import Cache
 from elinvar.backend.cuda.cuda_graphs import CudaGraphs
-from elinvar.backend.cuda.ops import find_implementation
 from elinvar.backend.cuda.ops.attention import tile_rows
+from elinvar.backend.cuda.plan import Plan
 from elinvar.backend.cuda.staging import Staging
+from elinvar.backend.cuda.state import StatePool
 from elinvar.backend.cuda.step import Constants, Step, Tensor, as_tensor
-from elinvar.backend.graph import Graph, Node
+from elinvar.backend.graph import Graph
 from elinvar.backend.ops.exchanges import is_exchange
 
 _UNLIMITED = 1 << 24
@@ -25,14 +26,16 @@ _UNLIMITED = 1 << 24
 
 class CudaProgram:
     def __init__(
-        self, device: Any, graph: Graph, shapes: Sequence[CacheShape], blocks: Sequence[int]
+        self, device: Any, graph: Graph, shapes: Sequence[GroupShape], blocks: Sequence[int]
     ) -> None:
         self._device = device
-        self._plan = [(node, find_implementation(node), finished) for node, finished in graph.schedule()]
-        self._output = graph.output
+        self._plan = Plan(graph)
         self._limits = _find_limits(graph, blocks)
         self._tile_tokens = _tile_tokens(graph, shapes)
-        self._caches = [Cache(shape, count, device) for shape, count in zip(shapes, blocks, strict=True)]
+        self._caches = [
+            Cache(shape, count, device) if isinstance(shape, CacheShape) else StatePool(shape, count, device)
+            for shape, count in zip(shapes, blocks, strict=True)
+        ]
         self.pools = [cache.memory for cache in self._caches]
         self._constants = Constants(device)
         self._staging = Staging(device)
@@ -84,13 +87,7 @@ class CudaProgram:
         """Launches every node's kernels. Returns the logits and the faults, both still on the device."""
         faults = torch.zeros(shape.rows, dtype=torch.int32, device=self._device)
         step = Step(self._device, shape, lists, self._caches, self._constants, faults)
-        values: dict[Node, Tensor] = {}
-        for node, implementation, finished in self._plan:
-            inputs = {name: values[source] if source else None for name, source in node.inputs.items()}
-            values[node] = implementation(step, **inputs, **node.attributes)
-            for source in finished:
-                del values[source]
-        return values[self._output], faults
+        return self._plan.run(step), faults
 
 
 def _find_limits(graph: Graph, blocks: Sequence[int]) -> Limits:
@@ -108,7 +105,7 @@ def _find_limits(graph: Graph, blocks: Sequence[int]) -> Limits:
     )
 
 
-def _tile_tokens(graph: Graph, shapes: Sequence[CacheShape]) -> int:
+def _tile_tokens(graph: Graph, shapes: Sequence[Any]) -> int:
     """The most tokens that fit a tile of attention in every layer."""
     layers = [node.attributes for node in graph.find("attention")]
     sharing = {layer["heads"] // shapes[layer["group"]].kv_heads for layer in layers}

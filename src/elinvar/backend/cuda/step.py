@@ -1,7 +1,7 @@
 """What an operation on the GPU works with: tensors, the batch, and the table of implementations."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -9,7 +9,6 @@ import torch
 from numpy.typing import NDArray
 
 from elinvar.backend.cuda.batch import BatchLists, BatchShape
-from elinvar.backend.cuda.cache import Cache
 from elinvar.backend.weights import whole_panels
 
 
@@ -18,7 +17,8 @@ class Tensor:
     """Activations on the device."""
 
     data: Any
-    """float32, `[count, stride]`. Nothing reads the columns from `width` on."""
+    """`[count, stride]`. Nothing reads the columns from `width` on. It is float32, unless the plan has
+    asked an operation for the `result_dtype` to which its readers would round it."""
     width: int
 
     @property
@@ -66,18 +66,23 @@ class Step:
     device: Any
     shape: BatchShape
     lists: BatchLists
-    caches: Sequence[Cache]
+    caches: Sequence[Any]
+    """Each group's `Cache` or `StatePool`."""
     constants: Constants
     faults: Any
     """int32, `[rows]`: set where a key or a value could not be stored."""
 
-    def empty(self, count: int, width: int) -> Tensor:
-        data = torch.empty((count, whole_panels(width)), dtype=torch.float32, device=self.device)
+    shared: dict[Hashable, Any] = field(default_factory=dict)
+    """What one operation has worked out for the later ones of this step."""
+
+    def empty(self, count: int, width: int, dtype: Any = torch.float32) -> Tensor:
+        data = torch.empty((count, whole_panels(width)), dtype=dtype, device=self.device)
         return Tensor(data, width)
 
 
 Implementation: TypeAlias = Callable[..., Tensor]
-"""Takes the step, then a node's inputs and attributes by name. It launches its kernels at once."""
+"""Takes the step, then a node's inputs and attributes by name. It launches its kernels at once, and
+never waits for the device, so that a CUDA graph can capture it."""
 
 IMPLEMENTATIONS: dict[str, Implementation] = {}
 

@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 
 from elinvar.backend.cuda.kernels.math import capped
+from elinvar.backend.cuda.kernels.primitives import dot, wait_for_inputs
 
 BLOCK = tl.constexpr(32)
 SPLIT = tl.constexpr(512)
@@ -115,6 +116,7 @@ def store_heads(
     PAGE_BYTES: tl.constexpr,
 ) -> None:
     """Prepares a token's queries, and stores its keys and values."""
+    wait_for_inputs()
     row = tl.program_id(0).to(tl.int64)
     position = tl.load(positions + row)
     if position < 0:
@@ -176,6 +178,7 @@ def attend_parts(
 ) -> None:
     """Attends to one split of the context. The grid is tiles of tokens, KV heads and splits. A tile's rows
     are tokens by query heads."""
+    wait_for_inputs()
     first_row = tl.load(tiles + 2 * tl.program_id(0))
     count = tl.load(tiles + 2 * tl.program_id(0) + 1)
     kv_head = tl.program_id(1)
@@ -208,7 +211,14 @@ def attend_parts(
             + slots[:, None] * DIMS
             + dims[None, :]
         )
-        scores = tl.dot(tile, tl.trans(tl.load(at, stored[:, None], 0.0).to(tl.float16))) * scale
+        scores = (
+            dot(
+                tile,
+                tl.trans(tl.load(at, stored[:, None], 0.0).to(tl.float16)),
+                tl.zeros((ROWS, BLOCK), tl.float32),
+            )
+            * scale
+        )
         if scales is not None:
             scores *= tl.load(scales + page // 4 + BLOCK * DIMS // 2 + slots, stored, 0.0)[None, :]
         if CAPPED:
@@ -225,7 +235,7 @@ def attend_parts(
                 * tl.load(scales + page // 4 + BLOCK * DIMS // 2 + BLOCK + slots, stored, 0.0)[:, None]
             )
             values = tl.clamp(values, -65504.0, 65504.0)
-        mixed = tl.dot(weights.to(tl.float16), values.to(tl.float16), mixed * rescale[:, None])
+        mixed = dot(weights.to(tl.float16), values.to(tl.float16), mixed * rescale[:, None])
         peak = higher
         total = total * rescale + tl.sum(weights, 1)
     part = rows * splits + split
@@ -248,6 +258,7 @@ def join_parts(
     DIMS: tl.constexpr,
 ) -> None:
     """Joins a row's parts in order, and normalizes the sum."""
+    wait_for_inputs()
     row = tl.program_id(0).to(tl.int64)
     position = tl.load(positions + row)
     if position < 0:

@@ -7,6 +7,8 @@ Every sum runs over the inputs in order, 64 at a time, in one program.
 import triton
 import triton.language as tl
 
+from elinvar.backend.cuda.kernels.primitives import dot, wait_for_inputs
+
 GROUP = tl.constexpr(64)
 HALF = tl.constexpr(32)
 # The fewest rows of Hopper's instruction. One tile serves every batch, so that a row meets the same
@@ -23,7 +25,7 @@ def _hadamard(groups: tl.tensor) -> tl.tensor:
     common = tl.arange(0, GROUP)[:, None] & tl.arange(0, GROUP)[None, :]
     common ^= common >> 3
     signs = 1 - 2 * ((common ^ common >> 1 ^ common >> 2) & 1)
-    return tl.dot(groups, signs.to(tl.float32), input_precision="ieee")
+    return dot(groups, signs.to(tl.float32), tl.zeros(groups.shape, tl.float32))
 
 
 @triton.jit
@@ -61,6 +63,7 @@ def embed(
     ROTATED: tl.constexpr,
 ) -> None:
     """Looks up a run of one row of a table."""
+    wait_for_inputs()
     row = tl.program_id(0).to(tl.int64)
     entry = tl.maximum(tl.load(ids + row), 0).to(tl.int64)
     groups = tl.program_id(1) * (RUN // GROUP) + tl.arange(0, RUN // GROUP)[:, None]
@@ -101,6 +104,7 @@ def round_inputs(
     ROUTE_STRIDE: tl.constexpr,
 ) -> None:
     """Rounds inputs to the weights' float type, or to int8 with a scale for every `SCALE_RUN` inputs."""
+    wait_for_inputs()
     row = tl.program_id(0).to(tl.int64)
     groups = tl.program_id(1) * (RUN // SCALE_RUN) + tl.arange(0, RUN // SCALE_RUN)
     columns = groups[:, None] * SCALE_RUN + tl.arange(0, SCALE_RUN)[None, :]
@@ -127,16 +131,12 @@ def _sum_floats(
     weights: tl.tensor,
     total: tl.tensor,
     INPUTS: tl.constexpr,
-    WIDEN: tl.constexpr,
 ) -> tl.tensor:
     within = tl.arange(0, GROUP)
     for first in range(0, INPUTS, GROUP):
         inputs = tl.load(x[:, None] + first + within[None, :], live[:, None], 0.0)
         tile = tl.load(weights[None, :] + first + within[:, None])
-        if WIDEN:
-            inputs = inputs.to(tl.float32)
-            tile = tile.to(tl.float32)
-        total = tl.dot(inputs, tile, total, input_precision="ieee")
+        total = dot(inputs, tile, total)
     return total
 
 
@@ -224,10 +224,10 @@ def multiply(
     SCALE_RUN: tl.constexpr,
     GATED: tl.constexpr,
     ACTIVATION: tl.constexpr,
-    WIDEN: tl.constexpr,
 ) -> None:
     """Multiplies rounded inputs. The grid is tiles of rows, tiles of outputs and experts. `order` lists
     each expert's rows."""
+    wait_for_inputs()
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     expert = tl.program_id(2)
     live = rows < count
@@ -245,7 +245,7 @@ def multiply(
     stored = tl.program_id(1).to(tl.int64) * WIDE + tl.arange(0, WIDE)
     total = tl.zeros((ROWS, WIDE), tl.float32)
     if scales is None:
-        total = _sum_floats(x + rows * INPUTS, live, weights + stored * ROW_ITEMS, total, INPUTS, WIDEN)
+        total = _sum_floats(x + rows * INPUTS, live, weights + stored * ROW_ITEMS, total, INPUTS)
     else:
         own_scales = x_scales + rows * (INPUTS // SCALE_RUN)
         total = _sum_integers(

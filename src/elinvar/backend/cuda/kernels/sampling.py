@@ -6,6 +6,8 @@ Its passes over the vocabulary go through a row of global memory, with a barrier
 import triton
 import triton.language as tl
 
+from elinvar.backend.cuda.kernels.primitives import wait_for_inputs
+
 TILE = tl.constexpr(1024)
 MASKED = tl.constexpr(-float("inf"))
 
@@ -234,6 +236,7 @@ def sample(
 
     The row's last word is the rank of a scored token.
     """
+    wait_for_inputs()
     index = tl.program_id(0).to(tl.int64)
     request = requests + index * FIELDS
     scores = all_scores + index * STRIDE

@@ -3,11 +3,32 @@
 import inspect
 from typing import Any
 
-from elinvar.backend.cuda.ops import attention, exchanges, experts, linear, rows
+from elinvar.backend.cuda.ops import (
+    attention,
+    encoder,
+    exchanges,
+    experts,
+    latent,
+    linear,
+    norm,
+    recurrent,
+    rows,
+)
 from elinvar.backend.cuda.step import IMPLEMENTATIONS, Implementation, Step, Tensor
 from elinvar.backend.graph import Node
 
-__all__ = ["attention", "exchanges", "experts", "find_implementation", "linear", "rows"]
+__all__ = [
+    "attention",
+    "encoder",
+    "exchanges",
+    "experts",
+    "find_implementation",
+    "latent",
+    "linear",
+    "norm",
+    "recurrent",
+    "rows",
+]
 
 
 def find_implementation(node: Node) -> Implementation:

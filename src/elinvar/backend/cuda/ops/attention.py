@@ -37,7 +37,7 @@ def attention(
     cache = step.caches[group]
     shape = cache.shape
     lists = step.lists
-    rows, _, tiles, splits = step.shape
+    rows, _, _, tiles, splits = step.shape
     dims = padded_head(shape)
     window = window or _NO_WINDOW
     sharing = heads // shape.kv_heads

@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from elinvar.backend.cuda import launching
+from elinvar.backend.cuda.kernels.primitives import wait_for_inputs
 from elinvar.backend.cuda.step import Step, Tensor, data_of, operation
 
 _TILE = 1024
@@ -29,6 +30,7 @@ def _route(
     ROUTE_STRIDE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
+    wait_for_inputs()
     row = tl.program_id(0)
     experts = tl.arange(0, TILE)
     exists = experts < EXPERTS
@@ -76,6 +78,7 @@ def _group_by_expert(
     TILE: tl.constexpr,
 ) -> None:
     """A program lists one expert's rows, in its own row of `order`."""
+    wait_for_inputs()
     expert = tl.program_id(0)
     count = tl.zeros((), tl.int32)
     for first in range(0, tokens * TOP_K, TILE):
@@ -116,6 +119,7 @@ def _mix_experts(
     STRIDE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
+    wait_for_inputs()
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
     inside = columns < STRIDE

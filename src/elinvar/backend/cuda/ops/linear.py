@@ -65,8 +65,6 @@ def linear(
         SCALE_RUN=format.scale_run,
         GATED=gated,
         ACTIVATION=activation,
-        # The interpreter's products of bf16 are wrong.
-        WIDEN=weights.dtype == torch.bfloat16 and launching.INTERPRETED,
         num_stages=3 if weights.dtype == torch.float32 else 6,
     )
     return out

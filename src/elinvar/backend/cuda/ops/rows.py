@@ -6,13 +6,15 @@ import triton.language as tl
 from elinvar.backend.base import Floats
 from elinvar.backend.cuda import launching
 from elinvar.backend.cuda.kernels.math import capped
-from elinvar.backend.cuda.step import Step, Tensor, as_tensor, data_of, operation
+from elinvar.backend.cuda.kernels.primitives import wait_for_inputs
+from elinvar.backend.cuda.step import Step, Tensor, as_tensor, operation
 
 _TILE = 1024
 
 
 @triton.jit
 def _soft_cap(x: tl.tensor, out: tl.tensor, cap: tl.tensor, STRIDE: tl.constexpr, TILE: tl.constexpr) -> None:
+    wait_for_inputs()
     columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
     at = tl.program_id(0).to(tl.int64) * STRIDE + columns
     tl.store(out + at, capped(tl.load(x + at, columns < STRIDE, 0.0), cap), columns < STRIDE)
@@ -27,57 +29,6 @@ def soft_cap(step: Step, x: Tensor, cap: float) -> Tensor:
 
 
 @triton.jit
-def _norm(
-    x: tl.tensor,
-    weight: tl.tensor,
-    bias: tl.tensor,
-    residual: tl.tensor,
-    out: tl.tensor,
-    epsilon: tl.tensor,
-    WIDTH: tl.constexpr,
-    STRIDE: tl.constexpr,
-    TILE: tl.constexpr,
-) -> None:
-    columns = tl.arange(0, TILE)
-    inside = columns < WIDTH
-    at = tl.program_id(0).to(tl.int64) * STRIDE + columns
-    row = tl.load(x + at, inside, 0.0)
-    if bias is not None:
-        row = tl.where(inside, row - tl.sum(row) / WIDTH, 0.0)
-    squares = tl.sum(row * row)
-    # An overflowed sum would otherwise give a clean row of zeros.
-    scale = 1.0 / tl.sqrt(squares / WIDTH + epsilon) + squares * 0.0
-    row = row * scale * tl.load(weight + columns, inside, 0.0)
-    if bias is not None:
-        row += tl.load(bias + columns, inside, 0.0)
-    if residual is not None:
-        row += tl.load(residual + at, inside, 0.0)
-    tl.store(out + at, row, inside)
-
-
-@operation
-def norm(
-    step: Step, x: Tensor, residual: Tensor | None, weight: Floats, bias: Floats | None, epsilon: float
-) -> Tensor:
-    out = step.empty(x.count, x.width)
-    launching.launch(
-        _norm,
-        (out.count,),
-        x.data,
-        step.constants(weight),
-        step.constants(bias),
-        data_of(residual),
-        out.data,
-        epsilon,
-        WIDTH=x.width,
-        STRIDE=out.stride,
-        TILE=triton.next_power_of_2(x.width),
-        num_warps=8,
-    )
-    return out
-
-
-@triton.jit
 def _rotary_angles(
     positions: tl.tensor,
     frequencies: tl.tensor,
@@ -87,6 +38,7 @@ def _rotary_angles(
     STRIDE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
+    wait_for_inputs()
     row = tl.program_id(0)
     waves = tl.arange(0, TILE)
     angles = tl.load(positions + row).to(tl.float32) * tl.load(frequencies + waves, waves < COUNT, 0.0)

@@ -1,0 +1,1 @@
+"""Operations over whole texts."""
