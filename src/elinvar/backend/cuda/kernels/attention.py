@@ -13,6 +13,7 @@ import triton.language as tl
 
 from elinvar.backend.cuda.kernels.math import capped
 from elinvar.backend.cuda.kernels.primitives import dot, wait_for_inputs
+from elinvar.backend.cuda.kernels.spans import COUNT, FIRST_ROW, WORDS
 
 BLOCK = tl.constexpr(32)
 SPLIT = tl.constexpr(512)
@@ -152,10 +153,26 @@ def store_heads(
     _store(items, scales, pages, position % BLOCK + BLOCK, tl.where(fits, values, 0.0), exists, DIMS)
 
 
-@triton.jit(do_not_specialize=["first_page", "heads", "splits"])
+@triton.jit
+def _find_tile(
+    spans: tl.tensor, span_count: tl.tensor, tile: tl.tensor, TOKENS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """A tile's first row and its number of tokens, which is 0 past the last tile."""
+    first_row = tl.zeros((), tl.int32)
+    tokens = tl.zeros((), tl.int32)
+    for span in range(span_count):
+        count = tl.load(spans + span * WORDS + COUNT)
+        if (tile >= 0) & (tile * TOKENS < count):
+            first_row = tl.load(spans + span * WORDS + FIRST_ROW) + tile * TOKENS
+            tokens = tl.minimum(count - tile * TOKENS, TOKENS)
+        tile -= tl.cdiv(count, TOKENS)
+    return first_row, tokens
+
+
+@triton.jit(do_not_specialize=["first_page", "heads", "span_count"])
 def attend_parts(
     queries: tl.tensor,
-    tiles: tl.tensor,
+    spans: tl.tensor,
     positions: tl.tensor,
     table_starts: tl.tensor,
     tables: tl.tensor,
@@ -168,7 +185,7 @@ def attend_parts(
     window: tl.tensor,
     first_page: tl.tensor,
     heads: tl.tensor,
-    splits: tl.tensor,
+    span_count: tl.tensor,
     block_bytes: tl.tensor,
     SHARING: tl.constexpr,
     ROWS: tl.constexpr,
@@ -179,13 +196,11 @@ def attend_parts(
     """Attends to one split of the context. The grid is tiles of tokens, KV heads and splits. A tile's rows
     are tokens by query heads."""
     wait_for_inputs()
-    first_row = tl.load(tiles + 2 * tl.program_id(0))
-    count = tl.load(tiles + 2 * tl.program_id(0) + 1)
+    first_row, count = _find_tile(spans, span_count, tl.program_id(0), ROWS // SHARING)
     kv_head = tl.program_id(1)
-    split = tl.program_id(2)
     start = tl.load(positions + first_row)
-    begin = tl.maximum(start + 1 - window, split * SPLIT)
-    end = tl.minimum(start + count, (split + 1) * SPLIT)
+    begin = tl.maximum(start + 1 - window, 0)
+    end = start + count
     if (count == 0) | (begin >= end):
         return
     tokens = tl.arange(0, ROWS) // SHARING
@@ -238,7 +253,7 @@ def attend_parts(
         mixed = dot(weights.to(tl.float16), values.to(tl.float16), mixed * rescale[:, None])
         peak = higher
         total = total * rescale + tl.sum(weights, 1)
-    part = rows * splits + split
+    part = rows
     tl.store(parts + part[:, None] * DIMS + dims[None, :], mixed, live[:, None])
     tl.store(statistics + 2 * part, peak, live)
     tl.store(statistics + 2 * part + 1, total, live)
@@ -268,7 +283,7 @@ def join_parts(
     peak = tl.full((HEADS_IN_TILE, 1), -1e30, tl.float32)
     total = tl.zeros((HEADS_IN_TILE, 1), tl.float32)
     mixed = tl.zeros((HEADS_IN_TILE, DIMS), tl.float32)
-    for split in range(tl.maximum(position + 1 - window, 0) // SPLIT, position // SPLIT + 1):
+    for split in range(splits):
         part = (row * heads + own) * splits + split
         part_peak = tl.load(statistics + 2 * part, own < heads, 0.0)
         higher = tl.maximum(peak, part_peak)

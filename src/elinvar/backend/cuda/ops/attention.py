@@ -37,7 +37,7 @@ def attention(
     cache = step.caches[group]
     shape = cache.shape
     lists = step.lists
-    rows, _, _, tiles, splits = step.shape
+    rows, spans, splits = step.shape.rows, step.shape.spans, 1
     dims = padded_head(shape)
     window = window or _NO_WINDOW
     sharing = heads // shape.kv_heads
@@ -73,9 +73,9 @@ def attention(
     )
     launching.launch(
         kernels.attend_parts,
-        (tiles, shape.kv_heads, splits),
+        (spans + (rows - spans) // (tile_rows(sharing) // sharing), shape.kv_heads),
         queries,
-        lists.tiles,
+        lists.spans,
         *pages,
         parts,
         statistics,
@@ -84,7 +84,7 @@ def attention(
         window,
         first_page,
         heads,
-        splits,
+        spans,
         block_bytes(shape),
         SHARING=sharing,
         ROWS=tile_rows(sharing),
