@@ -25,19 +25,19 @@ _LEAST_SLICE_SECONDS = 0.01
 class EncoderEngine:
     """Packs texts into steps without padding. Submissions take turns, a text each.
 
-    Attention in both directions allows no chunks, and a long text can take seconds. So long texts run one
-    at a time in a program of their own, a few operations a step, and short ones pass them.
+    Attention in both directions allows no chunks, and a long text can take a CPU seconds. So there, long
+    texts run one at a time in a program of their own, a few operations a step, and short ones pass them.
     """
 
     def __init__(
         self,
         program: LocalProgram,
-        for_long_texts: CpuProgram,
+        for_long_texts: CpuProgram | None,
         tokenizer: Tokenizer,
         info: EngineInfo,
         step_tokens: int,
     ) -> None:
-        """A step takes short texts until it has `step_tokens`."""
+        """A step takes short texts until it has `step_tokens`. Without `for_long_texts`, all are short."""
         self.info = info
         self.tokenizer = tokenizer
         self.clock: Callable[[], float] = time.perf_counter
@@ -78,7 +78,7 @@ class EncoderEngine:
         self._texts[request_id] = Sequence(
             request_id, Tokens(request.prompt), length, length, submission, pooling=request.pooling
         )
-        queue = self._short if length <= _SHORT_TOKENS else self._long
+        queue = self._long if self._for_long_texts and length > _SHORT_TOKENS else self._short
         queue.push(submission, request_id)
 
     def surround_tasks(self, around: Callable[[int], AbstractContextManager[object]]) -> None:
@@ -99,6 +99,8 @@ class EncoderEngine:
             for batch in split(short):
                 self.program.step(batch.spans, ())
                 events += self._finish(batch, self.program)
+        if not self._for_long_texts:
+            return events
         if not self._begun and (long := self._take(self._long, 1)):
             self._begun = long, self._for_long_texts.run_in_slices(long.spans)
         if self._begun:
