@@ -2,7 +2,8 @@
 
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,6 @@ import ml_dtypes
 import numpy as np
 import torch
 import transformers
-from safetensors.numpy import save_file
 from tokenizers import ByteLevelBPETokenizer
 from transformers.core_model_loading import revert_weight_conversion
 
@@ -22,15 +22,17 @@ _SPECIAL_TOKENS = ["<pad>", "<start>", "<end>"]
 Shapes = dict[str, tuple[int, ...]]
 
 
-def write_random_model(folder: Path, settings: dict[str, Any]) -> Path:
-    """A folder that is already complete is kept."""
+def write_random_model(
+    folder: Path, settings: dict[str, Any], gains: Mapping[str, float] | None = None
+) -> Path:
+    """`gains` multiply the matrices of modules, such as `q_proj`. A complete folder is kept."""
     if (folder / "config.json").exists():
         return folder
     folder.mkdir(parents=True, exist_ok=True)
     config = transformers.AutoConfig.for_model(**settings, dtype="bfloat16")
     with torch.device("meta"):
         network = transformers.AutoModelForCausalLM.from_config(config)
-    _write_weights(folder, _stored_shapes(network))
+    _write_weights(folder, _stored_shapes(network), gains or {})
     _write_tokenizer(folder, config.vocab_size)
     config.architectures = [type(network).__name__]
     config.save_pretrained(folder)
@@ -45,23 +47,40 @@ def _stored_shapes(network: transformers.PreTrainedModel) -> Shapes:
     return {name: tuple(each.shape) for name, each in revert_weight_conversion(network, tensors).items()}
 
 
-def _write_weights(folder: Path, shapes: Shapes) -> None:
+def _write_weights(folder: Path, shapes: Shapes, gains: Mapping[str, float]) -> None:
     generator = np.random.default_rng(0)
     # Drawing billions of numbers would take minutes. A prime number of them is repeated instead.
     pool = generator.standard_normal(1_000_003, np.float32)
+    shifts = {name: generator.integers(len(pool)) for name, shape in shapes.items() if len(shape) > 1}
 
-    def tensor(shape: tuple[int, ...]) -> np.ndarray:
-        if len(shape) < 2:
-            return np.ones(shape, ml_dtypes.bfloat16)
-        values = np.roll(pool, generator.integers(len(pool))) / math.sqrt(shape[-1])
-        return np.resize(values.astype(ml_dtypes.bfloat16), shape)
+    def pattern(name: str) -> np.ndarray:
+        if name not in shifts:
+            return np.ones(math.prod(shapes[name]) or 1, ml_dtypes.bfloat16)
+        gain = math.prod(gains.get(module, 1) for module in name.split("."))
+        return (np.roll(pool, shifts[name]) * gain / math.sqrt(shapes[name][-1])).astype(ml_dtypes.bfloat16)
 
-    owners: dict[str, str] = {}
-    for index, shard in enumerate(_shards(shapes)):
-        file = f"model-{index}.safetensors"
-        save_file({name: tensor(shape) for name, shape in shard.items()}, folder / file, {"format": "pt"})
-        owners |= dict.fromkeys(shard, file)
+    files = {f"model-{index}.safetensors": shard for index, shard in enumerate(_shards(shapes))}
+    with ThreadPoolExecutor() as threads:
+        list(threads.map(lambda file: _write_shard(folder / file, files[file], pattern), files))
+    owners = {name: file for file, shard in files.items() for name in shard}
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": owners}))
+
+
+def _write_shard(path: Path, shapes: Shapes, pattern: Callable[[str], np.ndarray]) -> None:
+    """Writes safetensors of bf16, each a repeated pattern. No tensor is ever whole in memory."""
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for name, shape in shapes.items():
+        start, end = end, end + 2 * math.prod(shape)
+        header[name] = {"dtype": "BF16", "shape": shape, "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for name, shape in shapes.items():
+            values, count = pattern(name).view(np.uint16), math.prod(shape)
+            for start in range(0, count, len(values)):
+                file.write(values[: count - start].data)
 
 
 def _shards(shapes: Shapes) -> Iterator[Shapes]:
