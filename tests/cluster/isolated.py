@@ -13,6 +13,9 @@ import psutil
 import pytest
 
 from elinvar import LLM, AsyncLLM, SamplingParams, SetupError
+from elinvar.checkpoint.locate import locate
+from elinvar.cluster.placement import OnRay
+from elinvar.request.options import EngineOptions
 from tests.engine.test_disk_cache import written
 from tests.engine.test_invariance import CONTEXT, alone, random_workload
 from tests.support import tiny
@@ -31,7 +34,7 @@ def only_loopback():
 
 @pytest.fixture(scope="module")
 def cluster():
-    with two_nodes(cpus=3) as started:
+    with two_nodes(cpus=3, gpus=3) as started:
         yield started
 
 
@@ -182,6 +185,45 @@ def test_the_gpu_back_end_splits_over_the_same_collective(tmp_path, cluster):
     options = {"device": "cuda", "threads": 1, "kv_cache_tokens": 64}
     split = LLM(model, **options, tensor_parallel_size=2, ray_address=cluster.address, worker_timeout=60)
     assert split.generate("one two", params) == LLM(model, **options).generate("one two", params)
+
+
+@pytest.mark.parametrize(
+    ("device", "ranks", "stages", "nodes_of_a_stage"),
+    [("cuda", 2, 1, 1), ("cuda", 2, 2, 1), ("cuda", 4, 1, 2), ("cpu", 2, 1, 2)],
+)
+def test_the_gpus_of_a_stage_share_a_node_if_one_has_room(
+    tmp_path, cluster, monkeypatch, device, ranks, stages, nodes_of_a_stage
+):
+    model = str(tiny.write_model(tmp_path, num_attention_heads=4, num_key_value_heads=4))
+    layout = {"tensor_parallel_size": ranks, "pipeline_parallel_size": stages, "ray_address": cluster.address}
+    monkeypatch.setenv("TRITON_INTERPRET", "0")
+    placement = OnRay(model, locate(model), EngineOptions(device=device, **layout))
+    # Ray reads the cluster's variables when it is imported.
+    import ray
+
+    from elinvar.cluster.group import Group
+
+    class Probe:
+        def place(self):
+            return ray.get_runtime_context().get_node_id(), tuple(ray.get_gpu_ids())
+
+    group = Group(placement.load, 1)
+    try:
+        group.wait()
+        probes = [group.start(Probe, shard, holds_weights=True) for shard in range(ranks * stages)]
+        places = ray.get([probe.place.remote() for probe in probes])
+    finally:
+        group.remove()
+    assert len(set(places)) == len(places)
+    assert {len(gpus) for _, gpus in places} == {1 if device == "cuda" else 0}
+    for first in range(0, len(places), ranks):
+        assert len({node for node, _ in places[first : first + ranks]}) == nodes_of_a_stage
+
+
+def test_nccl_is_kept_to_the_interface_of_its_node(cluster):
+    from elinvar.cluster.collective import find_interface
+
+    assert [find_interface(host) for host in ("127.0.0.1", "127.0.0.3", "192.0.2.1")] == ["lo", "lo", None]
 
 
 def test_a_cluster_that_is_too_small_or_absent_is_a_message(tiny_model, cluster):

@@ -24,7 +24,8 @@ PATIENCE = 400
 
 
 @contextmanager
-def two_nodes(cpus):
+def two_nodes(cpus, gpus=0):
+    """The GPUs are only counted, and need not exist."""
     # The nodes and whatever joins them meanwhile share these.
     shared = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32), MANY_NODES: "0"}
     with tempfile.TemporaryDirectory(prefix="ray-") as home, mock.patch.dict(os.environ, shared):
@@ -37,10 +38,11 @@ def two_nodes(cpus):
             # `ray start` posts a report even with reporting off.
             "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9",
         }
+        env.pop("CUDA_VISIBLE_DEVICES", None)  # Ray would refuse to count more than it names.
         start = [Path(sys.executable).with_name("ray"), "start", "--block"]
         start += [
             f"--num-cpus={cpus}",
-            "--num-gpus=0",
+            f"--num-gpus={gpus}",
             "--object-store-memory=100000000",
             "--disable-usage-stats",
         ]

@@ -1,4 +1,4 @@
-"""Fits a layout to a cluster. Each replica gets a placement group, with a bundle for each shard."""
+"""Fits a layout to a cluster. Each replica gets a placement group, with room for each shard."""
 
 import math
 import os
@@ -19,6 +19,8 @@ from elinvar.worker import messages
 from elinvar.worker.build import build_engine
 from elinvar.worker.launcher import Exit, Worker
 
+_MOST_THREADS = 1024
+
 
 class OnRay:
     """The placement of an engine on Ray. Making one connects, and checks that the layout fits."""
@@ -37,8 +39,12 @@ class OnRay:
 
         if on_gpus and (gpus := ray.cluster_resources().get("GPU", 0)) < processes:
             raise SetupError(f"the layout needs {processes} GPUs, but the cluster has {gpus:g}")
-        cpus = [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
-        options = replace(options, threads=_threads(cpus, processes, options.threads))
+        resources = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        cpus = [int(node.get("CPU", 0)) for node in resources]
+        asked = options.threads
+        if on_gpus and not asked:
+            asked = _threads_beside_gpus(resources, processes)
+        options = replace(options, threads=_threads(cpus, processes, asked))
         if folder.tokenizer_path and (options.ray_address is None or os.path.exists(options.tokenizer or "")):
             options = replace(options, tokenizer=str(folder.tokenizer_path))
         if options.ray_address is None or os.path.exists(os.path.expanduser(model)):
@@ -72,9 +78,15 @@ class OnRay:
         return engine
 
 
+def _threads_beside_gpus(nodes: list[dict[str, float]], processes: int) -> int:
+    """The most threads with which a node runs out of GPUs before CPUs. More would force ranks apart."""
+    shares = [node.get("CPU", 0) // min(node["GPU"], processes) for node in nodes if node.get("GPU")]
+    return max(1, min(int(min(shares)), _MOST_THREADS))
+
+
 def _threads(cpus: list[int], processes: int, asked: int | None) -> int:
     """Threads for each process on nodes with these `cpus`: those asked for, or else the most that fit."""
-    most = min(max(cpus, default=0), 1024)
+    most = min(max(cpus, default=0), _MOST_THREADS)
     candidates = [asked] if asked else range(most, 0, -1)
     for threads in candidates:
         if sum(count // threads for count in cpus) >= processes:
