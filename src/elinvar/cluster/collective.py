@@ -1,15 +1,18 @@
 """Communication between shards: over Gloo, or between GPUs over NCCL."""
 
+import os
 import time
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
+import psutil
 import torch
 import torch.distributed as distributed
 from ray.experimental import internal_kv
 
 from elinvar.backend.base import DeviceRows
+from elinvar.errors import SetupError
 from elinvar.model.parallel import Shard
 
 # A hung shard is found by pings, so the collective itself waits for any stage, however slow.
@@ -54,9 +57,13 @@ class TorchCollective:
         self._shard = shard
         self._host = host
         self._device = "cuda" if on_gpu else "cpu"
+        if on_gpu:
+            _prepare_nccl(host)
         self._tensor_group = self._join(f"stage {shard.stage}", shard.rank, shard.ranks)
         self._pipeline_group = self._join(f"rank {shard.rank}", shard.stage, shard.stages)
         self._pending_sends: list[Any] = []
+        if on_gpu:
+            self._connect()
 
     def all_gather(self, rows: DeviceRows, widths: Sequence[int]) -> DeviceRows:
         """Joins each rank's [tokens, widths[rank]] into [tokens, sum(widths)]."""
@@ -84,6 +91,17 @@ class TorchCollective:
         self._pipeline_group.recv([rows], self._shard.stage - 1, 0).wait()
         return rows
 
+    def _connect(self) -> None:
+        """NCCL connects and takes its memory at first use, which must come before the cache is sized."""
+        row = self._rows(1, 1)
+        if self._tensor_group is not None:
+            self.all_gather(row, [1] * self._shard.ranks)
+        if self._shard.stage > 0:
+            self.receive(1, 1)
+        if not self._shard.is_last:
+            self.send(row)
+        self.flush()
+
     def _rows(self, count: int, width: int) -> Any:
         return torch.zeros((count, width), dtype=torch.float32, device=self._device)
 
@@ -100,10 +118,28 @@ class TorchCollective:
             return None
         store = distributed.PrefixStore(name, self._store)
         if self._device == "cuda":
-            return distributed.ProcessGroupNCCL(store, rank, size, _TIMEOUT)
+            options = distributed.ProcessGroupNCCL.Options()
+            options._timeout = _TIMEOUT
+            return distributed.ProcessGroupNCCL(store, rank, size, options)
         # Left alone, Gloo would listen wherever the host name resolves, not where Ray reaches this node.
         options = distributed.ProcessGroupGloo._Options()
         options._devices = [distributed.ProcessGroupGloo.create_device(hostname=self._host)]
         options._timeout = _TIMEOUT
         options._threads = 1
         return distributed.ProcessGroupGloo(store, rank, size, options)
+
+
+def _prepare_nccl(host: str) -> None:
+    if not (distributed.is_nccl_available() and torch.cuda.is_available()):
+        raise SetupError("a model split over GPUs needs an NVIDIA driver, and a PyTorch with CUDA and NCCL")
+    # Left alone, NCCL would listen on an outside interface, even beside a Ray that keeps to loopback.
+    if interface := find_interface(host):
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
+
+
+def find_interface(host: str) -> str | None:
+    """The name of the network interface that has this address."""
+    for name, addresses in psutil.net_if_addrs().items():
+        if any(each.address == host for each in addresses):
+            return name
+    return "lo" if host.startswith("127.") else None

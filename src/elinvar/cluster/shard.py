@@ -32,16 +32,15 @@ class ShardActor:
         """Loads the weights. A refusal is returned, since Ray would wrap a raised one in a traceback."""
         from elinvar.cluster.collective import TorchCollective
 
-        self._collective = TorchCollective(
-            self._shard, rendezvous, ray.util.get_node_ip_address(), needs_gpu(load.options.device)
-        )
+        host = ray.util.get_node_ip_address()
         try:
+            self._collective = TorchCollective(self._shard, rendezvous, host, needs_gpu(load.options.device))
             folder = locate(load.model, load.options.revision)
             self._runner = LocalRunner(
                 folder, load.options, lambda done: None, self._shard, self._collective, neighbours
             )
         except SetupError as error:
-            return SetupError(f"on {ray.util.get_node_ip_address()}: {error}")
+            return SetupError(f"on {host}: {error}")
         return None
 
     def info(self) -> RunnerInfo:
@@ -50,6 +49,7 @@ class ShardActor:
     def compile(self, blocks: Sequence[int]) -> list[int]:
         """Returns the indices of the recurrent cache groups."""
         self._program = self._runner.compile(blocks)
+        self._collective.flush()
         shapes = self._runner.cache_shapes
         return [group for group, shape in enumerate(shapes) if isinstance(shape, StateShape)]
 

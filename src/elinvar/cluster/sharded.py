@@ -30,17 +30,15 @@ class ShardedRunner:
         stages = options.pipeline_parallel_size
         shards = [Shard(rank, ranks, stage, stages) for stage in range(stages) for rank in range(ranks)]
         self._actors = [
-            group.start(ShardActor, bundle, shard, holds_weights=True) for bundle, shard in enumerate(shards)
+            group.start(ShardActor, index, shard, holds_weights=True) for index, shard in enumerate(shards)
         ]
         self._sampler = self._actors[-ranks]  # The first rank of the last stage.
         self._copies: list[tuple[int, int, int]] = []
         self._recurrent: list[int] = []
         self._block_bytes: list[tuple[int, ...]] = []
         """Each shard's, for each cache group."""
-        # Importing a library holds the GIL, and so holds up pings.
-        self._patience = max(options.worker_timeout, _LAUNCH_SECONDS)
-        self._call_all("load", group.load, group.neighbours, uuid.uuid4().hex)
         self._patience = options.worker_timeout
+        self._call_patiently("load", group.load, group.neighbours, uuid.uuid4().hex)
 
     def info(self) -> RunnerInfo:
         shards: list[RunnerInfo] = self._call_all("info")
@@ -48,7 +46,7 @@ class ShardedRunner:
         return RunnerInfo.of_shards(shards)
 
     def compile(self, blocks: Sequence[int]) -> "ShardedRunner":
-        self._recurrent = self._call_all("compile", blocks)[0]
+        self._recurrent = self._call_patiently("compile", blocks)[0]
         return self
 
     def copy_block(self, group: int, source: int, target: int) -> None:
@@ -89,6 +87,13 @@ class ShardedRunner:
 
     def _call_all(self, method: str, *arguments: object) -> list[Any]:
         return self._results([getattr(actor, method).remote(*arguments) for actor in self._actors])
+
+    def _call_patiently(self, method: str, *arguments: object) -> list[Any]:
+        """For start-up: importing a library or compiling a kernel holds the GIL, and so holds up pings."""
+        self._patience = max(self._options.worker_timeout, _LAUNCH_SECONDS)
+        results = self._call_all(method, *arguments)
+        self._patience = self._options.worker_timeout
+        return results
 
     def _results(self, calls: list[Any]) -> list[Any]:
         """Waits for calls. One may take any time, as long as every shard still answers pings."""
