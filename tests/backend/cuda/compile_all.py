@@ -1,84 +1,171 @@
-"""Compiles what real models launch, for chips that need not be here. Prints each kernel's needs."""
+"""Compiles what real models launch, for a chip that need not be here, and prints what each kernel needs.
 
+python -m tests.backend.cuda.compile_all 90 [llama gemma4 ...] [--kernels multiply ...]
+"""
+
+import argparse
 import json
+import os
+import re
+import subprocess
 import sys
+import tempfile
+import time
+import traceback
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
-import ml_dtypes
-import numpy as np
 import torch
-import triton
-from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
-from triton.runtime.jit import mangle_type
 
-from elinvar.backend.base import Attention, CacheShape, SampleRequest, Span
-from elinvar.backend.cuda import backend, launching
-from tests.backend.cuda.test_kernels import FORMATS, pack
+from elinvar.backend.base import CacheShape, SampleRequest, Span
+from elinvar.model.parallel import WHOLE
+from tests.backend.cuda.real_shapes import CASES, HollowWeights, read_architecture
 
-compiled = set()
-
-
-def compile_only(kernel, grid, *arguments, **constants):
-    """Specializes as a launch would, since alignment decides how loads are pipelined."""
-    options = {name: constants.pop(name) for name in ("num_warps", "num_stages") if name in constants}
-    signature, attributes = {}, {}
-    for index, (name, value) in enumerate(zip(kernel.arg_names, arguments, strict=False)):
-        if value is None:
-            constants[name] = None
-            continue
-        signature[name] = "i32" if isinstance(value, int) else mangle_type(value)
-        if torch.is_tensor(value) or (
-            isinstance(value, int) and value % 16 == 0 and name not in kernel.do_not_specialize
-        ):
-            attributes[index,] = [["tt.divisibility", 16]]
-    signature = {name: signature.get(name, "constexpr") for name in kernel.arg_names}
-    if (key := repr((kernel.__name__, signature, constants))) not in compiled:
-        compiled.add(key)
-        target = GPUTarget("cuda", int(sys.argv[1]), 32)
-        binary = triton.compile(ASTSource(kernel, signature, constants, attributes), target, options)
-        found = {
-            "shared": binary.metadata.shared,
-            "tensor_cores": "mma" in binary.asm["ptx"],
-            "atomics": "atom." in binary.asm["ptx"],
-        }
-        print(
-            json.dumps({"kernel": kernel.__name__, "weights": signature.get("weights"), **found}), flush=True
-        )
+SHARED_BYTES = {80: 163 * 1024, 90: 227 * 1024}
+"""The most that one thread block may have."""
+BLOCKS = 256
+"""In each pool."""
 
 
-def compile_model(cuda, format, kv_dtype, head_dim, rare_parts):
-    def matrix(outputs, inputs, gated=False):
-        return pack(cuda, format, *[np.ones((outputs, inputs), np.float32)] * (1 + gated))
+def pretend(architecture):
+    """Makes Triton, and what the back end decides as it is imported, see a chip of that architecture."""
+    os.environ["TRITON_INTERPRET"] = "0"
+    import triton
+    from triton.backends.compiler import GPUTarget
 
-    hidden, weight = 4 * head_dim, np.ones(head_dim, np.float32)
-    table = pack(cuda, "int8" if format == "int4" else format, np.ones((64, hidden), np.float32))
-    up, qkv, positions = (
-        matrix(64, hidden, True),
-        matrix(6 * head_dim, hidden),
-        cuda.pack([np.ones((9, hidden), ml_dtypes.bfloat16)], "none"),
+    driver = SimpleNamespace(
+        get_current_device=lambda: 0,
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", architecture, 32),
     )
+    triton.runtime.driver.set_active(driver)
+    capability = divmod(architecture, 10)
+    with mock.patch.multiple(torch.cuda, is_available=lambda: True, get_device_capability=lambda: capability):
+        import elinvar.backend.cuda.launching  # noqa: F401
 
-    def forward(ops):
-        x = ops.embed(table, 2.0, positions if rare_parts else None)
-        x = ops.norm(
-            x, np.ones(hidden, np.float32), 1e-5, *((np.ones(hidden, np.float32), x) if rare_parts else ())
+
+def run_case(case):
+    """Makes every launch of a model's steps. The results are never computed."""
+    from elinvar.backend.cuda import sampler
+    from elinvar.backend.cuda.matrix import upload
+    from elinvar.backend.cuda.program import CudaProgram
+    from elinvar.backend.ops import record
+
+    model = read_architecture(case.config)
+    forward = model.load(HollowWeights(case.format, lambda matrix: upload(matrix, "meta")), WHOLE, None)
+    shapes = model.cache_shapes(case.kv_dtype, WHOLE, case.max_drafts)
+    program = CudaProgram(torch.device("cpu"), record(forward, shapes), shapes, [BLOCKS] * len(shapes))
+
+    def span(index, position, count):
+        tables = [list(range(BLOCKS)) if isinstance(each, CacheShape) else [index, index] for each in shapes]
+        return Span([0] * count, position, 1, tables)
+
+    requests = [SampleRequest(0, temperature=1.0, top_k=1, top_logprobs=1)] if shapes else []
+    with mock.patch.object(sampler, "decode"):
+        program.step([span(0, 0, 300), span(1, 0, 7)], requests)
+        if shapes:
+            program.step([span(0, 3000, 1)], requests)
+
+
+def resources(binary):
+    """Registers for each thread, and the bytes of stack to which it spills."""
+    from triton import knobs
+
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        Path(file.name).write_bytes(binary.asm["cubin"])
+        command = [knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
+        usage = subprocess.check_output(command, text=True)
+    return map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
+
+
+def describe(kernel, binary, constants):
+    registers, spills = resources(binary)
+    ptx = binary.asm["ptx"]
+    return {
+        "kernel": kernel.__name__,
+        "module": kernel.fn.__module__.partition(".kernels.")[2],
+        "registers": registers,
+        "spills": spills,
+        "shared": binary.metadata.shared,
+        "warps": binary.metadata.num_warps,
+        "products": sorted(set(re.findall(r"tt\.dot .*: tensor<[\dx]+(\w+)> \*", binary.asm["ttir"]))),
+        "tensor_cores": bool(re.search(r"\b(wg)?mma\.", ptx)),
+        "float_atomics": bool(re.search(r"\b(atom|red|cp\.reduce)\.\S*\.b?f(16|32|64)", ptx)),
+        "waits": "griddepcontrol.wait" in ptx,
+        "fuses": binary.metadata.enable_fp_fusion,
+        "constants": " ".join(f"{name}={value}" for name, value in constants.items() if value),
+    }
+
+
+def find_faults(found, architecture):
+    may_spill = not found["products"] and not re.match("linear|attention|latent", found["module"])
+    faults = {
+        "too much shared memory": found["shared"] > SHARED_BYTES[architecture],
+        "spills": found["spills"] and not may_spill,
+        "float atomics": found["float_atomics"],
+        "no tensor cores": set(found["products"]) - {"f32"} and not found["tensor_cores"],
+        "does not wait for its inputs": architecture >= 90 and not found["waits"],
+        "may fuse products into sums": found["fuses"],
+    }
+    return [fault for fault, is_found in faults.items() if is_found]
+
+
+class Compiler:
+    """Stands for `launching.launch`. Triton specializes each launch as ever, but does not run it."""
+
+    def __init__(self, arguments):
+        self.case = ""
+        self.has_failed = False
+        self._arguments = arguments
+        self._seen = set()
+
+    def __call__(self, kernel, grid, *arguments, **constants):
+        from elinvar.backend.cuda import launching
+
+        if self._arguments.kernels and kernel.__name__ not in self._arguments.kernels:
+            return
+        started = time.perf_counter()
+        binary = kernel.run(*arguments, grid=grid, warmup=True, **constants, **launching.OPTIONS)
+        if binary.hash not in self._seen:
+            self._seen.add(binary.hash)
+            found = describe(kernel, binary, constants) | {"seconds": time.perf_counter() - started}
+            self._print(
+                found | {"case": self.case, "faults": find_faults(found, self._arguments.architecture)}
+            )
+
+    def _print(self, found):
+        self.has_failed |= bool(found["faults"])
+        line = (
+            "{case:10} {kernel:20} {registers:3} registers {spills:4} B spilled {shared:6} B shared "
+            "{warps:2} warps {seconds:4.1f} s".format(**found)
         )
-        layer = Attention(0, 0, 4, 0.1, *((9, 50.0, weight, weight, 1e-6) if rare_parts else ()))
-        x = ops.attention(ops.linear(x, qkv), ops.rotary_angles(weight[::2], 1.0), layer)
-        if not rare_parts:
-            return ops.linear(x, up, None, None, "silu")
-        routes = ops.route(x, 2, True)
-        return ops.soft_cap(ops.mix_experts(ops.expert_linear(x, routes, [up, up], "gelu"), routes), 30.0)
+        line += "".join(f"  FAULT: {fault}" for fault in found["faults"])
+        if found["faults"] or self._arguments.verbose:
+            line += f"\n    {found['constants']}"
+        print(json.dumps(found) if self._arguments.json else line, flush=True)
 
-    program = cuda.compile(forward, [CacheShape(kv_dtype, 1, 1, head_dim)], [1])
-    program.step([Span([0, 0], 0, 2, [[0]])], [SampleRequest(0)])
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("architecture", type=int, choices=SHARED_BYTES)
+    parser.add_argument("cases", nargs="*", help=f"by default, all: {' '.join(CASES)}")
+    parser.add_argument("--kernels", nargs="+", help="compile only these")
+    parser.add_argument("--verbose", action="store_true", help="show each kernel's constants")
+    parser.add_argument("--json", action="store_true", help="print a line of JSON for each kernel")
+    arguments = parser.parse_args()
+    pretend(arguments.architecture)
+    from elinvar.backend.cuda import launching
+
+    launching.launch = compiler = Compiler(arguments)
+    for compiler.case in arguments.cases or CASES:
+        try:
+            run_case(CASES[compiler.case])
+        except Exception:
+            compiler.has_failed = True
+            print(f"{compiler.case}: {traceback.format_exc(-3)}", file=sys.stderr)
+    sys.exit(compiler.has_failed)
 
 
 if __name__ == "__main__":
-    launching.launch = compile_only
-    backend._find_device = lambda: (torch.device("cpu"), "none", "none")
-    cuda = backend.CudaBackend(1)
-    for format in FORMATS:
-        compile_model(cuda, format, "f16", 128, False)
-    compile_model(cuda, "bf16", "f16", 256, True)
-    compile_model(cuda, "int4", "int8", 256, True)
+    main()

@@ -1,4 +1,4 @@
-"""Every kernel compiles for Ampere and Hopper, and fits them."""
+"""Every kernel compiles for Ampere and Hopper at real models' shapes, and fits them."""
 
 import json
 import os
@@ -13,25 +13,26 @@ import elinvar
 
 pytest.importorskip("triton")
 
-SHARED_BYTES = {80: 163 * 1024, 90: 227 * 1024}
-"""The most that one thread block may have."""
+
+def launched_kernels():
+    source = "".join(path.read_text() for path in Path(elinvar.__file__).parent.glob("backend/cuda/**/*.py"))
+    return set(re.findall(r"launching\.launch\(\s*(?:\w+\.)*(\w+)", source))
 
 
 @pytest.mark.slow
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("architecture", SHARED_BYTES)
+@pytest.mark.parametrize("architecture", [80, 90])
 def test_kernels_compile_and_fit(architecture, tmp_path):
-    env = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    command = [sys.executable, "-m", "tests.backend.cuda.compile_all", str(architecture)]
-    kernels = [
-        json.loads(line)
-        for line in subprocess.check_output(command, env=env, cwd=Path(__file__).parents[3]).splitlines()
-    ]
-    source = "".join(path.read_text() for path in Path(elinvar.__file__).parent.glob("backend/cuda/**/*.py"))
-    assert {kernel["kernel"] for kernel in kernels} == set(
-        re.findall(r"\.launch\(\s*(?:\w+\.)?(\w+)", source)
+    result = subprocess.run(
+        [sys.executable, "-m", "tests.backend.cuda.compile_all", str(architecture), "--json"],
+        env=os.environ | {"TRITON_CACHE_DIR": str(tmp_path)},
+        cwd=Path(__file__).parents[3],
+        capture_output=True,
+        text=True,
     )
-    for kernel in kernels:
-        assert kernel["shared"] <= SHARED_BYTES[architecture] and not kernel["atomics"], kernel
-        if kernel["kernel"] in ("multiply", "attend_parts") and kernel["weights"] != "*fp32":
-            assert kernel["tensor_cores"], kernel
+    kernels = [json.loads(line) for line in result.stdout.splitlines()]
+    assert [kernel for kernel in kernels if kernel["faults"]] == []
+    assert result.returncode == 0, result.stderr
+    assert {kernel["kernel"] for kernel in kernels} == launched_kernels()
+    # Products of these types must be on tensor cores, so they must have been recognized.
+    assert {"bf16", "f16", "i8"} <= {dtype for kernel in kernels for dtype in kernel["products"]}
