@@ -1,15 +1,17 @@
 """Each GPU operation against the CPU's. Without a GPU, the kernels run in Triton's interpreter."""
 
 import random
+from typing import get_args
 
 import gguf
 import ml_dtypes
 import numpy as np
 import pytest
 
-from elinvar.backend.base import Attention, CacheShape, PackedMatrix, SampleRequest, Span
+from elinvar.backend.base import Activation, Attention, CacheShape, PackedMatrix, SampleRequest, Span
 from elinvar.backend.cpu import CpuBackend
 from elinvar.backend.devices import open_backend
+from elinvar.backend.ops.linear import Clamp
 from elinvar.checkpoint.quantized import block_dtype
 from elinvar.errors import SetupError
 from tests.backend.cpu.test_arithmetic import normal
@@ -18,7 +20,16 @@ from tests.support.programs import run_rows
 pytest.importorskip("triton")
 
 # A relative error of a few roundings to the type that the inputs are multiplied in.
-FORMATS = {"f32": 1e-5, "f16": 1e-3, "bf16": 1e-2, "int8": 1e-3, "int4": 1e-3, "Q8_0": 1e-3, "Q4_0": 1e-3}
+FORMATS = {
+    "f32": 1e-5,
+    "f16": 1e-3,
+    "bf16": 1e-2,
+    "int8": 1e-3,
+    "int4": 1e-3,
+    "Q8_0": 1e-3,
+    "Q4_0": 1e-3,
+    "MXFP4": 1e-3,
+}
 
 
 @pytest.fixture(scope="module")
@@ -27,7 +38,7 @@ def cuda():
 
 
 def pack(backend, format, *parts):
-    if format.startswith("Q"):
+    if format.isupper():
         kind = gguf.GGMLQuantizationType[format]
         parts = [
             gguf.quantize(part, kind).view(block_dtype(format, *gguf.GGML_QUANT_SIZES[kind]))
@@ -64,11 +75,25 @@ def test_linear_layers(cuda, format):
     assert_close(cuda, normal(67, 160), operation, 3 * FORMATS[format])
 
 
-@pytest.mark.parametrize("format", ["bf16", "int8", "Q8_0", "Q4_0"])
+@pytest.mark.parametrize("activation", get_args(Activation))
+def test_activations(cuda, activation):
+    rows = normal(3, 8)
+
+    def operation(backend):
+        matrix = pack(backend, "f32", normal(40, 8))
+        return lambda ops, x: ops.linear(x, matrix, activation=activation)
+
+    assert_close(cuda, rows, operation, 1e-5)
+    rows[1, 0] = -np.inf
+    logits = run_rows(rows, lambda ops, x, _: operation(cuda)(ops, x), backend=cuda).logits()
+    assert np.isfinite(logits).sum(1).tolist() == [40, 0, 40]
+
+
+@pytest.mark.parametrize("format", ["bf16", "int8", "Q8_0", "Q4_0", "MXFP4"])
 def test_embedding(cuda, format):
     def operation(backend):
-        table, positions = pack(backend, format, normal(70, 1056)), pack(backend, "f16", normal(9, 1056))
-        return lambda ops, x: ops.embed(table, 3.0, positions)
+        table, positions = pack(backend, format, normal(70, 1056)), pack(backend, "f16", normal(11, 1056))
+        return lambda ops, x: ops.embed(table, 3.0, positions, 2)
 
     assert_close(cuda, normal(9, 1), operation, 1e-6)
 
@@ -106,6 +131,21 @@ def test_experts(cuda, format):
         return run
 
     assert_close(cuda, normal(110, 40), operation, 1e-2)
+
+
+@pytest.mark.slow
+def test_clamped_experts_with_biases(cuda):
+    def operation(backend):
+        ups = [pack(backend, "MXFP4", normal(40, 64, seed=seed), normal(40, 64, seed=9)) for seed in range(5)]
+        biases = [normal(80, seed=seed) for seed in range(5)]
+
+        def run(ops, x):
+            routes = ops.route(x, 2, True, experts=5)
+            return ops.mix_experts(ops.expert_linear(x, routes, ups, "silu", biases, Clamp(7, 1.702)), routes)
+
+        return run
+
+    assert_close(cuda, normal(4, 64), operation, 1e-3)
 
 
 @pytest.mark.slow

@@ -50,12 +50,14 @@ def upload(matrix: PackedMatrix, device: Any) -> Matrix:
         data = data[:, : -4 * PANEL]
 
     tiles = data.unflatten(1, (inputs // _GROUP, -1))  # [panels, groups, bytes]
-    value_bytes = PANEL * _GROUP if format.nibbles == "none" else PANEL * _GROUP // 2
+    value_bytes = PANEL * _GROUP // 2 if format.levels else PANEL * _GROUP
     if format.tile_scales:
         by_panel = tiles[..., value_bytes:].contiguous().view(format.tile_scales).view(panels, -1, PANEL)
         scales = by_panel.transpose(0, 1).reshape(-1, panels * PANEL).contiguous()
+    if format.tile_scales == torch.uint8:
+        scales = _halved_powers(scales)
     values = _by_output(tiles[..., :value_bytes], panels, 4)
-    weights = (values ^ 128).view(torch.int8) if format.nibbles == "none" else _regroup_nibbles(values)
+    weights = _regroup_nibbles(values) if format.levels else (values ^ 128).view(torch.int8)
     return Matrix(weights, scales, input_scales)
 
 
@@ -71,3 +73,9 @@ def _regroup_nibbles(values: Any) -> Any:
     nibbles = torch.cat([words & 15, words >> 4], 2)  # [outputs, inputs / 8, 8]
     low, high = nibbles.view(outputs, -1, 2, _GROUP // 2).unbind(2)
     return (low | high << 4).view(outputs, -1)
+
+
+def _halved_powers(exponents: Any) -> Any:
+    """MXFP4's scales for its doubled levels, which bf16 holds exactly. Its NaN becomes infinity."""
+    powers = (exponents.to(torch.int16) << 7).view(torch.bfloat16)
+    return (powers / 2).clamp(min=2.0**-128)

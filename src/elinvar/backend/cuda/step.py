@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import torch
@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 
 from elinvar.backend.cuda.batch import BatchLists, BatchShape
 from elinvar.backend.weights import whole_panels
+
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -43,20 +45,26 @@ def data_of(tensor: Tensor | None) -> Any:
 
 
 class Constants:
-    """Small arrays, each copied to the device once, and so not while a CUDA graph is captured."""
+    """Small arrays, each copied to the device once, and so not while a CUDA graph is captured.
+
+    They are known by their identity, so they must be a node's attributes, and not made anew in each step.
+    """
 
     def __init__(self, device: Any) -> None:
         self._device = device
-        self._known: dict[tuple[str, bytes], Any] = {}
+        # With its source, whose id could otherwise pass to another object.
+        self._known: dict[int, tuple[object, Any]] = {}
 
     def __call__(self, array: NDArray[Any] | None) -> Any:
-        if array is None:
-            return None
-        key = (array.dtype.char, array.tobytes())
-        if key not in self._known:
+        return None if array is None else self.derive(array, np.asarray)
+
+    def derive(self, source: _T, make: Callable[[_T], NDArray[Any]]) -> Any:
+        """The one array that is made from an attribute."""
+        if id(source) not in self._known:
+            array = make(source)
             padded = np.pad(array, (0, whole_panels(len(array)) - len(array)))
-            self._known[key] = torch.from_numpy(padded).to(self._device)
-        return self._known[key]
+            self._known[id(source)] = source, torch.from_numpy(padded).to(self._device)
+        return self._known[id(source)][1]
 
 
 @dataclass(frozen=True)

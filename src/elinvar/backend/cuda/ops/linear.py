@@ -1,4 +1,4 @@
-"""Operations on weight matrices, as launches of kernels/linear.py."""
+"""Operations on weight matrices, as launches of kernels/inputs.py and kernels/linear.py."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,17 +9,20 @@ from numpy.typing import NDArray
 from triton import cdiv
 
 from elinvar.backend.base import Activation, Floats, PackedMatrix
-from elinvar.backend.cuda import launching
+from elinvar.backend.cuda import launching, tiles
 from elinvar.backend.cuda.formats import FORMATS
+from elinvar.backend.cuda.kernels import inputs
 from elinvar.backend.cuda.kernels import linear as kernels
 from elinvar.backend.cuda.ops.experts import group_by_expert, route_sizes
 from elinvar.backend.cuda.step import Step, Tensor, data_of, operation
 
 
 @operation
-def embed(step: Step, table: PackedMatrix, scale: float, positions: PackedMatrix | None) -> Tensor:
-    addend = _look_up(step, step.lists.positions, positions, 1.0, None) if positions else None
-    return _look_up(step, step.lists.tokens, table, scale, addend)
+def embed(
+    step: Step, table: PackedMatrix, scale: float, positions: PackedMatrix | None, first_position: int = 0
+) -> Tensor:
+    addend = _look_up(step, step.lists.positions, first_position, positions, 1.0, None) if positions else None
+    return _look_up(step, step.lists.tokens, 0, table, scale, addend)
 
 
 @operation
@@ -31,54 +34,74 @@ def linear(
     matrices: Sequence[PackedMatrix],
     gated: bool,
     bias: Floats | None,
+    expert_biases: Floats | None,
     activation: Activation,
+    limit: float | None = None,
+    alpha: float | None = None,
+    result_dtype: Any = torch.float32,
 ) -> Tensor:
-    if activation not in ("none", "silu", "gelu"):
-        raise ValueError(f"the CUDA back end has no activation {activation}; use --device cpu")
     first = matrices[0]
     format = FORMATS[first.format]
     weights, scales, _ = first.data
+    tile = tiles.choose_tile(first, routes is not None)
     tokens = routes.count if routes else x.count
-    out = step.empty(tokens * route_sizes(routes)["TOP_K"], first.outputs)
-    order, counts = group_by_expert(step, routes, len(matrices)) if routes else (None, None)
-    offsets = step.constants(_expert_offsets(matrices)) if routes else None
+    out = step.empty(tokens * route_sizes(routes)["TOP_K"], first.outputs, result_dtype)
+    if routes:
+        order, counts = _grouped(step, routes, len(matrices))
+        offsets = step.constants.derive(matrices, _expert_offsets)
+        # Each expert that has rows may have one tile that is not full.
+        row_tiles = min(len(matrices), out.count) + out.count // tile.rows
+    else:
+        order = counts = offsets = None
+        row_tiles = cdiv(tokens, tile.rows)
     rounded, x_scales = _round_inputs(x, first, routes, offsets, out.count)
     launching.launch(
         kernels.multiply,
-        (cdiv(tokens, kernels.ROWS.value), cdiv(first.outputs, kernels.OUTPUTS.value), len(matrices)),
+        (row_tiles * len(weights) // tile.outputs,),
         rounded,
         x_scales,
         weights,
         scales,
-        step.constants(bias),
-        data_of(residual),
         order,
         counts,
         offsets,
+        step.constants(expert_biases if routes else bias),
+        data_of(residual),
         out.data,
         tokens,
-        len(weights),
-        out.stride,
+        STORED=len(weights),
         INPUTS=x.stride,
-        NIBBLES=format.nibbles,
+        EXPERTS=len(matrices),
+        READERS=out.count // max(1, len(rounded)),
+        LEVELS=format.levels,
         CHANNEL_SCALES=format.channel_scales,
         SCALE_RUN=format.scale_run,
+        STRIDE=out.stride,
         GATED=gated,
         ACTIVATION=activation,
-        num_stages=3 if weights.dtype == torch.float32 else 6,
+        LIMIT=limit,
+        ALPHA=alpha,
+        ROWS=tile.rows,
+        OUTPUTS=tile.outputs,
+        STEP=tile.step,
+        STAGES=tile.stages,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
     )
     return out
 
 
-def _look_up(step: Step, ids: Any, table: PackedMatrix, scale: float, addend: Tensor | None) -> Tensor:
+def _look_up(
+    step: Step, ids: Any, first: int, table: PackedMatrix, scale: float, addend: Tensor | None
+) -> Tensor:
     format = FORMATS[table.format]
     weights, scales, input_scales = table.data
     if input_scales is not None:
         raise ValueError(f"the CUDA back end cannot look rows up in a table of {table.format}")
     out = step.empty(step.shape.rows, table.inputs)
     launching.launch(
-        kernels.embed,
-        (out.count, cdiv(out.stride, kernels.RUN.value)),
+        inputs.embed,
+        (out.count, cdiv(out.stride, inputs.RUN.value)),
         ids,
         weights,
         scales,
@@ -86,8 +109,9 @@ def _look_up(step: Step, ids: Any, table: PackedMatrix, scale: float, addend: Te
         out.data,
         scale,
         len(weights),
+        FIRST=first,
         INPUTS=out.stride,
-        NIBBLES=format.nibbles,
+        LEVELS=format.levels,
         CHANNEL_SCALES=format.channel_scales,
         SCALE_RUN=format.scale_run,
         ROTATED=format.rotated,
@@ -96,16 +120,22 @@ def _look_up(step: Step, ids: Any, table: PackedMatrix, scale: float, addend: Te
 
 
 def _round_inputs(
-    x: Tensor, matrix: PackedMatrix, routes: Tensor | None, offsets: Any, count: int
+    x: Tensor, matrix: PackedMatrix, routes: Tensor | None, offsets: Any, results: int
 ) -> tuple[Any, Any]:
-    """`count` rows of inputs in the type that the weights multiply, and for int8 their scales."""
+    """The inputs in the type that the weights multiply, and for int8 their scales.
+
+    A token's row is rounded once for all of its experts, unless each has input scales of its own.
+    """
     format = FORMATS[matrix.format]
+    if x.data.dtype == format.floats and x.width == x.stride:
+        return x.data, None
     weights, scales, input_scales = matrix.data
+    count = results if format.input_scales else x.count
     rounded = weights.new_empty((count, x.stride), dtype=format.floats or torch.int8)
     x_scales = None if scales is None else x.data.new_empty((count, x.stride // format.scale_run))
     launching.launch(
-        kernels.round_inputs,
-        (count, cdiv(x.stride, kernels.RUN.value)),
+        inputs.round_inputs,
+        (count, cdiv(x.stride, inputs.RUN.value)),
         x.data,
         input_scales,
         data_of(routes),
@@ -122,10 +152,18 @@ def _round_inputs(
     return rounded, x_scales
 
 
+def _grouped(step: Step, routes: Tensor, experts: int) -> tuple[Any, Any]:
+    """Groups rows by expert, once for a layer's products."""
+    last_routes, groups = step.shared.get(_grouped, (None, None))
+    if last_routes is not routes:
+        groups = group_by_expert(step, routes, experts)
+        step.shared[_grouped] = routes, groups
+    order, counts = groups
+    return order, counts
+
+
 def _expert_offsets(matrices: Sequence[PackedMatrix]) -> NDArray[np.int64]:
     """How far each part of each expert lies from the first expert's, in items, as `[experts * 3]`."""
-    if len({matrix.format for matrix in matrices}) > 1:
-        raise ValueError("the experts of a layer differ in format")
     distances = [
         0 if part is None else (part.data_ptr() - base.data_ptr()) // base.element_size()
         for matrix in matrices

@@ -1,5 +1,8 @@
 """RMS and layer norms. A program takes one row."""
 
+from typing import Any
+
+import torch
 import triton
 import triton.language as tl
 
@@ -21,9 +24,10 @@ def _norm(
     STRIDE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    wait_for_inputs()
     columns = tl.arange(0, TILE)
     inside = columns < WIDTH
+    weights = tl.load(weight + columns, inside, 0.0)
+    wait_for_inputs()
     at = tl.program_id(0).to(tl.int64) * STRIDE + columns
     row = tl.load(x + at, inside, 0.0)
     if bias is not None:
@@ -31,19 +35,25 @@ def _norm(
     squares = tl.sum(row * row)
     # An overflowed sum would otherwise give a clean row of zeros.
     scale = 1.0 / tl.sqrt(squares / WIDTH + epsilon) + squares * 0.0
-    row = row * scale * tl.load(weight + columns, inside, 0.0)
+    row = row * scale * weights
     if bias is not None:
         row += tl.load(bias + columns, inside, 0.0)
     if residual is not None:
         row += tl.load(residual + at, inside, 0.0)
-    tl.store(out + at, row, inside)
+    tl.store(out + at, row.to(out.dtype.element_ty), inside)
 
 
 @operation
 def norm(
-    step: Step, x: Tensor, residual: Tensor | None, weight: Floats, bias: Floats | None, epsilon: float
+    step: Step,
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Floats,
+    bias: Floats | None,
+    epsilon: float,
+    result_dtype: Any = torch.float32,
 ) -> Tensor:
-    out = step.empty(x.count, x.width)
+    out = step.empty(x.count, x.width, result_dtype)
     launching.launch(
         _norm,
         (out.count,),
