@@ -4,7 +4,7 @@ run's int32 sum is exact, and runs are joined in order."""
 import triton
 import triton.language as tl
 
-from elinvar.backend.cuda.kernels.primitives import INTERPRETED, dot
+from elinvar.backend.cuda.kernels.primitives import INTERPRETED
 
 GROUP = tl.constexpr(64)
 HALF = tl.constexpr(32)
@@ -12,11 +12,15 @@ HALF = tl.constexpr(32)
 
 @triton.jit
 def hadamard(groups: tl.tensor) -> tl.tensor:
-    """Rotates each row of `[groups, 64]`."""
-    common = tl.arange(0, GROUP)[:, None] & tl.arange(0, GROUP)[None, :]
-    common ^= common >> 3
-    signs = 1 - 2 * ((common ^ common >> 1 ^ common >> 2) & 1)
-    return dot(groups, signs.to(tl.float32), tl.zeros(groups.shape, tl.float32))
+    """Rotates each row of `[groups, 64]`, in six rounds of sums and differences."""
+    is_first = tl.arange(0, 2)[None, :, None] == 0
+    x = groups
+    for bit in tl.static_range(6):
+        x = tl.reshape(x, (groups.numel >> bit + 1, 2, 1 << bit))
+        sums = tl.sum(x, 1, keep_dims=True)
+        differences = tl.sum(tl.where(is_first, x, -x), 1, keep_dims=True)
+        x = tl.where(is_first, sums, differences)
+    return tl.reshape(x, groups.shape)
 
 
 @triton.constexpr_function
