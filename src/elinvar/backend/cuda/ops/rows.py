@@ -11,6 +11,7 @@ from elinvar.backend.cuda import launching
 from elinvar.backend.cuda.kernels.math import capped, inverse_rms
 from elinvar.backend.cuda.kernels.primitives import wait_for_inputs
 from elinvar.backend.cuda.step import Step, Tensor, data_of, operation
+from elinvar.backend.graph import Shape
 
 _TILE = 1024
 
@@ -78,8 +79,10 @@ def layer_input(
     start: int,
     weight: Floats,
     epsilon: float,
+    result_shape: Shape | None = None,
     result_dtype: Any = torch.float32,
 ) -> Tensor:
+    outputs_only = result_shape.outputs_only if result_shape else gates.count != projected.count
     out = step.empty(gates.count, gates.width, result_dtype)
     launching.launch(
         _layer_input,
@@ -91,7 +94,7 @@ def layer_input(
         step.constants(weight),
         out.data,
         start,
-        int(gates.count != projected.count),  # Where every row is an output, they are in order.
+        int(outputs_only),
         epsilon,
         WIDTH=out.width,
         STRIDE=out.stride,
