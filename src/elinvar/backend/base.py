@@ -5,7 +5,7 @@ for bit, and not on the batch, on how the sequence was cut into spans, or on its
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -36,12 +36,15 @@ __all__ = [
     "NOT_FINITE",
     "NO_BLOCK",
     "PANEL",
+    "Accelerator",
     "Activation",
+    "AsyncProgram",
     "Attention",
     "AttentionDtype",
     "Backend",
     "CacheShape",
     "CacheSlot",
+    "Capacity",
     "Collective",
     "DeviceRows",
     "Floats",
@@ -93,6 +96,37 @@ class LocalProgram(Program, Protocol):
         """Replaces them, so that several runs can be sampled as one."""
 
 
+class Capacity(NamedTuple):
+    """The most that one step asks of a program."""
+
+    rows: int
+    outputs: int
+    spans: int
+    context: int
+    samples: bool = True
+    """Whether its outputs are logits."""
+
+
+@runtime_checkable
+class AsyncProgram(LocalProgram, Protocol):
+    """A program whose device works while its caller goes on. Calls take effect in their order."""
+
+    def warm_up(self, capacity: Capacity) -> None:
+        """Compiles and captures all that any step will need. No block changes."""
+
+    def launch(self, spans: Sequence[Span]) -> None:
+        """The first half of `step`. It does not wait for the device."""
+
+    def collect(
+        self, requests: Sequence[SampleRequest], ahead: Sequence[Span] = ()
+    ) -> tuple[list[int], list[SampleResult]]:
+        """The second half, for the last spans that were launched.
+
+        Before it waits, it launches `ahead`, whose logits replace those that it has sampled. In place of
+        its one token, each of those spans has the index of the request that samples it.
+        """
+
+
 class Backend(Protocol):
     """A device that holds weights and runs programs."""
 
@@ -138,3 +172,20 @@ class Backend(Protocol):
     ) -> LocalProgram:
         """Records `forward`, which is called once and returns the logits. Cache group `i` gets a pool of
         `blocks[i]` blocks of `shapes[i]`. Raises ValueError for an operation that it cannot run."""
+
+
+@runtime_checkable
+class Accelerator(Backend, Protocol):
+    """A back end with memory of its own, which is taken as soon as a program is compiled."""
+
+    def room_for_caches(
+        self, forward: Callable[[Ops], Rows], shapes: Sequence[GroupShape], capacity: Capacity, is_given: bool
+    ) -> int:
+        """The memory that the model's largest step leaves. It raises as `compile` does.
+
+        Unless the size of the caches `is_given`, that is less some headroom for other programs.
+        """
+
+    def compile(
+        self, forward: Callable[[Ops], Rows], shapes: Sequence[GroupShape], blocks: Sequence[int]
+    ) -> AsyncProgram: ...

@@ -11,6 +11,7 @@ from typing import Protocol, TypeAlias
 
 from msgspec.structs import asdict
 
+from elinvar.backend.devices import needs_gpu
 from elinvar.engine.base import Events
 from elinvar.errors import SetupError
 from elinvar.model.loading.loader import OnProgress
@@ -168,7 +169,12 @@ class Replica:
                 await asyncio.sleep(min(2 ** (self.failed_restarts - 2), _LONGEST_RETRY_DELAY))
 
     def _on_report(self, report: Report) -> None:
-        self._deadline = time.monotonic() + self._load.options.worker_timeout
+        options = self._load.options
+        # Importing PyTorch and compiling a kernel hold the worker's GIL, and so hold up its heartbeat.
+        is_compiling = not self.ready and needs_gpu(options.device)
+        self._deadline = time.monotonic() + max(
+            options.worker_timeout, _LAUNCH_SECONDS if is_compiling else 0
+        )
         match report:
             case messages.Stepped(events, stats):
                 self.stats = stats

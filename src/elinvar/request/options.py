@@ -6,7 +6,7 @@ from datetime import datetime
 from typing import Literal, get_args, get_origin
 
 from elinvar.backend.base import BLOCK_SIZE, AttentionDtype, KvDtype, Quantization
-from elinvar.backend.devices import Device
+from elinvar.backend.devices import Device, needs_gpu
 from elinvar.checkpoint.templates import read_given_template
 from elinvar.errors import SetupError
 from elinvar.request.pooling import Task
@@ -21,6 +21,14 @@ _RANGES = {
     "kv_cache_tokens": (BLOCK_SIZE, 2**31),
     "state_snapshots": (0, 2**20),
 }
+
+
+class _Unset(int):
+    """A default that depends on other options. Its own value is the CPU's."""
+
+
+# A GPU's matrices reach their peak at some thousands of rows.
+_GPU_BATCHED_TOKENS = 8192
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,10 +59,10 @@ class EngineOptions:
     """The most tokens in a prompt and its answer. By default, the model's own limit."""
     max_num_seqs: int = 256
     """The most sequences that run at once."""
-    max_num_batched_tokens: int = 384
-    """The most tokens in one step."""
+    max_num_batched_tokens: int = _Unset(384)
+    """The most tokens in one step. On a GPU the default is 8192."""
     kv_cache_tokens: int | None = None
-    """The size of the KV cache. By default it may grow to half of the free memory."""
+    """The size of the KV cache. By default it may grow to half of the free memory, or fills a GPU to 90%."""
     memory_gb: float | None = None
     """The most memory that weights and caches take, of all the models together."""
     enable_prefix_caching: bool = True
@@ -114,6 +122,9 @@ class EngineOptions:
         return None if self.template_date is None else datetime.fromisoformat(self.template_date)
 
     def __post_init__(self) -> None:
+        if isinstance(tokens := self.max_num_batched_tokens, _Unset):
+            default = _GPU_BATCHED_TOKENS if needs_gpu(self.device) else int(tokens)
+            object.__setattr__(self, "max_num_batched_tokens", default)
         if self.chat_template:
             # A file is read here, once, so that every process has the same source.
             object.__setattr__(self, "chat_template", read_given_template(str(self.chat_template)))

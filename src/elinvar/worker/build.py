@@ -95,8 +95,8 @@ def _build_for_pooling(
     program = runner.compile(cache.blocks)
     info = _describe(folder, options, pooler, tokenizer, loaded, cache)
     if not pooler.is_causal:
-        for_long_texts = runner.compile([])
-        assert isinstance(for_long_texts, CpuProgram), "only the CPU has an encoder's operations"
+        for_long_texts = runner.compile([]) if isinstance(program, CpuProgram) else None
+        assert for_long_texts is None or isinstance(for_long_texts, CpuProgram)
         return EncoderEngine(program, for_long_texts, tokenizer, info, options.max_num_batched_tokens)
     scheduler = _scheduler(options, pooler, loaded, cache, program, info)
     vocabulary = Vocabulary.of(tokenizer, pooler.vocab_size, cache.context)

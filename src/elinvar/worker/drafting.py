@@ -4,9 +4,18 @@ import time
 from functools import partial
 from typing import Protocol
 
-from elinvar.backend.base import AttentionDtype, Backend, Program, Quantization, StateShape
+from elinvar.backend.base import (
+    AsyncProgram,
+    AttentionDtype,
+    Backend,
+    Capacity,
+    Program,
+    Quantization,
+    StateShape,
+)
 from elinvar.backend.cpu import CpuBackend
 from elinvar.backend.cpu.sharing import SharingBackend
+from elinvar.backend.devices import needs_gpu
 from elinvar.backend.ops.exchanges import Port
 from elinvar.checkpoint.folder import ModelFolder
 from elinvar.engine.cache.manager import CacheManager
@@ -88,11 +97,15 @@ class Drafting:
             group: plan.blocks[group] for group, shape in enumerate(shapes) if isinstance(shape, StateShape)
         }
         blocks = [count + (MAX_DRAFT if group in spare else 0) for group, count in enumerate(plan.blocks)]
-        self.cache_bytes = memory.bytes_for(blocks)
         try:
             program = backend.compile(model.forward, shapes, blocks)
         except ValueError as error:
             raise SetupError(f"the drafter cannot be run: {error}") from error
+        if needs_gpu(self._options.device) and isinstance(program, AsyncProgram):
+            # Its memory is taken by now, and so is not among what the served model finds free.
+            program.warm_up(Capacity(options.max_num_batched_tokens, MAX_DRAFT, MAX_DRAFT, plan.context))
+        else:
+            self.cache_bytes = memory.bytes_for(blocks)
         limits = DrafterLimits(decoder.vocab_size, plan.context, spare)
         turns = backend.turns if isinstance(backend, SharingBackend) else None
         clock = turns.clock if turns else time.perf_counter

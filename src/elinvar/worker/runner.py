@@ -1,25 +1,36 @@
 """A model whose weights are loaded, and whose KV cache has yet to be sized."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Protocol
 
-from elinvar.backend.base import Backend, Collective, LocalProgram, Program, Quantization
+from elinvar.backend.base import (
+    Accelerator,
+    Backend,
+    Capacity,
+    Collective,
+    LocalProgram,
+    Program,
+    Quantization,
+)
 from elinvar.backend.cpu import CpuBackend
 from elinvar.backend.cpu.machine import available_memory
 from elinvar.backend.cpu.memory import Arena
 from elinvar.backend.cpu.sharing import SharingBackend
 from elinvar.backend.cpu.turns import Seat
-from elinvar.backend.devices import open_backend
+from elinvar.backend.devices import needs_gpu, open_backend
 from elinvar.backend.ops.exchanges import Port
 from elinvar.checkpoint.folder import ModelFolder
 from elinvar.engine.cache.sizing import Memory
 from elinvar.engine.scheduling.proposer import MAX_DRAFT
+from elinvar.engine.scheduling.scheduler import largest_step
 from elinvar.errors import SetupError
 from elinvar.model.layers.context import Description
 from elinvar.model.loading.host import Host
 from elinvar.model.loading.loader import OnProgress, load_model
 from elinvar.model.parallel import WHOLE, Shard
+from elinvar.model.pooler import Model, Pooler
 from elinvar.request.options import EngineOptions
 
 
@@ -88,7 +99,11 @@ class LocalRunner:
     ) -> None:
         """`neighbours` is how many processes share this machine's memory."""
         self.backend = _open_backend(options, seat)
-        self._is_limited = options.memory_gb is not None
+        self.gpu = (
+            self.backend if needs_gpu(options.device) and isinstance(self.backend, Accelerator) else None
+        )
+        """The back end, if it is a real GPU. The interpreter is too slow to warm up, and has no need."""
+        self._options = options
         self._folder = folder
         self._neighbours = neighbours
         self.hidden = Port() if options.speculate == "mtp" else None
@@ -114,9 +129,9 @@ class LocalRunner:
         backend = self.backend
         weights = self.model.weights
         memory = Memory(
-            free_bytes=cache_bytes(backend) // self._neighbours,
             block_bytes=tuple(backend.block_bytes(shape) for shape in self.cache_shapes),
-            is_budget=self._is_limited,
+            free_bytes=self._room_for_caches() // self._neighbours,
+            is_budget=self._options.memory_gb is not None or self.gpu is not None,
         )
         return RunnerInfo(
             arithmetic=backend.arithmetic,
@@ -130,10 +145,38 @@ class LocalRunner:
         )
 
     def compile(self, blocks: Sequence[int]) -> LocalProgram:
+        with self._refusing():
+            if not self.gpu:
+                return self.backend.compile(self.model.forward, self.cache_shapes, blocks)
+            program = self.gpu.compile(self.model.forward, self.cache_shapes, blocks)
+            program.warm_up(capacity_for(self.model.decoder, self._options))
+            return program
+
+    def _room_for_caches(self) -> int:
+        if not self.gpu:
+            return cache_bytes(self.backend)
+        capacity = capacity_for(self.model.decoder, self._options)
+        is_given = self._options.kv_cache_tokens is not None
+        with self._refusing():
+            return self.gpu.room_for_caches(self.model.forward, self.cache_shapes, capacity, is_given)
+
+    @contextmanager
+    def _refusing(self) -> Iterator[None]:
         try:
-            return self.backend.compile(self.model.forward, self.cache_shapes, blocks)
+            yield
         except ValueError as error:
             raise SetupError(f"the model in {self._folder.path} cannot be run: {error}") from error
+
+
+def capacity_for(model: Model, options: EngineOptions) -> Capacity:
+    if not isinstance(model, Pooler):
+        return largest_step(options, options.max_model_len or model.max_positions)
+    context = model.settings.max_length
+    if model.is_causal:
+        return largest_step(options, context)._replace(samples=False)
+    # An encoder's step takes whole texts until it has its tokens.
+    texts = options.max_num_batched_tokens
+    return Capacity(texts - 1 + context, texts, texts, context, samples=False)
 
 
 def max_drafts(options: EngineOptions) -> int:

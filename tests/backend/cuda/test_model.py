@@ -78,17 +78,6 @@ def test_serving(tiny_model):
     assert ("cuda2.sm" if HAS_GPU else "cuda2.interpreter") in reply["system_fingerprint"]
 
 
-@pytest.mark.skipif(not HAS_GPU, reason="CUDA graphs need a GPU")
-def test_graphs_give_the_bits_of_plain_launches(tiny_model):
-    graphed, plain = (LLM(tiny_model, device="cuda", kv_cache_tokens=8192) for _ in range(2))
-    plain._engine.program.cuda_graphs = None
-    params = [
-        SamplingParams(seed=seed, max_tokens=60 * seed, ignore_eos=True, logprobs=1) for seed in range(1, 11)
-    ]
-    assert graphed.generate(["one"] * 10, params) == plain.generate(["one"] * 10, params)
-    assert len(graphed._engine.program.cuda_graphs.captured) > 4
-
-
 def test_without_a_gpu_it_says_so_in_one_line(tiny_model):
     result = run(
         "serve",

@@ -1,5 +1,6 @@
 """`Backend` on an NVIDIA GPU, or in Triton's interpreter."""
 
+import gc
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -8,7 +9,7 @@ import torch
 import triton
 from numpy.typing import NDArray
 
-from elinvar.backend.base import CacheShape, GroupShape, Ops, PackedMatrix, Quantization, Rows
+from elinvar.backend.base import CacheShape, Capacity, GroupShape, Ops, PackedMatrix, Quantization, Rows
 from elinvar.backend.cpu import CpuBackend
 from elinvar.backend.cuda import cache, launching, state
 from elinvar.backend.cuda.matrix import upload
@@ -23,6 +24,11 @@ ARITHMETIC_VERSION = 2
 _OLDEST = (8, 0)
 # The interpreter may copy every tensor that a launch names, the whole KV pool included.
 _INTERPRETER_BYTES = 1 << 28
+# Weights, caches and steps leave this share of the card by default, or this share of what is free if less.
+_HEADROOM = 0.1
+_HEADROOM_OF_FREE = 0.25
+# They always leave this, for CUDA graphs, NCCL and the allocator's fragments.
+_LEAST_HEADROOM_BYTES = 1 << 29
 
 
 class CudaBackend:
@@ -37,6 +43,16 @@ class CudaBackend:
             return min(self._packer.free_bytes(), _INTERPRETER_BYTES)
         torch.cuda.empty_cache()
         return int(torch.cuda.mem_get_info()[0])
+
+    def room_for_caches(
+        self, forward: Callable[[Ops], Rows], shapes: Sequence[GroupShape], capacity: Capacity, is_given: bool
+    ) -> int:
+        step_bytes = self._measure_step(forward, shapes, capacity)
+        free = self.free_bytes() - step_bytes
+        total = torch.cuda.mem_get_info()[1]
+        headroom = 0 if is_given else int(min(_HEADROOM * total, _HEADROOM_OF_FREE * free))
+        # A step of another size may not fit the pieces of memory that the largest has left.
+        return max(0, free - max(headroom, _LEAST_HEADROOM_BYTES + step_bytes // 4))
 
     def block_bytes(self, shape: GroupShape) -> int:
         return cache.block_bytes(shape) if isinstance(shape, CacheShape) else state.block_bytes(shape)
@@ -62,7 +78,29 @@ class CudaBackend:
     def compile(
         self, forward: Callable[[Ops], Rows], shapes: Sequence[GroupShape], blocks: Sequence[int]
     ) -> CudaProgram:
-        return CudaProgram(self._device, record(forward, shapes), shapes, blocks)
+        try:
+            return CudaProgram(self._device, record(forward, shapes), shapes, blocks)
+        except torch.cuda.OutOfMemoryError as error:
+            raise SetupError("the caches do not fit the GPU; lower --kv-cache-tokens") from error
+
+    def _measure_step(
+        self, forward: Callable[[Ops], Rows], shapes: Sequence[GroupShape], capacity: Capacity
+    ) -> int:
+        """The memory of a program beside its pools: that of its graphs and of its largest step."""
+        gc.collect()
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_reserved()
+        try:
+            self.compile(forward, shapes, [1] * len(shapes)).warm_up(capacity, only_largest=True)
+        except torch.cuda.OutOfMemoryError as error:
+            raise SetupError(
+                f"a step of {capacity.rows:,} tokens and {capacity.spans:,} sequences does not fit the GPU "
+                "beside the weights; lower --max-num-batched-tokens or --max-num-seqs"
+            ) from error
+        torch.cuda.synchronize()
+        gc.collect()
+        return int(torch.cuda.max_memory_reserved() - before)
 
 
 def _find_device() -> tuple[Any, str, str]:

@@ -1,36 +1,54 @@
-"""Everything that a step tells the device, in one copy."""
+"""Copies between the host and the device, for which the host does not wait.
 
+They go through pinned memory from PyTorch's allocator, which hands a buffer out again only after the
+copies that use it have run.
+"""
+
+import itertools
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import ArrayLike
+
+from elinvar.backend.base import Ids
 
 # Triton compiles again for a pointer that is not aligned to 16 bytes.
 _ALIGNMENT = 4
 
 
-class Staging:
-    """Lists of 32-bit words, end to end. Lists of the same sizes lie at the same addresses each time,
-    which is what a CUDA graph needs."""
+def aligned(words: int) -> int:
+    """The room that a list takes. It is never 0, so that every list has an address."""
+    return words + _ALIGNMENT - words % _ALIGNMENT
 
-    def __init__(self, device: Any) -> None:
-        self.words = torch.empty(0, dtype=torch.int32, device=device)
-        self._host = self.words.cpu()
 
-    def send(self, *lists: ArrayLike) -> list[Any]:
-        """Copies the lists, and returns each one's view on the device. The last copy must have arrived."""
-        arrays = [np.asarray(words, np.int32) for words in lists]
-        sizes = [len(array) + _ALIGNMENT - len(array) % _ALIGNMENT for array in arrays]
-        starts = np.cumsum([0, *sizes]).tolist()
-        if starts[-1] > len(self.words):
-            self.words = self.words.new_empty(max(2 * starts[-1], 1 << 16))
-            self._host = torch.empty(len(self.words), dtype=torch.int32, pin_memory=self.words.is_cuda)
-        host = self._host.numpy()
-        for start, array in zip(starts, arrays, strict=False):
-            host[start : start + len(array)] = array
-        self.words[: starts[-1]].copy_(self._host[: starts[-1]], non_blocking=True)
-        return [
-            self.words[start : start + max(1, len(array))]
-            for start, array in zip(starts, arrays, strict=False)
-        ]
+def send_to(target: Any, words: Ids) -> None:
+    """Overwrites the start of a tensor, after all that has been launched so far."""
+    host = torch.empty(len(words), dtype=torch.int32, pin_memory=target.is_cuda)
+    host.numpy()[:] = words
+    target[: len(words)].copy_(host, non_blocking=True)
+
+
+def send(lists: Sequence[Ids], device: Any) -> list[Any]:
+    """Makes one copy, and returns each list's view on the device."""
+    *starts, size = itertools.accumulate((aligned(len(words)) for words in lists), initial=0)
+    host = torch.empty(size, dtype=torch.int32, pin_memory=device.type == "cuda")
+    view = host.numpy()
+    for start, words in zip(starts, lists, strict=True):
+        view[start : start + len(words)] = words
+    placed = host.to(device, non_blocking=True)
+    return [placed[start : start + max(1, len(words))] for start, words in zip(starts, lists, strict=True)]
+
+
+class Download:
+    """Words on their way to the host. Waiting for them does not wait for what is launched later."""
+
+    def __init__(self, words: Any) -> None:
+        self._host = torch.empty(len(words), dtype=torch.int32, pin_memory=words.is_cuda)
+        self._host.copy_(words, non_blocking=True)
+        self._arrived = torch.cuda.current_stream().record_event() if words.is_cuda else None
+
+    def wait(self) -> Ids:
+        if self._arrived:
+            self._arrived.synchronize()
+        words: Ids = self._host.numpy()
+        return words

@@ -4,6 +4,8 @@ import itertools
 from collections import Counter
 from collections.abc import Iterator
 
+from elinvar.backend.base import Capacity
+from elinvar.backend.devices import needs_gpu
 from elinvar.engine.cache.manager import CacheManager
 from elinvar.engine.scheduling.allowances import Allowances, usage
 from elinvar.engine.scheduling.batch import Batch, ScheduledChunk
@@ -16,6 +18,7 @@ from elinvar.request.options import EngineOptions
 
 # Prompt tokens in a step that may each get a row of logits, which is up to a megabyte.
 _MAX_PROMPT_OUTPUTS = 96
+_MAX_PROMPT_OUTPUTS_ON_GPU = 256
 # A step admits no more once it has looked up this many cached tokens, which takes some milliseconds.
 _MAX_MATCHED_TOKENS = 2**19
 # In one prefill step of this many the oldest prompt goes first, so that short ones cannot starve it.
@@ -40,6 +43,7 @@ class Scheduler:
         self._stats = Stats()
         self._max_tokens = options.max_num_batched_tokens
         self._max_running = min(options.max_num_seqs, options.max_num_batched_tokens)
+        self._max_prompt_outputs = _max_prompt_outputs(options)
         self._takes_turns = options.prefill_policy == "fair"
         self.cache = cache
         self._pacer = pacer
@@ -165,7 +169,7 @@ class Scheduler:
     def _schedule_prefills(self, decodes: list[ScheduledChunk]) -> list[ScheduledChunk]:
         tokens_left = self._max_tokens - len(decodes)
         work_left = self._pacer.budget() - self._work(decodes)
-        outputs_left = _MAX_PROMPT_OUTPUTS
+        outputs_left = self._max_prompt_outputs
         matched = 0
         # However slow decoding is, prefill gets about half of the step.
         guaranteed = max(MIN_SLICE, len(decodes))
@@ -341,6 +345,16 @@ class Scheduler:
 
     def _work(self, chunks: list[ScheduledChunk]) -> float:
         return sum(self._pacer.work(chunk.start, chunk.count) for chunk in chunks)
+
+
+def largest_step(options: EngineOptions, context: int) -> Capacity:
+    rows = options.max_num_batched_tokens
+    spans = min(options.max_num_seqs, rows)
+    return Capacity(rows, min(rows, spans + _max_prompt_outputs(options)), spans, context)
+
+
+def _max_prompt_outputs(options: EngineOptions) -> int:
+    return _MAX_PROMPT_OUTPUTS_ON_GPU if needs_gpu(options.device) else _MAX_PROMPT_OUTPUTS
 
 
 def _newest(sequences: list[Sequence]) -> Sequence:
