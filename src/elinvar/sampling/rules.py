@@ -2,8 +2,8 @@
 
 import copy
 from array import array
-from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
+from functools import lru_cache
 from typing import Literal, Self, TypeAlias
 
 import numpy as np
@@ -23,6 +23,37 @@ def as_ids(tokens: Collection[int]) -> Ids:
     return np.fromiter(tokens, np.int32, len(tokens))
 
 
+class _Counts:
+    """How often each token has occurred, in order of first occurrence. Every step reads all of it, so it is
+    kept packed."""
+
+    def __init__(self) -> None:
+        self._places: dict[int, int] = {}
+        self._ids = array("i")
+        self._counts = array("i")
+
+    def copy(self) -> "_Counts":
+        other = _Counts()
+        other._places = self._places.copy()
+        other._ids = self._ids[:]
+        other._counts = self._counts[:]
+        return other
+
+    def add(self, token: int) -> None:
+        if token in self._places:
+            self._counts[self._places[token]] += 1
+        else:
+            self._places[token] = len(self._ids)
+            self._ids.append(token)
+            self._counts.append(1)
+
+    def ids(self) -> Ids:
+        return np.frombuffer(self._ids.tobytes(), np.int32)
+
+    def counts(self) -> Ids:
+        return np.frombuffer(self._counts.tobytes(), np.int32)
+
+
 class LogitRules:
     """One sample's penalties, biases, bad sequences and stop sequences.
 
@@ -39,14 +70,21 @@ class LogitRules:
         stop_sequences: Sequence[Sequence[int]],
         counting: Counting,
     ) -> None:
-        self._template = _template(params)
+        self._temperature = params.temperature
+        self._top_k = params.top_k
+        self._top_p = params.top_p
+        self._min_p = params.min_p
+        self._typical_p = params.typical_p
+        self._top_logprobs = -1 if params.logprobs is None else params.logprobs
+        self._processed_logprobs = params.logprobs_mode == "processed"
+        self._repetition_penalty = params.repetition_penalty
         self._position = len(prompt)
         self._presence = params.presence_penalty
         self._frequency = params.frequency_penalty
         self._counting = counting
         self._penalizes_repeats = params.repetition_penalty != 1
         self._penalizes_counts = bool(self._presence or self._frequency)
-        self._counts: Counter[int] = Counter()
+        self._counts = _Counts()
         """Of the answer's tokens, if any penalty needs them."""
         reads_prompt = self._penalizes_repeats or (self._penalizes_counts and counting != "answer")
         self._prompt_ids = NO_IDS
@@ -57,7 +95,8 @@ class LogitRules:
 
         self._biased = as_ids(params.logit_bias)
         self._biases = np.fromiter(params.logit_bias.values(), np.float32)
-        self._textless_ids = textless_ids
+        self._only_bans = not params.logit_bias and not self._penalizes_counts
+        self._textless = _shared(textless_ids.tobytes())
         self._bad_beginnings = tuple(_packed(bad[:-1]) for bad in bad_sequences)
         self._bad_endings = as_ids([bad[-1] for bad in bad_sequences])
         self._stop_sequences = tuple(_packed(run) for run in stop_sequences if run)
@@ -78,7 +117,7 @@ class LogitRules:
     def accept(self, token: int) -> None:
         self._position += 1
         if self._penalizes_repeats or self._penalizes_counts:
-            self._counts[token] += 1
+            self._counts.add(token)
         if self._recent_bytes:
             self._recent = (self._recent + _packed([token]))[-self._recent_bytes :]
 
@@ -87,35 +126,51 @@ class LogitRules:
     ) -> SampleRequest:
         """How to sample the next token from this row of the logits, leaving out `forbidden` tokens."""
         biased, biases = self._all_biases(forbidden)
-        repeated = (
-            np.concatenate([self._prompt_ids, as_ids(self._counts)]) if self._penalizes_repeats else None
-        )
-        return self._template._replace(
-            row=row,
-            seed=seed % 2**64,
-            position=self._position,
-            repeated=repeated,
-            biased=biased,
-            biases=biases,
-            allowed=allowed,
+        repeated = np.concatenate([self._prompt_ids, self._counts.ids()]) if self._penalizes_repeats else None
+        # This runs for every token, and `SampleRequest`'s own constructor takes twice as long.
+        return tuple.__new__(
+            SampleRequest,
+            (
+                row,
+                -1,  # No token is scored.
+                self._temperature,
+                self._top_k,
+                self._top_p,
+                self._min_p,
+                self._typical_p,
+                seed % 2**64,
+                self._position,
+                self._top_logprobs,
+                self._processed_logprobs,
+                self._repetition_penalty,
+                repeated,
+                biased,
+                biases,
+                allowed,
+            ),
         )
 
     def _all_biases(self, forbidden: Ids) -> tuple[Ids | None, Floats | None]:
         """The request's own biases, then the penalties, then the bans."""
+        banned = forbidden.tobytes()
+        if self._bad_beginnings:
+            banned += self._completing_ids().tobytes()
+        ban_ids, ban_biases = _bans(self._textless, banned)
+        if self._only_bans:
+            return ban_ids, ban_biases
         parts = [(self._biased, self._biases)] if len(self._biased) else []
         if self._penalizes_counts:
             parts.append(self._penalties())
-        for banned in (self._textless_ids, forbidden, self._completing_ids()):
-            if len(banned):
-                parts.append((banned, np.full(len(banned), -np.inf, np.float32)))
-        if len(parts) <= 1:
-            return parts[0] if parts else (None, None)
+        if ban_ids is not None and ban_biases is not None:
+            parts.append((ban_ids, ban_biases))
+        if len(parts) == 1:
+            return parts[0]
         return np.concatenate([ids for ids, _ in parts]), np.concatenate([biases for _, biases in parts])
 
     def _penalties(self) -> tuple[Ids, Floats]:
         """The presence and frequency penalties, as a bias for each token that has occurred."""
-        ids = as_ids(self._counts)
-        counts = as_ids(self._counts.values())
+        ids = self._counts.ids()
+        counts = self._counts.counts()
         if self._counting != "answer":
             ids, counts = self._with_prompt_counts(ids, counts)
         frequency = self._frequency
@@ -138,19 +193,22 @@ class LogitRules:
         return self._bad_endings.compress([self._recent.endswith(begun) for begun in self._bad_beginnings])
 
 
-def _template(params: SamplingParams) -> SampleRequest:
-    """The part of the sampler's input that is the same for every token."""
-    return SampleRequest(
-        row=0,
-        temperature=params.temperature,
-        top_k=params.top_k,
-        top_p=params.top_p,
-        min_p=params.min_p,
-        typical_p=params.typical_p,
-        top_logprobs=-1 if params.logprobs is None else params.logprobs,
-        processed_logprobs=params.logprobs_mode == "processed",
-        repetition_penalty=params.repetition_penalty,
-    )
+@lru_cache(maxsize=4)
+def _shared(packed: bytes) -> bytes:
+    """The same object for equal bytes, so that requests hold one copy, and compare it in no time."""
+    return packed
+
+
+@lru_cache(maxsize=32)
+def _bans(textless: bytes, others: bytes) -> tuple[Ids, Floats] | tuple[None, None]:
+    """Packed ids, and biases that forbid them. Most requests ban the same tokens at every step, so they
+    share these arrays, which are read-only so that a back end may keep what it makes of them."""
+    if not textless and not others:
+        return None, None
+    ids = np.frombuffer(textless + others, np.int32)
+    biases = np.full(len(ids), -np.inf, np.float32)
+    biases.flags.writeable = False
+    return ids, biases
 
 
 def _packed(tokens: Iterable[int]) -> bytes:
