@@ -1,109 +1,93 @@
-"""Sample requests as the words that the sampling kernel reads, and its words as results."""
+"""Launches the sampling kernels that a step's requests need."""
 
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 
-from elinvar.backend.base import Ids, SampleRequest, SampleResult
-from elinvar.backend.cpu import _kernels
+from elinvar.backend.base import SampleRequest
 from elinvar.backend.cuda import launching
-from elinvar.backend.cuda.kernels import sampling as kernels
+from elinvar.backend.cuda.kernels.sampling import cuts, filters, layout, scan, top
+from elinvar.backend.cuda.sample_words import decode, encode
 from elinvar.backend.cuda.step import Tensor
 
+__all__ = ["decode", "encode", "sample", "scratch_bytes", "tokens", "warm_up_requests"]
 
-class _Lists:
-    """Arrays of any type, end to end as words."""
-
-    def __init__(self) -> None:
-        self.arrays = [np.empty(0, np.int32)]
-        self._end = 0
-
-    def add(self, array: NDArray[Any]) -> int:
-        """Returns where the array starts."""
-        start = self._end
-        self.arrays.append(array.view(np.int32))
-        self._end += array.nbytes // 4
-        return start
-
-
-def encode(requests: Sequence[SampleRequest]) -> tuple[Ids, Ids]:
-    """The requests' fields, as `[requests * FIELDS]`, and the lists that those point into."""
-    fields = np.zeros((len(requests), kernels.FIELDS.value), np.int32)
-    lists = _Lists()
-    for words, request in zip(fields, requests, strict=True):
-        _encode_settings(request, words)
-        _encode_edits(request, words, lists)
-    return fields.ravel(), np.concatenate(lists.arrays)
-
-
-def _encode_settings(request: SampleRequest, words: Ids) -> None:
-    words[kernels.ROW.value] = request.row
-    words[kernels.TOKEN.value] = request.token
-    words[kernels.TOP_K.value] = request.top_k
-    words[kernels.TOP_LOGPROBS.value] = request.top_logprobs
-    words[kernels.PROCESSED.value] = request.processed_logprobs
-    floats = words.view(np.float32)
-    floats[kernels.TEMPERATURE.value] = request.temperature
-    floats[kernels.TOP_P.value] = request.top_p
-    floats[kernels.MIN_P.value] = request.min_p
-    floats[kernels.TYPICAL_P.value] = request.typical_p
-    floats[kernels.PENALTY.value] = request.repetition_penalty
-    key = kernels.NOISE_KEY.value
-    words.view(np.uint32)[key : key + 2] = _kernels.noise_key(request.seed, request.position)
-
-
-def _encode_edits(request: SampleRequest, words: Ids, lists: _Lists) -> None:
-    if request.repeated is not None:
-        words[kernels.REPEATED.value] = lists.add(request.repeated)
-        words[kernels.REPEATED_COUNT.value] = len(request.repeated)
-    if request.biased is not None:
-        # A token's biases are summed here, since threads would race for it.
-        ids, indices = np.unique(request.biased, return_inverse=True)
-        words[kernels.BIASED.value] = lists.add(ids)
-        words[kernels.BIASED_COUNT.value] = len(ids)
-        lists.add(np.bincount(indices, request.biases).astype(np.float32))
-    if request.allowed is None:
-        words[kernels.MASK.value] = -1
-    else:
-        words[kernels.MASK.value] = lists.add(np.pad(request.allowed, (0, -len(request.allowed) % 4)))
+_WAVE = 256
+"""The most requests that are sampled at once. Further waves use the same scratch."""
+_SCAN_WARPS = 4
+_ROW_WARPS = 16
+"""For a program that has a whole row to itself, and so should fill a multiprocessor."""
 
 
 def sample(logits: Tensor, requests: Sequence[SampleRequest], fields: Any, lists: Any) -> Any:
-    """Launches the kernel on what `encode` gave. Returns its words, still on the device."""
-    if any(not 0 <= request.row < logits.count or request.token >= logits.width for request in requests):
+    """Launches the kernels on what `encode` gave. Returns the words for `decode`, still on the device."""
+    device = logits.data.device
+    count = len(requests)
+    if not count:
+        return torch.empty(0, dtype=torch.int32, device=device)
+    vocabulary = logits.width
+    stride = logits.stride
+    column = dict(zip(SampleRequest._fields, zip(*requests, strict=True), strict=True))
+    if min(column["row"]) < 0 or max(column["row"]) >= logits.count or max(column["token"]) >= vocabulary:
         raise ValueError("a sample request names a row or a token that does not exist")
-    pairs = 1 + max([0, *(request.top_logprobs for request in requests)])
-    words = 2 * pairs + 1
-    results = torch.zeros((len(requests), words), dtype=torch.int32, device=logits.data.device)
-    scores = logits.data.new_empty((len(requests), logits.stride))
-    launching.launch(
-        kernels.sample,
-        (len(requests),),
-        logits.data,
-        scores,
-        fields,
-        lists,
-        results,
-        words,
-        VOCABULARY=logits.width,
-        STRIDE=logits.stride,
-        num_warps=8,
-    )
-    return results.flatten()
+    most_top = max(column["top_logprobs"])
+    pairs = sum(wanted for wanted in column["top_logprobs"] if wanted > 0) if most_top > 0 else 0
+    may_filter = any(column["temperature"]) and _sets_filters(column)
 
-
-def decode(requests: Sequence[SampleRequest], words: Ids) -> list[SampleResult]:
-    if not requests:
-        return []
-    results: list[SampleResult] = []
-    for request, row in zip(requests, words.reshape(len(requests), -1), strict=True):
-        pairs = row[:-1]
-        ids = pairs[::2].tolist()
-        logprobs = pairs[1::2].view(np.float32).tolist()
-        ranks = range(1, request.top_logprobs + 1) if ids[0] >= 0 else ()
-        top_logprobs = [(ids[rank], logprobs[rank]) for rank in ranks if ids[rank] >= 0]
-        results.append((ids[0], logprobs[0], top_logprobs, int(row[-1])))
+    results = torch.empty(layout.COLUMNS.value * count + 2 * pairs, dtype=torch.int32, device=device)
+    scratch = torch.empty(scratch_bytes(count, vocabulary) // 4, dtype=torch.float32, device=device)
+    chunks = -(-vocabulary // layout.CHUNK.value)
+    most_groups = max(1 << (vocabulary - 1).bit_length(), layout.TILE.value) // layout.GROUP.value
+    most_candidates = min(most_top * layout.GROUP.value, vocabulary)
+    for first in range(0, count, _WAVE):
+        wave = min(count - first, _WAVE)
+        launching.launch(
+            scan.scan_chunks,
+            (wave, chunks),
+            logits.data,
+            fields,
+            lists,
+            scratch,
+            first,
+            vocabulary,
+            stride,
+            num_warps=_SCAN_WARPS,
+        )
+        arguments = logits.data, fields, scratch, results, first, count, vocabulary, stride
+        launching.launch(scan.join_chunks, (wave,), *arguments, MOST_GROUPS=most_groups, num_warps=1)
+        if may_filter:
+            launching.launch(
+                filters.apply_filters, (wave,), *arguments, MOST_GROUPS=most_groups, num_warps=_ROW_WARPS
+            )
+        if pairs:
+            launching.launch(
+                top.gather_top, (wave,), *arguments, MOST_GROUPS=most_groups, num_warps=_ROW_WARPS
+            )
+            grid = wave, -(-most_candidates // cuts.OWN.value)
+            launching.launch(
+                top.order_top, grid, fields, scratch, results, first, count, vocabulary, num_warps=4
+            )
     return results
+
+
+def _sets_filters(column: dict[str, tuple[Any, ...]]) -> bool:
+    """Whether `layout.needs_filters` may hold for any of the requests."""
+    if any(column["min_p"]) or any(column["processed_logprobs"]):
+        return True
+    return bool(max(column["top_k"]) > 0 or min(column["top_p"]) < 1 or min(column["typical_p"]) < 1)
+
+
+def tokens(words: Any, count: int) -> Any:
+    """The `count` requests' tokens in what `sample` returned. NOT_FINITE and ALL_MASKED are negative."""
+    return words[layout.TOKENS.value * count :][:count]
+
+
+def scratch_bytes(count: int, vocabulary: int) -> int:
+    """What `sample` allocates for `count` requests, apart from their results."""
+    return 4 * min(count, _WAVE) * layout.scratch_words(vocabulary)
+
+
+def warm_up_requests() -> list[SampleRequest]:
+    """Requests for row 0 that launch every kernel, and so compile all that its vocabulary needs."""
+    return [SampleRequest(0, temperature=1.0, top_k=1, top_logprobs=1)]
