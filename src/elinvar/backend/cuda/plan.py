@@ -28,7 +28,9 @@ class Plan:
 
     def __init__(self, graph: Graph) -> None:
         dtypes = _result_dtypes(graph)
-        self._calls = [_bind(node, dtypes.get(node), finished) for node, finished in graph.schedule()]
+        self._calls = [
+            _bind(node, dtypes.get(node, torch.float32), finished) for node, finished in graph.schedule()
+        ]
         self._output = graph.output
 
     def run(self, step: Step) -> Tensor:
@@ -50,8 +52,7 @@ def _bind(node: Node, result_dtype: Any, finished: list[Node]) -> _Call:
     for name, value in arguments.items():
         if value is not None and name not in known:
             raise ValueError(f"the CUDA back end's {node.op} has no {name}; use --device cpu")
-    if result_dtype:
-        arguments["result_dtype"] = result_dtype
+    arguments |= {"result_shape": node.shape, "result_dtype": result_dtype}
     inputs = {name: source for name, source in node.inputs.items() if source}
     fixed = {name: value for name, value in arguments.items() if name in known and name not in inputs}
     return _Call(node, partial(implementation, **fixed), inputs, finished)

@@ -89,8 +89,9 @@ class Step:
 
 
 Implementation: TypeAlias = Callable[..., Tensor]
-"""Takes the step, then a node's inputs and attributes by name. It launches its kernels at once, and
-never waits for the device, so that a CUDA graph can capture it."""
+"""Takes the step, then a node's inputs and attributes by name, and if it wants them `result_shape` and
+`result_dtype`. It launches its kernels at once and never waits for them, so that a CUDA graph can capture it.
+"""
 
 IMPLEMENTATIONS: dict[str, Implementation] = {}
 
