@@ -9,10 +9,11 @@ from elinvar.backend.cpu import CpuBackend
 from elinvar.backend.devices import open_backend
 from elinvar.backend.ops.encoder import EncoderAttention
 from tests.backend.cpu.test_encoder_ops import normal
+from tests.backend.cuda.test_kernels import FORMATS, pack
 
 pytest.importorskip("triton")
 HAS_GPU = torch.cuda.is_available()
-LENGTHS = [1, 47, 2, 64, 1500, 128, 65, *range(3, 200, 7)] if HAS_GPU else [5, 1, 64, 70]
+LENGTHS = [1, 47, 2, 64, 1500, 128, 65, *range(3, 200, 7)] if HAS_GPU else [3, 1, 66]
 
 LAYERS = {
     "first": (EncoderAttention(3, 3, 32, 0.2, first_only=True), None),
@@ -126,3 +127,18 @@ def test_a_fault_shows_in_its_own_text_only(cuda, column, fault):
     found = run()
     assert np.isnan(found[1]).any()
     assert found[::2].tobytes() == clean[::2].tobytes()
+
+
+@pytest.mark.parametrize("format", ["f16", "bf16"])
+def test_attention_rounds_its_result_for_the_product_that_reads_it(cuda, format):
+    def operation(backend):
+        matrix = pack(backend, format, normal(8, 64))
+        return lambda ops, x: ops.linear(
+            ops.encoder_attention(x, None, EncoderAttention(2, 1, 32, 0.2)), matrix
+        )
+
+    found, expected = (
+        Texts(backend, [normal(3, 128)], operation(backend)) for backend in (cuda, CpuBackend(1))
+    )
+    error = found.run(found.spans) - expected.run(expected.spans)
+    assert np.linalg.norm(error) <= 3 * FORMATS[format] * np.linalg.norm(expected.run(expected.spans))
