@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from elinvar.backend.base import CacheSlot, Span, StateShape
+from elinvar.backend.base import CacheSlot, Capacity, Span, StateShape
 from elinvar.backend.cpu import CpuBackend
 from elinvar.backend.devices import open_backend
 from tests.backend.cpu.test_arithmetic import normal
@@ -111,8 +111,9 @@ def test_chunks_snapshots_and_padded_decoding_change_no_bit(kind):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_rejected_drafts_change_no_bit(kind):
+def test_rejected_drafts_and_padded_rows_change_no_bit(kind):
     program = compiled(kind, MAX_DRAFTS)
+    program._shape_without_graph = lambda needed: needed._replace(rows=12, spans=4)
     assert_exact(program, kind, span(0, 1, [0, 0], drafts=3, wrong=[0, 0, 0]))
     assert_exact(program, kind, span(1, 3, [0, 1, 0], (2,), drafts=3, wrong=[0, 0]))
     assert_exact(program, kind, span(3, 7, [0, 0], drafts=3), span(2, 3, [1, 1]))
@@ -125,6 +126,7 @@ def test_rejected_drafts_change_no_bit(kind):
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_crowd_with_random_cuts_changes_no_bit(kind):
     program, draw = compiled(kind, MAX_DRAFTS), random.Random(0)
+    program.warm_up(Capacity(rows=64, outputs=64, spans=4, context=TOKENS))  # Small steps replay graphs.
     places = [(0, block) for block in range(0, BLOCKS, 4)]  # Each sequence has four blocks.
     for _ in range(100):
         spans = []

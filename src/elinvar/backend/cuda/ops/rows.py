@@ -79,10 +79,9 @@ def layer_input(
     start: int,
     weight: Floats,
     epsilon: float,
-    result_shape: Shape | None = None,
+    result_shape: Shape,
     result_dtype: Any = torch.float32,
 ) -> Tensor:
-    outputs_only = result_shape.outputs_only if result_shape else gates.count != projected.count
     out = step.empty(gates.count, gates.width, result_dtype)
     launching.launch(
         _layer_input,
@@ -94,7 +93,7 @@ def layer_input(
         step.constants(weight),
         out.data,
         start,
-        int(outputs_only),
+        int(result_shape.outputs_only),
         epsilon,
         WIDTH=out.width,
         STRIDE=out.stride,
