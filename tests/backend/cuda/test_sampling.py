@@ -21,6 +21,8 @@ ON_GPU = not launching.INTERPRETED
 DEVICE = "cuda" if ON_GPU else "cpu"
 VOCABULARY = 151_937 if ON_GPU else 4_203
 REPEATS = 20 if ON_GPU else 1
+TOLERANCE = 5e-5 if ON_GPU else 1e-5
+"""The CPU's own normalizer is off by up to 1.5e-5 for these rows at a real vocabulary's size."""
 
 FILTERS = [
     {"temperature": 0},
@@ -64,7 +66,7 @@ def assert_like_cpu(logits, requests):
         its_token, its_logprob, its_top, its_rank = its
         assert (token, rank, list(dict(top))) == (its_token, its_rank, list(dict(its_top))), request
         np.testing.assert_allclose(
-            [logprob, *dict(top).values()], [its_logprob, *dict(its_top).values()], atol=1e-5
+            [logprob, *dict(top).values()], [its_logprob, *dict(its_top).values()], atol=TOLERANCE
         )
     return found
 

@@ -32,10 +32,6 @@ from elinvar.backend.graph import Graph
 
 # What a table may have beyond the context's blocks: room for drafts, or a recurrent group's snapshots.
 _SPARE_TABLE_WORDS = 16
-_WARM_UP_REQUESTS = [
-    [SampleRequest(0)],
-    [SampleRequest(0, temperature=1.0, top_k=2, top_p=0.5, top_logprobs=2)],
-]
 
 
 class _Pass(NamedTuple):
@@ -105,7 +101,7 @@ class CudaProgram:
         results = self._sample(logits, requests) if requests else faults[:0]
         download = staging.Download(torch.cat([faults, results]))
         if ahead:
-            self._launch(ahead, results[:: len(results) // len(requests)])
+            self._launch(ahead, sampler.tokens(results, len(requests)))
         words = download.wait()
         if isinstance(self._link, PortLink):
             self._link.download(shape)
@@ -185,15 +181,13 @@ class CudaProgram:
         return self._plan.run(Step(self._device, shape, lists, self._caches, self._constants, faults.zero_()))
 
     def _sample(self, logits: Tensor, requests: Sequence[SampleRequest]) -> Any:
-        """Launches the sampler. Each request has equally many of its words, of which the token is first."""
+        """Launches the sampler. Returns its words, still on the device."""
         return sampler.sample(logits, requests, *staging.send(sampler.encode(requests), self._device))
 
     def _rehearse(self, shape: BatchShape, samples: bool) -> None:
         """Runs a step of padding, with every kind of sampling."""
         logits, faults = self._run_eagerly(padding(shape, len(self._caches)), shape, None)
-        for requests in _WARM_UP_REQUESTS if samples else ():
-            results = self._sample(
-                logits, (list(requests) * shape.outputs)[: max(shape.outputs, len(requests))]
-            )
-            self._send(padding(shape, 0)[: shape.rows], faults, shape, results[::2])
+        if samples:
+            results = self._sample(logits, sampler.warm_up_requests() * max(shape.outputs, 1))
+            self._send(padding(shape, 0)[: shape.rows], faults, shape, results)
             staging.Download(torch.cat([faults, results])).wait()
