@@ -32,7 +32,17 @@ BATCHES = (1, 64, 4096)
 # Several times any L2 cache, so that weights come from memory, as they do in a model.
 ROTATED_BYTES = 1 << 28
 
-FLOAT_TILES = [Tile(64, 64, 64, 4, 6), Tile(128, 64, 128, 4, 4), Tile(128, 128, 64, 4, 3)]
+FLOAT_TILES = [
+    Tile(128, 64, 64, 4, 4),
+    Tile(128, 64, 128, 4, 4),
+    Tile(256, 64, 64, 4, 5),
+    Tile(256, 64, 64, 8, 5),
+    Tile(128, 128, 64, 4, 3),
+    Tile(128, 128, 64, 4, 6),
+    Tile(128, 128, 128, 8, 3),
+    Tile(128, 256, 64, 8, 4),
+    Tile(256, 128, 64, 8, 4),
+]
 INTEGER_TILES = [
     Tile(16, 32, 256, 2, 4),
     Tile(16, 64, 256, 4, 4),

@@ -8,7 +8,10 @@ import torch
 from elinvar.backend.cuda.interpreter import is_interpreted
 
 INTERPRETED = is_interpreted()
-OVERLAPS = not INTERPRETED and torch.cuda.is_available() and torch.cuda.get_device_capability() >= (9, 0)
+_CAPABILITY = torch.cuda.get_device_capability() if not INTERPRETED and torch.cuda.is_available() else (0, 0)
+IS_HOPPER = INTERPRETED or _CAPABILITY == (9, 0)
+"""The interpreter runs Hopper's kernels, which include those of other chips."""
+OVERLAPS = _CAPABILITY >= (9, 0)
 """Whether a kernel starts while the one before it ends, which is Hopper's programmatic dependent launch."""
 
 # A compiler that may fuse a product into a sum can round the same source in two ways.

@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 from elinvar.backend.base import PackedMatrix
+from elinvar.backend.cuda import launching
 from elinvar.backend.cuda.formats import FORMATS
 from elinvar.backend.weights import stored_outputs, whole_panels
 
@@ -18,8 +19,16 @@ class Tile(NamedTuple):
     """Turns whose loads are in flight."""
 
 
+def has_descriptors(matrix: PackedMatrix, has_experts: bool) -> bool:
+    """Whether the product is `multiply_blocks`. Experts gather their rows, which the copy engine cannot."""
+    return launching.IS_HOPPER and matrix.format in ("bf16", "f16") and not has_experts
+
+
 def choose_tile(matrix: PackedMatrix, has_experts: bool) -> Tile:
-    if matrix.format == "f32":
+    if has_descriptors(matrix, has_experts):
+        is_wide = matrix.outputs * (1 + matrix.gated) > 8192
+        tile = Tile(128, 128, 64, 4, 3) if is_wide else Tile(128, 64, 64, 4, 4)
+    elif matrix.format == "f32":
         tile = Tile(32, 64, 32, 4, 3)
     elif FORMATS[matrix.format].floats:
         tile = Tile(64, 64, 64, 4, 6)

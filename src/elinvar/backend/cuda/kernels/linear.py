@@ -8,10 +8,13 @@ import triton.language as tl
 
 from elinvar.backend.cuda.kernels.activations import activated, clamped_swiglu
 from elinvar.backend.cuda.kernels.integers import HALF, sum_integers
-from elinvar.backend.cuda.kernels.primitives import dot, wait_for_inputs
+from elinvar.backend.cuda.kernels.primitives import dot, prefetch, wait_for_inputs
 
 # Programs that run together cover this many rows, so that their inputs and weights stay in the L2 cache.
 BAND = tl.constexpr(2048)
+STRIP = tl.constexpr(64)
+"""The rows of one instruction of Hopper's tensor cores."""
+_PREFETCHED = tl.constexpr(1024)
 
 
 @triton.jit
@@ -161,3 +164,66 @@ def multiply(
             STAGES,
         )
     _finish(total, rows, live, column, bias, residual, out, STRIDE, GATED, ACTIVATION, LIMIT, ALPHA)
+
+
+@triton.jit
+def _sum_blocks(
+    x: tl.tensor,
+    weights: tl.tensor,
+    row: tl.tensor,
+    output: tl.tensor,
+    INPUTS: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> tl.tensor:
+    ROWS: tl.constexpr = x.block_shape[0]
+    STEP: tl.constexpr = x.block_shape[1]
+    OUTPUTS: tl.constexpr = weights.block_shape[0]
+    total = tl.zeros((ROWS, OUTPUTS), tl.float32)
+    for first in tl.range(0, INPUTS, STEP, num_stages=STAGES):
+        total = dot(x.load([row, first]), tl.trans(weights.load([output, first])), total)
+    return total
+
+
+@triton.jit(do_not_specialize=["count"])
+def multiply_blocks(
+    x_tiles: tl.tensor,
+    x_strips: tl.tensor,
+    weight_tiles: tl.tensor,
+    weights: tl.tensor,
+    bias: tl.tensor,
+    residual: tl.tensor,
+    out: tl.tensor,
+    count: tl.tensor,
+    STORED: tl.constexpr,
+    INPUTS: tl.constexpr,
+    STRIDE: tl.constexpr,
+    GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    LIMIT: tl.constexpr,
+    ALPHA: tl.constexpr,
+    ROWS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    STEP: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
+    """`multiply` for one matrix of floats, whose operands Hopper's copy engine brings by their descriptors.
+
+    A tile that has rows only in its first strip leaves the others out, and gives their room to weights.
+    """
+    first, column = _dense_tile(count, STORED // OUTPUTS, ROWS)
+    if count <= STRIP:
+        # Memory would stand idle during the small kernel before this one.
+        lines = tl.arange(0, _PREFETCHED // 64)[None, :] * 64 % INPUTS
+        prefetch(weights + (column * OUTPUTS + tl.arange(0, OUTPUTS)).to(tl.int64)[:, None] * INPUTS + lines)
+    wait_for_inputs()
+    if count - first <= STRIP:
+        DEPTH: tl.constexpr = STAGES * (ROWS + OUTPUTS) // (STRIP + OUTPUTS)
+        strip = _sum_blocks(x_strips, weight_tiles, first, column * OUTPUTS, INPUTS, DEPTH)
+        few = first + tl.arange(0, STRIP)
+        _finish(strip, few, few < count, column, bias, residual, out, STRIDE, GATED, ACTIVATION, LIMIT, ALPHA)
+    else:
+        total = _sum_blocks(x_tiles, weight_tiles, first, column * OUTPUTS, INPUTS, STAGES)
+        rows = first + tl.arange(0, ROWS)
+        _finish(
+            total, rows, rows < count, column, bias, residual, out, STRIDE, GATED, ACTIVATION, LIMIT, ALPHA
+        )

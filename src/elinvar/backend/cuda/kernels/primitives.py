@@ -21,6 +21,15 @@ def wait_for_inputs() -> None:
 
 
 @triton.jit
+def prefetch(pointers: tl.tensor) -> None:
+    """Starts to bring lines into the L2 cache, while the kernel before this one still runs."""
+    if OVERLAPS:
+        tl.inline_asm_elementwise(
+            "prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [pointers], tl.int32, False, 1
+        )
+
+
+@triton.jit
 def dot(left: tl.tensor, right: tl.tensor, total: tl.tensor) -> tl.tensor:
     """`total + left @ right`, which rounds alike everywhere in a tile."""
     if INTERPRETED:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from triton import cdiv
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from elinvar.backend.base import Activation, Floats, PackedMatrix
 from elinvar.backend.cuda import launching, tiles
@@ -46,18 +47,50 @@ def linear(
     tile = tiles.choose_tile(first, routes is not None)
     tokens = routes.count if routes else x.count
     out = step.empty(tokens * route_sizes(routes)["TOP_K"], first.outputs, result_dtype)
+    if not tokens:
+        return out
+    offsets = step.constants.derive(matrices, _expert_offsets) if routes else None
+    rounded, x_scales = _round_inputs(x, first, routes, offsets, out.count)
+    columns = len(weights) // tile.outputs
+    finish = (step.constants(expert_biases if routes else bias), data_of(residual), out.data, tokens)
+    constants = {
+        "STORED": len(weights),
+        "INPUTS": x.stride,
+        "STRIDE": out.stride,
+        "GATED": gated,
+        "ACTIVATION": activation,
+        "LIMIT": limit,
+        "ALPHA": alpha,
+        "ROWS": tile.rows,
+        "OUTPUTS": tile.outputs,
+        "STEP": tile.step,
+        "STAGES": tile.stages,
+        "num_warps": tile.warps,
+        "num_stages": tile.stages,
+    }
+    if tiles.has_descriptors(first, routes is not None):
+        launching.launch(
+            kernels.multiply_blocks,
+            (cdiv(tokens, tile.rows) * columns,),
+            TensorDescriptor.from_tensor(rounded, [tile.rows, tile.step]),
+            TensorDescriptor.from_tensor(rounded, [kernels.STRIP.value, tile.step]),
+            TensorDescriptor.from_tensor(weights, [tile.outputs, tile.step]),
+            weights,
+            *finish,
+            **constants,
+        )
+        return out
+
     if routes:
         order, counts = _grouped(step, routes, len(matrices))
-        offsets = step.constants.derive(matrices, _expert_offsets)
         # Each expert that has rows may have one tile that is not full.
         row_tiles = min(len(matrices), out.count) + out.count // tile.rows
     else:
-        order = counts = offsets = None
+        order = counts = None
         row_tiles = cdiv(tokens, tile.rows)
-    rounded, x_scales = _round_inputs(x, first, routes, offsets, out.count)
     launching.launch(
         kernels.multiply,
-        (row_tiles * len(weights) // tile.outputs,),
+        (row_tiles * columns,),
         rounded,
         x_scales,
         weights,
@@ -65,28 +98,13 @@ def linear(
         order,
         counts,
         offsets,
-        step.constants(expert_biases if routes else bias),
-        data_of(residual),
-        out.data,
-        tokens,
-        STORED=len(weights),
-        INPUTS=x.stride,
+        *finish,
         EXPERTS=len(matrices),
-        READERS=out.count // max(1, len(rounded)),
+        READERS=out.count // len(rounded),
         LEVELS=format.levels,
         CHANNEL_SCALES=format.channel_scales,
         SCALE_RUN=format.scale_run,
-        STRIDE=out.stride,
-        GATED=gated,
-        ACTIVATION=activation,
-        LIMIT=limit,
-        ALPHA=alpha,
-        ROWS=tile.rows,
-        OUTPUTS=tile.outputs,
-        STEP=tile.step,
-        STAGES=tile.stages,
-        num_warps=tile.warps,
-        num_stages=tile.stages,
+        **constants,
     )
     return out
 
