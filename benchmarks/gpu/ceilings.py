@@ -6,7 +6,7 @@ from statistics import median
 
 import torch
 
-from benchmarks.gpu.engines import DEVICE, free_unused_memory
+from benchmarks.gpu.engines import DEVICE, free_unused_memory, release
 from benchmarks.gpu.run import Run
 from benchmarks.gpu.sizes import Batch
 
@@ -18,6 +18,7 @@ def measure_ceilings(run: Run) -> None:
     """Notes bytes and FLOPs a second among the run's figures, unless an earlier stage has."""
     if "bandwidth" in run.figures:
         return
+    release()
     copy, read = _bandwidths(run.sizes.copy_bytes)
     peak, sustained = _matrix_rates(run.sizes.matrix_side)
     free_unused_memory()

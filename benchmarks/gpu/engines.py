@@ -21,7 +21,7 @@ _loaded: dict[str, LLM] = {}
 
 
 def load(run: Run, depth: Depth, **options: Any) -> LLM:
-    """The caller must have let go of the engine before, since the cache takes half of the free memory."""
+    """The caller must have let go of the engine before, since a cache takes most of the free memory."""
     options = {"max_model_len": run.sizes.context} | options
     key = ", ".join([f"{depth} model", *(f"{name}={value}" for name, value in options.items())])
     if key not in _loaded:
@@ -31,6 +31,11 @@ def load(run: Run, depth: Depth, **options: Any) -> LLM:
         _loaded[key] = LLM(model, device="cuda", **options)
         run.say(f"Start-up: {time.perf_counter() - started:.1f} s ({key})")
     return _loaded[key]
+
+
+def load_for_timing(run: Run, **options: Any) -> LLM:
+    """The whole model, with a cache that leaves room for Transformers beside it."""
+    return load(run, "whole", kv_cache_tokens=run.sizes.cache_tokens, **options)
 
 
 def release() -> None:

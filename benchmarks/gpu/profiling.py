@@ -32,7 +32,7 @@ class _Cost:
 
 
 def profile_kernels(run: Run) -> None:
-    llm = engines.load(run, "whole")
+    llm = engines.load_for_timing(run)
     steps = run.sizes.steps // 2
     for batch in run.sizes.decodes[:2]:
         prompts = engines.random_prompts(run, batch)

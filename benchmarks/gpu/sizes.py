@@ -27,6 +27,8 @@ class Sizes:
     shallow_layers: int
     context: int
     """`max_model_len`, except for the long prompt."""
+    cache_tokens: int
+    """Enough for any of the loads that are timed."""
     long_prompt: int
     crowd_lengths: tuple[int, ...]
     """The prompts that are answered alone and in a crowd, the longest first."""
@@ -70,6 +72,7 @@ REAL = Sizes(
     settings=LLAMA_3_8B | {"max_position_embeddings": 131072},
     shallow_layers=4,
     context=8192,
+    cache_tokens=98304,
     long_prompt=128_000,
     # Answers cross the edges of blocks, of tiles and of attention's parts.
     crowd_lengths=(4090, 2600, 2045, 1531, 1100, 1025, 1024, 1019, 700, 513, 508, 250, *range(1, 141)),
@@ -96,6 +99,7 @@ TINY = Sizes(
     },
     shallow_layers=1,
     context=128,
+    cache_tokens=1024,
     long_prompt=130,
     crowd_lengths=(62, 31, 30),
     odd_chunk=41,

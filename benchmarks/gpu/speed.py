@@ -16,7 +16,7 @@ Generate = Callable[[engines.Prompts, int], object]
 
 def measure_bf16(run: Run) -> None:
     measure_ceilings(run)
-    generate = partial(engines.generate, engines.load(run, "whole"))
+    generate = partial(engines.generate, engines.load_for_timing(run))
     one, many, *others = run.sizes.decodes
     measure_decode(run, "Elinvar", generate, one)
     for batch in run.sizes.prefills:
@@ -37,7 +37,7 @@ def measure_int4(run: Run) -> None:
 
 def _measure_quantized(run: Run, weights: str) -> None:
     measure_ceilings(run)
-    generate = partial(engines.generate, engines.load(run, "whole", quantization=weights))
+    generate = partial(engines.generate, engines.load_for_timing(run, quantization=weights))
     for batch in run.sizes.decodes[:2]:
         measure_decode(run, "Elinvar", generate, batch, weights)
     measure_prefill(run, "Elinvar", generate, run.sizes.prefills[0], weights)
