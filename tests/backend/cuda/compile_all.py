@@ -18,7 +18,7 @@ from unittest import mock
 
 import torch
 
-from elinvar.backend.base import CacheShape, SampleRequest, Span
+from elinvar.backend.base import BLOCK_SIZE, CacheShape, Capacity, Span
 from elinvar.model.parallel import WHOLE
 from tests.backend.cuda.real_shapes import CASES, HollowWeights, read_architecture
 
@@ -26,6 +26,17 @@ SHARED_BYTES = {80: 163 * 1024, 90: 227 * 1024}
 """The most that one thread block may have."""
 BLOCKS = 256
 """In each pool."""
+CAPACITY = Capacity(rows=8192, outputs=512, spans=256, context=BLOCKS * BLOCK_SIZE)
+LIVE_BATCHES = [
+    [(5000, 1)],
+    [(40, 1)] * 3,
+    [(700, 1)] * 100,
+    [(0, 5)],
+    [(0, 300), (0, 7), (3000, 1)],
+    [(0, 512)] * 16,
+    [(64, 333)] * 7,
+]
+"""Each span's position and tokens."""
 
 
 def pretend(architecture):
@@ -45,9 +56,9 @@ def pretend(architecture):
         import elinvar.backend.cuda.launching  # noqa: F401
 
 
-def run_case(case):
-    """Makes every launch of a model's steps. The results are never computed."""
-    from elinvar.backend.cuda import sampler
+def warm_program(case):
+    """A model's program, after all the launches of a real start-up, and the shapes of its caches."""
+    from elinvar.backend.cuda import cuda_graphs
     from elinvar.backend.cuda.matrix import upload
     from elinvar.backend.cuda.program import CudaProgram
     from elinvar.backend.ops import record
@@ -56,16 +67,25 @@ def run_case(case):
     forward = model.load(HollowWeights(case.format, lambda matrix: upload(matrix, "meta")), WHOLE, None)
     shapes = model.cache_shapes(case.kv_dtype, WHOLE, case.max_drafts)
     program = CudaProgram(torch.device("cpu"), record(forward, shapes), shapes, [BLOCKS] * len(shapes))
+    with mock.patch.object(cuda_graphs, "capture", list):
+        program.warm_up(CAPACITY._replace(samples=bool(shapes)))
+    return program, shapes
+
+
+def serve(program, shapes):
+    """Makes the launches of steps with odd sizes and round ones. Their results are never computed."""
+    from elinvar.backend.cuda import sampler
 
     def span(index, position, count):
         tables = [list(range(BLOCKS)) if isinstance(each, CacheShape) else [index, index] for each in shapes]
-        return Span([0] * count, position, 1, tables)
+        return Span([0] * count, position if shapes else 0, 1, tables)
 
-    requests = [SampleRequest(0, temperature=1.0, top_k=1, top_logprobs=1)] if shapes else []
-    with mock.patch.object(sampler, "decode"):
-        program.step([span(0, 0, 300), span(1, 0, 7)], requests)
-        if shapes:
-            program.step([span(0, 3000, 1)], requests)
+    program.cuda_graphs = None
+    for batch in LIVE_BATCHES:
+        spans = [span(index, *each) for index, each in enumerate(batch)]
+        requests = sampler.warm_up_requests() * len(spans) if shapes else []
+        with mock.patch.object(sampler, "decode"):
+            program.step(spans, requests)
 
 
 def resources(binary):
@@ -106,6 +126,7 @@ def find_faults(found, architecture):
         "float atomics": found["float_atomics"],
         "no tensor cores": set(found["products"]) - {"f32"} and not found["tensor_cores"],
         "does not wait for its inputs": architecture >= 90 and not found["waits"],
+        "compiles after the warm-up": found["is_late"],
         "may fuse products into sums": found["fuses"],
     }
     return [fault for fault, is_found in faults.items() if is_found]
@@ -116,6 +137,7 @@ class Compiler:
 
     def __init__(self, arguments):
         self.case = ""
+        self.is_warm = False
         self.has_failed = False
         self._arguments = arguments
         self._seen = set()
@@ -129,7 +151,8 @@ class Compiler:
         binary = kernel.run(*arguments, grid=grid, warmup=True, **constants, **launching.OPTIONS)
         if binary.hash not in self._seen:
             self._seen.add(binary.hash)
-            found = describe(kernel, binary, constants) | {"seconds": time.perf_counter() - started}
+            found = describe(kernel, binary, constants) | {"is_late": self.is_warm}
+            found["seconds"] = time.perf_counter() - started
             self._print(
                 found | {"case": self.case, "faults": find_faults(found, self._arguments.architecture)}
             )
@@ -160,10 +183,13 @@ def main():
     launching.launch = compiler = Compiler(arguments)
     for compiler.case in arguments.cases or CASES:
         try:
-            run_case(CASES[compiler.case])
+            compiler.is_warm = False
+            program, shapes = warm_program(CASES[compiler.case])
+            compiler.is_warm = True
+            serve(program, shapes)
         except Exception:
             compiler.has_failed = True
-            print(f"{compiler.case}: {traceback.format_exc(-3)}", file=sys.stderr)
+            print(f"{compiler.case}: {traceback.format_exc(-2)}", file=sys.stderr)
     sys.exit(compiler.has_failed)
 
 
