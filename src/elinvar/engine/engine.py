@@ -3,20 +3,17 @@
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
-from typing import TypeAlias
 
 from elinvar.backend.base import NOT_FINITE, Program, SampleRequest, SampleResult
 from elinvar.engine.base import Events, SplitBatch
 from elinvar.engine.jobs.factory import Arrival, JobFactory
 from elinvar.engine.jobs.job import Job
+from elinvar.engine.passes import Passes, PlainPasses, Readouts, flatten
 from elinvar.engine.scheduling.batch import Batch, ScheduledChunk
 from elinvar.engine.scheduling.scheduler import Scheduler
 from elinvar.engine.tasks import TaskGroup, Tasks
 from elinvar.request.events import NUMERICAL_FAULT, EngineInfo, Stats
 from elinvar.request.request import Request
-
-_Readouts: TypeAlias = dict[ScheduledChunk, list[SampleRequest]]
-"""What the jobs want from each chunk's logits."""
 
 # With nothing to run, a step waits this long for a grammar, and its caller can then take new requests.
 _IDLE_SECONDS = 0.005
@@ -32,13 +29,21 @@ _BYTES_PER_TOP_LOGPROB = 100
 class Engine:
     """The `BaseEngine` of a decoder."""
 
-    def __init__(self, program: Program, scheduler: Scheduler, factory: JobFactory, info: EngineInfo) -> None:
+    def __init__(
+        self,
+        program: Program,
+        scheduler: Scheduler,
+        factory: JobFactory,
+        info: EngineInfo,
+        passes: Passes | None = None,
+    ) -> None:
         self.info = info
         self.program = program
         self.vocabulary = factory.vocabulary
         self.tokenizer = factory.vocabulary.tokenizer
         self.clock: Callable[[], float] = time.perf_counter
         self._scheduler = scheduler
+        self._passes = passes or PlainPasses(program)
         self._factory = factory
         self._grammars = factory.vocabulary.grammars
         self._tasks = Tasks()
@@ -102,13 +107,10 @@ class Engine:
 
     def _run(self, batch: Batch) -> float:
         """Runs the model, and gives the jobs what they want of its logits. Returns the model's time."""
+        self._passes.start(batch, self.clock)
         slices = self._readouts(batch.chunks)
         first = next(slices, {})
-        started = self.clock()
-        for copy in batch.copies:
-            self.program.copy_block(*copy)
-        faults, results = self.program.step(batch.spans, _flatten(first))
-        seconds = self.clock() - started
+        faults, results, seconds = self._passes.finish(batch, first, self.clock)
         # A fault in a drafted token counts only if that token is accepted, and then its logits show it.
         for chunk in batch.owners(faults):
             self._fail(chunk)
@@ -124,13 +126,13 @@ class Engine:
         deadline = time.monotonic() + patience
         self._grammars.exchange(deadline)
         drafted = [chunk for chunk in batch.chunks if chunk.draft]
-        while slices := [readouts for readouts in self._readouts(drafted) if _flatten(readouts)]:
+        while slices := [readouts for readouts in self._readouts(drafted) if flatten(readouts)]:
             self._sample(slices)
             self._grammars.exchange(deadline)
 
-    def _readouts(self, chunks: Iterable[ScheduledChunk]) -> Iterator[_Readouts]:
+    def _readouts(self, chunks: Iterable[ScheduledChunk]) -> Iterator[Readouts]:
         """What the jobs want, in slices. Settings can make each row's part as large as its logits."""
-        readouts: _Readouts = {}
+        readouts: Readouts = {}
         size = 0
         for chunk in self._running(chunks):
             readouts[chunk] = self._jobs[chunk.sequence.request_id].wants(chunk)
@@ -142,11 +144,11 @@ class Engine:
         if readouts:
             yield readouts
 
-    def _sample(self, slices: Iterable[_Readouts]) -> None:
+    def _sample(self, slices: Iterable[Readouts]) -> None:
         for readouts in slices:
-            self._deliver(readouts, self.program.sample(_flatten(readouts)))
+            self._deliver(readouts, self.program.sample(flatten(readouts)))
 
-    def _deliver(self, readouts: _Readouts, results: list[SampleResult]) -> None:
+    def _deliver(self, readouts: Readouts, results: list[SampleResult]) -> None:
         end = 0
         for chunk, wanted in readouts.items():
             own = results[end : end + len(wanted)]
@@ -176,10 +178,6 @@ class Engine:
                 self._task_groups.pop(request_id).close()
                 self._grammars.close(request_id)
         return events
-
-
-def _flatten(readouts: _Readouts) -> list[SampleRequest]:
-    return [request for wanted in readouts.values() for request in wanted]
 
 
 def _bytes_for(request: SampleRequest) -> int:

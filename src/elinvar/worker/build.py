@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from elinvar.backend.base import Program
+from elinvar.backend.base import AsyncProgram, Program
 from elinvar.backend.cpu.program import CpuProgram
 from elinvar.backend.devices import has_gpu_driver
 from elinvar.checkpoint import quantized
@@ -18,6 +18,7 @@ from elinvar.engine.encoder_engine import EncoderEngine
 from elinvar.engine.engine import Engine
 from elinvar.engine.jobs.factory import JobFactory
 from elinvar.engine.jobs.sample_state import Vocabulary
+from elinvar.engine.passes import OverlappedPasses
 from elinvar.engine.scheduling.pacer import Pacer
 from elinvar.engine.scheduling.proposer import Proposer
 from elinvar.engine.scheduling.scheduler import Scheduler
@@ -75,7 +76,11 @@ def _build_for_generating(
     info = _describe(folder, options, decoder, tokenizer, loaded, cache)
     scheduler = _scheduler(options, decoder, loaded, cache, program, info, proposer)
     vocabulary = Vocabulary.of(tokenizer, decoder.vocab_size, cache.context)
-    return Engine(program, scheduler, JobFactory(vocabulary, scheduler, options.enable_prefix_caching), info)
+    factory = JobFactory(vocabulary, scheduler, options.enable_prefix_caching)
+    # The model's own head reads each step's hidden rows, which a pass that ran ahead would replace.
+    if isinstance(program, AsyncProgram) and options.speculate != "mtp":
+        return Engine(program, scheduler, factory, info, OverlappedPasses(program, scheduler))
+    return Engine(program, scheduler, factory, info)
 
 
 def _build_for_pooling(

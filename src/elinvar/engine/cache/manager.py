@@ -177,6 +177,37 @@ class CacheManager:
             table, sequence.checkpoints = self._state.begin(sequence, sequence.computed + count)
             sequence.tables[len(self._groups) :] = [table] * self._state.count
 
+    def tables_ahead(self, sequence: Sequence, position: int) -> list[list[int]] | None:
+        """Tables for the token that follows its current step, or None if there is no room.
+
+        What is written through them changes nothing until `begin_ahead`.
+        """
+        if not position % BLOCK_SIZE:
+            self.reserve(sequence, position + 1)
+            if any(len(table) <= position // BLOCK_SIZE for table in sequence.tables[: len(self._groups)]):
+                return None
+        if not self._state:
+            return sequence.tables
+        table = self._state.table_ahead(sequence)
+        return sequence.tables[: len(self._groups)] + [table] * self._state.count if table else None
+
+    def begin_ahead(self, sequences: Iterable[Sequence]) -> list[BlockCopy]:
+        """`begin`, for a step that has run through `tables_ahead`. The copies take its snapshots."""
+        copies = []
+        if state := self._state:
+            groups = range(len(self._groups), len(self._groups) + state.count)
+            for sequence in sequences:
+                table, sequence.checkpoints = state.begin_ahead(sequence)
+                sequence.tables[groups.start :] = [table] * state.count
+                for snapshot in table[1:-1]:
+                    copies += [BlockCopy(group, table[-1], snapshot) for group in groups]
+        return copies
+
+    def end_ahead(self) -> None:
+        """Takes back the memory that only steps which run ahead need."""
+        if self._state:
+            self._state.release_spares()
+
     def commit(self, sequence: Sequence, count: int) -> None:
         """Notes that `count` more tokens are stored. Rejected drafts are not, and get overwritten."""
         before = sequence.computed

@@ -6,6 +6,8 @@ snapshot, and leaves snapshots behind:
     tokens      [ system | history ......... | last message | generation prompt | answer ........... ]
     snapshots            ^                   ^              ^                                 ^      ^
                          at the prompt's points, and where others branched off        trailing    the end
+
+A step that runs ahead may turn out not to be wanted. So it writes a spare block, and the two then swap.
 """
 
 import bisect
@@ -55,6 +57,7 @@ class StateGroups:
         self._trailing: dict[Sequence, dict[int, Snapshot]] = {}
         """The last two snapshots within an answer, by position."""
         self._claims: dict[Sequence, Snapshot] = {}
+        self._spares: dict[Sequence, int] = {}
         self._pending = 0
 
     @property
@@ -103,6 +106,28 @@ class StateGroups:
             self._plan_snapshots(sequence, end)
         return [source, *running.pending.values(), running.block], tuple(running.pending)
 
+    def table_ahead(self, sequence: Sequence) -> list[int] | None:
+        """The table of the step after its current one, if a spare block takes no snapshot's place."""
+        if sequence not in self._spares:
+            if 2 * len(self._running) + self.pool.budget > self.pool.size or not self.pool.empty:
+                return None
+            self._spares[sequence] = self.pool.allocate()
+        return [self._running[sequence].block, self._spares[sequence]]
+
+    def begin_ahead(self, sequence: Sequence) -> tuple[list[int], tuple[int, ...]]:
+        """`begin`, for the one token that has run through `table_ahead`."""
+        running = self._running[sequence]
+        source = running.block
+        running.block = self._spares[sequence]
+        self._spares[sequence] = source
+        table, checkpoints = self.begin(sequence, sequence.computed + 1)
+        table[0] = source
+        return table, checkpoints
+
+    def release_spares(self) -> None:
+        while self._spares:
+            self.pool.release(self._spares.popitem()[1])
+
     def commit(self, sequence: Sequence, before: int) -> list[int]:
         """Publishes the step's snapshots. Returns the positions since `before` that now have one."""
         running = self._running[sequence]
@@ -135,6 +160,8 @@ class StateGroups:
         for block in running.pending.values():
             self.pool.release(block)
         self._pending -= len(running.pending)
+        if sequence in self._spares:
+            self.pool.release(self._spares.pop(sequence))
         if faulty:
             for snapshot in (*running.taken, *trailing.values()):
                 self.pool.evict(snapshot)

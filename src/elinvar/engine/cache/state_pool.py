@@ -44,8 +44,13 @@ class StatePool:
         """The lengths of the snapshots' tails, by their parent's key."""
 
     @property
+    def empty(self) -> int:
+        """The blocks that can be taken without evicting a snapshot."""
+        return self.size - self._touched + len(self._blank)
+
+    @property
     def free(self) -> int:
-        return self._empty + len(self._idle) + len(self._claimed)
+        return self.empty + len(self._idle) + len(self._claimed)
 
     @property
     def used(self) -> int:
@@ -70,7 +75,7 @@ class StatePool:
 
     def allocate(self) -> int:
         """Takes a block for a running sequence. There must be a free one."""
-        if not self._empty:
+        if not self.empty:
             self.evict(next(iter(self._idle or self._claimed)))
         if self._blank:
             return self._blank.pop()
@@ -79,7 +84,7 @@ class StatePool:
 
     def allocate_for_snapshot(self, pending: int) -> int | None:
         """Takes a block if the budget has room, beside `pending` others that are about to be published."""
-        if not self._empty or len(self._idle) + pending >= self.budget:
+        if not self.empty or len(self._idle) + pending >= self.budget:
             if not self._idle:
                 return None
             self.evict(next(iter(self._idle)))
@@ -149,10 +154,6 @@ class StatePool:
             del self._tails[snapshot.parent_key]
         if not snapshot.readers:
             self.release(snapshot.block)
-
-    @property
-    def _empty(self) -> int:
-        return self.size - self._touched + len(self._blank)
 
     def _has(self, snapshot: Snapshot) -> bool:
         return self._snapshots.get(snapshot.key) is snapshot

@@ -49,10 +49,13 @@ class ScheduledChunk:
 
 
 class Batch:
+    is_launched = False
+    """Whether its pass is on the device already."""
+
     def __init__(self, chunks: list[ScheduledChunk], copies: list[BlockCopy]) -> None:
         self.chunks = chunks
         self.copies = copies
-        """To be made, in order, before the spans run."""
+        """To be made in order, before the spans run unless they are launched already."""
         self.spans: list[Span] = []
         rows = 0
         for chunk in chunks:
@@ -69,3 +72,26 @@ class Batch:
             if token - starts[index] < self.chunks[index].count:
                 owners.append(self.chunks[index])
         return owners
+
+
+class AheadBatch(Batch):
+    """A decode step that is launched before its tokens are known. Chunk i has row i."""
+
+    is_launched = True
+
+    def __init__(self) -> None:
+        super().__init__([], [])
+        self._by_row = self.chunks
+
+    def add(self, sequence: Sequence, position: int, tables: list[list[int]], source: int) -> None:
+        """`source` is the index of the request that samples the token at `position`."""
+        chunks = self.chunks
+        chunks.append(ScheduledChunk(sequence, position, 1, [], 0, len(chunks) - position))
+        self.spans.append(tuple.__new__(Span, ([source], position, 1, tables, (), 0, 0, 0)))
+
+    def keep(self, chunks: list[ScheduledChunk]) -> None:
+        """The rows of its other chunks go unread."""
+        self.chunks = chunks
+
+    def owners(self, tokens: list[int]) -> list[ScheduledChunk]:
+        return [self._by_row[row] for row in tokens if self._by_row[row] in self.chunks]

@@ -4,11 +4,11 @@ import itertools
 from collections import Counter
 from collections.abc import Iterator
 
-from elinvar.backend.base import Capacity
+from elinvar.backend.base import Capacity, Span
 from elinvar.backend.devices import needs_gpu
 from elinvar.engine.cache.manager import CacheManager
 from elinvar.engine.scheduling.allowances import Allowances, usage
-from elinvar.engine.scheduling.batch import Batch, ScheduledChunk
+from elinvar.engine.scheduling.batch import AheadBatch, Batch, ScheduledChunk
 from elinvar.engine.scheduling.pacer import MIN_SLICE, Pacer
 from elinvar.engine.scheduling.proposer import MAX_DRAFT, Proposer
 from elinvar.engine.scheduling.waiting import Rank, WaitingQueue
@@ -23,6 +23,9 @@ _MAX_PROMPT_OUTPUTS_ON_GPU = 256
 _MAX_MATCHED_TOKENS = 2**19
 # In one prefill step of this many the oldest prompt goes first, so that short ones cannot starve it.
 _OLDEST_EVERY = 4
+# Once the waiting sequences have not fitted, so many steps may run ahead before they are tried again.
+# Any arrival or ending cuts that short, so only the disk or a window can have made room meanwhile.
+_STEPS_BETWEEN_TRIES = 8
 
 
 class Scheduler:
@@ -54,6 +57,9 @@ class Scheduler:
         """The oldest sequence, when it last went first."""
         self._next_to_admit: Sequence | None = None
         """One whose turn came when it did not fit. Freed blocks are kept for it."""
+        self._latest: Batch | None = None
+        self._ahead: AheadBatch | None = None
+        self._steps_until_try = 0
 
     @property
     def stats(self) -> Stats:
@@ -66,10 +72,12 @@ class Scheduler:
         sequence.arrival = next(self._clock)
         self.cache.announce(sequence)
         self.waiting.add(sequence)
+        self._steps_until_try = 0
 
     def remove(self, sequence: Sequence, faulty: bool = False, for_children: bool = False) -> None:
         """A faulty sequence leaves nothing in the cache, and one with children leaves everything."""
         self.cache.release(sequence, faulty, for_children)
+        self._steps_until_try = 0
         if self._proposer:
             self._proposer.forget(sequence)
         if sequence in self.running:
@@ -84,24 +92,31 @@ class Scheduler:
 
     def schedule(self) -> Batch:
         """The next step's work. It is empty only if every sequence is waiting for its grammar or the disk."""
-        for sequence in self.cache.interrupted:
-            self._preempt(sequence)
-        if self.waiting and self.running:
-            self._share_fairly()
-        self._make_room()
-        decodes = self._schedule_decodes()
-        wants_prefill = self.waiting or len(decodes) < len(self.running)
-        prefills = self._schedule_prefills(decodes) if wants_prefill else []
-        if not prefills:
-            self._add_drafts(decodes)
-        if decodes or prefills:
-            self._stats.steps += 1
-        if decodes and prefills:
-            self._stats.mixed_steps += 1
-        chunks = decodes + prefills
-        for chunk in chunks:
-            self.cache.begin(chunk.sequence, chunk.count)
-        return Batch(chunks, self.cache.take_copies())
+        self._latest = self._take_ahead() or self._schedule_anew()
+        return self._latest
+
+    def schedule_ahead(self, batch: Batch) -> list[Span]:
+        """The next step's spans, if it is sure to be a token for each of the batch's sequences that goes on.
+
+        The batch has been launched and not yet committed, and chunk i samples with request i. Unless this
+        is empty, the caller must launch it, and `schedule` then returns that step.
+        """
+        if batch is not self._latest or not self._may_run_ahead(len(batch.chunks)):
+            return []
+        ahead = AheadBatch()
+        for index, chunk in enumerate(batch.chunks):
+            sequence = chunk.sequence
+            position = chunk.start + chunk.count
+            if position != sequence.tokens.length or not sequence.next_sample:
+                return []
+            if position + 1 < sequence.max_length:
+                tables = self.cache.tables_ahead(sequence, position)
+                if tables is None:
+                    return []
+                ahead.add(sequence, position, tables, index)
+        self._steps_until_try -= 1
+        self._ahead = ahead
+        return ahead.spans
 
     def commit(self, chunk: ScheduledChunk) -> None:
         """Notes that the model has run a chunk."""
@@ -131,6 +146,56 @@ class Scheduler:
                 self._stats.accepted_drafts += chunk.accepted
                 chunk.draft = []  # Its logits are gone, so a token that comes late cannot use it.
 
+    def _may_run_ahead(self, sequences: int) -> bool:
+        """Not if the next step may have prefill or drafts, or if sequences take turns."""
+        if sequences < len(self.running) or (self.waiting and self._steps_until_try <= 0):
+            return False
+        if self._proposer and sequences <= MAX_DRAFT:
+            return False
+        return not self._over_allowance()
+
+    def _take_ahead(self) -> Batch | None:
+        """The step that was launched ahead, for the sequences that have taken their tokens since."""
+        batch = self._ahead
+        self._ahead = None
+        if not batch:
+            return None
+        running = self.running
+        batch.keep(
+            [
+                chunk
+                for chunk in batch.chunks
+                if chunk.sequence.tokens.length > chunk.start and chunk.sequence in running
+            ]
+        )
+        if not batch.chunks:
+            return None
+        self._stats.steps += 1
+        batch.copies = self.cache.begin_ahead(chunk.sequence for chunk in batch.chunks)
+        return batch
+
+    def _schedule_anew(self) -> Batch:
+        self.cache.end_ahead()
+        for sequence in self.cache.interrupted:
+            self._preempt(sequence)
+        if self.waiting and self.running:
+            self._share_fairly()
+        self._make_room()
+        decodes = self._schedule_decodes()
+        wants_prefill = self.waiting or len(decodes) < len(self.running)
+        prefills = self._schedule_prefills(decodes) if wants_prefill else []
+        self._steps_until_try = 0 if prefills else _STEPS_BETWEEN_TRIES
+        if not prefills:
+            self._add_drafts(decodes)
+        if decodes or prefills:
+            self._stats.steps += 1
+        if decodes and prefills:
+            self._stats.mixed_steps += 1
+        chunks = decodes + prefills
+        for chunk in chunks:
+            self.cache.begin(chunk.sequence, chunk.count)
+        return Batch(chunks, self.cache.take_copies())
+
     def _count_slot(self, sequence: Sequence, change: int) -> None:
         submission = sequence.submission
         self._slots[submission] += change
@@ -155,16 +220,22 @@ class Scheduler:
     def _schedule_decodes(self) -> list[ScheduledChunk]:
         """The sequences of a submission that is over its allowance take turns."""
         decoding = [sequence for sequence in self.running if sequence.remaining == 1]
-        for submission, count in self._slots.items():
-            if not self._allowances.allows_more(submission, count - 1):
-                own = [sequence for sequence in decoding if sequence.submission == submission]
-                own.sort(key=lambda sequence: sequence.last_turn)
-                allowance = int(self._allowances.of(submission))
-                for sequence in own[:allowance]:
-                    sequence.last_turn = next(self._clock)
-                resting = set(own[allowance:])
-                decoding = [sequence for sequence in decoding if sequence not in resting]
+        for submission in self._over_allowance():
+            own = [sequence for sequence in decoding if sequence.submission == submission]
+            own.sort(key=lambda sequence: sequence.last_turn)
+            allowance = int(self._allowances.of(submission))
+            for sequence in own[:allowance]:
+                sequence.last_turn = next(self._clock)
+            resting = set(own[allowance:])
+            decoding = [sequence for sequence in decoding if sequence not in resting]
         return [ScheduledChunk(sequence, sequence.computed, 1) for sequence in decoding]
+
+    def _over_allowance(self) -> list[int]:
+        return [
+            submission
+            for submission, count in self._slots.items()
+            if count > MIN_SLICE and not self._allowances.allows_more(submission, count - 1)
+        ]
 
     def _schedule_prefills(self, decodes: list[ScheduledChunk]) -> list[ScheduledChunk]:
         tokens_left = self._max_tokens - len(decodes)
