@@ -1,0 +1,157 @@
+"""Measures the host's time for a decode step on the CUDA back end. It needs no GPU.
+
+python -m benchmarks.host
+
+The real engine and back end run, but no kernel does, and replaying a graph takes no time. Random tokens
+stand in for the sampler's. The figures are the thread's CPU time, so they leave out the driver's calls.
+"""
+
+import argparse
+import gc
+import json
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+
+from benchmarks.random_model import random_prompts, write_random_model
+from elinvar import LLM, SamplingParams
+from elinvar.engine.scheduling.scheduler import largest_step
+
+VOCABULARY = 150_000
+# Qwen3 has 151,936 rows of logits and 151,669 tokens.
+TEXTLESS = 267
+# A text of some thousands of tokens uses about so many different ones.
+COMMON_TOKENS = 5000
+SETTINGS: dict[str, dict[str, Any]] = {
+    "greedy": {"temperature": 0},
+    "top-p": {"temperature": 0.7, "top_p": 0.9},
+}
+# The host's time depends on no other size, since a graph launches all layers at once.
+CONFIG = {
+    "model_type": "llama",
+    "vocab_size": VOCABULARY,
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 1,
+    "max_position_embeddings": 32768,
+    "tie_word_embeddings": True,
+}
+
+
+class Stopwatch:
+    """Adds up the time in some functions."""
+
+    def __init__(self) -> None:
+        self.seconds = 0.0
+
+    def around(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        def timed(*arguments: Any) -> Any:
+            started = time.thread_time()
+            result = function(*arguments)
+            self.seconds += time.thread_time() - started
+            return result
+
+        return timed
+
+
+@contextmanager
+def without_kernels() -> Iterator[None]:
+    with mock.patch.dict(os.environ, TRITON_INTERPRET="1"):
+        from elinvar.backend.cuda import cuda_graphs, launching, program, sampler
+
+        common = torch.randperm(VOCABULARY - TEXTLESS - 3, dtype=torch.int32)[:COMMON_TOKENS] + 3
+        sample = sampler.sample
+        calls = 0
+
+        def sample_at_random(logits: Any, requests: Any, *placed: Any) -> Any:
+            nonlocal calls
+            calls += 1
+            first = calls * 97 % (COMMON_TOKENS - len(requests))
+            words = sample(logits, requests, *placed)
+            words[: len(requests)] = common[first : first + len(requests)]
+            return words
+
+        with (
+            mock.patch.object(launching, "launch", lambda *arguments, **constants: None),
+            mock.patch.object(cuda_graphs, "capture", lambda works: [lambda: None] * len(works)),
+            mock.patch.object(program, "eager_shapes", lambda capacity: []),
+            mock.patch.object(sampler, "sample", sample_at_random),
+        ):
+            yield
+
+
+def drop_last_tokens(folder: Path, count: int) -> None:
+    path = folder / "tokenizer.json"
+    tokenizer = json.loads(path.read_text())
+    pieces = tokenizer["model"]["vocab"].items()
+    tokenizer["model"]["vocab"] = {piece: token for piece, token in pieces if token < VOCABULARY - count}
+    path.write_text(json.dumps(tokenizer))
+
+
+def load(folder: Path, sequences: int, context: int) -> LLM:
+    tokens = sequences * (context + 64)
+    llm = LLM(
+        folder, device="cuda", max_num_seqs=sequences, max_num_batched_tokens=8192, kv_cache_tokens=tokens
+    )
+    llm._engine.program.warm_up(largest_step(llm._options, context))  # type: ignore[attr-defined]
+    gc.freeze()  # As a worker does.
+    return llm
+
+
+def measure(llm: LLM, settings: dict[str, Any], prompt_tokens: int, steps: int) -> tuple[float, float]:
+    """The median milliseconds of a step in the back end, and in the engine."""
+    engine: Any = llm._engine
+    sequences = llm._options.max_num_seqs
+    params = SamplingParams(**settings, ignore_eos=True, max_tokens=2 * steps)
+    prompts = random_prompts(sequences, prompt_tokens, VOCABULARY - TEXTLESS)
+    for request_id, request in enumerate(llm._input_processor.completions(prompts, params)):
+        engine.add(request_id, request, request_id)
+    while len(engine.step()) < sequences:
+        pass
+    program = engine.program
+    backend = Stopwatch()
+    whole = Stopwatch()
+    step = whole.around(engine.step)
+    times = []
+    with mock.patch.multiple(
+        program, launch=backend.around(program.launch), collect=backend.around(program.collect)
+    ):
+        for _ in range(steps):
+            backend.seconds = whole.seconds = 0
+            if len(step()) != sequences:
+                raise RuntimeError("a step did not decode every sequence")
+            times.append((backend.seconds, whole.seconds - backend.seconds))
+    for request_id in range(sequences):
+        engine.cancel(request_id)
+    in_backend, in_engine = (1000 * statistics.median(column) for column in zip(*times, strict=True))
+    return in_backend, in_engine
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--sequences", type=int, default=256)
+    parser.add_argument("--prompt-tokens", type=int, default=1000)
+    parser.add_argument("--steps", type=int, default=300)
+    flags = parser.parse_args()
+    print("| Sampling | Textless ids | Back end, ms | Engine, ms | Step, ms |\n|---|---|---|---|---|")
+    with tempfile.TemporaryDirectory() as temporary, without_kernels():
+        folder = write_random_model(Path(temporary), CONFIG)
+        for textless in (0, TEXTLESS):
+            drop_last_tokens(folder, textless)
+            llm = load(folder, flags.sequences, flags.prompt_tokens + 2 * flags.steps)
+            for name, settings in SETTINGS.items():
+                backend, engine = measure(llm, settings, flags.prompt_tokens, flags.steps)
+                print(f"| {name} | {textless} | {backend:.2f} | {engine:.2f} | {backend + engine:.2f} |")
+
+
+if __name__ == "__main__":
+    main()
