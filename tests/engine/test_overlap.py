@@ -29,7 +29,7 @@ def overlapped(model, **options):
 @pytest.mark.parametrize("kind", ["attention", "window", "hybrid"])
 def test_every_answer_is_what_it_is_alone(request, tmp_path, monkeypatch, kind):
     if kind == "window":
-        model = tiny.write_model(tmp_path, model_type="mistral", sliding_window=20)
+        model = tiny.write_model(tmp_path, model_type="mistral", sliding_window=40)
     else:
         model = request.getfixturevalue("hybrid_model" if kind == "hybrid" else "tiny_model")
     rng = random.Random(kind)
@@ -39,7 +39,7 @@ def test_every_answer_is_what_it_is_alone(request, tmp_path, monkeypatch, kind):
         (prompt, params if kind == "attention" else replace(params, regex=None, json_schema=None))
         for prompt, params in random_workload(rng, 10)
     ]
-    workload.append(([6] * 30, SamplingParams(seed=1, n=4, logprobs=1, **ENDLESS)))
+    workload.append(([6] * 30, SamplingParams(seed=1, n=7, logprobs=1, **ENDLESS)))
     expected = alone(model, recipe, workload)
     happened = Counter()
     for state, settings in (
