@@ -49,7 +49,6 @@ class ShardActor:
     def compile(self, blocks: Sequence[int]) -> list[int]:
         """Returns the indices of the recurrent cache groups."""
         self._program = self._runner.compile(blocks)
-        self._collective.flush()
         shapes = self._runner.cache_shapes
         return [group for group, shape in enumerate(shapes) if isinstance(shape, StateShape)]
 

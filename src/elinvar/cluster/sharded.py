@@ -41,7 +41,7 @@ class ShardedRunner:
         self._call_patiently("load", group.load, group.neighbours, uuid.uuid4().hex)
 
     def info(self) -> RunnerInfo:
-        shards: list[RunnerInfo] = self._call_all("info")
+        shards: list[RunnerInfo] = self._call_patiently("info")
         self._block_bytes = [memory.block_bytes for shard in shards for memory in shard.memories]
         return RunnerInfo.of_shards(shards)
 

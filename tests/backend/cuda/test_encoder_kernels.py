@@ -44,15 +44,15 @@ class Texts:
 
     def __init__(self, backend, texts, operation):
         table = backend.pack([np.concatenate(texts)], "none")
-        self._program = backend.compile(lambda ops: operation(ops, ops.embed(table)), [], [])
+        self.program = backend.compile(lambda ops: operation(ops, ops.embed(table)), [], [])
         ends = np.cumsum([len(text) for text in texts])
         self.spans = [
             Span(list(range(end - len(text), end)), 0, 1, []) for text, end in zip(texts, ends, strict=True)
         ]
 
     def run(self, spans):
-        self._program.step(spans)
-        return self._program.logits()
+        self.program.step(spans)
+        return self.program.logits()
 
 
 def assert_like_the_cpu_and_alone(cuda, texts, operation, tolerance, **span_fields):
@@ -103,12 +103,17 @@ def test_token_types(cuda):
     )
 
 
-def test_texts_of_one_token_may_be_padded_as_a_decode_step(cuda):
+@pytest.mark.parametrize("first_only", [None, True])
+def test_padding_changes_no_bit(cuda, monkeypatch, first_only):
     def forward(ops, x):
         x = ops.add_token_types(x, normal(24))
-        return ops.pool(ops.encoder_attention(x, None, EncoderAttention(1, 1, 8, 0.3)), "mean")
+        x = ops.encoder_attention(x, None, EncoderAttention(1, 1, 8, 0.3, first_only=first_only))
+        return x if first_only else ops.pool(x, "mean")
 
-    assert_like_the_cpu_and_alone(cuda, [normal(1, 24, seed=seed) for seed in range(3)], forward, 1e-3)
+    texts = Texts(cuda, [normal(length, 24) for length in (2, 1)], forward)
+    plain = texts.run(texts.spans)
+    monkeypatch.setattr(texts.program, "_shape_without_graph", lambda needed: type(needed)(8, 3, 5))
+    assert texts.run(texts.spans).tobytes() == plain.tobytes()
 
 
 @pytest.mark.filterwarnings("ignore:All-NaN")  # The interpreter's maximum.

@@ -79,10 +79,10 @@ def encoder_attention(
 
     tiling = _tiling(dims, relative_bias is not None)
     tile_texts = None if first_only else _tile_texts(step, tiling.rows)
-    out = step.empty(step.shape.spans if first_only else qkv.count, heads * head_dim, result_dtype)
+    out = step.empty(step.shape.outputs if first_only else qkv.count, heads * head_dim, result_dtype)
     launching.launch(
         kernels.attend_both_ways,
-        (out.count if tile_texts is None else len(tile_texts), heads),
+        (_count_texts(step) if tile_texts is None else len(tile_texts), heads),
         prepared,
         step.lists.spans,
         tile_texts,
@@ -103,10 +103,10 @@ def encoder_attention(
 
 @operation
 def pool(step: Step, x: Tensor, mode: PoolingMode) -> Tensor:
-    out = step.empty(step.shape.spans, x.width)
+    out = step.empty(step.shape.outputs, x.width)
     launching.launch(
         kernels.pool_rows,
-        (out.count, cdiv(out.width, _COLUMNS)),
+        (_count_texts(step), cdiv(out.width, _COLUMNS)),
         x.data,
         step.lists.spans,
         out.data,
@@ -137,6 +137,11 @@ def add_token_types(step: Step, x: Tensor, table: Floats) -> Tensor:
         COLUMNS=_COLUMNS,
     )
     return out
+
+
+def _count_texts(step: Step) -> int:
+    """Each text has a span and an output, but the two may be padded unequally."""
+    return min(step.shape.spans, step.shape.outputs)
 
 
 def _tile_texts(step: Step, rows: int) -> Any:
