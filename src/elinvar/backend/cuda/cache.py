@@ -1,29 +1,42 @@
-"""The KV pool, in the pages that kernels/attention.py describes."""
+"""The KV pool. A block holds a page for each KV head of each layer."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from elinvar.backend.base import BLOCK_SIZE, CacheShape
 from elinvar.errors import SetupError
 
-
-def padded_head(shape: CacheShape) -> int:
-    """The head size as stored: a power of two, as the size of a tile must be."""
-    return max(32, 1 << (shape.head_dim - 1).bit_length())
+LARGEST_HEAD = 512
 
 
-def page_bytes(shape: CacheShape) -> int:
-    head_bytes = 2 * padded_head(shape) if shape.dtype == "f16" else padded_head(shape) + 4
-    return 2 * BLOCK_SIZE * head_bytes
+class Page(NamedTuple):
+    """Keys as `[BLOCK_SIZE, key_dims]`, then values as `[BLOCK_SIZE, value_dims]`, then for int8 a float32
+    scale for each key and each value. Of a latent key, only the part that is not its value counts as key."""
+
+    key_dim: int
+    value_dim: int
+    key_dims: int
+    value_dims: int
+    """The sizes as stored: padded with zeros to powers of two, as the sizes of a tile must be."""
+    bytes: int
+
+
+def page_of(shape: CacheShape) -> Page:
+    key_dim = shape.head_dim - shape.latent_dim
+    value_dim = shape.latent_dim or shape.head_dim
+    key_dims, value_dims = (max(32, 1 << (size - 1).bit_length()) for size in (key_dim, value_dim))
+    items = key_dims + value_dims
+    position_bytes = 2 * items if shape.dtype == "f16" else items + 8
+    return Page(key_dim, value_dim, key_dims, value_dims, BLOCK_SIZE * position_bytes)
 
 
 def block_bytes(shape: CacheShape) -> int:
-    if shape.latent_dim:
-        raise SetupError("the CUDA back end does not run latent attention; use --device cpu")
     if shape.attention != "f32":
         raise SetupError("the CUDA back end does not have --attention int8; use --device cpu")
-    return shape.layers * shape.kv_heads * page_bytes(shape)
+    if shape.layers and max(page_of(shape).key_dim, page_of(shape).value_dim) > LARGEST_HEAD:
+        raise SetupError(f"the CUDA back end has no attention heads over {LARGEST_HEAD}; use --device cpu")
+    return shape.layers * shape.kv_heads * page_of(shape).bytes
 
 
 class Cache:
@@ -31,7 +44,9 @@ class Cache:
 
     def __init__(self, shape: CacheShape, blocks: int, device: Any) -> None:
         self.shape = shape
-        self.memory = torch.empty((blocks, block_bytes(shape)), dtype=torch.uint8, device=device)
+        self.page = page_of(shape)
+        self.block_bytes = block_bytes(shape)
+        self.memory = torch.empty((blocks, self.block_bytes), dtype=torch.uint8, device=device)
         flat = self.memory.flatten()
         self.items = flat.view(torch.float16 if shape.dtype == "f16" else torch.int8)
         self.scales = None if shape.dtype == "f16" else flat.view(torch.float32)

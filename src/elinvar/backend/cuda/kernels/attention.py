@@ -1,295 +1,317 @@
-"""Paged attention. The same three kernels serve prefill and decode.
+"""Paged attention. The same kernels, with the same tiles, serve prefill and decode.
 
-The context is split at fixed absolute positions. A part is summed a block at a time, and a row's
-parts are joined in order. A block that a row cannot see leaves its sums exactly as they were, so
+The context is split at fixed absolute positions. Each split is summed from nothing into a part, and a
+row's parts are joined in order: by the program that summed them, or by `join_parts` if the span is
+spread. Both do the same arithmetic. Keys that a row cannot see leave its sums exactly as they were, so
 it does not matter which other rows share its tile.
 
-A page is one head of one layer in one block: keys [position][dimension], values likewise, and for
-int8 a float32 scale for each of the 64.
+A softmax is three things: the `peak` of its scores, the `total` of its weights, and the values `mixed` by
+them. Weights are relative to the peak. Scores are in units of log 2, since the queries are scaled so.
 """
 
 import triton
 import triton.language as tl
 
+from elinvar.backend.cuda.kernels import attention_plan as plan
+from elinvar.backend.cuda.kernels.attention_heads import BLOCK
 from elinvar.backend.cuda.kernels.math import capped
 from elinvar.backend.cuda.kernels.primitives import dot, wait_for_inputs
-from elinvar.backend.cuda.kernels.spans import COUNT, FIRST_ROW, WORDS
 
-BLOCK = tl.constexpr(32)
-SPLIT = tl.constexpr(512)
-HEADS_IN_TILE = tl.constexpr(8)
-
-
-@triton.jit
-def _page(
-    tables: tl.tensor,
-    table: tl.tensor,
-    block: tl.tensor,
-    head: tl.tensor,
-    block_bytes: tl.tensor,
-    PAGE_BYTES: tl.constexpr,
-) -> tl.tensor:
-    """The offset in bytes of one head's page in one block of a table."""
-    return tl.load(tables + table + block).to(tl.int64) * block_bytes + head * PAGE_BYTES
+LOG2_E = tl.constexpr(1.4426950408889634)
+_NO_PEAK = tl.constexpr(-1e30)  # Finite, so that the difference of two is 0.
+_JOIN_STAGES = tl.constexpr(9)  # Eight parts are asked for at once.
 
 
 @triton.jit
-def _rotated_heads(
-    heads: tl.tensor,
-    exists: tl.tensor,
-    weight: tl.tensor,
-    angles: tl.tensor,
-    epsilon: tl.tensor,
-    HEAD_DIM: tl.constexpr,
-    ROTATED: tl.constexpr,
-    DIMS: tl.constexpr,
-) -> tl.tensor:
-    """Loads queries or keys, normalized if they have a weight, and rotated."""
-    dims = tl.arange(0, DIMS)
-    rotates = dims < ROTATED
-    opposite = tl.where(dims < ROTATED // 2, dims + ROTATED // 2, dims - ROTATED // 2)
-    partners = tl.where(rotates, opposite, dims)
-    inside = exists[:, None] & (dims < HEAD_DIM)[None, :]
-    own = tl.load(heads[:, None] + dims[None, :], inside, 0.0)
-    other = tl.load(heads[:, None] + partners[None, :], inside, 0.0)
-    if weight is not None:
-        squares = tl.sum(own * own, 1)[:, None]
-        scale = 1.0 / tl.sqrt(squares / HEAD_DIM + epsilon) + squares * 0.0
-        own *= scale * tl.load(weight + dims, dims < HEAD_DIM, 0.0)[None, :]
-        other *= scale * tl.load(weight + partners, dims < HEAD_DIM, 0.0)[None, :]
-    if angles is not None:
-        waves = tl.minimum(dims, partners)
-        sines = tl.load(angles + ROTATED // 2 + waves, rotates, 0.0)
-        own = (
-            own * tl.load(angles + waves, rotates, 1.0)[None, :]
-            + other * tl.where(dims < partners, -sines, sines)[None, :]
-        )
-    return own
+def _start(sinks: tl.tensor, heads: tl.tensor, exists: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The peak and the total before any part."""
+    peak = tl.full(heads.shape, _NO_PEAK, tl.float32)
+    total = tl.zeros(heads.shape, tl.float32)
+    if sinks is not None:
+        peak = tl.load(sinks + heads, exists, 0.0) * LOG2_E
+        total += 1.0
+    return peak, total
 
 
 @triton.jit
-def _store(
-    items: tl.tensor,
-    scales: tl.tensor,
-    pages: tl.tensor,
-    slot: tl.tensor,
-    values: tl.tensor,
-    exists: tl.tensor,
-    DIMS: tl.constexpr,
-) -> None:
-    """Rounds heads, `[heads, DIMS]`, and stores them at one slot of their pages."""
-    dims = tl.arange(0, DIMS)[None, :]
-    if scales is None:
-        tl.store(items + pages[:, None] // 2 + slot * DIMS + dims, values.to(tl.float16), exists[:, None])
-    else:
-        scale = (tl.maximum(tl.max(tl.abs(values), 1), 1e-30) + tl.sum(values * 0.0, 1)) / 127.0
-        tl.store(scales + pages // 4 + BLOCK * DIMS // 2 + slot, scale, exists)
-        tl.store(
-            items + pages[:, None] + slot * DIMS + dims,
-            tl.floor(values / scale[:, None] + 0.5).to(tl.int8),
-            exists[:, None],
-        )
+def _join(
+    peak: tl.tensor,
+    total: tl.tensor,
+    mixed: tl.tensor,
+    part_peak: tl.tensor,
+    part_total: tl.tensor,
+    part_mixed: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Adds a part to a softmax. An empty part changes nothing."""
+    higher = tl.maximum(peak, part_peak)
+    earlier = tl.exp2(peak - higher)
+    later = tl.exp2(part_peak - higher)
+    total = total * earlier + part_total * later
+    mixed = tl.fma(part_mixed, tl.broadcast_to(later[:, None], mixed.shape), mixed * earlier[:, None])
+    return higher, total, mixed
 
 
-@triton.jit(do_not_specialize=["first_page", "heads", "kv_heads"])
-def store_heads(
+@triton.jit
+def _finish(
+    total: tl.tensor,
+    mixed: tl.tensor,
     qkv: tl.tensor,
-    angles: tl.tensor,
-    query_weight: tl.tensor,
-    key_weight: tl.tensor,
-    positions: tl.tensor,
-    table_starts: tl.tensor,
-    tables: tl.tensor,
-    items: tl.tensor,
-    scales: tl.tensor,
-    queries: tl.tensor,
-    faults: tl.tensor,
-    epsilon: tl.tensor,
-    first_page: tl.tensor,
+    out: tl.tensor,
+    query_rows: tl.tensor,
+    out_rows: tl.tensor,
     heads: tl.tensor,
-    kv_heads: tl.tensor,
-    block_bytes: tl.tensor,
-    qkv_stride: tl.tensor,
-    ANGLE_STRIDE: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
-    ROTATED: tl.constexpr,
-    DIMS: tl.constexpr,
-    PAGE_BYTES: tl.constexpr,
+    dims: tl.tensor,
+    exists: tl.tensor,
+    VALUE_DIM: tl.constexpr,
+    QKV_STRIDE: tl.constexpr,
+    OUT_STRIDE: tl.constexpr,
+    GATE_START: tl.constexpr,
+    GATE_STRIDE: tl.constexpr,
 ) -> None:
-    """Prepares a token's queries, and stores its keys and values."""
-    wait_for_inputs()
-    row = tl.program_id(0).to(tl.int64)
-    position = tl.load(positions + row)
-    if position < 0:
-        return
-    own = tl.program_id(1) * HEADS_IN_TILE + tl.arange(0, HEADS_IN_TILE)
-    dims = tl.arange(0, DIMS)[None, :]
-    first = qkv + row * qkv_stride + own * HEAD_DIM
-    if angles is not None:
-        angles += row * ANGLE_STRIDE
-    rotated = _rotated_heads(first, own < heads, query_weight, angles, epsilon, HEAD_DIM, ROTATED, DIMS)
-    tl.store(
-        queries + (row * heads + own[:, None]) * DIMS + dims, rotated.to(tl.float16), own[:, None] < heads
-    )
-    if tl.program_id(1) * HEADS_IN_TILE >= kv_heads:
-        return
-
-    exists = own < kv_heads
-    keys = _rotated_heads(
-        first + heads * HEAD_DIM, exists, key_weight, angles, epsilon, HEAD_DIM, ROTATED, DIMS
-    )
-    values = tl.load(
-        first[:, None] + (heads + kv_heads) * HEAD_DIM + dims, exists[:, None] & (dims < HEAD_DIM), 0.0
-    )
-    LARGEST: tl.constexpr = 65504.0 if scales is None else 3e38
-    fits = tl.min(((tl.abs(keys) <= LARGEST) & (tl.abs(values) <= LARGEST)).to(tl.int32), 1)[:, None] > 0
-    if tl.min(fits.to(tl.int32)) == 0:
-        tl.store(faults + row, 1)
-    # Only the key keeps a fault: masked scores are selected away, but masked values are multiplied by 0.
-    pages = _page(
-        tables, tl.load(table_starts + row), position // BLOCK, first_page + own, block_bytes, PAGE_BYTES
-    )
-    _store(items, scales, pages, position % BLOCK, tl.where(fits, keys, float("nan")), exists, DIMS)
-    _store(items, scales, pages, position % BLOCK + BLOCK, tl.where(fits, values, 0.0), exists, DIMS)
+    """Normalizes, gates and writes results. With a `GATE_STRIDE` of 1, a head has one gate."""
+    inside = exists[:, None] & (dims < VALUE_DIM)[None, :]
+    result = mixed * (1.0 / total)[:, None]
+    if GATE_STRIDE:
+        first = qkv + query_rows.to(tl.int64) * QKV_STRIDE + GATE_START + heads * GATE_STRIDE
+        if GATE_STRIDE == 1:
+            gates = tl.load(first, exists, 0.0)[:, None]
+        else:
+            gates = tl.load(first[:, None] + dims[None, :], inside, 0.0)
+        result *= 1.0 / (1.0 + tl.exp2(gates * -LOG2_E))
+    at = out + out_rows.to(tl.int64) * OUT_STRIDE + heads * VALUE_DIM
+    tl.store(at[:, None] + dims[None, :], result.to(out.dtype.element_ty), inside)
 
 
 @triton.jit
-def _find_tile(
-    spans: tl.tensor, span_count: tl.tensor, tile: tl.tensor, TOKENS: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """A tile's first row and its number of tokens, which is 0 past the last tile."""
-    first_row = tl.zeros((), tl.int32)
-    tokens = tl.zeros((), tl.int32)
-    for span in range(span_count):
-        count = tl.load(spans + span * WORDS + COUNT)
-        if (tile >= 0) & (tile * TOKENS < count):
-            first_row = tl.load(spans + span * WORDS + FIRST_ROW) + tile * TOKENS
-            tokens = tl.minimum(count - tile * TOKENS, TOKENS)
-        tile -= tl.cdiv(count, TOKENS)
-    return first_row, tokens
+def _find_rows(
+    natural: tl.tensor,
+    count: tl.tensor,
+    kv_head: tl.tensor,
+    head_tile: tl.tensor,
+    SHARING: tl.constexpr,
+    TILE_HEADS: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The token and the query head of each row of a tile, and whether it has one.
+
+    `natural` is any number, not negative, that has just been loaded. It keeps the compiler from working
+    these out once for all tasks, and holding them in registers that the loop over keys needs.
+    """
+    rows = (tl.arange(0, ROWS) + tl.minimum(natural, 0)).to(tl.uint32)
+    tokens = (rows // TILE_HEADS).to(tl.int32)
+    sharers = head_tile * TILE_HEADS + (rows % TILE_HEADS).to(tl.int32)
+    return tokens, kv_head * SHARING + sharers, (tokens < count) & (sharers < SHARING)
 
 
-@triton.jit(do_not_specialize=["first_page", "heads", "span_count"])
+@triton.jit
+def _is_below(x: tl.tensor, limit: tl.tensor) -> tl.tensor:
+    """`0 <= x < limit`, in one instruction."""
+    return x.to(tl.uint32) < limit.to(tl.uint32)
+
+
+@triton.jit
+def _load_f16(at: tl.tensor, stored: tl.tensor) -> tl.tensor:
+    """Loads keys or values, without their scales."""
+    found = tl.load(at, stored[:, None], 0.0)
+    if found.dtype == tl.int8:
+        # These are the bits of the f16 `1152 + found`. The instruction that converts is much slower.
+        found = (found.to(tl.int16) + 0x6480).to(tl.float16, bitcast=True) - 1152.0
+    return found
+
+
+@triton.jit
+def _load_blocks(table: tl.tensor, first: tl.tensor, end: tl.tensor, KEYS: tl.constexpr) -> tl.tuple:
+    """The blocks of `KEYS` positions, as a tuple of scalars."""
+    blocks: tl.tuple = ()
+    for index in tl.static_range(KEYS // BLOCK):
+        blocks += (tl.load(table + first // BLOCK + index, first + index * BLOCK < end, 0),)
+    return blocks
+
+
+@triton.jit
+def _find_pages(
+    blocks: tl.tuple, block_pages: tl.tensor, page: tl.tensor, KEYS: tl.constexpr, PAGE_ITEMS: tl.constexpr
+) -> tl.tensor:
+    """Where each position's page starts, in items."""
+    starts = tl.zeros((KEYS,), tl.int64)
+    for index in tl.static_range(KEYS // BLOCK):
+        start = (blocks[index].to(tl.int64) * block_pages + page) * PAGE_ITEMS
+        starts = tl.where(tl.arange(0, KEYS) // BLOCK == index, start, starts)
+    return tl.multiple_of(starts, 64)
+
+
+@triton.jit(do_not_specialize=["window", "first_page", "block_pages"])
 def attend_parts(
+    tasks: tl.tensor,
     queries: tl.tensor,
-    spans: tl.tensor,
-    positions: tl.tensor,
-    table_starts: tl.tensor,
     tables: tl.tensor,
     items: tl.tensor,
     scales: tl.tensor,
     parts: tl.tensor,
     statistics: tl.tensor,
-    scale: tl.tensor,
+    sinks: tl.tensor,
+    qkv: tl.tensor,
+    out: tl.tensor,
     cap: tl.tensor,
     window: tl.tensor,
     first_page: tl.tensor,
-    heads: tl.tensor,
-    span_count: tl.tensor,
-    block_bytes: tl.tensor,
-    SHARING: tl.constexpr,
+    block_pages: tl.tensor,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    KEY_DIMS: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    VALUE_DIMS: tl.constexpr,
+    LATENT: tl.constexpr,
+    PAGE_ITEMS: tl.constexpr,
+    QKV_STRIDE: tl.constexpr,
+    OUT_STRIDE: tl.constexpr,
+    GATE_START: tl.constexpr,
+    GATE_STRIDE: tl.constexpr,
+    TILE_HEADS: tl.constexpr,
     ROWS: tl.constexpr,
-    DIMS: tl.constexpr,
-    PAGE_BYTES: tl.constexpr,
-    CAPPED: tl.constexpr,
+    KEYS: tl.constexpr,
+    VALUES: tl.constexpr,
+    SPLIT: tl.constexpr,
+    LONG_SPLIT: tl.constexpr,
 ) -> None:
-    """Attends to one split of the context. The grid is tiles of tokens, KV heads and splits. A tile's rows
-    are tokens by query heads."""
+    """Runs the tasks of attention_plan.py. A tile's rows are tokens by `TILE_HEADS` query heads.
+
+    The grid's first axis is KV heads, by tiles of their query heads, by runs of `VALUES` dimensions.
+    Its second is workers, which take the tasks in turn.
+    """
     wait_for_inputs()
-    first_row, count = _find_tile(spans, span_count, tl.program_id(0), ROWS // SHARING)
-    kv_head = tl.program_id(1)
-    start = tl.load(positions + first_row)
-    begin = tl.maximum(start + 1 - window, 0)
-    end = start + count
-    if (count == 0) | (begin >= end):
-        return
-    tokens = tl.arange(0, ROWS) // SHARING
-    dims = tl.arange(0, DIMS)
-    slots = tl.arange(0, BLOCK)
-    live = tokens < count
-    own = (start + tokens)[:, None]  # Each row's position.
-    rows = (first_row + tokens).to(tl.int64) * heads + kv_head * SHARING + tl.arange(0, ROWS) % SHARING
-    tile = tl.load(queries + rows[:, None] * DIMS + dims[None, :], live[:, None], 0.0)
-    table = tl.load(table_starts + first_row)
+    SHARING: tl.constexpr = HEADS // KV_HEADS
+    HEAD_TILES: tl.constexpr = (SHARING + TILE_HEADS - 1) // TILE_HEADS
+    RUNS: tl.constexpr = VALUE_DIMS // VALUES
+    run = tl.program_id(0) % RUNS
+    head_tile = tl.program_id(0) // RUNS % HEAD_TILES
+    kv_head = tl.program_id(0) // RUNS // HEAD_TILES
+    key_dims = tl.arange(0, KEY_DIMS)[None, :]
+    latent_dims = tl.arange(0, VALUE_DIMS)[None, :]
+    value_dims = run * VALUES + tl.arange(0, VALUES)
+    slots = tl.arange(0, KEYS) % BLOCK
 
-    # An online softmax: `total` and `mixed` are relative to the highest score so far.
-    peak = tl.full((ROWS,), -1e30, tl.float32)
-    total = tl.zeros((ROWS,), tl.float32)
-    mixed = tl.zeros((ROWS, DIMS), tl.float32)
-    for block in range(begin // BLOCK, tl.cdiv(end, BLOCK)):
-        page = _page(tables, table, block, first_page + kv_head, block_bytes, PAGE_BYTES)
-        key_positions = slots + block * BLOCK
-        stored = key_positions < end
-        at = (
-            items
-            + tl.multiple_of(page // (2 if scales is None else 1), 16)
-            + slots[:, None] * DIMS
-            + dims[None, :]
-        )
-        scores = (
-            dot(
-                tile,
-                tl.trans(tl.load(at, stored[:, None], 0.0).to(tl.float16)),
-                tl.zeros((ROWS, BLOCK), tl.float32),
-            )
-            * scale
-        )
-        if scales is not None:
-            scores *= tl.load(scales + page // 4 + BLOCK * DIMS // 2 + slots, stored, 0.0)[None, :]
-        if CAPPED:
-            scores = capped(scores, cap)
-        visible = (key_positions[None, :] <= own) & (key_positions[None, :] > own - window)
-        scores = tl.where(visible, scores, -float("inf"))  # [ROWS, BLOCK]
-        higher = tl.maximum(peak, tl.max(scores, 1))
-        weights = tl.exp(scores - higher[:, None])
-        rescale = tl.where(higher == peak, 1.0, tl.exp(peak - higher))
-        values = tl.load(at + BLOCK * DIMS, stored[:, None], 0.0)
-        if scales is not None:
-            values = (
-                values.to(tl.float32)
-                * tl.load(scales + page // 4 + BLOCK * DIMS // 2 + BLOCK + slots, stored, 0.0)[:, None]
-            )
-            values = tl.clamp(values, -65504.0, 65504.0)
-        mixed = dot(weights.to(tl.float16), values.to(tl.float16), mixed * rescale[:, None])
-        peak = higher
-        total = total * rescale + tl.sum(weights, 1)
-    part = rows
-    tl.store(parts + part[:, None] * DIMS + dims[None, :], mixed, live[:, None])
-    tl.store(statistics + 2 * part, peak, live)
-    tl.store(statistics + 2 * part + 1, total, live)
+    task = tasks + tl.program_id(1) * plan.WORDS
+    count = tl.load(task + plan.TOKENS)
+    while count > 0:
+        position = tl.load(task + plan.POSITION)
+        table = tables + tl.load(task + plan.TABLE)
+        begin = tl.load(task + plan.BEGIN)
+        end = tl.load(task + plan.END)
+        blocks = _load_blocks(table, begin // KEYS * KEYS, end, KEYS)
+        tokens, heads, live = _find_rows(position, count, kv_head, head_tile, SHARING, TILE_HEADS, ROWS)
+        query_rows = tl.load(task + plan.QUERY_ROW) + tokens
+        query_at = queries + (query_rows * HEADS + heads).to(tl.int64) * (KEY_DIMS + LATENT * VALUE_DIMS)
+        query = tl.load(query_at[:, None] + key_dims, live[:, None], 0.0)
+        if LATENT:
+            latent_query = tl.load(query_at[:, None] + KEY_DIMS + latent_dims, live[:, None], 0.0)
+
+        peak, total = _start(sinks, heads, live)
+        mixed = tl.zeros((ROWS, VALUES), tl.float32)
+        part_peak = tl.full((ROWS,), _NO_PEAK, tl.float32)
+        part_total = tl.zeros((ROWS,), tl.float32)
+        part_mixed = tl.zeros((ROWS, VALUES), tl.float32)
+        # One loop runs through all splits, so that its pipeline of loads never drains.
+        for first in range(begin // KEYS * KEYS, end, KEYS):
+            stored = _is_below(first - begin + tl.arange(0, KEYS), end - begin)
+            pages = _find_pages(blocks, block_pages, first_page + kv_head, KEYS, PAGE_ITEMS)
+            # A turn ahead, or Triton would give the table's load half of the pipeline's stages.
+            blocks = _load_blocks(table, first + KEYS, end, KEYS)
+            key_at = (items + pages + slots * KEY_DIMS)[:, None]
+            value_at = (items + pages + BLOCK * KEY_DIMS + slots * VALUE_DIMS)[:, None]
+            keys = _load_f16(key_at + key_dims, stored)
+            scores = dot(query, tl.trans(keys), tl.zeros((ROWS, KEYS), tl.float32))
+            if scales is not None:
+                scale_at = scales + pages // 4 + BLOCK * (KEY_DIMS + VALUE_DIMS) // 4 + slots
+                scores *= tl.load(scale_at, stored, 0.0)[None, :]
+                value_scales = tl.load(scale_at + BLOCK, stored, 0.0)
+            if LATENT:
+                latents = _load_f16(value_at + latent_dims, stored)
+                more = dot(latent_query, tl.trans(latents), tl.zeros((ROWS, KEYS), tl.float32))
+                scores += more if scales is None else more * value_scales[None, :]
+            if cap is not None:
+                scores = capped(scores, cap)
+            if (first + KEYS > position + 1) | (first < position + count - window):
+                in_window = (first + window - 1 - position - tokens)[:, None] + tl.arange(0, KEYS)[None, :]
+                scores = tl.where(_is_below(in_window, window), scores, -float("inf"))
+
+            highest = tl.max(scores, 1)
+            if (first > begin) & plan.starts_split(first, SPLIT, LONG_SPLIT):
+                peak, total, mixed = _join(peak, total, mixed, part_peak, part_total, part_mixed)
+                part_peak = tl.full((ROWS,), _NO_PEAK, tl.float32)
+                part_total = tl.zeros((ROWS,), tl.float32)
+                part_mixed = tl.zeros((ROWS, VALUES), tl.float32)
+                # Using the scores keeps this branch after their product, and the last turn's runs until then.
+                highest = tl.maximum(highest, _NO_PEAK)
+            higher = tl.maximum(part_peak, highest)
+            weights = tl.exp2(scores - higher[:, None])
+            rescale = tl.exp2(part_peak - higher)
+            part_peak = higher
+            part_total = part_total * rescale + tl.sum(weights, 1)
+            values = _load_f16(value_at + value_dims[None, :], stored)
+            if scales is not None:
+                values = (values.to(tl.float32) * value_scales[:, None]).to(tl.float16)
+            part_mixed = dot(weights.to(tl.float16), values, part_mixed * rescale[:, None])
+
+        first_part = tl.load(task + plan.PART)
+        out_row = tl.load(task + plan.OUT_ROW)
+        tokens, heads, live = _find_rows(out_row, count, kv_head, head_tile, SHARING, TILE_HEADS, ROWS)
+        if first_part >= 0:
+            part = (first_part + tokens) * HEADS + heads
+            tl.store(parts + part[:, None] * VALUE_DIMS + value_dims[None, :], part_mixed, live[:, None])
+            # Every run stores the same statistics.
+            tl.store(statistics + 2 * part, part_peak, live)
+            tl.store(statistics + 2 * part + 1, part_total, live)
+        else:
+            peak, total, mixed = _join(peak, total, mixed, part_peak, part_total, part_mixed)
+            query_rows = tl.load(task + plan.QUERY_ROW) + tokens
+            _finish(
+                total, mixed, qkv, out, query_rows, out_row + tokens, heads, value_dims, live,
+                VALUE_DIM, QKV_STRIDE, OUT_STRIDE, GATE_START, GATE_STRIDE,
+            )  # fmt: skip
+        task += tl.num_programs(1) * plan.WORDS
+        count = tl.load(task + plan.TOKENS)
 
 
-@triton.jit(do_not_specialize=["heads", "splits"])
+@triton.jit
 def join_parts(
+    joins: tl.tensor,
     parts: tl.tensor,
     statistics: tl.tensor,
-    positions: tl.tensor,
+    sinks: tl.tensor,
+    qkv: tl.tensor,
     out: tl.tensor,
-    window: tl.tensor,
-    heads: tl.tensor,
-    splits: tl.tensor,
-    out_stride: tl.tensor,
-    HEAD_DIM: tl.constexpr,
-    DIMS: tl.constexpr,
+    HEADS: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    VALUE_DIMS: tl.constexpr,
+    QKV_STRIDE: tl.constexpr,
+    OUT_STRIDE: tl.constexpr,
+    GATE_START: tl.constexpr,
+    GATE_STRIDE: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> None:
-    """Joins a row's parts in order, and normalizes the sum."""
+    """Finishes the spans that were spread. The grid is spans, tiles of heads, and workers that take a
+    span's tokens in turn."""
     wait_for_inputs()
-    row = tl.program_id(0).to(tl.int64)
-    position = tl.load(positions + row)
-    if position < 0:
-        return
-    own = tl.program_id(1) * HEADS_IN_TILE + tl.arange(0, HEADS_IN_TILE)[:, None]
-    dims = tl.arange(0, DIMS)[None, :]
-    peak = tl.full((HEADS_IN_TILE, 1), -1e30, tl.float32)
-    total = tl.zeros((HEADS_IN_TILE, 1), tl.float32)
-    mixed = tl.zeros((HEADS_IN_TILE, DIMS), tl.float32)
-    for split in range(splits):
-        part = (row * heads + own) * splits + split
-        part_peak = tl.load(statistics + 2 * part, own < heads, 0.0)
-        higher = tl.maximum(peak, part_peak)
-        earlier = tl.exp(peak - higher)
-        later = tl.exp(part_peak - higher)
-        mixed = mixed * earlier + tl.load(parts + part * DIMS + dims, own < heads, 0.0) * later
-        peak = higher
-        total = total * earlier + tl.load(statistics + 2 * part + 1, own < heads, 1.0) * later
-    tl.store(out + row * out_stride + own * HEAD_DIM + dims, mixed / total, (own < heads) & (dims < HEAD_DIM))
+    join = joins + tl.program_id(0) * plan.WORDS
+    count = tl.load(join + plan.TOKENS)
+    splits = tl.load(join + plan.SPLITS)
+    first_part = tl.load(join + plan.PART)
+    heads = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    exists = heads < HEADS
+    dims = tl.arange(0, VALUE_DIMS)
+    for token in range(tl.program_id(2), count, tl.num_programs(2)):
+        peak, total = _start(sinks, heads, exists)
+        mixed = tl.zeros((TILE, VALUE_DIMS), tl.float32)
+        for split in tl.range(splits, num_stages=_JOIN_STAGES):
+            part = (first_part + split * count + token) * HEADS + heads
+            part_peak = tl.load(statistics + 2 * part, exists, 0.0)
+            part_total = tl.load(statistics + 2 * part + 1, exists, 0.0)
+            part_mixed = tl.load(parts + part[:, None] * VALUE_DIMS + dims[None, :], exists[:, None], 0.0)
+            peak, total, mixed = _join(peak, total, mixed, part_peak, part_total, part_mixed)
+        query_row = tl.load(join + plan.QUERY_ROW) + token
+        out_row = tl.load(join + plan.OUT_ROW) + token
+        _finish(
+            total, mixed, qkv, out, query_row, out_row, heads, dims, exists,
+            VALUE_DIM, QKV_STRIDE, OUT_STRIDE, GATE_START, GATE_STRIDE,
+        )  # fmt: skip
