@@ -15,6 +15,8 @@ __all__ = ["decode", "encode", "sample", "scratch_bytes", "tokens", "warm_up_req
 
 _WAVE = 256
 """The most requests that are sampled at once. Further waves use the same scratch."""
+_LEAST_CAPACITY = 1 << 18
+"""Vocabularies up to this size share their compiled kernels."""
 _SCAN_WARPS = 4
 _ROW_WARPS = 16
 """For a program that has a whole row to itself, and so should fill a multiprocessor."""
@@ -38,7 +40,7 @@ def sample(logits: Tensor, requests: Sequence[SampleRequest], fields: Any, lists
     results = torch.empty(layout.COLUMNS.value * count + 2 * pairs, dtype=torch.int32, device=device)
     scratch = torch.empty(scratch_bytes(count, vocabulary) // 4, dtype=torch.float32, device=device)
     chunks = -(-vocabulary // layout.CHUNK.value)
-    most_groups = max(1 << (vocabulary - 1).bit_length(), layout.TILE.value) // layout.GROUP.value
+    most_groups = max(1 << (vocabulary - 1).bit_length(), _LEAST_CAPACITY) // layout.GROUP.value
     most_candidates = min(most_top * layout.GROUP.value, vocabulary)
     for first in range(0, count, _WAVE):
         wave = min(count - first, _WAVE)

@@ -31,25 +31,25 @@ def read(scores: tl.tensor, at: tl.tensor, length: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _measure(values: tl.tensor, centre: tl.tensor, BY_MASS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def _measure(values: tl.tensor, centre: tl.tensor, by_mass: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Each token's distance from the centre, as its bits, and its size."""
-    sizes = mass_of(values) if BY_MASS else (values > MASKED).to(tl.int32)
+    sizes = tl.where(by_mass, mass_of(values), (values > MASKED).to(tl.int64))
     return tl.abs(values - centre).to(tl.int32, bitcast=True), sizes
 
 
 @triton.jit
 def _cut_by_pairs(
-    scores: tl.tensor, length: tl.tensor, centre: tl.tensor, goal: tl.tensor, BY_MASS: tl.constexpr
+    scores: tl.tensor, length: tl.tensor, centre: tl.tensor, goal: tl.tensor, by_mass: tl.tensor
 ) -> None:
     """Sums the sizes ahead of each token. One that is already masked changes no verdict, since the kept
     tokens reach the goal without it."""
     for first in range(0, length, OWN):
         own = first + tl.arange(0, OWN)[None, :]
-        distances, _ = _measure(read(scores, own, length), centre, BY_MASS)
-        ahead = tl.zeros((OTHERS, OWN), goal.dtype)
+        distances, _ = _measure(read(scores, own, length), centre, by_mass)
+        ahead = tl.zeros((OTHERS, OWN), tl.int64)
         for first_other in range(0, length, OTHERS):
             others = first_other + tl.arange(0, OTHERS)[:, None]
-            theirs, sizes = _measure(read(scores, others, length), centre, BY_MASS)
+            theirs, sizes = _measure(read(scores, others, length), centre, by_mass)
             ahead += tl.where((theirs < distances) | ((theirs == distances) & (others < own)), sizes, 0)
         tl.debug_barrier()
         tl.store(scores + own, MASKED, tl.sum(ahead, 0)[None, :] >= goal)
@@ -58,18 +58,18 @@ def _cut_by_pairs(
 
 @triton.jit
 def _cut_by_search(
-    scores: tl.tensor, length: tl.tensor, centre: tl.tensor, goal: tl.tensor, BY_MASS: tl.constexpr
+    scores: tl.tensor, length: tl.tensor, centre: tl.tensor, goal: tl.tensor, by_mass: tl.tensor
 ) -> None:
     """Finds the distance at the cut, two bits to a pass, and then counts off the tokens at that distance."""
     cut = tl.zeros((), tl.uint32)
-    before = tl.zeros((), goal.dtype)
+    before = tl.zeros((), tl.int64)
     for digit in range(16):
         step = tl.full((), 1 << 30, tl.uint32) >> 2 * digit
-        below_1 = tl.zeros((TILE,), goal.dtype)
-        below_2 = tl.zeros((TILE,), goal.dtype)
-        below_3 = tl.zeros((TILE,), goal.dtype)
+        below_1 = tl.zeros((TILE,), tl.int64)
+        below_2 = tl.zeros((TILE,), tl.int64)
+        below_3 = tl.zeros((TILE,), tl.int64)
         for first in range(0, length, TILE):
-            distances, sizes = _measure(read(scores, first + tl.arange(0, TILE), length), centre, BY_MASS)
+            distances, sizes = _measure(read(scores, first + tl.arange(0, TILE), length), centre, by_mass)
             below_1 += tl.where(distances.to(tl.uint32) < cut + step, sizes, 0)
             below_2 += tl.where(distances.to(tl.uint32) < cut + 2 * step, sizes, 0)
             below_3 += tl.where(distances.to(tl.uint32) < cut + 3 * step, sizes, 0)
@@ -79,7 +79,7 @@ def _cut_by_search(
             before = tl.where(sums[edge] < goal, sums[edge], before)
     for first in range(0, length, TILE):
         at = first + tl.arange(0, TILE)
-        distances, sizes = _measure(read(scores, at, length), centre, BY_MASS)
+        distances, sizes = _measure(read(scores, at, length), centre, by_mass)
         is_tied = distances.to(tl.uint32) == cut
         tied = tl.where(is_tied, sizes, 0)
         is_late = before + tl.cumsum(tied, 0) - tied >= goal
@@ -90,23 +90,19 @@ def _cut_by_search(
 
 
 @triton.jit
-def keep_count(scores: tl.tensor, length: tl.tensor, count: tl.tensor) -> None:
-    """Keeps the best tokens of a list in which none is masked."""
-    if length > count:
-        if length <= SHORT:
-            _cut_by_pairs(scores, length, 0.0, count, False)
-        else:
-            _cut_by_search(scores, length, 0.0, count, False)
-
-
-@triton.jit
-def keep_mass(scores: tl.tensor, length: tl.tensor, centre: tl.tensor, fraction: tl.tensor) -> None:
-    """Keeps the fewest tokens nearest to the centre that make up that share of the mass."""
+def share_of_list(scores: tl.tensor, length: tl.tensor, fraction: tl.tensor) -> tl.tensor:
     masses = tl.zeros((TILE,), tl.int64)
     for first in range(0, length, TILE):
         masses += mass_of(read(scores, first + tl.arange(0, TILE), length))
-    goal = share_of(tl.sum(masses), fraction)
+    return share_of(tl.sum(masses), fraction)
+
+
+@triton.jit
+def keep_leading(
+    scores: tl.tensor, length: tl.tensor, centre: tl.tensor, goal: tl.tensor, by_mass: tl.tensor
+) -> None:
+    """Keeps the fewest tokens nearest to the centre whose sizes reach the goal. The whole list must."""
     if length <= SHORT:
-        _cut_by_pairs(scores, length, centre, goal, True)
+        _cut_by_pairs(scores, length, centre, goal, by_mass)
     else:
-        _cut_by_search(scores, length, centre, goal, True)
+        _cut_by_search(scores, length, centre, goal, by_mass)

@@ -6,7 +6,7 @@ import triton.language as tl
 from elinvar.backend.cuda.kernels.primitives import wait_for_inputs
 from elinvar.backend.cuda.kernels.sampling import layout
 from elinvar.backend.cuda.kernels.sampling.candidates import gather_candidates
-from elinvar.backend.cuda.kernels.sampling.cuts import keep_count, keep_mass, mass_of, read, share_of
+from elinvar.backend.cuda.kernels.sampling.cuts import keep_leading, mass_of, read, share_of, share_of_list
 from elinvar.backend.cuda.kernels.sampling.layout import (
     GROUP,
     MASKED,
@@ -100,21 +100,27 @@ def _moments(scores: tl.tensor, length: tl.tensor, peak: tl.tensor) -> tuple[tl.
 
 @triton.jit
 def _filter_list(scores: tl.tensor, length: tl.tensor, top_k: tl.tensor, request: tl.tensor) -> None:
-    """Each filter sees the distribution that the one before it left."""
-    top_p = number(request + layout.TOP_P)
+    """Each filter sees the distribution that the one before it left.
+
+    The three that cut are turns of a loop, since each call of `keep_leading` takes long to compile.
+    """
     min_p = number(request + layout.MIN_P)
-    typical_p = number(request + layout.TYPICAL_P)
-    keep_count(scores, length, top_k)
-    if top_p < 1:
-        keep_mass(scores, length, 0.0, top_p)
-    if min_p > 0:
-        for first in range(0, length, TILE):
-            at = first + tl.arange(0, TILE)
-            tl.store(scores + at, MASKED, tl.exp(read(scores, at, length)) < min_p)
-        tl.debug_barrier()
-    if typical_p < 1:
-        total, moment = _moments(scores, length, 0.0)
-        keep_mass(scores, length, (moment / total).to(tl.float32), typical_p)
+    for turn in range(3):
+        is_top_k = turn == 0
+        is_typical = turn == 2
+        if (min_p > 0) & is_typical:
+            for first in range(0, length, TILE):
+                at = first + tl.arange(0, TILE)
+                tl.store(scores + at, MASKED, tl.exp(read(scores, at, length)) < min_p)
+            tl.debug_barrier()
+        fraction = number(request + tl.where(is_typical, layout.TYPICAL_P, layout.TOP_P))
+        if tl.where(is_top_k, length > top_k, fraction < 1):
+            centre = tl.zeros((), tl.float32)
+            if is_typical:
+                total, moment = _moments(scores, length, 0.0)
+                centre = (moment / total).to(tl.float32)
+            goal = top_k.to(tl.int64) if is_top_k else share_of_list(scores, length, fraction)
+            keep_leading(scores, length, centre, goal, turn > 0)
 
 
 @triton.jit
