@@ -3,6 +3,7 @@
 from contextlib import contextmanager
 from unittest import mock
 
+from elinvar.backend.base import Span
 from elinvar.worker.runner import LocalRunner
 
 
@@ -29,11 +30,12 @@ class InOrder:
         self.passes.append((is_ahead, sum(len(span.tokens) for span in spans)))
         self._faults, _ = self._program.step(spans, ())
 
-    def collect(self, requests, ahead=()):
+    def collect(self, requests, ahead=None):
         outcome = self._faults, self._program.sample(requests)
         if ahead:
             tokens = [max(0, token) for token, *_ in outcome[1]]
-            self.launch([span._replace(tokens=[tokens[span.tokens[0]]]) for span in ahead], is_ahead=True)
+            spans = [Span([tokens[source]], at, 1, tables) for source, at, tables in zip(*ahead, strict=True)]
+            self.launch(spans, is_ahead=True)
         return outcome
 
     def sample(self, requests):

@@ -19,6 +19,7 @@ from elinvar.backend.sampling import ALL_MASKED, NOT_FINITE, Ids, SampleRequest,
 from elinvar.backend.spans import (
     BLOCK_SIZE,
     NO_BLOCK,
+    AheadSpans,
     AttentionDtype,
     CacheShape,
     CacheSlot,
@@ -38,6 +39,7 @@ __all__ = [
     "PANEL",
     "Accelerator",
     "Activation",
+    "AheadSpans",
     "AsyncProgram",
     "Attention",
     "AttentionDtype",
@@ -118,12 +120,11 @@ class AsyncProgram(LocalProgram, Protocol):
         """The first half of `step`. It does not wait for the device."""
 
     def collect(
-        self, requests: Sequence[SampleRequest], ahead: Sequence[Span] = ()
+        self, requests: Sequence[SampleRequest], ahead: AheadSpans | None = None
     ) -> tuple[list[int], list[SampleResult]]:
         """The second half, for the last spans that were launched.
 
-        Before it waits, it launches `ahead`, whose logits replace those that it has sampled. In place of
-        its one token, each of those spans has the index of the request that samples it.
+        Before it waits, it launches `ahead`, whose logits replace those that it has sampled.
         """
 
 

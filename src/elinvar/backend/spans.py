@@ -83,6 +83,15 @@ class Span(NamedTuple):
     """How many of a text's first tokens pooling leaves out."""
 
 
+class AheadSpans(NamedTuple):
+    """Spans of one token and one output each, whose tokens are still on the device. It has a list a field."""
+
+    sources: list[int]
+    """The index of the sample request that chooses each one's token."""
+    positions: list[int]
+    tables: list[list[list[int]]]
+
+
 def first_visible_block(position: int, window: int) -> int:
     """The index of the first block that a token at `position` attends to. A window of 0 is none."""
     return max(0, position + 1 - window) // BLOCK_SIZE if window else 0

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
+from operator import itemgetter
 
 from elinvar.backend.base import NOT_FINITE, Program, SampleRequest, SampleResult
 from elinvar.engine.base import Events, SplitBatch
@@ -24,6 +25,8 @@ _MOST_PATIENCE_SECONDS = 0.02
 # Logits are sampled in slices of about this many bytes of inputs and results.
 _SLICE_BYTES = 2**23
 _BYTES_PER_TOP_LOGPROB = 100
+
+_token_of = itemgetter(0)
 
 
 class Engine:
@@ -114,8 +117,9 @@ class Engine:
         # A fault in a drafted token counts only if that token is accepted, and then its logits show it.
         for chunk in batch.owners(faults):
             self._fail(chunk)
-        for chunk in self._running(batch.chunks):
-            self._scheduler.commit(chunk)
+        for chunk in batch.chunks:
+            if chunk.sequence in self._scheduler.running:
+                self._scheduler.commit(chunk)
         self._deliver(first, results)
         self._sample(slices)
         return seconds
@@ -134,9 +138,17 @@ class Engine:
         """What the jobs want, in slices. Settings can make each row's part as large as its logits."""
         readouts: Readouts = {}
         size = 0
-        for chunk in self._running(chunks):
-            readouts[chunk] = self._jobs[chunk.sequence.request_id].wants(chunk)
-            size += sum(map(_bytes_for, readouts[chunk]))
+        shared = None  # Most requests ban the same tokens, with one array.
+        running = self._scheduler.running
+        for chunk in chunks:
+            sequence = chunk.sequence
+            if sequence not in running:
+                continue
+            wanted = readouts[chunk] = self._jobs[sequence.request_id].wants(chunk)
+            for request in wanted:
+                if request.biased is not shared or request.repeated is not None or request.top_logprobs > 0:
+                    size += _bytes_for(request)
+                    shared = request.biased
             if size >= _SLICE_BYTES:
                 yield readouts
                 readouts = {}
@@ -149,19 +161,21 @@ class Engine:
             self._deliver(readouts, self.program.sample(flatten(readouts)))
 
     def _deliver(self, readouts: Readouts, results: list[SampleResult]) -> None:
+        """Skips the sequences that have ended during the step."""
+        has_faults = NOT_FINITE in map(_token_of, results)
+        running = self._scheduler.running
+        events = self._tasks.events
         end = 0
         for chunk, wanted in readouts.items():
-            own = results[end : end + len(wanted)]
+            start = end
             end += len(wanted)
-            if any(token == NOT_FINITE for token, *_ in own):
+            own = results[start:end]
+            if has_faults and NOT_FINITE in map(_token_of, own):
                 self._fail(chunk)
-            elif chunk.sequence in self._scheduler.running:
+            elif chunk.sequence in running:
                 request_id = chunk.sequence.request_id
-                self._tasks.emit(request_id, self._jobs[request_id].accept(chunk, own))
-
-    def _running(self, chunks: Iterable[ScheduledChunk]) -> Iterator[ScheduledChunk]:
-        """Those whose sequences have not ended during the step."""
-        return (chunk for chunk in chunks if chunk.sequence in self._scheduler.running)
+                for event in self._jobs[request_id].accept(chunk, own):
+                    events.append((request_id, event))
 
     def _fail(self, chunk: ScheduledChunk) -> None:
         sequence = chunk.sequence

@@ -10,6 +10,7 @@ is cancelled meanwhile, the row is simply not used.
 """
 
 from collections.abc import Callable
+from itertools import chain
 from typing import NamedTuple, Protocol, TypeAlias
 
 from elinvar.backend.base import AsyncProgram, Program, SampleRequest, SampleResult
@@ -70,7 +71,7 @@ class OverlappedPasses:
     def finish(self, batch: Batch, readouts: Readouts, clock: Clock) -> Outcome:
         requests = flatten(readouts)
         is_one_each = len(requests) == len(readouts) == len(batch.chunks) and all(readouts.values())
-        ahead = self._scheduler.schedule_ahead(batch) if is_one_each else []
+        ahead = self._scheduler.schedule_ahead(batch) if is_one_each else None
         faults, results = self._program.collect(requests, ahead)
         started = self._started
         self._started = clock()
@@ -78,4 +79,4 @@ class OverlappedPasses:
 
 
 def flatten(readouts: Readouts) -> list[SampleRequest]:
-    return [request for wanted in readouts.values() for request in wanted]
+    return list(chain.from_iterable(readouts.values()))

@@ -16,7 +16,7 @@ from elinvar.engine.tokens import Tokens
 from elinvar.request.pooling import Pooling
 
 
-@dataclass(eq=False)
+@dataclass(slots=True, eq=False)
 class Sequence:
     request_id: int
     tokens: Tokens

@@ -41,7 +41,8 @@ class Tasks:
         self.ready: RoundRobin[_Turn] = RoundRobin()
         self.around: Callable[[int], AbstractContextManager[object]] = nullcontext
         """Surrounds each slice, given the id of its request."""
-        self._events: list[tuple[int, Event]] = []
+        self.events: list[tuple[int, Event]] = []
+        """Those that have yet to be taken, each with the id of its request."""
         self._output = 0
 
     def run(self) -> None:
@@ -55,12 +56,12 @@ class Tasks:
 
     def emit(self, request_id: int, events: Iterable[Event]) -> None:
         for event in events:
-            self._events.append((request_id, event))
+            self.events.append((request_id, event))
             self._output += event_size(event)
 
     def take_events(self) -> list[tuple[int, Event]]:
-        events = self._events
-        self._events = []
+        events = self.events
+        self.events = []
         return events
 
 

@@ -61,6 +61,36 @@ class LogitRules:
     comes from the prompt and the settings, which is kept packed.
     """
 
+    __slots__ = (
+        "_bad_beginnings",
+        "_bad_endings",
+        "_biased",
+        "_biases",
+        "_counting",
+        "_counts",
+        "_fixed_bans",
+        "_frequency",
+        "_min_p",
+        "_only_bans",
+        "_penalizes_counts",
+        "_penalizes_repeats",
+        "_position",
+        "_presence",
+        "_processed_logprobs",
+        "_prompt_counts",
+        "_prompt_ids",
+        "_recent",
+        "_recent_bytes",
+        "_repetition_penalty",
+        "_stop_sequences",
+        "_temperature",
+        "_textless",
+        "_top_k",
+        "_top_logprobs",
+        "_top_p",
+        "_typical_p",
+    )
+
     def __init__(
         self,
         params: SamplingParams,
@@ -99,6 +129,8 @@ class LogitRules:
         self._textless = _shared(textless_ids.tobytes())
         self._bad_beginnings = tuple(_packed(bad[:-1]) for bad in bad_sequences)
         self._bad_endings = as_ids([bad[-1] for bad in bad_sequences])
+        self._fixed_bans = _bans(self._textless, b"") if self._only_bans and not bad_sequences else None
+        """All its biases while nothing is forbidden, if they never change."""
         self._stop_sequences = tuple(_packed(run) for run in stop_sequences if run)
         self._recent = b""
         """The answer's last tokens, packed: as many as a bad sequence or a stop sequence can match."""
@@ -125,7 +157,7 @@ class LogitRules:
         self, row: int, seed: int, forbidden: Ids, allowed: NDArray[np.uint8] | None
     ) -> SampleRequest:
         """How to sample the next token from this row of the logits, leaving out `forbidden` tokens."""
-        biased, biases = self._all_biases(forbidden)
+        biased, biases = (forbidden is NO_IDS and self._fixed_bans) or self._all_biases(forbidden)
         repeated = np.concatenate([self._prompt_ids, self._counts.ids()]) if self._penalizes_repeats else None
         # This runs for every token, and `SampleRequest`'s own constructor takes twice as long.
         return tuple.__new__(

@@ -23,6 +23,8 @@ codecs.register_error(_REPLACE_EACH_BYTE, _replace_each_byte)
 class Detokenizer:
     """Decodes the tokens after `prompt`. The first keeps its leading space if there is text before it."""
 
+    __slots__ = ("_errors", "_incomplete", "_shown", "_skipped", "_strips_next_space", "_tokenizer")
+
     def __init__(
         self,
         tokenizer: Tokenizer,
@@ -35,14 +37,12 @@ class Detokenizer:
         self._skipped = tokenizer.special_ids if skip_special_tokens else frozenset()
         self._shown = shown
         self._strips_next_space = tokenizer.strips_leading_space and not tokenizer.has_text(prompt)
-        self._utf8 = codecs.getincrementaldecoder("utf-8")(
-            "replace" if tokenizer.byte_level else _REPLACE_EACH_BYTE
-        )
+        self._errors = "replace" if tokenizer.byte_level else _REPLACE_EACH_BYTE
+        self._incomplete = b""
+        """The bytes of a character that has begun."""
 
     def fork(self) -> Self:
-        other = copy.copy(self)
-        other._utf8 = copy.copy(self._utf8)
-        return other
+        return copy.copy(self)
 
     def push(self, token: int) -> str:
         """The characters that this token completes."""
@@ -52,11 +52,16 @@ class Detokenizer:
         if self._strips_next_space and data:
             self._strips_next_space = False
             data = data.removeprefix(b" ")
-        return self._utf8.decode(data)
+        data = self._incomplete + data
+        text, used = codecs.utf_8_decode(data, self._errors, False)
+        self._incomplete = data[used:]
+        return text
 
     def flush(self) -> str:
         """A replacement for a character that the last tokens left incomplete."""
-        return self._utf8.decode(b"", final=True)
+        data = self._incomplete
+        self._incomplete = b""
+        return data.decode(errors=self._errors)
 
 
 def decode(tokenizer: Tokenizer, ids: Sequence[int], skip_special_tokens: bool = False) -> str:

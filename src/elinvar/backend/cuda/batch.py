@@ -5,12 +5,13 @@ position -1, and every other word of padding is 0.
 """
 
 import itertools
+import struct
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from elinvar.backend.base import Ids, Span
+from elinvar.backend.base import AheadSpans, Ids, Span
 from elinvar.backend.cuda.kernels import spans as span_words
 from elinvar.backend.cuda.staging import aligned
 
@@ -64,29 +65,47 @@ class Tables(NamedTuple):
     lengths: Ids
 
 
-class Columns:
-    """The fields of a batch's spans, each as an array. Python's work for each span is the step's cost."""
+class Extras(NamedTuple):
+    """The fields that most spans leave as they are."""
 
-    def __init__(self, spans: Sequence[Span]) -> None:
+    checkpoints: Ids
+    checkpoint_counts: Ids
+    drafts: Ids
+    pair_starts: Ids
+    unpooled: Ids
+
+
+class Columns(NamedTuple):
+    """The fields of a batch's spans, each as an array, since Python's work for each span is costly."""
+
+    shape: BatchShape
+    tokens: Ids
+    counts: Ids
+    positions: Ids
+    outputs: Ids
+    tables: Sequence[list[list[int]]]
+    extras: Extras | None
+    """None if no span has any."""
+
+    @classmethod
+    def of(cls, spans: Sequence[Span]) -> "Columns":
         if not spans:
             raise ValueError("a batch needs a span")
-        tokens, positions, outputs, tables, checkpoints, drafts, pair_starts, unpooled = zip(
-            *spans, strict=True
-        )
-        self.tokens = as_words(list(itertools.chain.from_iterable(tokens)))
-        is_one_each = len(self.tokens) == len(spans) and all(tokens)
-        self.counts = np.ones(len(spans), np.int32) if is_one_each else as_words(list(map(len, tokens)))
-        self.positions = as_words(positions)
-        self.outputs = as_words(outputs)
-        self.tables: Sequence[list[list[int]]] = tables
-        self.checkpoints = as_words(
-            list(itertools.chain.from_iterable(checkpoints)) if any(checkpoints) else ()
-        )
-        self.checkpoint_counts = _mostly_zeros(list(map(len, checkpoints)))
-        self.drafts = _mostly_zeros(drafts)
-        self.pair_starts = _mostly_zeros(pair_starts)
-        self.unpooled = _mostly_zeros(unpooled)
-        self.shape = BatchShape(len(self.tokens), sum(outputs), len(spans))
+        tokens, positions, outputs, tables, checkpoints, *numbers = zip(*spans, strict=True)
+        extras = None
+        if any(checkpoints) or any(map(any, numbers)):
+            extras = Extras(*joined(checkpoints), *map(as_words, numbers))
+        flat, counts = joined(tokens)
+        shape = BatchShape(len(flat), sum(outputs), len(spans))
+        return cls(shape, flat, counts, as_words(positions), as_words(outputs), tables, extras)
+
+    @classmethod
+    def ahead(cls, spans: AheadSpans) -> "Columns":
+        """Its tokens are their sources."""
+        rows = len(spans.sources)
+        ones = np.ones(rows, np.int32)
+        shape = BatchShape(rows, rows, rows)
+        return cls(shape, as_words(spans.sources), ones, as_words(spans.positions), ones, spans.tables, None)
 
 
 def count_words(shape: BatchShape, groups: int, table_words: int) -> int:
@@ -105,34 +124,47 @@ def arrange(columns: Columns, tables: Sequence[Tables], shape: BatchShape) -> Id
     """The words of a batch, padded to `shape`."""
     rows, outputs, spans = columns.shape
     counts = columns.counts
-    first_rows = starts_of(counts)
-    end = len(columns.checkpoints)
+    extras = columns.extras
+    end = len(extras.checkpoints) if extras else 0
     words = padding(shape, len(tables), end + sum(len(group.blocks) for group in tables))
     lists = BatchLists.within(words, shape, len(tables))
     lists.tokens[:rows] = columns.tokens
-    lists.positions[:rows] = _runs(columns.positions, counts, rows)
-    lists.output_rows[:outputs] = _runs(first_rows + counts - columns.outputs, columns.outputs, outputs)
+    if columns.shape.is_decoding:
+        first_rows = lists.output_rows[:outputs] = np.arange(rows, dtype=np.int32)
+        lists.positions[:rows] = columns.positions
+    else:
+        first_rows = starts_of(counts)
+        lists.output_rows[:outputs] = _runs(first_rows + counts - columns.outputs, columns.outputs, outputs)
+        lists.positions[:rows] = _runs(columns.positions, counts, rows)
 
     fields = lists.spans.reshape(shape.spans, -1)[:spans].T
     fields[span_words.FIRST_ROW.value] = first_rows
     fields[span_words.COUNT.value] = counts
     fields[span_words.POSITION.value] = columns.positions
-    fields[span_words.DRAFTS.value] = columns.drafts
-    fields[span_words.CHECKPOINTS.value] = starts_of(columns.checkpoint_counts)
-    fields[span_words.CHECKPOINT_COUNT.value] = columns.checkpoint_counts
-    fields[span_words.PAIR_START.value] = columns.pair_starts
-    fields[span_words.UNPOOLED.value] = columns.unpooled
+    if extras:
+        fields[span_words.DRAFTS.value] = extras.drafts
+        fields[span_words.CHECKPOINTS.value] = starts_of(extras.checkpoint_counts)
+        fields[span_words.CHECKPOINT_COUNT.value] = extras.checkpoint_counts
+        fields[span_words.PAIR_START.value] = extras.pair_starts
+        fields[span_words.UNPOOLED.value] = extras.unpooled
+        lists.tables[:end] = extras.checkpoints
 
-    lists.tables[:end] = columns.checkpoints
     for (blocks, lengths), table_starts in zip(tables, lists.table_starts, strict=True):
-        table_starts[:rows] = (end + starts_of(lengths)).repeat(counts)
+        starts = end + starts_of(lengths)
+        table_starts[:rows] = starts if rows == spans else starts.repeat(counts)
         lists.tables[end : end + len(blocks)] = blocks
         end += len(blocks)
     return words
 
 
+def joined(lists: Sequence[Sequence[int]]) -> tuple[Ids, Ids]:
+    """Their items, end to end, and their lengths."""
+    return as_words(list(itertools.chain.from_iterable(lists))), as_words(list(map(len, lists)))
+
+
 def as_words(values: Sequence[int]) -> Ids:
-    return np.fromiter(values, np.int32, len(values))
+    """`struct` converts three times as fast as NumPy does."""
+    return np.frombuffer(struct.pack(f"{len(values)}i", *values), np.int32)
 
 
 def starts_of(lengths: Ids) -> Ids:
@@ -146,10 +178,6 @@ def _runs(firsts: Ids, lengths: Ids, total: int) -> Ids:
     runs: Ids = np.arange(total, dtype=np.int32)
     runs += (firsts - starts_of(lengths)).repeat(lengths)
     return runs
-
-
-def _mostly_zeros(values: Sequence[int]) -> Ids:
-    return as_words(values) if any(values) else np.zeros(len(values), np.int32)
 
 
 def _sizes(shape: BatchShape, groups: int) -> list[int]:

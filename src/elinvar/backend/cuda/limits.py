@@ -2,11 +2,12 @@
 
 from array import array
 from collections.abc import Sequence
+from operator import itemgetter
 
 import numpy as np
 
 from elinvar.backend.base import BLOCK_SIZE, GroupShape, Ids, StateShape
-from elinvar.backend.cuda.batch import Columns, Tables, as_words, starts_of
+from elinvar.backend.cuda.batch import Columns, Extras, Tables, as_words, joined, starts_of
 from elinvar.backend.graph import Graph
 
 _UNLIMITED = 1 << 24
@@ -50,16 +51,28 @@ class Limits:
             raise ValueError("a token id is outside the vocabulary")
         if set(map(len, columns.tables)) != {len(self._groups)}:
             raise ValueError("a span needs one block table for each cache group")
-        if _any_outside(columns.drafts, counts):
+        if self.takes_whole_texts and (positions.any() or (columns.outputs != 1).any()):
+            raise ValueError("an encoder takes whole texts, with one output each")
+        if columns.extras:
+            self._check_extras(columns, columns.extras)
+        return [
+            group.check(list(map(itemgetter(index), columns.tables)), columns)
+            for index, group in enumerate(self._groups)
+        ]
+
+    def _check_extras(self, columns: Columns, extras: Extras) -> None:
+        if _any_outside(extras.drafts, columns.counts):
             raise ValueError("a span needs a token that is not a draft")
-        if len(columns.checkpoints):
-            _check_checkpoints(columns)
-        if self.takes_whole_texts:
-            _check_whole_texts(columns)
-        if self._has_one_token_type and columns.pair_starts.any():
+        counts = extras.checkpoint_counts
+        before = np.roll(extras.checkpoints, 1)
+        before[starts_of(counts)[counts > 0]] = columns.positions[counts > 0]
+        ends = (columns.positions + columns.counts - extras.drafts).repeat(counts)
+        if (extras.checkpoints <= before).any() or (extras.checkpoints > ends).any():
+            raise ValueError("a span's checkpoints must rise within it, and cover no draft")
+        if self.takes_whole_texts and _any_outside(extras.unpooled, columns.counts):
+            raise ValueError("a text needs a token to pool")
+        if self._has_one_token_type and extras.pair_starts.any():
             raise ValueError("the model has only one token type")
-        by_group = zip(*columns.tables, strict=True)
-        return [group.check(tables, columns) for group, tables in zip(self._groups, by_group, strict=True)]
 
 
 class _KvTables:
@@ -109,38 +122,22 @@ class _StateTables:
 
     def check(self, tables: Sequence[list[int]], columns: Columns) -> Tables:
         """At position 0 the source is not read, and becomes the target."""
-        blocks = as_words([block for table in tables for block in table])
-        lengths = as_words(list(map(len, tables)))
+        blocks, lengths = joined(tables)
+        extras = columns.extras
         if self._shape.layers:
-            if (lengths != columns.checkpoint_counts + 2).any():
+            if (lengths != (extras.checkpoint_counts if extras else 0) + 2).any():
                 raise ValueError(
                     "a span needs a block of state to read, one for each checkpoint, and one to write"
                 )
-            if columns.drafts.max() > self._shape.max_drafts:
+            if extras and extras.drafts.max() > self._shape.max_drafts:
                 raise ValueError("a span has more drafts than its state can take back")
             is_new = columns.positions == 0
             sources = starts_of(lengths)[is_new]
+            blocks = blocks.copy()
             blocks[sources] = blocks[sources + lengths[is_new] - 1]
             if _any_outside(blocks, self._blocks):
                 raise ValueError("a block index is outside the cache")
         return Tables(blocks, lengths)
-
-
-def _check_checkpoints(columns: Columns) -> None:
-    counts = columns.checkpoint_counts
-    checkpoints = columns.checkpoints
-    before = np.roll(checkpoints, 1)
-    before[starts_of(counts)[counts > 0]] = columns.positions[counts > 0]
-    ends = (columns.positions + columns.counts - columns.drafts).repeat(counts)
-    if (checkpoints <= before).any() or (checkpoints > ends).any():
-        raise ValueError("a span's checkpoints must rise within it, and cover no draft")
-
-
-def _check_whole_texts(columns: Columns) -> None:
-    if columns.positions.any() or (columns.outputs != 1).any():
-        raise ValueError("an encoder takes whole texts, with one output each")
-    if _any_outside(columns.unpooled, columns.counts):
-        raise ValueError("a text needs a token to pool")
 
 
 def _any_outside(values: Ids, ends: Ids | int) -> bool:

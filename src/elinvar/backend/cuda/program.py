@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from elinvar.backend.base import (
     BLOCK_SIZE,
+    AheadSpans,
     CacheShape,
     Capacity,
     Floats,
@@ -92,16 +93,16 @@ class CudaProgram:
         return self.collect(requests)
 
     def launch(self, spans: Sequence[Span]) -> None:
-        self._launch(spans, None)
+        self._launch(Columns.of(spans), None)
 
     def collect(
-        self, requests: Sequence[SampleRequest], ahead: Sequence[Span] = ()
+        self, requests: Sequence[SampleRequest], ahead: AheadSpans | None = None
     ) -> tuple[list[int], list[SampleResult]]:
         shape, logits, faults = self._last
         results = self._sample(logits, requests) if requests else faults[:0]
         download = staging.Download(torch.cat([faults, results]))
         if ahead:
-            self._launch(ahead, sampler.tokens(results, len(requests)))
+            self._launch(Columns.ahead(ahead), sampler.tokens(results, len(requests)))
         words = download.wait()
         if isinstance(self._link, PortLink):
             self._link.download(shape)
@@ -132,9 +133,8 @@ class CudaProgram:
         self._last = self._last._replace(logits=as_tensor(logits, self._device))
         self._host_logits = None
 
-    def _launch(self, spans: Sequence[Span], sampled: Any) -> None:
+    def _launch(self, columns: Columns, sampled: Any) -> None:
         """With `sampled`, the spans' tokens are indices into those on the device."""
-        columns = Columns(spans)
         tables = self._limits.check(columns, has_tokens=sampled is None)
         needed = columns.shape
         graphs = self.cuda_graphs

@@ -177,19 +177,24 @@ class CacheManager:
             table, sequence.checkpoints = self._state.begin(sequence, sequence.computed + count)
             sequence.tables[len(self._groups) :] = [table] * self._state.count
 
-    def tables_ahead(self, sequence: Sequence, position: int) -> list[list[int]] | None:
-        """Tables for the token that follows its current step, or None if there is no room.
+    def tables_ahead(self, sequences: list[Sequence], positions: list[int]) -> list[list[list[int]]] | None:
+        """Each one's tables for the token that follows its current step, or None if any has no room.
 
         What is written through them changes nothing until `begin_ahead`.
         """
-        if not position % BLOCK_SIZE:
-            self.reserve(sequence, position + 1)
-            if any(len(table) <= position // BLOCK_SIZE for table in sequence.tables[: len(self._groups)]):
-                return None
-        if not self._state:
-            return sequence.tables
-        table = self._state.table_ahead(sequence)
-        return sequence.tables[: len(self._groups)] + [table] * self._state.count if table else None
+        paged = len(self._groups)
+        for sequence, position in zip(sequences, positions, strict=True):
+            if not position % BLOCK_SIZE:
+                self.reserve(sequence, position + 1)
+                if any(len(table) <= position // BLOCK_SIZE for table in sequence.tables[:paged]):
+                    return None
+        if not (state := self._state):
+            return [sequence.tables for sequence in sequences]
+        if not state.reserve_spares(sequences):
+            return None
+        return [
+            sequence.tables[:paged] + [state.table_ahead(sequence)] * state.count for sequence in sequences
+        ]
 
     def begin_ahead(self, sequences: Iterable[Sequence]) -> list[BlockCopy]:
         """`begin`, for a step that has run through `tables_ahead`. The copies take its snapshots."""

@@ -106,12 +106,17 @@ class StateGroups:
             self._plan_snapshots(sequence, end)
         return [source, *running.pending.values(), running.block], tuple(running.pending)
 
-    def table_ahead(self, sequence: Sequence) -> list[int] | None:
-        """The table of the step after its current one, if a spare block takes no snapshot's place."""
-        if sequence not in self._spares:
-            if 2 * len(self._running) + self.pool.budget > self.pool.size or not self.pool.empty:
-                return None
+    def reserve_spares(self, sequences: list[Sequence]) -> bool:
+        """Gives each a spare block, unless those might take the place of snapshots."""
+        lacking = [sequence for sequence in sequences if sequence not in self._spares]
+        if 2 * len(self._running) + self.pool.budget > self.pool.size or len(lacking) > self.pool.empty:
+            return False
+        for sequence in lacking:
             self._spares[sequence] = self.pool.allocate()
+        return True
+
+    def table_ahead(self, sequence: Sequence) -> list[int]:
+        """The table of the step after its current one. It has a spare block."""
         return [self._running[sequence].block, self._spares[sequence]]
 
     def begin_ahead(self, sequence: Sequence) -> tuple[list[int], tuple[int, ...]]:

@@ -24,6 +24,9 @@ from elinvar.text.detokenizer import Detokenizer
 from elinvar.text.stops import StopScanner
 from elinvar.text.tokenizer import Tokenizer
 
+# So many are scanned faster than they are bisected.
+_FEW_END_IDS = 16
+
 
 @dataclass(frozen=True)
 class Vocabulary:
@@ -50,6 +53,30 @@ class SampleState:
     A request is read once, into the state that all its samples start from. They share what it made of
     the prompt and the settings, and do not keep the request, whose Python objects are far larger.
     """
+
+    __slots__ = (
+        "_allowed_ids",
+        "_detokenizer",
+        "_has_prose",
+        "_index",
+        "_is_plain",
+        "_limit_name",
+        "_mask_bytes",
+        "_matcher",
+        "_min_tokens",
+        "_needs_visible_text",
+        "_request_seed",
+        "_rules",
+        "_seed",
+        "_shows_end",
+        "_stops",
+        "_thinking",
+        "compiled",
+        "end_ids",
+        "length",
+        "limit",
+        "top_logprobs",
+    )
 
     def __init__(self, request: Request, vocabulary: Vocabulary, matcher: Matcher | None) -> None:
         """`matcher` is at the start of the request's grammar."""
@@ -91,6 +118,9 @@ class SampleState:
         if params.max_tokens is not None and params.max_tokens <= self.limit:
             self.limit = params.max_tokens
             self._limit_name = "max_tokens"
+        constraints = (matcher, self._thinking, params.allowed_token_ids, params.stop, request.stop_sequences)
+        self._is_plain = not any(constraints) and len(self.end_ids) <= _FEW_END_IDS
+        """Whether only an end token or the limit can end it, and nothing masks its tokens."""
 
     @property
     def forbidden(self) -> Ids:
@@ -108,6 +138,8 @@ class SampleState:
 
     def sample_request(self, row: int, masked: bool = True) -> SampleRequest:
         """How to sample its next token. Unless `masked`, the `forbidden` tokens stay possible."""
+        if self._is_plain and not self._needs_visible_text and self.length >= self._min_tokens:
+            return self._rules.sample_request(row, self._seed, NO_IDS, None)
         forbidden = self.forbidden if masked else NO_IDS
         return self._rules.sample_request(row, self._seed, forbidden, self._allowed())
 
@@ -137,6 +169,11 @@ class SampleState:
     def accept(self, token: int, logprob: Logprob | None) -> Event:
         self.length += 1
         self._rules.accept(token)
+        is_ordinary = self._is_plain and self.length != self.limit and token not in self.end_ids
+        if is_ordinary and not self._needs_visible_text:
+            # Nearly every token is one of these, and the rest would give it the same event.
+            text = self._detokenizer.push(token)
+            return Event(index=self._index, seed=self._seed, token_id=token, text=text, logprob=logprob)
         could_end = self._may_end
         is_end = self.is_end(token)
         if self._matcher and not is_end:

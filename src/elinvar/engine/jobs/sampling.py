@@ -20,6 +20,8 @@ class Sampling:
     """With a grammar, a token counts only once the grammar has followed it, since that may end the sample.
 
     Until then its sequence has nothing to compute, and sits out any step that begins.
+
+    `wants` and `accept` run for every token, so they read fields where others would call properties.
     """
 
     def __init__(
@@ -46,14 +48,15 @@ class Sampling:
         return not self._indices
 
     def wants(self, chunk: ScheduledChunk) -> list[SampleRequest]:
-        if not chunk.reaches_end or chunk.sequence in self._held:
+        sequence = chunk.sequence
+        if chunk.end != sequence.tokens.length or sequence in self._held:
             return []
-        state = self._states[chunk.sequence]
-        return [state.sample_request(chunk.row(chunk.end - 1))] if state.limit else []
+        state = self._states[sequence]
+        return [state.sample_request(chunk.row_offset + chunk.end - 1)] if state.limit else []
 
     def accept(self, chunk: ScheduledChunk, results: list[SampleResult]) -> list[Event]:
         sequence = chunk.sequence
-        if not chunk.reaches_end or sequence in self._held:
+        if chunk.end != sequence.tokens.length or sequence in self._held:
             return []
         state = self._states[sequence]
         if not state.limit:
@@ -62,7 +65,7 @@ class Sampling:
         if token == ALL_MASKED:
             return self.fail(sequence, NOTHING_ALLOWED)
         logprob = Logprob(token, value, top) if state.top_logprobs is not None else None
-        if followed := state.follow(token):
+        if state.compiled and (followed := state.follow(token)):
             self._held.add(sequence)
             followed.add_done_callback(partial(self._release, chunk, token, logprob))
             return []
@@ -110,7 +113,7 @@ class Sampling:
 
     def _go_on(self, chunk: ScheduledChunk, event: Event) -> list[Event]:
         sequence = chunk.sequence
-        if not sequence.is_streaming and event.finish_reason != "error":
+        if sequence.tokens.length <= sequence.prompt_length and event.finish_reason != "error":
             event.cached_tokens = sequence.cached_tokens or 0
         if event.finish_reason is None and event.token_id is not None:
             self._scheduler.append(chunk, event.token_id)

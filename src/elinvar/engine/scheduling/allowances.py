@@ -1,7 +1,7 @@
 """Decides how many of one submission's sequences fit into a step that it shares with others."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 
 from elinvar.engine.scheduling.batch import ScheduledChunk
 from elinvar.engine.scheduling.pacer import MIN_SLICE, TARGET_PAUSE
@@ -22,25 +22,30 @@ class Allowances:
         """`slots` counts each submission's running sequences."""
         self._slots = slots
         self._waiting = waiting
-        self._learnt: dict[int, float] = {}
+        self._used: dict[int, int] = {}
+        self._growth = 1.0
 
     def of(self, submission: int) -> float:
         others = (
             count + self._waiting.count(other) for other, count in self._slots.items() if other != submission
         )
-        return max(MIN_SLICE, self._learnt.get(submission, 0), min(others, default=math.inf))
+        return max(MIN_SLICE, self._learnt(submission), min(others, default=math.inf))
 
     def allows_more(self, submission: int, used: int) -> bool:
-        return used < MIN_SLICE or used < self._learnt.get(submission, 0) or used < self.of(submission)
+        return used < MIN_SLICE or used < self._learnt(submission) or used < self.of(submission)
 
     def observe(self, chunks: list[ScheduledChunk], seconds: float) -> None:
-        growth = min(_MAX_GROWTH, TARGET_PAUSE / seconds)
-        self._learnt = {submission: used * growth for submission, used in usage(chunks).items()}
+        self._growth = min(_MAX_GROWTH, TARGET_PAUSE / seconds)
+        self._used = usage(chunks)
+
+    def _learnt(self, submission: int) -> float:
+        return self._used.get(submission, 0) * self._growth
 
 
-def usage(chunks: list[ScheduledChunk]) -> Counter[int]:
+def usage(chunks: list[ScheduledChunk]) -> defaultdict[int, int]:
     """How much of its allowance each submission uses."""
-    used: Counter[int] = Counter()
+    used: defaultdict[int, int] = defaultdict(int)
     for chunk in chunks:
-        used[chunk.sequence.submission] += chunk.sequence.weight
+        sequence = chunk.sequence
+        used[sequence.submission] += sequence.weight
     return used

@@ -2,29 +2,35 @@
 
 import bisect
 import itertools
-from dataclasses import dataclass, field
+import operator
+from collections.abc import Container
 
-from elinvar.backend.base import Span
+from elinvar.backend.base import AheadSpans, Span
 from elinvar.engine.cache.manager import BlockCopy
 from elinvar.engine.sequence import Sequence
 
+_NO_DRAFT: list[int] = []
+"""A draft is replaced, and never changed."""
 
-@dataclass(slots=True, eq=False)
+
 class ScheduledChunk:
     """`count` tokens of a sequence from `start` on, and then a draft of the tokens after them."""
 
-    sequence: Sequence
-    start: int
-    count: int
-    draft: list[int] = field(default_factory=list)
-    accepted: int = 0
-    """How many of the draft's tokens have proved right so far."""
-    _row_offset: int = 0
+    __slots__ = ("count", "draft", "end", "row_offset", "sequence", "start")
+
+    def __init__(self, sequence: Sequence, start: int, count: int, row_offset: int = 0) -> None:
+        self.sequence = sequence
+        self.start = start
+        self.count = count
+        self.end = start + count
+        """The position after its last token that belongs to the sequence."""
+        self.draft = _NO_DRAFT
+        self.row_offset = row_offset
 
     @property
-    def end(self) -> int:
-        """The position after its last token that belongs to the sequence."""
-        return self.start + self.count + self.accepted
+    def accepted(self) -> int:
+        """How many of the draft's tokens have proved right so far."""
+        return self.end - self.start - self.count
 
     @property
     def reaches_end(self) -> bool:
@@ -33,14 +39,14 @@ class ScheduledChunk:
 
     def row(self, position: int) -> int:
         """The step's row of logits for a position at or after the sequence's `first_output`."""
-        return position + self._row_offset
+        return position + self.row_offset
 
     def span(self, first_row: int) -> Span:
         """What the model runs. Its rows of logits are numbered from `first_row`."""
         sequence = self.sequence
         end = self.end
         first_output = min(end, max(self.start, sequence.first_output))
-        self._row_offset = first_row - first_output
+        self.row_offset = first_row - first_output
         tokens = sequence.tokens[self.start : end] + self.draft
         outputs = end - first_output + len(self.draft)
         if pooling := sequence.pooling:
@@ -75,23 +81,22 @@ class Batch:
 
 
 class AheadBatch(Batch):
-    """A decode step that is launched before its tokens are known. Chunk i has row i."""
+    """A decode step that is launched before its tokens are known, and so has no `spans`."""
 
     is_launched = True
 
-    def __init__(self) -> None:
+    def __init__(self, sequences: list[Sequence], spans: AheadSpans) -> None:
         super().__init__([], [])
-        self._by_row = self.chunks
+        offsets = map(operator.sub, itertools.count(), spans.positions)
+        self._by_row = list(map(ScheduledChunk, sequences, spans.positions, itertools.repeat(1), offsets))
 
-    def add(self, sequence: Sequence, position: int, tables: list[list[int]], source: int) -> None:
-        """`source` is the index of the request that samples the token at `position`."""
-        chunks = self.chunks
-        chunks.append(ScheduledChunk(sequence, position, 1, [], 0, len(chunks) - position))
-        self.spans.append(tuple.__new__(Span, ([source], position, 1, tables, (), 0, 0, 0)))
-
-    def keep(self, chunks: list[ScheduledChunk]) -> None:
-        """The rows of its other chunks go unread."""
-        self.chunks = chunks
+    def keep(self, running: Container[Sequence]) -> None:
+        """Its chunks are those whose sequences have taken their tokens. The other rows go unread."""
+        self.chunks = [
+            chunk
+            for chunk in self._by_row
+            if chunk.sequence.tokens.length == chunk.end and chunk.sequence in running
+        ]
 
     def owners(self, tokens: list[int]) -> list[ScheduledChunk]:
         return [self._by_row[row] for row in tokens if self._by_row[row] in self.chunks]

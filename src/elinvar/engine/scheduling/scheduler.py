@@ -4,7 +4,7 @@ import itertools
 from collections import Counter
 from collections.abc import Iterator
 
-from elinvar.backend.base import Capacity, Span
+from elinvar.backend.base import AheadSpans, Capacity
 from elinvar.backend.devices import needs_gpu
 from elinvar.engine.cache.manager import CacheManager
 from elinvar.engine.scheduling.allowances import Allowances, usage
@@ -95,28 +95,33 @@ class Scheduler:
         self._latest = self._take_ahead() or self._schedule_anew()
         return self._latest
 
-    def schedule_ahead(self, batch: Batch) -> list[Span]:
+    def schedule_ahead(self, batch: Batch) -> AheadSpans | None:
         """The next step's spans, if it is sure to be a token for each of the batch's sequences that goes on.
 
-        The batch has been launched and not yet committed, and chunk i samples with request i. Unless this
-        is empty, the caller must launch it, and `schedule` then returns that step.
+        The batch has been launched and not yet committed, and chunk i samples with request i. The caller
+        must launch the spans, and `schedule` then returns their step.
         """
-        if batch is not self._latest or not self._may_run_ahead(len(batch.chunks)):
-            return []
-        ahead = AheadBatch()
-        for index, chunk in enumerate(batch.chunks):
+        chunks = batch.chunks
+        if batch is not self._latest or not self._may_run_ahead(len(chunks)):
+            return None
+        sources = []
+        sequences = []
+        positions = []
+        for index, chunk in enumerate(chunks):
             sequence = chunk.sequence
-            position = chunk.start + chunk.count
-            if position != sequence.tokens.length or not sequence.next_sample:
-                return []
+            position = chunk.end
+            if position != sequence.tokens.length or sequence.next_sample is None:
+                return None
             if position + 1 < sequence.max_length:
-                tables = self.cache.tables_ahead(sequence, position)
-                if tables is None:
-                    return []
-                ahead.add(sequence, position, tables, index)
+                sources.append(index)
+                sequences.append(sequence)
+                positions.append(position)
+        if not (tables := self.cache.tables_ahead(sequences, positions)):
+            return None
+        spans = AheadSpans(sources, positions, tables)
+        self._ahead = AheadBatch(sequences, spans)
         self._steps_until_try -= 1
-        self._ahead = ahead
-        return ahead.spans
+        return spans
 
     def commit(self, chunk: ScheduledChunk) -> None:
         """Notes that the model has run a chunk."""
@@ -128,14 +133,14 @@ class Scheduler:
         The draft's row then holds exactly the logits that a later step would have computed.
         """
         chunk.sequence.tokens.append(token)
-        if chunk.accepted < len(chunk.draft) and chunk.draft[chunk.accepted] == token:
-            chunk.accepted += 1
+        if chunk.draft and chunk.accepted < len(chunk.draft) and chunk.draft[chunk.accepted] == token:
+            chunk.end += 1
             self.cache.commit(chunk.sequence, 1)
 
     def observe(self, batch: Batch, model_seconds: float, step_seconds: float) -> None:
         """Learns from a finished step: how long the model and all of it took, and how its drafts fared."""
         self._allowances.observe(batch.chunks, step_seconds)
-        if sum(chunk.count for chunk in batch.chunks if chunk.count > 1) >= MIN_SLICE:
+        if sum([chunk.count for chunk in batch.chunks if chunk.count > 1]) >= MIN_SLICE:
             self._pacer.observe(self._work(batch.chunks), model_seconds)
         if not self._proposer:
             return
@@ -160,14 +165,7 @@ class Scheduler:
         self._ahead = None
         if not batch:
             return None
-        running = self.running
-        batch.keep(
-            [
-                chunk
-                for chunk in batch.chunks
-                if chunk.sequence.tokens.length > chunk.start and chunk.sequence in running
-            ]
-        )
+        batch.keep(self.running)
         if not batch.chunks:
             return None
         self._stats.steps += 1
