@@ -1,6 +1,5 @@
 """What a program asks of spans, so that no kernel reads outside a table or a pool."""
 
-from array import array
 from collections.abc import Sequence
 from operator import itemgetter
 
@@ -8,6 +7,7 @@ import numpy as np
 
 from elinvar.backend.base import BLOCK_SIZE, GroupShape, Ids, StateShape
 from elinvar.backend.cuda.batch import Columns, Extras, Tables, as_words, joined, starts_of
+from elinvar.backend.cuda.table_packer import TablePacker
 from elinvar.backend.graph import Graph
 
 _UNLIMITED = 1 << 24
@@ -80,11 +80,10 @@ class _KvTables:
         """`windows` are those of the group's layers. A group without layers reads no table."""
         self._blocks = blocks
         self._widest = max((window or _UNLIMITED for window in windows), default=0)
-        self._packed: dict[int, tuple[list[int], bytes]] = {}
-        """By a table's id, a copy of it and its bytes. Comparing is ten times as fast as packing."""
+        self._packer = TablePacker()
 
     def check(self, tables: Sequence[list[int]], columns: Columns) -> Tables:
-        blocks = self._pack(tables)
+        blocks = self._packer.pack(tables)
         lengths = as_words(list(map(len, tables)))
         if self._widest:
             if (columns.positions + columns.counts > lengths * BLOCK_SIZE).any():
@@ -92,18 +91,6 @@ class _KvTables:
             if _any_outside(blocks, self._blocks):
                 self._check_visible(blocks, lengths, columns.positions)
         return Tables(blocks, lengths)
-
-    def _pack(self, tables: Sequence[list[int]]) -> Ids:
-        packed = self._packed
-        if len(packed) > 4 * len(tables):
-            packed.clear()
-        parts = []
-        for table in tables:
-            known = packed.get(id(table))
-            if known is None or known[0] != table:
-                known = packed[id(table)] = list(table), array("i", table).tobytes()
-            parts.append(known[1])
-        return np.frombuffer(b"".join(parts), np.int32)
 
     def _check_visible(self, blocks: Ids, lengths: Ids, positions: Ids) -> None:
         """Entries that have left the window may be anything."""
