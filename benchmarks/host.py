@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-import torch
+import numpy as np
 
 from benchmarks.random_model import random_prompts, write_random_model
 from elinvar import LLM, SamplingParams
@@ -68,16 +68,17 @@ def without_kernels() -> Iterator[None]:
     with mock.patch.dict(os.environ, TRITON_INTERPRET="1"):
         from elinvar.backend.cuda import cuda_graphs, launching, program, sampler
 
-        common = torch.randperm(VOCABULARY - TEXTLESS - 3, dtype=torch.int32)[:COMMON_TOKENS] + 3
+        common = np.random.default_rng(0).integers(3, VOCABULARY - TEXTLESS, COMMON_TOKENS)
         sample = sampler.sample
         calls = 0
 
-        def sample_at_random(logits: Any, requests: Any, *placed: Any) -> Any:
+        def sample_at_random(logits: Any, *encoded: Any) -> Any:
             nonlocal calls
             calls += 1
-            first = calls * 97 % (COMMON_TOKENS - len(requests))
-            words = sample(logits, requests, *placed)
-            words[: len(requests)] = common[first : first + len(requests)]
+            words = sample(logits, *encoded)
+            count = logits.count
+            first = calls * 97 % (COMMON_TOKENS - count)
+            words.numpy()[:count] = common[first : first + count]
             return words
 
         with (

@@ -51,9 +51,10 @@ def normal(scale=1.0):
 def sample(logits, requests):
     rows = as_tensor(np.array(logits, np.float32), DEVICE)
     rows.data[:, rows.width :] = float("nan")
+    encoded = sampler.encode(requests)
     # An empty tensor has no address.
-    words = [torch.tensor(np.pad(array, (0, 1)), device=DEVICE) for array in sampler.encode(requests)]
-    results = sampler.sample(rows, requests, *words)
+    words = [torch.tensor(np.pad(array, (0, 1)), device=DEVICE) for array in encoded]
+    results = sampler.sample(rows, encoded[0], *words)
     decoded = sampler.decode(requests, results.cpu().numpy())
     assert sampler.tokens(results, len(requests)).tolist() == [token for token, *_ in decoded]
     return decoded

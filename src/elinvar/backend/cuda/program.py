@@ -182,7 +182,8 @@ class CudaProgram:
 
     def _sample(self, logits: Tensor, requests: Sequence[SampleRequest]) -> Any:
         """Launches the sampler. Returns its words, still on the device."""
-        return sampler.sample(logits, requests, *staging.send(sampler.encode(requests), self._device))
+        fields, lists = sampler.encode(requests)
+        return sampler.sample(logits, fields, *staging.send((fields, lists), self._device))
 
     def _rehearse(self, shape: BatchShape, samples: bool) -> None:
         """Runs a step of padding, with every kind of sampling."""

@@ -1,11 +1,11 @@
 """Launches the sampling kernels that a step's requests need."""
 
-from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
-from elinvar.backend.base import SampleRequest
+from elinvar.backend.base import Ids, SampleRequest
 from elinvar.backend.cuda import launching
 from elinvar.backend.cuda.kernels.sampling import cuts, filters, layout, scan, top
 from elinvar.backend.cuda.sample_words import decode, encode
@@ -22,20 +22,22 @@ _ROW_WARPS = 16
 """For a program that has a whole row to itself, and so should fill a multiprocessor."""
 
 
-def sample(logits: Tensor, requests: Sequence[SampleRequest], fields: Any, lists: Any) -> Any:
-    """Launches the kernels on what `encode` gave. Returns the words for `decode`, still on the device."""
+def sample(logits: Tensor, host_fields: Ids, fields: Any, lists: Any) -> Any:
+    """Launches the kernels on copies of what `encode` gave. Returns the words for `decode`, on the device."""
     device = logits.data.device
-    count = len(requests)
+    columns = host_fields.reshape(-1, layout.FIELDS.value)[:, : layout.TOP_START.value].T.copy()
+    count = columns.shape[1]
     if not count:
         return torch.empty(0, dtype=torch.int32, device=device)
     vocabulary = logits.width
     stride = logits.stride
-    column = dict(zip(SampleRequest._fields, zip(*requests, strict=True), strict=True))
-    if min(column["row"]) < 0 or max(column["row"]) >= logits.count or max(column["token"]) >= vocabulary:
+    most = columns.max(1).tolist()
+    rows_exist = columns[layout.ROW.value].min() >= 0 and most[layout.ROW.value] < logits.count
+    if not rows_exist or most[layout.TOKEN.value] >= vocabulary:
         raise ValueError("a sample request names a row or a token that does not exist")
-    most_top = max(column["top_logprobs"])
-    pairs = sum(wanted for wanted in column["top_logprobs"] if wanted > 0) if most_top > 0 else 0
-    may_filter = any(column["temperature"]) and _sets_filters(column)
+    most_top = most[layout.TOP_LOGPROBS.value]
+    pairs = int(np.maximum(columns[layout.TOP_LOGPROBS.value], 0).sum()) if most_top > 0 else 0
+    may_filter = _may_filter(columns, most)
 
     results = torch.empty(layout.COLUMNS.value * count + 2 * pairs, dtype=torch.int32, device=device)
     scratch = torch.empty(scratch_bytes(count, vocabulary) // 4, dtype=torch.float32, device=device)
@@ -73,11 +75,14 @@ def sample(logits: Tensor, requests: Sequence[SampleRequest], fields: Any, lists
     return results
 
 
-def _sets_filters(column: dict[str, tuple[Any, ...]]) -> bool:
-    """Whether `layout.needs_filters` may hold for any of the requests."""
-    if any(column["min_p"]) or any(column["processed_logprobs"]):
+def _may_filter(columns: Ids, most: list[int]) -> bool:
+    """Whether `layout.needs_filters` may hold for any of the requests. A positive float's word is too."""
+    if most[layout.TEMPERATURE.value] <= 0:
+        return False
+    if any(most[field.value] > 0 for field in (layout.TOP_K, layout.MIN_P, layout.PROCESSED)):
         return True
-    return bool(max(column["top_k"]) > 0 or min(column["top_p"]) < 1 or min(column["typical_p"]) < 1)
+    floats = columns.view(np.float32)
+    return bool(floats[layout.TOP_P.value].min() < 1 or floats[layout.TYPICAL_P.value].min() < 1)
 
 
 def tokens(words: Any, count: int) -> Any:

@@ -11,7 +11,7 @@ from elinvar.backend.base import Ids
 
 
 class TablePacker:
-    """Keeps a copy and the bytes of each table of the last step. Comparing is ten times as fast as packing."""
+    """Keeps a copy and the bytes of each table of the last step, since comparing is faster than packing."""
 
     def __init__(self) -> None:
         self._ids: list[int] = []
