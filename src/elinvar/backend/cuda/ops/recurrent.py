@@ -118,7 +118,8 @@ def _run_heads(
 
     vectors = x.data.new_empty((x.count, key_heads, 2, layout.keys))
     factors = x.data.new_empty((x.count, shape.heads, 2))
-    key_head_tile = max(1, min(next_power_of_2(key_heads), _TILE // layout.keys))
+    # A tile that followed the number of heads would give a shard another order of sums.
+    key_head_tile = max(1, _TILE // layout.keys)
     tiles = cdiv(key_heads, key_head_tile)
     launching.launch(
         recurrence.prepare,
@@ -195,7 +196,8 @@ def _gated_norm(
     wait_for_inputs()
     row = tl.program_id(0).to(tl.int64)
     starts = (tl.program_id(1) * RUNS + tl.arange(0, RUNS))[:, None] * SIZE
-    within = tl.arange(0, TILE)[None, :]
+    # A 16-bit result would otherwise give a thread eight columns, and so the sum another order.
+    within = tl.max_contiguous(tl.arange(0, TILE), min(TILE, 4))[None, :]
     columns = starts + within
     inside = (starts < WIDTH) & (within < SIZE)
     runs = tl.load(x + row * STRIDE + columns, inside, 0.0)
