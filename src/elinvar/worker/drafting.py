@@ -64,10 +64,10 @@ class Drafting:
     def load(self, runner: Runner) -> Proposer | None:
         # Sharing the back end shares its threads, which would otherwise spin on each other's cores.
         backend = runner.backend if isinstance(runner, LocalRunner) else CpuBackend(self._options.threads)
+        widen = not isinstance(backend, CpuBackend)
         if folder := self._draft_folder:
             recipe = draft_quantization(folder)
             host = host_for(backend, self._options.threads)
-            widen = not isinstance(backend, CpuBackend)
             model = load_model(
                 folder, backend, recipe, lambda done: None, host=host, widen=widen, task="generate"
             )
@@ -76,7 +76,8 @@ class Drafting:
             assert isinstance(runner, LocalRunner)
             assert runner.hidden
             port = Port()
-            head = load_mtp_head(self._folder, runner.model, backend, port)
+            host = host_for(backend, self._options.threads)
+            head = load_mtp_head(self._folder, runner.model, backend, port, host, widen)
             return self._proposer(head, backend, partial(MtpDrafter, hidden=runner.hidden, head=port))
         return NgramProposer() if self._options.speculate else None
 

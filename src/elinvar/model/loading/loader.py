@@ -141,16 +141,18 @@ def check_mtp_head(folder: ModelFolder, decoder: Decoder) -> MtpHead:
     return decoder.mtp
 
 
-def load_mtp_head(folder: ModelFolder, model: LoadedModel, backend: Backend, port: Collective) -> LoadedModel:
+def load_mtp_head(
+    folder: ModelFolder, model: LoadedModel, backend: Backend, port: Collective, host: Host, widen: bool
+) -> LoadedModel:
     """The head as a model of one layer. It shares the whole `model`'s embedding and `lm_head`."""
     decoder = model.decoder
     assert isinstance(decoder, Decoder)
     assert decoder.mtp
     assert isinstance(model.weights, CheckpointWeights)
     tensors = name_tensors(folder, decoder, open_tensors(folder))
-    kept = _kept_types(widen=False)
+    kept = _kept_types(widen)
     weights = CheckpointWeights(
-        tensors, backend, backend, model.weights.quantization, kept, WHOLE, lambda count: None
+        tensors, backend, host.packer, model.weights.quantization, kept, WHOLE, lambda count: None
     )
     shared = model.weights.matrices
     lm_head = partial(decoder.lm_head.forward, shared[EMBEDDING if decoder.lm_head.tied else HEAD])
