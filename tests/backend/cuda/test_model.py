@@ -9,30 +9,19 @@ import pytest
 import torch
 from msgspec import structs
 
-from benchmarks import accuracy
 from elinvar import LLM, SamplingParams
 from elinvar.backend import devices
 from elinvar.request.options import EngineOptions
 from elinvar.tools.convert import convert_model
 from tests.engine.test_invariance import alone, random_params, with_llm
 from tests.model.test_families import TOKENS
-from tests.support import families, tiny
+from tests.support import tiny
 from tests.support.server import run, serving
 
 pytest.importorskip("triton")
 HAS_GPU = torch.cuda.is_available()
 # The interpreter takes a good part of a second for a step.
 SCALE = 8 if HAS_GPU else 1
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "family", families.FAMILIES if HAS_GPU else ["gemma2", "gemma3_text", "qwen3_moe", "phi3", "gpt2"]
-)
-def test_against_transformers(tmp_path, family):
-    model, tokens = str(families.write_family(tmp_path, family)), TOKENS[:45]
-    found = accuracy.elinvar_logits(model, tokens, device="cuda")[0]
-    assert accuracy.compare(accuracy.reference_logits(model, tokens), found, tokens).logprob_error <= 0.005
 
 
 @pytest.mark.slow

@@ -24,7 +24,8 @@ def _norm(
     STRIDE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    columns = tl.arange(0, TILE)
+    # A narrower result would otherwise give a thread more columns, and the sums another order.
+    columns = tl.max_contiguous(tl.arange(0, TILE), min(TILE, 4))
     inside = columns < WIDTH
     weights = tl.load(weight + columns, inside, 0.0)
     wait_for_inputs()
