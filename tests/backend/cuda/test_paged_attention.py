@@ -76,9 +76,9 @@ class Sequence:
         assert self.run(*chunks).tobytes() == prefilled[rows].tobytes()
 
 
-def assert_near(found, expected, tolerance=5e-3):
+def assert_near(found, expected):
     assert found.shape == expected.shape
-    assert (np.linalg.norm(found - expected, axis=1) <= tolerance * np.linalg.norm(expected, axis=1)).all()
+    assert (np.linalg.norm(found - expected, axis=1) <= 5e-3 * np.linalg.norm(expected, axis=1)).all()
 
 
 def layer_of(heads, shape, rotated, **options):
@@ -151,8 +151,7 @@ def test_a_familys_attention_is_the_cpus_in_prefill_and_has_the_same_bits_in_dec
     sequence = Sequence(cuda, rows, shape, forward, options.get("window", 0))
     prefilled = sequence.run((0, TOKENS))
     expected = Sequence(CpuBackend(2), rows, shape, forward).run((0, TOKENS))
-    # The CPU gives a latent key one scale, and the GPU one for each of its two parts.
-    assert_near(prefilled, expected, 3e-2 if name == "latent-int8" else 5e-3)
+    assert_near(prefilled, expected)
     sequence.assert_same(prefilled, (5, 6), (SPLIT - 1, SPLIT + 1), (TOKENS - 1, TOKENS))
 
 
@@ -201,15 +200,16 @@ def test_only_outputs_attend_and_a_layer_reads_the_keys_of_another(cuda):
     dim = size(128, 8)
     shape = CacheShape("f16", 2, 1, dim)
     frequencies = np.geomspace(1, 1e-3, dim // 2, dtype=np.float32)
-    writer = Attention(0, 1, 2, dim**-0.5, outputs_only=True)
-    reader = writer._replace(parts="q", scale=1.0, position_beta=0.3, position_period=9)
+    writer = Attention(0, 1, 2, dim**-0.5, gate="elements", outputs_only=True)
+    reader = Attention(0, 1, 1, 1.0, parts="q", gate="interleaved", outputs_only=True)
+    reader = reader._replace(position_beta=0.3, position_period=9)
 
     def forward(ops, x):
         angles = ops.rotary_angles(frequencies, 1.0)
         return ops.attention(ops.attention(x, angles, writer), angles, reader)
 
     count = SPLIT + 9
-    rows = normal(count, 4 * dim)
+    rows = normal(count, 6 * dim)
     sequence = Sequence(cuda, rows, shape, forward)
     prefilled = sequence.run((0, count))
     assert_near(prefilled, Sequence(CpuBackend(2), rows, shape, forward).run((0, count)))
@@ -237,6 +237,23 @@ def test_the_operations_around_latent_attention(cuda, interleaved):
         return run
 
     assert_close(cuda, normal(3, heads * (key_dim + rotary) + 7), operation, 1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("short_splits")
+def test_results_are_written_in_the_type_of_the_product_that_reads_them(cuda):
+    shape = CacheShape("f16", 1, 1, size(128, 32))
+    width, attend = layer_of(2, shape, 0)
+    rows = normal(SPLIT + 2, width)
+
+    def sequence_on(backend):
+        matrix = pack(backend, "f16", normal(64, 2 * shape.head_dim))
+        return Sequence(backend, rows, shape, lambda ops, x: ops.linear(attend(ops, x), matrix))
+
+    sequence = sequence_on(cuda)
+    prefilled = sequence.run((0, len(rows)))
+    assert_near(prefilled, sequence_on(CpuBackend(2)).run((0, len(rows))))
+    sequence.assert_same(prefilled, (SPLIT, SPLIT + 1))
 
 
 def test_integer_attention_is_refused_by_name(cuda):

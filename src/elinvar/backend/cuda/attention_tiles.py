@@ -1,8 +1,9 @@
-"""The tunable sizes of attention. They depend on the cache's shape alone, since they decide the bits."""
+"""The tunable sizes of attention. They decide the bits, so none depends on the batch."""
 
 from typing import NamedTuple
 
 from elinvar.backend.base import CacheShape
+from elinvar.backend.cuda import launching
 from elinvar.backend.cuda.cache import page_of
 
 
@@ -17,26 +18,37 @@ class Tile(NamedTuple):
     warps: int
     stages: int
     programs: int
-    """As many as an H100 holds at once. A smaller batch is spread over that many."""
+    """As many as an H100 or an A100 holds at once. A smaller batch is spread over that many."""
     split: int = 256
     """Positions in a split, in whole turns. One stream's step waits for a whole split."""
     long_split: int = 1024
     """The same from position `4 * long_split` on, where joining short ones would cost more."""
 
 
-TILES = {
-    # By the cache's type, and the size of a value as stored.
+# By the cache's type, and the size of a value as stored. Larger tiles spill registers.
+_HOPPER = {
     ("f16", 32): Tile(64, 64, 32, 4, 3, 264),
     ("f16", 64): Tile(64, 64, 64, 4, 3, 264),
     ("f16", 128): Tile(64, 64, 128, 4, 3, 264),
-    ("f16", 256): Tile(64, 64, 128, 4, 2, 132),
-    ("f16", 512): Tile(64, 32, 128, 4, 2, 132),
+    ("f16", 256): Tile(64, 32, 128, 4, 3, 264),
+    ("f16", 512): Tile(64, 32, 128, 4, 3, 132),
     ("int8", 32): Tile(64, 64, 32, 4, 3, 264),
     ("int8", 64): Tile(64, 64, 64, 4, 3, 264),
     ("int8", 128): Tile(64, 32, 128, 4, 3, 264),
-    ("int8", 256): Tile(64, 32, 128, 4, 2, 132),
-    ("int8", 512): Tile(64, 32, 128, 4, 2, 132),
+    ("int8", 256): Tile(64, 32, 128, 4, 3, 264),
+    ("int8", 512): Tile(64, 32, 128, 4, 3, 132),
 }
+# It holds the queries in registers too.
+_AMPERE = _HOPPER | {
+    ("f16", 128): Tile(64, 32, 128, 4, 3, 216),
+    ("f16", 256): Tile(32, 64, 256, 8, 2, 108),
+    ("f16", 512): Tile(32, 32, 256, 8, 2, 108),
+    ("int8", 64): Tile(64, 32, 64, 4, 3, 216),
+    ("int8", 128): Tile(32, 64, 128, 8, 3, 108),
+    ("int8", 256): Tile(32, 32, 256, 8, 3, 108),
+    ("int8", 512): Tile(32, 32, 256, 8, 2, 108),
+}
+TILES = _HOPPER if launching.OVERLAPS or launching.INTERPRETED else _AMPERE
 
 SCRATCH_BYTES = 48 << 20
 """For the parts of spans that are spread. It and `MOST_PARTS` change no bits."""

@@ -15,7 +15,7 @@ import triton.language as tl
 from elinvar.backend.cuda.kernels import attention_plan as plan
 from elinvar.backend.cuda.kernels.attention_heads import BLOCK
 from elinvar.backend.cuda.kernels.math import capped
-from elinvar.backend.cuda.kernels.primitives import dot, wait_for_inputs
+from elinvar.backend.cuda.kernels.primitives import OVERLAPS, dot, wait_for_inputs
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 _NO_PEAK = tl.constexpr(-1e30)  # Finite, so that the difference of two is 0.
@@ -55,29 +55,17 @@ def _join(
 def _finish(
     total: tl.tensor,
     mixed: tl.tensor,
-    qkv: tl.tensor,
     out: tl.tensor,
-    query_rows: tl.tensor,
     out_rows: tl.tensor,
     heads: tl.tensor,
     dims: tl.tensor,
     exists: tl.tensor,
     VALUE_DIM: tl.constexpr,
-    QKV_STRIDE: tl.constexpr,
     OUT_STRIDE: tl.constexpr,
-    GATE_START: tl.constexpr,
-    GATE_STRIDE: tl.constexpr,
 ) -> None:
-    """Normalizes, gates and writes results. With a `GATE_STRIDE` of 1, a head has one gate."""
+    """Normalizes results, and writes them."""
     inside = exists[:, None] & (dims < VALUE_DIM)[None, :]
     result = mixed * (1.0 / total)[:, None]
-    if GATE_STRIDE:
-        first = qkv + query_rows.to(tl.int64) * QKV_STRIDE + GATE_START + heads * GATE_STRIDE
-        if GATE_STRIDE == 1:
-            gates = tl.load(first, exists, 0.0)[:, None]
-        else:
-            gates = tl.load(first[:, None] + dims[None, :], inside, 0.0)
-        result *= 1.0 / (1.0 + tl.exp2(gates * -LOG2_E))
     at = out + out_rows.to(tl.int64) * OUT_STRIDE + heads * VALUE_DIM
     tl.store(at[:, None] + dims[None, :], result.to(out.dtype.element_ty), inside)
 
@@ -150,7 +138,6 @@ def attend_parts(
     parts: tl.tensor,
     statistics: tl.tensor,
     sinks: tl.tensor,
-    qkv: tl.tensor,
     out: tl.tensor,
     cap: tl.tensor,
     window: tl.tensor,
@@ -163,10 +150,7 @@ def attend_parts(
     VALUE_DIMS: tl.constexpr,
     LATENT: tl.constexpr,
     PAGE_ITEMS: tl.constexpr,
-    QKV_STRIDE: tl.constexpr,
     OUT_STRIDE: tl.constexpr,
-    GATE_START: tl.constexpr,
-    GATE_STRIDE: tl.constexpr,
     TILE_HEADS: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
@@ -212,7 +196,8 @@ def attend_parts(
         part_total = tl.zeros((ROWS,), tl.float32)
         part_mixed = tl.zeros((ROWS, VALUES), tl.float32)
         # One loop runs through all splits, so that its pipeline of loads never drains.
-        for first in range(begin // KEYS * KEYS, end, KEYS):
+        # On Hopper there are no registers to spare for what the compiler would lift out of it.
+        for first in tl.range(begin // KEYS * KEYS, end, KEYS, disable_licm=OVERLAPS):
             stored = _is_below(first - begin + tl.arange(0, KEYS), end - begin)
             pages = _find_pages(blocks, block_pages, first_page + kv_head, KEYS, PAGE_ITEMS)
             # A turn ahead, or Triton would give the table's load half of the pipeline's stages.
@@ -264,11 +249,7 @@ def attend_parts(
             tl.store(statistics + 2 * part + 1, part_total, live)
         else:
             peak, total, mixed = _join(peak, total, mixed, part_peak, part_total, part_mixed)
-            query_rows = tl.load(task + plan.QUERY_ROW) + tokens
-            _finish(
-                total, mixed, qkv, out, query_rows, out_row + tokens, heads, value_dims, live,
-                VALUE_DIM, QKV_STRIDE, OUT_STRIDE, GATE_START, GATE_STRIDE,
-            )  # fmt: skip
+            _finish(total, mixed, out, out_row + tokens, heads, value_dims, live, VALUE_DIM, OUT_STRIDE)
         task += tl.num_programs(1) * plan.WORDS
         count = tl.load(task + plan.TOKENS)
 
@@ -279,15 +260,11 @@ def join_parts(
     parts: tl.tensor,
     statistics: tl.tensor,
     sinks: tl.tensor,
-    qkv: tl.tensor,
     out: tl.tensor,
     HEADS: tl.constexpr,
     VALUE_DIM: tl.constexpr,
     VALUE_DIMS: tl.constexpr,
-    QKV_STRIDE: tl.constexpr,
     OUT_STRIDE: tl.constexpr,
-    GATE_START: tl.constexpr,
-    GATE_STRIDE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
     """Finishes the spans that were spread. The grid is spans, tiles of heads, and workers that take a
@@ -309,9 +286,5 @@ def join_parts(
             part_total = tl.load(statistics + 2 * part + 1, exists, 0.0)
             part_mixed = tl.load(parts + part[:, None] * VALUE_DIMS + dims[None, :], exists[:, None], 0.0)
             peak, total, mixed = _join(peak, total, mixed, part_peak, part_total, part_mixed)
-        query_row = tl.load(join + plan.QUERY_ROW) + token
         out_row = tl.load(join + plan.OUT_ROW) + token
-        _finish(
-            total, mixed, qkv, out, query_row, out_row, heads, dims, exists,
-            VALUE_DIM, QKV_STRIDE, OUT_STRIDE, GATE_START, GATE_STRIDE,
-        )  # fmt: skip
+        _finish(total, mixed, out, out_row, heads, dims, exists, VALUE_DIM, OUT_STRIDE)

@@ -1,9 +1,11 @@
-"""Prepares attention's queries, and stores its keys and values in the pages that cache.py describes."""
+"""What attention does to single heads: it prepares queries, stores keys and values in the pages that
+cache.py describes, and gates results."""
 
 import triton
 import triton.language as tl
 
 from elinvar.backend.base import BLOCK_SIZE
+from elinvar.backend.cuda.kernels.math import inverse_rms, times_sigmoid
 from elinvar.backend.cuda.kernels.primitives import wait_for_inputs
 
 BLOCK = tl.constexpr(BLOCK_SIZE)
@@ -33,11 +35,12 @@ def _load_heads(
         cosines = tl.load(waves, rotates, 1.0)
         sines = tl.load(waves + ROTATED // 2, rotates, 0.0)
     if weight is not None:
-        squares = tl.sum(own * own, 1)[:, None]
-        scale = 1.0 / tl.sqrt(squares / DIM + epsilon) + squares * 0.0
-        own *= scale * tl.load(weight + dims, dims < DIM, 0.0)
+        # Loaded in the shape of the heads, they get the same layout, and no thread waits for another.
+        weights = weight + tl.zeros(own.shape, tl.int32)
+        scale = inverse_rms(tl.sum(own * own, 1)[:, None], DIM, epsilon)
+        own *= scale * tl.load(weights + dims, exists & (dims < DIM), 0.0)
         if angles is not None:
-            other *= scale * tl.load(weight + partners)
+            other *= scale * tl.load(weights + partners, rotates, 0.0)
     if angles is not None:
         own = own * cosines + other * tl.where(dims < ROTATED // 2, -sines, sines)
     return own
@@ -168,3 +171,30 @@ def store_heads(
         _store(
             items, scales, page + BLOCK * KEY_DIMS + slot * VALUE_DIMS, key_scale + BLOCK, values, is_token
         )
+
+
+@triton.jit
+def gate_heads(
+    mixed: tl.tensor,
+    qkv: tl.tensor,
+    output_rows: tl.tensor,
+    out: tl.tensor,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    STRIDE: tl.constexpr,
+    QKV_STRIDE: tl.constexpr,
+    GATE_START: tl.constexpr,
+    GATE_STRIDE: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    """Multiplies `TILE` columns of a row by the sigmoids of their gates. With a `GATE_STRIDE` of 1, a head
+    has one gate. With `output_rows`, only `qkv` has every row."""
+    wait_for_inputs()
+    row = tl.program_id(0).to(tl.int64)
+    qkv_row = row if output_rows is None else tl.load(output_rows + row).to(tl.int64)
+    columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    inside = columns < HEADS * DIM
+    places = columns // DIM if GATE_STRIDE == 1 else columns // DIM * GATE_STRIDE + columns % DIM
+    gates = tl.load(qkv + qkv_row * QKV_STRIDE + GATE_START + places, inside, 0.0)
+    gated = times_sigmoid(tl.load(mixed + row * STRIDE + columns, inside, 0.0), gates)
+    tl.store(out + row * STRIDE + columns, gated.to(out.dtype.element_ty), inside)

@@ -13,14 +13,14 @@ from elinvar.backend.cuda.kernels.primitives import wait_for_inputs
 
 # The words of a task, and of a join.
 TOKENS = tl.constexpr(0)  # 0 after the last task, and in the join of a span that is not spread.
-QUERY_ROW = tl.constexpr(1)
-OUT_ROW = tl.constexpr(2)
-PART = tl.constexpr(3)  # The first, or -1. A span's lie as `[splits, tokens]`.
+OUT_ROW = tl.constexpr(1)
+PART = tl.constexpr(2)  # The first, or -1. A span's lie as `[splits, tokens]`.
+QUERY_ROW = tl.constexpr(3)
 POSITION = tl.constexpr(4)
 TABLE = tl.constexpr(5)
 BEGIN = tl.constexpr(6)
 END = tl.constexpr(7)
-SPLITS = tl.constexpr(4)  # A join has this in place of the last four.
+SPLITS = tl.constexpr(3)  # A join has this in place of the last five.
 WORDS = tl.constexpr(8)
 
 _SHORT_SPLITS_END = tl.constexpr(4)  # In long splits.
@@ -142,7 +142,6 @@ def plan_tasks(
     is_spread = splits > threshold
     join = joins + own * WORDS
     tl.store(join + TOKENS, tl.where(is_spread, tokens, 0))
-    tl.store(join + QUERY_ROW, query_row)
     tl.store(join + OUT_ROW, out_row)
     tl.store(join + PART, first_part)
     tl.store(join + SPLITS, splits)

@@ -1,4 +1,4 @@
-"""Attention, as three launches a layer, and one a step that plans the work of like layers."""
+"""Attention: three launches a layer and one for gates, and one a step that plans for all like layers."""
 
 from typing import Any, NamedTuple
 
@@ -7,6 +7,7 @@ import torch
 from elinvar.backend.base import CacheShape, Floats
 from elinvar.backend.cuda import attention_tiles, launching
 from elinvar.backend.cuda.attention_tiles import Tile
+from elinvar.backend.cuda.cache import Cache
 from elinvar.backend.cuda.kernels import attention as kernels
 from elinvar.backend.cuda.kernels import attention_heads, attention_plan
 from elinvar.backend.cuda.step import Step, Tensor, data_of, operation
@@ -34,21 +35,22 @@ class _Work(NamedTuple):
     """All that a plan depends on, but for the batch."""
 
     group: int
+    heads: int
     window: int
-    tile: Tile
-    tile_tokens: int
-    programs: int
-    """For each task."""
-    capacity: int
-    """In parts, each of which has all the heads of one token."""
     outputs_only: bool
     output_queries: bool
 
 
 class _Plan(NamedTuple):
+    tile: Tile
+    tile_heads: int
+    tokens: int
+    """That attend."""
+    capacity: int
+    """In parts, each of which has all the heads of one token."""
+    grid: tuple[int, int]
     tasks: Any
     joins: Any
-    workers: int
 
 
 @operation
@@ -78,58 +80,21 @@ def attention(
     shape, page, lists = cache.shape, cache.page, step.lists
     columns = _find_columns(shape, heads, parts, gate)
     rotated = angles.width if angles else 0
-    if qkv.width != columns.width or heads % shape.kv_heads or rotated > page.key_dim:
-        raise ValueError("the rows do not fit the attention heads")
     # A layer that stores nothing is given only the rows that attend.
     output_queries = bool(outputs_only) and parts == "q"
-    if qkv.count != (step.shape.outputs if output_queries else step.shape.rows):
-        raise ValueError("the CUDA back end's attention has the wrong rows; use --device cpu")
+    rows = step.shape.outputs if output_queries else step.shape.rows
+    if (qkv.count, qkv.width) != (rows, columns.width) or heads % shape.kv_heads or rotated > page.key_dim:
+        raise ValueError("the rows do not fit the attention heads")
     if shape.latent_dim and any(weight is not None for weight in (query_weight, key_weight, value_weight)):
         raise ValueError("the CUDA back end's latent attention has no norms of heads; use --device cpu")
-    out = step.empty(
-        step.shape.outputs if outputs_only else step.shape.rows, heads * page.value_dim, result_dtype
-    )
 
-    tile = attention_tiles.choose_tile(shape, window)
-    sharing = heads // shape.kv_heads
-    tile_heads = min(sharing, tile.rows)
-    part_bytes = 4 * heads * (page.value_dims + 2)
-    work = _Work(
-        group=group,
-        window=window or _NO_WINDOW,
-        tile=tile,
-        tile_tokens=tile.rows // tile_heads,
-        programs=shape.kv_heads * _cdiv(sharing, tile_heads) * (page.value_dims // tile.values),
-        capacity=min(attention_tiles.SCRATCH_BYTES // part_bytes, attention_tiles.MOST_PARTS),
-        outputs_only=bool(outputs_only),
-        output_queries=output_queries,
-    )
-    if work not in step.shared:
-        step.shared[work] = _plan(step, work)
-    plan = step.shared[work]
-
-    is_latent = int(shape.latent_dim > 0)
-    queries = qkv.data.new_empty(
-        (qkv.count, heads, page.key_dims + is_latent * page.value_dims), dtype=torch.float16
-    )
-    pages = (layer * shape.kv_heads, shape.layers * shape.kv_heads)
-    sizes = {
-        "HEADS": heads,
-        "VALUE_DIM": page.value_dim,
-        "VALUE_DIMS": page.value_dims,
-        "QKV_STRIDE": qkv.stride,
-    }
-    layout = {
-        "KV_HEADS": shape.kv_heads,
-        "KEY_DIMS": page.key_dims,
-        "LATENT": is_latent,
-        "PAGE_ITEMS": page.bytes // cache.items.element_size(),
-    }
-    stored_heads = _STORED_AT_ONCE // max(page.key_dims, page.value_dims)
-    kv_heads = 0 if parts == "q" else shape.kv_heads
+    query_dims = page.key_dims + (page.value_dims if shape.latent_dim else 0)
+    queries = qkv.data.new_empty((rows, heads, query_dims), dtype=torch.float16)
+    tile = _STORED_AT_ONCE // max(page.key_dims, page.value_dims)
+    stored_heads = 0 if parts == "q" else shape.kv_heads
     launching.launch(
         attention_heads.store_heads,
-        (_cdiv(qkv.count * heads, stored_heads) + _cdiv(qkv.count * kv_heads, stored_heads),),
+        (_cdiv(rows * heads, tile) + _cdiv(rows * stored_heads, tile),),
         qkv.data,
         data_of(angles),
         step.constants(query_weight),
@@ -147,59 +112,109 @@ def attention(
         epsilon,
         position_beta,
         position_period or 1,
-        qkv.count,
-        *pages,
+        rows,
+        layer * shape.kv_heads,
+        shape.layers * shape.kv_heads,
+        HEADS=heads,
         KEY_DIM=page.key_dim,
+        QKV_STRIDE=qkv.stride,
         QUERY_STRIDE=columns.query_stride,
         KEY_START=columns.keys,
         VALUE_START=columns.values,
         ANGLE_STRIDE=angles.stride if angles else 0,
         ROTATED=rotated,
-        TILE=stored_heads,
-        **sizes,
-        **layout,
+        TILE=tile,
+        **_page_sizes(cache),
     )
-    if not out.count:
-        return out
 
-    mixed = queries.new_empty((work.capacity, heads, page.value_dims), dtype=torch.float32)
-    statistics = mixed.new_empty((work.capacity, heads, 2))  # Each part's peak and total.
-    results = (mixed, statistics, step.constants(sinks), qkv.data, out.data)
-    sizes |= {"OUT_STRIDE": out.stride, "GATE_START": columns.gates, "GATE_STRIDE": columns.gate_stride}
+    work = _Work(group, heads, window, bool(outputs_only), output_queries)
+    if work not in step.shared:
+        step.shared[work] = _plan(step, work)
+    mixed = _attend(step, work, queries, layer, cap, sinks, torch.float32 if gate else result_dtype)
+    if not gate:
+        return mixed
+    # It is a launch of its own, since `attend_parts` has no registers left for gates.
+    out = step.empty(mixed.count, mixed.width, result_dtype)
+    launching.launch(
+        attention_heads.gate_heads,
+        (out.count, _cdiv(out.width, _STORED_AT_ONCE)),
+        mixed.data,
+        qkv.data,
+        lists.output_rows if outputs_only and not output_queries else None,
+        out.data,
+        HEADS=heads,
+        DIM=page.value_dim,
+        STRIDE=out.stride,
+        QKV_STRIDE=qkv.stride,
+        GATE_START=columns.gates,
+        GATE_STRIDE=columns.gate_stride,
+        TILE=_STORED_AT_ONCE,
+    )
+    return out
+
+
+def _attend(
+    step: Step, work: _Work, queries: Any, layer: int, cap: float, sinks: Floats | None, dtype: Any
+) -> Tensor:
+    cache = step.caches[work.group]
+    shape, page = cache.shape, cache.page
+    plan: _Plan = step.shared[work]
+    tile = plan.tile
+    out = step.empty(plan.tokens, work.heads * page.value_dim, dtype)
+    parts = queries.new_empty((plan.capacity, work.heads, page.value_dims), dtype=torch.float32)
+    statistics = parts.new_empty((plan.capacity, work.heads, 2))  # Each part's peak and total.
+    results = (parts, statistics, step.constants(sinks), out.data)
     launching.launch(
         kernels.attend_parts,
-        (work.programs, plan.workers),
+        plan.grid,
         plan.tasks,
         queries,
-        lists.tables,
+        step.lists.tables,
         cache.items,
         cache.scales,
         *results,
         cap * kernels.LOG2_E.value if cap > 0 else None,
-        work.window,
-        *pages,
-        TILE_HEADS=tile_heads,
+        work.window or _NO_WINDOW,
+        layer * shape.kv_heads,
+        shape.layers * shape.kv_heads,
+        HEADS=work.heads,
+        OUT_STRIDE=out.stride,
+        TILE_HEADS=plan.tile_heads,
         ROWS=tile.rows,
         KEYS=tile.keys,
         VALUES=tile.values,
         SPLIT=tile.split,
         LONG_SPLIT=tile.long_split,
-        **sizes,
-        **layout,
+        **_page_sizes(cache),
         num_warps=tile.warps,
         num_stages=tile.stages,
     )
     joined_heads = _JOINED_AT_ONCE // page.value_dims
-    token_workers = min(work.tile_tokens, _cdiv(out.count, step.shape.spans))
+    token_workers = min(tile.rows // plan.tile_heads, _cdiv(out.count, step.shape.spans))
     launching.launch(
         kernels.join_parts,
-        (step.shape.spans, _cdiv(heads, joined_heads), token_workers),
+        (step.shape.spans, _cdiv(work.heads, joined_heads), token_workers),
         plan.joins,
         *results,
+        HEADS=work.heads,
+        VALUE_DIM=page.value_dim,
+        VALUE_DIMS=page.value_dims,
+        OUT_STRIDE=out.stride,
         TILE=joined_heads,
-        **sizes,
     )
     return out
+
+
+def _page_sizes(cache: Cache) -> dict[str, int]:
+    """The constants of a kernel that reads or writes pages."""
+    return {
+        "KV_HEADS": cache.shape.kv_heads,
+        "KEY_DIMS": cache.page.key_dims,
+        "VALUE_DIM": cache.page.value_dim,
+        "VALUE_DIMS": cache.page.value_dims,
+        "LATENT": int(cache.shape.latent_dim > 0),
+        "PAGE_ITEMS": cache.page.bytes // cache.items.element_size(),
+    }
 
 
 def _find_columns(shape: CacheShape, heads: int, parts: str | None, gate: str | None) -> _Columns:
@@ -224,14 +239,22 @@ def _find_columns(shape: CacheShape, heads: int, parts: str | None, gate: str | 
 
 
 def _plan(step: Step, work: _Work) -> _Plan:
-    shape = step.shape
+    shape, cache = step.shape, step.caches[work.group]
+    tile = attention_tiles.choose_tile(cache.shape, work.window)
+    sharing = work.heads // cache.shape.kv_heads
+    tile_heads = min(sharing, tile.rows)
+    tile_tokens = tile.rows // tile_heads
+    part_bytes = 4 * work.heads * (cache.page.value_dims + 2)
+    capacity = min(attention_tiles.SCRATCH_BYTES // part_bytes, attention_tiles.MOST_PARTS)
+
     tokens = shape.outputs if work.outputs_only else shape.rows
-    tiles = min(tokens, shape.spans + tokens // work.tile_tokens)
+    most_tiles = min(tokens, shape.spans + tokens // tile_tokens)
+    task_programs = cache.shape.kv_heads * _cdiv(sharing, tile_heads) * (cache.page.value_dims // tile.values)
     # The interpreter runs one program at a time, so it gains nothing from more.
-    least = 1 if launching.INTERPRETED else work.tile.programs // work.programs
-    workers = min(max(tiles, least), _LONGEST_AXIS)
+    least = 1 if launching.INTERPRETED else tile.programs // task_programs
+    workers = min(max(most_tiles, least), _LONGEST_AXIS) if tokens else 0
     words = attention_plan.WORDS.value
-    tasks = step.faults.new_empty((tiles + work.capacity + workers, words))
+    tasks = step.faults.new_empty((most_tiles + capacity + workers, words))
     joins = step.faults.new_empty((shape.spans, words))
     launching.launch(
         attention_plan.plan_tasks,
@@ -242,15 +265,15 @@ def _plan(step: Step, work: _Work) -> _Plan:
         tasks,
         joins,
         shape.outputs,
-        work.window,
-        work.tile_tokens,
-        work.capacity,
+        work.window or _NO_WINDOW,
+        tile_tokens,
+        capacity,
         workers,
-        SPLIT=work.tile.split,
-        LONG_SPLIT=work.tile.long_split,
+        SPLIT=tile.split,
+        LONG_SPLIT=tile.long_split,
         OUTPUT_QUERIES=work.output_queries,
     )
-    return _Plan(tasks, joins, workers)
+    return _Plan(tile, tile_heads, tokens, capacity, (task_programs, workers), tasks, joins)
 
 
 def _cdiv(size: int, divisor: int) -> int:
