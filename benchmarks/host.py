@@ -10,7 +10,6 @@ import argparse
 import gc
 import json
 import os
-import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -20,9 +19,11 @@ from typing import Any
 from unittest import mock
 
 import numpy as np
+from numpy.typing import NDArray
 
 from benchmarks.random_model import random_prompts, write_random_model
 from elinvar import LLM, SamplingParams
+from elinvar.backend.base import BLOCK_SIZE
 from elinvar.engine.scheduling.scheduler import largest_step
 
 VOCABULARY = 150_000
@@ -33,6 +34,8 @@ COMMON_TOKENS = 5000
 SETTINGS: dict[str, dict[str, Any]] = {
     "greedy": {"temperature": 0},
     "top-p": {"temperature": 0.7, "top_p": 0.9},
+    # Its sample requests are built anew at every step, as all are in a step after a sequence has ended.
+    "top-p, min_tokens": {"temperature": 0.7, "top_p": 0.9, "min_tokens": 10_000},
 }
 # The host's time depends on no other size, since a graph launches all layers at once.
 CONFIG = {
@@ -86,6 +89,8 @@ def without_kernels() -> Iterator[None]:
             mock.patch.object(cuda_graphs, "capture", lambda works: [lambda: None] * len(works)),
             mock.patch.object(program, "eager_shapes", lambda capacity: []),
             mock.patch.object(sampler, "sample", sample_at_random),
+            # On a GPU this comes from PyTorch's cache. Here it would be mapped anew at every step.
+            mock.patch.object(sampler, "scratch_bytes", lambda count, vocabulary: 0),
         ):
             yield
 
@@ -99,7 +104,7 @@ def drop_last_tokens(folder: Path, count: int) -> None:
 
 
 def load(folder: Path, sequences: int, context: int) -> LLM:
-    tokens = sequences * (context + 64)
+    tokens = max(sequences * (context + 2 * BLOCK_SIZE), 32768)
     llm = LLM(
         folder, device="cuda", max_num_seqs=sequences, max_num_batched_tokens=8192, kv_cache_tokens=tokens
     )
@@ -108,12 +113,14 @@ def load(folder: Path, sequences: int, context: int) -> LLM:
     return llm
 
 
-def measure(llm: LLM, settings: dict[str, Any], prompt_tokens: int, steps: int) -> tuple[float, float]:
-    """The median milliseconds of a step in the back end, and in the engine."""
+def measure(llm: LLM, settings: dict[str, Any], prompt_tokens: int, steps: int) -> NDArray[np.float64]:
+    """Each step's milliseconds in the back end and in the engine, as `[steps, 2]`."""
     engine: Any = llm._engine
     sequences = llm._options.max_num_seqs
-    params = SamplingParams(**settings, ignore_eos=True, max_tokens=2 * steps)
+    params = SamplingParams(**settings, ignore_eos=True, max_tokens=10_000)
+    # Lengths differ, so that sequences reach the ends of their blocks in different steps.
     prompts = random_prompts(sequences, prompt_tokens, VOCABULARY - TEXTLESS)
+    prompts = [prompt[index % BLOCK_SIZE :] for index, prompt in enumerate(prompts)]
     for request_id, request in enumerate(llm._input_processor.completions(prompts, params)):
         engine.add(request_id, request, request_id)
     while len(engine.step()) < sequences:
@@ -123,9 +130,8 @@ def measure(llm: LLM, settings: dict[str, Any], prompt_tokens: int, steps: int) 
     whole = Stopwatch()
     step = whole.around(engine.step)
     times = []
-    with mock.patch.multiple(
-        program, launch=backend.around(program.launch), collect=backend.around(program.collect)
-    ):
+    timed = {name: backend.around(getattr(program, name)) for name in ("launch", "collect", "collect_again")}
+    with mock.patch.multiple(program, **timed):
         for _ in range(steps):
             backend.seconds = whole.seconds = 0
             if len(step()) != sequences:
@@ -133,8 +139,7 @@ def measure(llm: LLM, settings: dict[str, Any], prompt_tokens: int, steps: int) 
             times.append((backend.seconds, whole.seconds - backend.seconds))
     for request_id in range(sequences):
         engine.cancel(request_id)
-    in_backend, in_engine = (1000 * statistics.median(column) for column in zip(*times, strict=True))
-    return in_backend, in_engine
+    return 1000 * np.array(times)
 
 
 def main() -> None:
@@ -143,15 +148,19 @@ def main() -> None:
     parser.add_argument("--prompt-tokens", type=int, default=1000)
     parser.add_argument("--steps", type=int, default=300)
     flags = parser.parse_args()
-    print("| Sampling | Textless ids | Back end, ms | Engine, ms | Step, ms |\n|---|---|---|---|---|")
+    print("| Sampling | Textless ids | Back end, ms | Engine, ms | Median step, ms | Fastest step, ms |")
+    print("|---" * 6 + "|")
     with tempfile.TemporaryDirectory() as temporary, without_kernels():
         folder = write_random_model(Path(temporary), CONFIG)
         for textless in (0, TEXTLESS):
             drop_last_tokens(folder, textless)
-            llm = load(folder, flags.sequences, flags.prompt_tokens + 2 * flags.steps)
+            llm = load(folder, flags.sequences, flags.prompt_tokens + flags.steps + 64)
             for name, settings in SETTINGS.items():
-                backend, engine = measure(llm, settings, flags.prompt_tokens, flags.steps)
-                print(f"| {name} | {textless} | {backend:.2f} | {engine:.2f} | {backend + engine:.2f} |")
+                times = measure(llm, settings, flags.prompt_tokens, flags.steps)
+                totals = times.sum(1)
+                figures = [*np.median(times, 0), np.median(totals), totals.min()]
+                print(f"| {name} | {textless} |", " | ".join(f"{each:.2f}" for each in figures), "|")
+            gc.unfreeze()
 
 
 if __name__ == "__main__":

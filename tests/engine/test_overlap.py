@@ -40,14 +40,15 @@ def test_every_answer_is_what_it_is_alone(request, tmp_path, monkeypatch, kind):
         for prompt, params in random_workload(rng, 10)
     ]
     workload.append(([6] * 30, SamplingParams(seed=1, n=7, logprobs=1, **ENDLESS)))
+    workload.append(([7] * 70, SamplingParams(seed=1, n=2, max_tokens=9, logprobs=1)))
     expected = alone(model, recipe, workload)
     happened = Counter()
     for state, settings in (
         (StatePlan(40, 16), {"kv_cache_tokens": CONTEXT, "max_num_seqs": 7, "speculate": None}),
-        (StatePlan(5, 1), {"max_num_batched_tokens": 5, "enable_prefix_caching": True, "speculate": None}),
+        (StatePlan(5, 1), {"max_num_batched_tokens": 5, "enable_prefix_caching": False, "speculate": None}),
         (StatePlan(40, 8), {"max_num_seqs": 64, "max_num_batched_tokens": 200, "speculate": "ngram"}),
     ):
-        options = random_options(rng) | settings | {"threads": 1}
+        options = random_options(rng) | {"threads": 1, "enable_prefix_caching": True} | settings
         monkeypatch.setattr(sizing, "plan_state", lambda options, memories, state=state: state)
         with overlapping() as programs:
             outputs, stats = with_llm(model, recipe | options, workload)
@@ -69,6 +70,30 @@ def test_all_steps_after_the_prompts_run_ahead_and_none_is_wasted(tiny_model, se
         assert program.passes_ahead > 50
     else:
         assert program.passes == [(False, 6)] + [(True, 3)] * 99
+        assert program.repeats == 98
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"min_tokens": 9, "logit_bias": {tiny.END: 100}},
+        {"min_tokens": 9, "stop_token_ids": list(range(3, 100))},
+        {"allow_empty": False, "stop": ["e"]},
+        {"presence_penalty": 2},
+        {"repetition_penalty": 3},
+        {"bad_words": ["a", "the one"]},
+        {"allowed_token_ids": [50, 51]},
+        {"top_p": 0.8, "logprobs": 3, "max_tokens": 3},
+    ],
+)
+def test_requests_are_repeated_only_while_they_stay_the_same(tiny_model, settings):
+    def answers(stepper):
+        requests = [stepper.add(**{"max_tokens": 60} | settings), stepper.add("two", **ENDLESS)]
+        return [stepper.finish(request) for request in requests]
+
+    stepper = overlapped(tiny_model)
+    assert answers(stepper) == answers(Stepper(tiny_model))
+    assert stepper.engine.program.repeats > 30
 
 
 def test_a_newcomer_waits_one_step_and_a_cancelled_stream_leaves_the_others_alone(tiny_model):

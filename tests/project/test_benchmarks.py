@@ -44,6 +44,15 @@ def test_a_baseline_gets_a_row_for_each_figure(tiny_model, tmp_path, monkeypatch
 
 
 @pytest.mark.slow
+def test_the_hosts_time_gets_a_row_for_each_kind_of_step():
+    pytest.importorskip("triton")
+    command = [sys.executable, "-m", "benchmarks.host", "--sequences", "3", "--steps", "5"]
+    rows = [line.split(" | ") for line in subprocess.check_output(command, cwd=ROOT, text=True).splitlines()]
+    assert len(rows[2:]) == 6
+    assert all(float(row[2]) > 0 and float(row[3]) > 0 for row in rows[2:])
+
+
+@pytest.mark.slow
 def test_embeddings_get_a_row_for_each_engine(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("ELINVAR_BENCHMARK_DIR", str(tmp_path))
     model = encoders.write_embedder(tmp_path / "model")

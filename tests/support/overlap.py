@@ -13,7 +13,9 @@ class InOrder:
     def __init__(self, program):
         self.passes = []
         """Of each: whether it ran ahead, and its number of rows."""
+        self.repeats = 0
         self._program = program
+        self._requests = []
         self._faults = []
         self.pools = program.pools
         for name in ("step", "copy_block", "read_block", "write_block", "logits", "set_logits"):
@@ -31,12 +33,17 @@ class InOrder:
         self._faults, _ = self._program.step(spans, ())
 
     def collect(self, requests, ahead=None):
+        self._requests = requests
         outcome = self._faults, self._program.sample(requests)
         if ahead:
             tokens = [max(0, token) for token, *_ in outcome[1]]
             spans = [Span([tokens[source]], at, 1, tables) for source, at, tables in zip(*ahead, strict=True)]
             self.launch(spans, is_ahead=True)
         return outcome
+
+    def collect_again(self, ahead):
+        self.repeats += 1
+        return self.collect([each._replace(position=each.position + 1) for each in self._requests], ahead)
 
     def sample(self, requests):
         return self._program.sample(requests)

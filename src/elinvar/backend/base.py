@@ -127,6 +127,9 @@ class AsyncProgram(LocalProgram, Protocol):
         Before it waits, it launches `ahead`, whose logits replace those that it has sampled.
         """
 
+    def collect_again(self, ahead: AheadSpans | None) -> tuple[list[int], list[SampleResult]]:
+        """`collect`, with each of its last requests one position later."""
+
 
 class Backend(Protocol):
     """A device that holds weights and runs programs."""

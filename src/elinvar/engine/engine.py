@@ -9,8 +9,8 @@ from elinvar.backend.base import NOT_FINITE, Program, SampleRequest, SampleResul
 from elinvar.engine.base import Events, SplitBatch
 from elinvar.engine.jobs.factory import Arrival, JobFactory
 from elinvar.engine.jobs.job import Job
-from elinvar.engine.passes import Passes, PlainPasses, Readouts, flatten
-from elinvar.engine.scheduling.batch import Batch, ScheduledChunk
+from elinvar.engine.passes import Passes, PlainPasses, flatten
+from elinvar.engine.scheduling.batch import Batch, Readouts, ScheduledChunk
 from elinvar.engine.scheduling.scheduler import Scheduler
 from elinvar.engine.tasks import TaskGroup, Tasks
 from elinvar.request.events import NUMERICAL_FAULT, EngineInfo, Stats
@@ -111,7 +111,7 @@ class Engine:
     def _run(self, batch: Batch) -> float:
         """Runs the model, and gives the jobs what they want of its logits. Returns the model's time."""
         self._passes.start(batch, self.clock)
-        slices = self._readouts(batch.chunks)
+        slices = iter([batch.readouts]) if batch.readouts else self._readouts(batch.chunks)
         first = next(slices, {})
         faults, results, seconds = self._passes.finish(batch, first, self.clock)
         # A fault in a drafted token counts only if that token is accepted, and then its logits show it.

@@ -7,6 +7,8 @@ Such a device is given the next pass before this one's tokens have come back, an
 
 A pass that runs ahead writes only where nothing reads yet, as a draft does. So if its sequence ends or
 is cancelled meanwhile, the row is simply not used.
+
+Most such steps repeat the one before, a position later. They use its batch and its sample requests again.
 """
 
 from collections.abc import Callable
@@ -14,11 +16,8 @@ from itertools import chain
 from typing import NamedTuple, Protocol, TypeAlias
 
 from elinvar.backend.base import AsyncProgram, Program, SampleRequest, SampleResult
-from elinvar.engine.scheduling.batch import Batch, ScheduledChunk
+from elinvar.engine.scheduling.batch import Batch, Readouts
 from elinvar.engine.scheduling.scheduler import Scheduler
-
-Readouts: TypeAlias = dict[ScheduledChunk, list[SampleRequest]]
-"""What the jobs want from each chunk's logits."""
 
 Clock: TypeAlias = Callable[[], float]
 
@@ -69,10 +68,15 @@ class OverlappedPasses:
             self._program.launch(batch.spans)
 
     def finish(self, batch: Batch, readouts: Readouts, clock: Clock) -> Outcome:
-        requests = flatten(readouts)
-        is_one_each = len(requests) == len(readouts) == len(batch.chunks) and all(readouts.values())
-        ahead = self._scheduler.schedule_ahead(batch) if is_one_each else None
-        faults, results = self._program.collect(requests, ahead)
+        if batch.readouts:
+            faults, results = self._program.collect_again(self._scheduler.schedule_ahead(batch))
+        else:
+            requests = flatten(readouts)
+            is_one_each = len(requests) == len(readouts) == len(batch.chunks) and all(readouts.values())
+            ahead = self._scheduler.schedule_ahead(batch) if is_one_each else None
+            faults, results = self._program.collect(requests, ahead)
+            if batch.repeats:
+                batch.readouts = readouts
         started = self._started
         self._started = clock()
         return Outcome(faults, results, self._started - started)

@@ -28,6 +28,8 @@ class Sequence:
     """The first position whose logits its job needs, while that is not just the last."""
     next_sample: Callable[[int], SampleRequest] | None = None
     """How its next token will be sampled from a row of logits, if its job can take drafts."""
+    is_steady: Callable[[], bool] = bool
+    """Whether all its further tokens will be sampled as the next is, and be taken as soon as they are."""
     parent_tail: bytes | None = None
     """The key of an unfinished block that holds this sequence's last tokens but one."""
     weight: int = 1

@@ -137,6 +137,11 @@ class LogitRules:
         self._recent_bytes = max(map(len, self._bad_beginnings + self._stop_sequences), default=0)
 
     @property
+    def is_steady(self) -> bool:
+        """Whether its requests do not depend on the tokens that it has accepted, but only on their number."""
+        return self._fixed_bans is not None and not self._penalizes_repeats
+
+    @property
     def at_stop_sequence(self) -> bool:
         return self._recent.endswith(self._stop_sequences)
 

@@ -52,6 +52,8 @@ class Detokenizer:
         if self._strips_next_space and data:
             self._strips_next_space = False
             data = data.removeprefix(b" ")
+        if not self._incomplete and data.isascii():
+            return data.decode()
         data = self._incomplete + data
         text, used = codecs.utf_8_decode(data, self._errors, False)
         self._incomplete = data[used:]

@@ -1,6 +1,7 @@
 """Passes that read their tokens on the device, and rows that pass between a model and its drafting head."""
 
 import random
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -36,6 +37,15 @@ def test_a_pass_that_runs_ahead_reads_the_tokens_of_its_sources():
     plain.step(prompts)
     plain.step([Span([7], 2, 1, [[2]]), Span([3], 2, 1, [[0]])])
     assert ahead.logits()[::2].tobytes() == plain.logits().tobytes()
+
+
+def test_requests_that_are_repeated_have_the_noise_of_the_next_position():
+    program = CudaBackend(1).compile(lambda ops: ops.receive(200, Port()), [], [])
+    program.set_logits(np.zeros((1, 200), np.float32))
+    requests = [SampleRequest(0, temperature=1.0, seed=seed, position=5) for seed in (1, 2)]
+    _, first = program.collect(requests)
+    _, second = program.collect_again(None)
+    assert first != second == program.sample([request._replace(position=6) for request in requests])
 
 
 @pytest.mark.usefixtures("few_graphs")
@@ -82,14 +92,12 @@ def test_running_ahead_changes_no_answer(request, model):
     ahead, plain = (LLM(request.getfixturevalue(model), **options) for _ in range(2))
     plain._engine._passes = PlainPasses(plain._engine.program)
     program = ahead._engine.program
-    collect = program.collect
-    passes_ahead = []
-    program.collect = lambda requests, spans: passes_ahead.append(bool(spans)) or collect(requests, spans)
+    program.collect_again = mock.Mock(wraps=program.collect_again)
     workload = random_workload(random.Random(2), 20)
     workload.append(([6] * 30, SamplingParams(seed=1, n=3, max_tokens=250, ignore_eos=True, logprobs=1)))
     prompts, params = zip(*workload, strict=True)
     assert ahead.generate(prompts, params) == plain.generate(prompts, params)
-    assert sum(passes_ahead) > 100
+    assert program.collect_again.call_count > 100
 
 
 @needs_gpu

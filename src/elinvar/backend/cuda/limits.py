@@ -11,6 +11,7 @@ from elinvar.backend.cuda.table_packer import TablePacker
 from elinvar.backend.graph import Graph
 
 _UNLIMITED = 1 << 24
+_NO_SUCH_POSITION = "a span needs tokens, at positions that the model has"
 
 
 class Limits:
@@ -39,15 +40,15 @@ class Limits:
             for group, (shape, count) in enumerate(zip(shapes, blocks, strict=True))
         ]
 
-    def check(self, columns: Columns, has_tokens: bool) -> list[Tables]:
-        """Raises ValueError, or returns each group's tables. A pass that runs ahead has no tokens yet."""
+    def check(self, columns: Columns) -> list[Tables]:
+        """Raises ValueError, or returns each group's tables."""
         counts = columns.counts
         positions = columns.positions
         if counts.min() < 1 or positions.min() < 0 or (positions > self._positions - counts).any():
-            raise ValueError("a span needs tokens, at positions that the model has")
+            raise ValueError(_NO_SUCH_POSITION)
         if _any_outside(columns.outputs, counts + 1):
             raise ValueError("a span has more outputs than tokens")
-        if has_tokens and _any_outside(columns.tokens, self.vocabulary):
+        if _any_outside(columns.tokens, self.vocabulary):
             raise ValueError("a token id is outside the vocabulary")
         if set(map(len, columns.tables)) != {len(self._groups)}:
             raise ValueError("a span needs one block table for each cache group")
@@ -55,6 +56,15 @@ class Limits:
             raise ValueError("an encoder takes whole texts, with one output each")
         if columns.extras:
             self._check_extras(columns, columns.extras)
+        return self._check_tables(columns)
+
+    def check_ahead(self, columns: Columns) -> list[Tables]:
+        """The same for `AheadSpans`, in which less can be wrong."""
+        if _any_outside(columns.positions, self._positions):
+            raise ValueError(_NO_SUCH_POSITION)
+        return self._check_tables(columns)
+
+    def _check_tables(self, columns: Columns) -> list[Tables]:
         return [
             group.check(list(map(itemgetter(index), columns.tables)), columns)
             for index, group in enumerate(self._groups)
@@ -86,7 +96,7 @@ class _KvTables:
         blocks = self._packer.pack(tables)
         lengths = as_words(list(map(len, tables)))
         if self._widest:
-            if (columns.positions + columns.counts > lengths * BLOCK_SIZE).any():
+            if np.count_nonzero(columns.positions + columns.counts > lengths * BLOCK_SIZE):
                 raise ValueError("a span has too few blocks")
             if _any_outside(blocks, self._blocks):
                 self._check_visible(blocks, lengths, columns.positions)
@@ -129,4 +139,4 @@ class _StateTables:
 
 def _any_outside(values: Ids, ends: Ids | int) -> bool:
     """Whether any is negative, or not below its end."""
-    return bool((values.view(np.uint32) >= ends).any())
+    return bool(np.count_nonzero(values.view(np.uint32) >= ends))

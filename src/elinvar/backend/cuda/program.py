@@ -64,6 +64,8 @@ class CudaProgram:
         no_logits = as_tensor(np.empty((0, 1), np.float32), device)
         self._nothing = self._last = _Pass(BatchShape(0, 0, 0), no_logits, no_faults)
         self._host_logits: Floats | None = None
+        self._requests: Sequence[SampleRequest] = ()
+        self._encoded = sampler.encode(())
 
     def warm_up(self, capacity: Capacity, only_largest: bool = False) -> None:
         """`only_largest` takes as much memory in less time."""
@@ -98,20 +100,19 @@ class CudaProgram:
     def collect(
         self, requests: Sequence[SampleRequest], ahead: AheadSpans | None = None
     ) -> tuple[list[int], list[SampleResult]]:
-        shape, logits, faults = self._last
-        results = self._sample(logits, requests) if requests else faults[:0]
-        download = staging.Download(torch.cat([faults, results]))
-        if ahead:
-            self._launch(Columns.ahead(ahead), sampler.tokens(results, len(requests)))
-        words = download.wait()
-        if isinstance(self._link, PortLink):
-            self._link.download(shape)
-        return words[: shape.rows].nonzero()[0].tolist(), sampler.decode(requests, words[shape.rows :])
+        self._requests = requests
+        self._encoded = sampler.encode(requests)
+        return self._collect(ahead)
+
+    def collect_again(self, ahead: AheadSpans | None) -> tuple[list[int], list[SampleResult]]:
+        sampler.advance(self._encoded[0])
+        return self._collect(ahead)
 
     def sample(self, requests: Sequence[SampleRequest]) -> list[SampleResult]:
         if not requests:
             return []
-        return sampler.decode(requests, staging.Download(self._sample(self._last.logits, requests)).wait())
+        results = self._sample(self._last.logits, *sampler.encode(requests))
+        return sampler.decode(requests, staging.Download(results).wait())
 
     def copy_block(self, group: int, source: int, target: int) -> None:
         pool = self.pools[group]
@@ -133,9 +134,21 @@ class CudaProgram:
         self._last = self._last._replace(logits=as_tensor(logits, self._device))
         self._host_logits = None
 
+    def _collect(self, ahead: AheadSpans | None) -> tuple[list[int], list[SampleResult]]:
+        shape, logits, faults = self._last
+        requests = self._requests
+        results = self._sample(logits, *self._encoded) if requests else faults[:0]
+        download = staging.Download(torch.cat([faults, results]))
+        if ahead:
+            self._launch(Columns.ahead(ahead), sampler.tokens(results, len(requests)))
+        words = download.wait()
+        if isinstance(self._link, PortLink):
+            self._link.download(shape)
+        return words[: shape.rows].nonzero()[0].tolist(), sampler.decode(requests, words[shape.rows :])
+
     def _launch(self, columns: Columns, sampled: Any) -> None:
         """With `sampled`, the spans' tokens are indices into those on the device."""
-        tables = self._limits.check(columns, has_tokens=sampled is None)
+        tables = self._limits.check(columns) if sampled is None else self._limits.check_ahead(columns)
         needed = columns.shape
         graphs = self.cuda_graphs
         shape = (graphs and graphs.find(needed)) or self._shape_without_graph(needed)
@@ -180,15 +193,14 @@ class CudaProgram:
         lists = BatchLists.within(words, shape, len(self._caches))
         return self._plan.run(Step(self._device, shape, lists, self._caches, self._constants, faults.zero_()))
 
-    def _sample(self, logits: Tensor, requests: Sequence[SampleRequest]) -> Any:
+    def _sample(self, logits: Tensor, fields: Ids, lists: Ids) -> Any:
         """Launches the sampler. Returns its words, still on the device."""
-        fields, lists = sampler.encode(requests)
         return sampler.sample(logits, fields, *staging.send((fields, lists), self._device))
 
     def _rehearse(self, shape: BatchShape, samples: bool) -> None:
         """Runs a step of padding, with every kind of sampling."""
         logits, faults = self._run_eagerly(padding(shape, len(self._caches)), shape, None)
         if samples:
-            results = self._sample(logits, sampler.warm_up_requests() * max(shape.outputs, 1))
+            results = self._sample(logits, *sampler.encode(sampler.warm_up_requests() * shape.outputs))
             self._send(padding(shape, 0)[: shape.rows], faults, shape, results)
             staging.Download(torch.cat([faults, results])).wait()

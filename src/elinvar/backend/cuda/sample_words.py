@@ -74,6 +74,11 @@ def encode(requests: Sequence[SampleRequest]) -> tuple[Ids, Ids]:
     return words, np.concatenate(lists.arrays)
 
 
+def advance(fields: Ids) -> None:
+    """Moves each of the requests that `encode` gave one position on."""
+    fields[layout.POSITION.value :: layout.FIELDS.value] += 1
+
+
 def _place(
     requests: Sequence[SampleRequest], add: Callable[..., tuple[int, ...]], *getters: Callable[[Any], Any]
 ) -> tuple[int, ...] | NDArray[Any]:

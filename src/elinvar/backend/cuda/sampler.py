@@ -8,10 +8,10 @@ import torch
 from elinvar.backend.base import Ids, SampleRequest
 from elinvar.backend.cuda import launching
 from elinvar.backend.cuda.kernels.sampling import cuts, filters, layout, scan, top
-from elinvar.backend.cuda.sample_words import decode, encode
+from elinvar.backend.cuda.sample_words import advance, decode, encode
 from elinvar.backend.cuda.step import Tensor
 
-__all__ = ["decode", "encode", "sample", "scratch_bytes", "tokens", "warm_up_requests"]
+__all__ = ["advance", "decode", "encode", "sample", "scratch_bytes", "tokens", "warm_up_requests"]
 
 _WAVE = 256
 """The most requests that are sampled at once. Further waves use the same scratch."""

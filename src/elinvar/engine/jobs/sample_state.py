@@ -131,6 +131,12 @@ class SampleState:
             return np.frombuffer(self.end_ids, np.int32)
         return NO_IDS
 
+    def is_steady(self) -> bool:
+        """Whether all its further sample requests differ only in their rows and positions."""
+        is_masked = self._matcher or self._thinking or self._allowed_ids is not None
+        is_early = self._needs_visible_text or self.length < self._min_tokens
+        return not is_masked and not is_early and self._rules.is_steady
+
     def is_end(self, token: int) -> bool:
         """Whether it would end the sample as an end token."""
         at = bisect.bisect_left(self.end_ids, token)

@@ -96,6 +96,7 @@ class Sampling:
             yield None
         self._states[sequence] = state
         sequence.next_sample = state.sample_request
+        sequence.is_steady = state.is_steady
         self._scheduler.add(sequence)
 
     def _release(

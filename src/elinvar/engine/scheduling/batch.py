@@ -4,8 +4,9 @@ import bisect
 import itertools
 import operator
 from collections.abc import Container
+from typing import TypeAlias
 
-from elinvar.backend.base import AheadSpans, Span
+from elinvar.backend.base import SampleRequest, Span
 from elinvar.engine.cache.manager import BlockCopy
 from elinvar.engine.sequence import Sequence
 
@@ -54,9 +55,17 @@ class ScheduledChunk:
         return Span(tokens, self.start, outputs, sequence.tables, sequence.checkpoints, len(self.draft))
 
 
+Readouts: TypeAlias = dict[ScheduledChunk, list[SampleRequest]]
+"""What the jobs want from each chunk's logits."""
+
+
 class Batch:
     is_launched = False
     """Whether its pass is on the device already."""
+    repeats = 0
+    """How many further steps it can serve."""
+    readouts: Readouts | None = None
+    """If it is repeated, those of its first step. Only their positions are out of date."""
 
     def __init__(self, chunks: list[ScheduledChunk], copies: list[BlockCopy]) -> None:
         self.chunks = chunks
@@ -81,22 +90,41 @@ class Batch:
 
 
 class AheadBatch(Batch):
-    """A decode step that is launched before its tokens are known, and so has no `spans`."""
+    """A decode step that is launched before its tokens are known, and so has no `spans`.
+
+    While its sequences are all steady and none ends, it is used for step after step.
+    """
 
     is_launched = True
 
-    def __init__(self, sequences: list[Sequence], spans: AheadSpans) -> None:
+    def __init__(self, sequences: list[Sequence], positions: list[int]) -> None:
         super().__init__([], [])
-        offsets = map(operator.sub, itertools.count(), spans.positions)
-        self._by_row = list(map(ScheduledChunk, sequences, spans.positions, itertools.repeat(1), offsets))
+        self.sequences = sequences
+        self.positions = positions
+        """Of the last pass that was launched for it."""
+        offsets = map(operator.sub, itertools.count(), positions)
+        self._by_row = list(map(ScheduledChunk, sequences, positions, itertools.repeat(1), offsets))
+        if all(sequence.is_steady() for sequence in sequences):
+            self.repeats = (
+                min(each.max_length - at for each, at in zip(sequences, positions, strict=True)) - 2
+            )
 
-    def keep(self, running: Container[Sequence]) -> None:
+    def begin(self, running: Container[Sequence]) -> None:
         """Its chunks are those whose sequences have taken their tokens. The other rows go unread."""
+        if self.chunks:
+            self.repeats -= 1
+            for chunk in self.chunks:
+                chunk.start = chunk.end
+                chunk.end += 1
+                chunk.row_offset -= 1
         self.chunks = [
             chunk
             for chunk in self._by_row
             if chunk.sequence.tokens.length == chunk.end and chunk.sequence in running
         ]
+        if len(self.chunks) < len(self._by_row):
+            self.repeats = 0
+            self.readouts = None
 
     def owners(self, tokens: list[int]) -> list[ScheduledChunk]:
         return [self._by_row[row] for row in tokens if self._by_row[row] in self.chunks]

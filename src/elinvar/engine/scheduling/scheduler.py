@@ -101,27 +101,22 @@ class Scheduler:
         The batch has been launched and not yet committed, and chunk i samples with request i. The caller
         must launch the spans, and `schedule` then returns their step.
         """
-        chunks = batch.chunks
-        if batch is not self._latest or not self._may_run_ahead(len(chunks)):
+        if batch is not self._latest or not self._may_run_ahead(len(batch.chunks)):
             return None
-        sources = []
-        sequences = []
-        positions = []
-        for index, chunk in enumerate(chunks):
-            sequence = chunk.sequence
-            position = chunk.end
-            if position != sequence.tokens.length or sequence.next_sample is None:
-                return None
-            if position + 1 < sequence.max_length:
-                sources.append(index)
-                sequences.append(sequence)
-                positions.append(position)
-        if not (tables := self.cache.tables_ahead(sequences, positions)):
+        if batch.repeats and isinstance(batch, AheadBatch):
+            ahead = batch
+            ahead.positions = [position + 1 for position in ahead.positions]
+            sources = list(range(len(batch.chunks)))
+        elif sources := _going_on(batch.chunks):
+            chunks = [batch.chunks[source] for source in sources]
+            ahead = AheadBatch([chunk.sequence for chunk in chunks], [chunk.end for chunk in chunks])
+        else:
             return None
-        spans = AheadSpans(sources, positions, tables)
-        self._ahead = AheadBatch(sequences, spans)
+        if not (tables := self.cache.tables_ahead(ahead.sequences, ahead.positions)):
+            return None
+        self._ahead = ahead
         self._steps_until_try -= 1
-        return spans
+        return AheadSpans(sources, ahead.positions, tables)
 
     def commit(self, chunk: ScheduledChunk) -> None:
         """Notes that the model has run a chunk."""
@@ -165,7 +160,7 @@ class Scheduler:
         self._ahead = None
         if not batch:
             return None
-        batch.keep(self.running)
+        batch.begin(self.running)
         if not batch.chunks:
             return None
         self._stats.steps += 1
@@ -424,6 +419,18 @@ def largest_step(options: EngineOptions, context: int) -> Capacity:
 
 def _max_prompt_outputs(options: EngineOptions) -> int:
     return _MAX_PROMPT_OUTPUTS_ON_GPU if needs_gpu(options.device) else _MAX_PROMPT_OUTPUTS
+
+
+def _going_on(chunks: list[ScheduledChunk]) -> list[int]:
+    """The indices of the chunks whose next token need not be their last; none unless all sample one."""
+    indices = []
+    for index, chunk in enumerate(chunks):
+        sequence = chunk.sequence
+        if chunk.end != sequence.tokens.length or sequence.next_sample is None:
+            return []
+        if chunk.end + 1 < sequence.max_length:
+            indices.append(index)
+    return indices
 
 
 def _newest(sequences: list[Sequence]) -> Sequence:
