@@ -18,6 +18,7 @@ pytest.importorskip("triton")
 import torch
 
 from elinvar.backend.cuda import attention_tiles, launching
+from elinvar.backend.cuda.batch import BatchShape
 from elinvar.backend.cuda.cache import Cache
 from elinvar.backend.cuda.kernels import attention_plan
 from elinvar.backend.cuda.ops.attention import attention
@@ -196,7 +197,7 @@ def test_more_heads_than_a_tile_has_rows_can_share_keys(cuda):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("short_splits")
-def test_only_outputs_attend_and_a_layer_reads_the_keys_of_another(cuda):
+def test_only_outputs_attend_and_a_layer_reads_the_keys_of_another(cuda, monkeypatch):
     dim = size(128, 8)
     shape = CacheShape("f16", 2, 1, dim)
     frequencies = np.geomspace(1, 1e-3, dim // 2, dtype=np.float32)
@@ -216,6 +217,9 @@ def test_only_outputs_attend_and_a_layer_reads_the_keys_of_another(cuda):
     sequence.assert_same(prefilled, (3, 7, 0), (SPLIT - 4, count, 3), (0, 1, 1), (1, 3, 0), (4, 9, 1))
     sequence.assert_same(prefilled, (0, 1), (count - 1, count), (7, 8))
     sequence.assert_same(prefilled, (0, 9, 0))
+    # Padding makes the outputs as many as the rows, though they are other rows.
+    monkeypatch.setattr(sequence.program, "_shape_without_graph", lambda needed: BatchShape(16, 16, 4))
+    sequence.assert_same(prefilled, (3, 7, 0), (SPLIT - 2, SPLIT + 3, 2), (4, 9, 1))
 
 
 @pytest.mark.slow
