@@ -183,11 +183,15 @@ class Accelerator(Backend, Protocol):
     """A back end with memory of its own, which is taken as soon as a program is compiled."""
 
     def room_for_caches(
-        self, forward: Callable[[Ops], Rows], shapes: Sequence[GroupShape], capacity: Capacity, is_given: bool
+        self,
+        forward: Callable[[Ops], Rows],
+        shapes: Sequence[GroupShape],
+        capacity: Capacity,
+        demanded: float,
     ) -> int:
         """The memory that the model's largest step leaves. It raises as `compile` does.
 
-        Unless the size of the caches `is_given`, that is less some headroom for other programs.
+        That is less some headroom for other programs, as far as the `demanded` bytes leave any.
         """
 
     def compile(

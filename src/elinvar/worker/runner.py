@@ -1,5 +1,6 @@
 """A model whose weights are loaded, and whose KV cache has yet to be sized."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -22,7 +23,7 @@ from elinvar.backend.cpu.turns import Seat
 from elinvar.backend.devices import needs_gpu, open_backend
 from elinvar.backend.ops.exchanges import Port
 from elinvar.checkpoint.folder import ModelFolder
-from elinvar.engine.cache.sizing import Memory
+from elinvar.engine.cache.sizing import Memory, bytes_for_context
 from elinvar.engine.scheduling.proposer import MAX_DRAFT
 from elinvar.engine.scheduling.scheduler import largest_step
 from elinvar.errors import SetupError
@@ -128,9 +129,10 @@ class LocalRunner:
     def info(self) -> RunnerInfo:
         backend = self.backend
         weights = self.model.weights
+        block_bytes = tuple(backend.block_bytes(shape) for shape in self.cache_shapes)
         memory = Memory(
-            block_bytes=tuple(backend.block_bytes(shape) for shape in self.cache_shapes),
-            free_bytes=self._room_for_caches() // self._neighbours,
+            block_bytes=block_bytes,
+            free_bytes=self._room_for_caches(block_bytes) // self._neighbours,
             is_budget=self._options.memory_gb is not None or self.gpu is not None,
         )
         return RunnerInfo(
@@ -152,13 +154,17 @@ class LocalRunner:
             program.warm_up(capacity_for(self.model.decoder, self._options))
             return program
 
-    def _room_for_caches(self) -> int:
+    def _room_for_caches(self, block_bytes: Sequence[int]) -> int:
         if not self.gpu:
             return cache_bytes(self.backend)
-        capacity = capacity_for(self.model.decoder, self._options)
-        is_given = self._options.kv_cache_tokens is not None
+        model = self.model.decoder
+        options = self._options
+        demanded = math.inf if options.kv_cache_tokens else 0
+        if options.max_model_len and not options.kv_cache_tokens:
+            demanded = bytes_for_context(model.caches, block_bytes, options.max_model_len, options)
         with self._refusing():
-            return self.gpu.room_for_caches(self.model.forward, self.cache_shapes, capacity, is_given)
+            capacity = capacity_for(model, options)
+            return self.gpu.room_for_caches(self.model.forward, self.cache_shapes, capacity, demanded)
 
     @contextmanager
     def _refusing(self) -> Iterator[None]:

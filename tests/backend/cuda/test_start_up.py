@@ -1,6 +1,10 @@
 """What a program does before its first request: compiling, capturing graphs, and measuring its memory."""
 
+import asyncio
+import contextlib
+import math
 import random
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,7 +14,11 @@ from elinvar import LLM, SamplingParams
 from elinvar.backend import devices
 from elinvar.backend.base import NO_BLOCK, Attention, CacheShape, Capacity, SampleRequest, Span
 from elinvar.backend.cpu import CpuBackend
+from elinvar.errors import SetupError
+from elinvar.frontend.supervisor import Replica
+from elinvar.request.events import EngineInfo
 from elinvar.request.options import EngineOptions
+from elinvar.worker import messages
 from tests.engine.test_invariance import random_workload
 from tests.support import tiny
 
@@ -116,6 +124,34 @@ def test_only_a_gpu_has_a_larger_budget_by_default(monkeypatch):
     assert EngineOptions(device="cuda").max_num_batched_tokens == 8192
     assert EngineOptions(device="cuda", max_num_batched_tokens=384).max_num_batched_tokens == 384
     assert EngineOptions().max_num_batched_tokens == 384
+
+
+@pytest.mark.parametrize(
+    ("free", "demanded", "room"),
+    [(64, 0, 54), (64, 57, 57), (64, math.inf, 61), (10, 0, 6), (2.5, 0, 0)],
+)
+def test_caches_fill_nine_tenths_of_the_card_unless_the_flags_demand_more(monkeypatch, free, demanded, room):
+    """In GiB, on a card of 80 with a largest step of 2."""
+    monkeypatch.setattr(CudaBackend, "_measure_step", lambda *arguments: 2 << 30)
+    monkeypatch.setattr(CudaBackend, "free_bytes", lambda self: free * 2**30)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (0, 80 << 30))
+    assert CudaBackend(1).room_for_caches(None, [], None, demanded * 2**30) == room << 30
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_only_a_gpus_worker_may_be_silent_while_it_compiles(monkeypatch, device):
+    monkeypatch.setattr(devices, "is_interpreted", lambda: False)
+    info = EngineInfo(fingerprint="", vocab_size=9, max_model_len=64, kv_cache_tokens=64, description="")
+
+    def launch(on_report, on_exit):
+        loop = asyncio.get_running_loop()
+        loop.call_later(0.01, on_report, messages.Alive())
+        loop.call_later(0.3, on_report, messages.Ready(info))
+        return mock.Mock(connect=mock.AsyncMock())
+
+    load = messages.Load("model", EngineOptions(device=device, worker_timeout=0.05))
+    with pytest.raises(SetupError, match="fell silent") if device == "cpu" else contextlib.nullcontext():
+        assert asyncio.run(Replica(launch, mock.Mock()).start(load, mock.Mock())) == info
 
 
 @needs_gpu

@@ -45,14 +45,19 @@ class CudaBackend:
         return int(torch.cuda.mem_get_info()[0])
 
     def room_for_caches(
-        self, forward: Callable[[Ops], Rows], shapes: Sequence[GroupShape], capacity: Capacity, is_given: bool
+        self,
+        forward: Callable[[Ops], Rows],
+        shapes: Sequence[GroupShape],
+        capacity: Capacity,
+        demanded: float,
     ) -> int:
         step_bytes = self._measure_step(forward, shapes, capacity)
         free = self.free_bytes() - step_bytes
         total = torch.cuda.mem_get_info()[1]
-        headroom = 0 if is_given else int(min(_HEADROOM * total, _HEADROOM_OF_FREE * free))
+        usual = free - min(_HEADROOM * total, _HEADROOM_OF_FREE * free)
         # A step of another size may not fit the pieces of memory that the largest has left.
-        return max(0, free - max(headroom, _LEAST_HEADROOM_BYTES + step_bytes // 4))
+        most = free - _LEAST_HEADROOM_BYTES - step_bytes // 4
+        return max(0, int(min(most, max(usual, demanded))))
 
     def block_bytes(self, shape: GroupShape) -> int:
         return cache.block_bytes(shape) if isinstance(shape, CacheShape) else state.block_bytes(shape)
