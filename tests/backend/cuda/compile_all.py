@@ -24,6 +24,7 @@ from tests.backend.cuda.real_shapes import CASES, HollowWeights, read_architectu
 
 SHARED_BYTES = {80: 163 * 1024, 90: 227 * 1024}
 """The most that one thread block may have."""
+LARGEST_TILE = 256
 BLOCKS = 256
 """In each pool."""
 CAPACITY = Capacity(rows=8192, outputs=512, spans=256, context=BLOCKS * BLOCK_SIZE)
@@ -132,6 +133,12 @@ def find_faults(found, architecture):
     return [fault for fault, is_found in faults.items() if is_found]
 
 
+def is_width(parameter):
+    """Whether a specialized parameter is a constant too large for a tile, such as a matrix's inputs."""
+    kind, value = parameter
+    return kind == "constexpr" and isinstance(value, int) and value > LARGEST_TILE
+
+
 class Compiler:
     """Stands for `launching.launch`. Triton specializes each launch as ever, but does not run it."""
 
@@ -140,22 +147,29 @@ class Compiler:
         self.is_warm = False
         self.has_failed = False
         self._arguments = arguments
-        self._seen = set()
+        self._variants = set()
+        self._kinds = set()
 
     def __call__(self, kernel, grid, *arguments, **constants):
         from elinvar.backend.cuda import launching
 
         if self._arguments.kernels and kernel.__name__ not in self._arguments.kernels:
             return
+        keywords = constants | launching.OPTIONS
+        bind = kernel.device_caches[0][-1]
+        _, parameters, options = bind(*arguments, **keywords)
+        variant = repr((kernel.fn, parameters, options))
+        if variant in self._variants:
+            return
+        self._variants.add(variant)
+        kind = repr((kernel.fn, [each for each in parameters if not is_width(each)], options))
+        if self._arguments.brief and kind in self._kinds and not self.is_warm:
+            return
+        self._kinds.add(kind)
         started = time.perf_counter()
-        binary = kernel.run(*arguments, grid=grid, warmup=True, **constants, **launching.OPTIONS)
-        if binary.hash not in self._seen:
-            self._seen.add(binary.hash)
-            found = describe(kernel, binary, constants) | {"is_late": self.is_warm}
-            found["seconds"] = time.perf_counter() - started
-            self._print(
-                found | {"case": self.case, "faults": find_faults(found, self._arguments.architecture)}
-            )
+        found = describe(kernel, kernel.run(*arguments, grid=grid, warmup=True, **keywords), constants)
+        found |= {"case": self.case, "is_late": self.is_warm, "seconds": time.perf_counter() - started}
+        self._print(found | {"faults": find_faults(found, self._arguments.architecture)})
 
     def _print(self, found):
         self.has_failed |= bool(found["faults"])
@@ -174,6 +188,7 @@ def main():
     parser.add_argument("architecture", type=int, choices=SHARED_BYTES)
     parser.add_argument("cases", nargs="*", help=f"by default, all: {' '.join(CASES)}")
     parser.add_argument("--kernels", nargs="+", help="compile only these")
+    parser.add_argument("--brief", action="store_true", help="skip variants that differ only in widths")
     parser.add_argument("--verbose", action="store_true", help="show each kernel's constants")
     parser.add_argument("--json", action="store_true", help="print a line of JSON for each kernel")
     arguments = parser.parse_args()

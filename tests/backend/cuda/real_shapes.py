@@ -152,7 +152,8 @@ class HollowWeights(Weights):
         self._hollow.cache_clear()
 
     def floats(self, name, shape):
-        return np.ones(shape, np.float32)
+        """Not ones, for which a layer may leave an operation out."""
+        return np.full(shape, 0.5, np.float32)
 
     def matrix(self, parts, inputs, quantization, gated):
         rows = [part.split.total for part in parts]

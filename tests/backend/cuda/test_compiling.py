@@ -13,6 +13,8 @@ import elinvar
 
 pytest.importorskip("triton")
 
+HOPPER_ONLY = {"multiply_blocks"}
+
 
 def launched_kernels():
     source = "".join(path.read_text() for path in Path(elinvar.__file__).parent.glob("backend/cuda/**/*.py"))
@@ -24,7 +26,7 @@ def launched_kernels():
 @pytest.mark.parametrize("architecture", [80, 90])
 def test_kernels_compile_and_fit(architecture, tmp_path):
     result = subprocess.run(
-        [sys.executable, "-m", "tests.backend.cuda.compile_all", str(architecture), "--json"],
+        [sys.executable, "-m", "tests.backend.cuda.compile_all", str(architecture), "--brief", "--json"],
         env=os.environ | {"TRITON_CACHE_DIR": str(tmp_path)},
         cwd=Path(__file__).parents[3],
         capture_output=True,
@@ -33,6 +35,7 @@ def test_kernels_compile_and_fit(architecture, tmp_path):
     kernels = [json.loads(line) for line in result.stdout.splitlines()]
     assert [kernel for kernel in kernels if kernel["faults"]] == []
     assert result.returncode == 0, result.stderr
-    assert {kernel["kernel"] for kernel in kernels} == launched_kernels()
+    unused = HOPPER_ONLY if architecture < 90 else set()
+    assert {kernel["kernel"] for kernel in kernels} == launched_kernels() - unused
     # Products of these types must be on tensor cores, so they must have been recognized.
     assert {"bf16", "f16", "i8"} <= {dtype for kernel in kernels for dtype in kernel["products"]}
