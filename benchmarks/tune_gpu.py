@@ -16,7 +16,6 @@ from typing import NamedTuple
 from unittest.mock import Mock, patch
 
 import torch
-from triton.runtime.errors import OutOfResources
 from triton.testing import do_bench_cudagraph
 
 from elinvar.backend.base import PackedMatrix
@@ -94,7 +93,7 @@ def fits(trial: Trial) -> bool:
     """Compiles the trial's kernel into Triton's cache."""
     try:
         multiply(trial.tile, random_rows(trial, 1), [random_matrix(trial)])
-    except OutOfResources:
+    except ValueError:
         return False
     return True
 

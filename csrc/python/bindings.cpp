@@ -187,10 +187,6 @@ NB_MODULE(_kernels, module) {
       "arithmetic_digest",
       [](const std::string& isa, int rounds) { return arithmetic_digest(find_isa(isa), rounds); },
       nb::call_guard<WithoutGil>());
-  module.def("noise_key", [](uint64_t seed, int position) {
-    const NoiseKey key = noise_key(seed, position);
-    return std::pair(key.first, key.second);
-  });
   module.def("source_block_weights",
              [](const std::string& format) { return find_format(Isa::scalar, format).source.weights; });
   module.def("matrix_bytes", [](const std::string& format, int outputs, int inputs) {

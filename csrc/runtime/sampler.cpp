@@ -17,6 +17,12 @@ uint64_t scramble(uint64_t x) {
   return x ^ x >> 31;
 }
 
+NoiseKey noise_key(uint64_t seed, int position) {
+  constexpr uint64_t kGolden = 0x9e3779b97f4a7c15;
+  const uint64_t key = scramble(scramble(seed + kGolden) + kGolden * static_cast<uint64_t>(position));
+  return {static_cast<uint32_t>(key), static_cast<uint32_t>(key >> 32)};
+}
+
 // Probability mass in fixed point, where sums are exact and so have no order.
 int64_t mass_of(float weight) { return static_cast<int64_t>(weight * 0x1p38f); }
 
@@ -241,12 +247,6 @@ void check(const SampleRequest& request, const Rows& logits) {
 }
 
 }  // namespace
-
-NoiseKey noise_key(uint64_t seed, int position) {
-  constexpr uint64_t kGolden = 0x9e3779b97f4a7c15;
-  const uint64_t key = scramble(scramble(seed + kGolden) + kGolden * static_cast<uint64_t>(position));
-  return {static_cast<uint32_t>(key), static_cast<uint32_t>(key >> 32)};
-}
 
 std::vector<SampleResult> sample_rows(Device& device, const Rows& logits,
                                       std::span<const SampleRequest> requests) {

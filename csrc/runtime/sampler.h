@@ -35,8 +35,6 @@ struct SampleResult {
   int rank = 0;
 };
 
-NoiseKey noise_key(uint64_t seed, int position);
-
 std::vector<SampleResult> sample_rows(Device& device, const Rows& logits,
                                       std::span<const SampleRequest> requests);
 

@@ -22,7 +22,7 @@ from elinvar.backend.base import BLOCK_SIZE, CacheShape, Capacity, Span
 from elinvar.model.parallel import WHOLE
 from tests.backend.cuda.real_shapes import CASES, HollowWeights, read_architecture
 
-SHARED_BYTES = {80: 163 * 1024, 90: 227 * 1024}
+SHARED_BYTES = {80: 163 * 1024, 86: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024, 120: 99 * 1024}
 """The most that one thread block may have."""
 LARGEST_TILE = 256
 BLOCKS = 256

@@ -40,6 +40,17 @@ def test_a_dense_layer(cuda, format):
         assert_close(cuda, rows[:200], operation, 3 * FORMATS[format])
 
 
+@pytest.mark.skipif(not HAS_GPU, reason="the interpreter has no tensor cores")
+@pytest.mark.parametrize("format", ["bf16", "f16"])
+def test_a_shards_narrower_tile_gives_the_bits_of_the_whole_matrix(cuda, format):
+    weights, rows = normal(2 * WIDE, HIDDEN), normal(200, HIDDEN)
+    whole, shard = (
+        run_rows(rows, lambda ops, x, _, part=part: ops.linear(x, pack(cuda, format, part)), backend=cuda)
+        for part in (weights, weights[:192])
+    )
+    assert whole.logits()[:, :192].tobytes() == shard.logits().tobytes()
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("format", ["bf16", "int4", "MXFP4"] if HAS_GPU else ["MXFP4"])
 def test_experts(cuda, format):

@@ -38,7 +38,7 @@ _HOPPER = {
     ("int8", 256): Tile(64, 32, 128, 4, 3, 264),
     ("int8", 512): Tile(64, 32, 128, 4, 3, 132),
 }
-# It holds the queries in registers too.
+# For all other chips. These hold the queries in registers too.
 _AMPERE = _HOPPER | {
     ("f16", 128): Tile(64, 32, 128, 4, 3, 216),
     ("f16", 256): Tile(32, 64, 256, 8, 2, 108),
@@ -48,7 +48,7 @@ _AMPERE = _HOPPER | {
     ("int8", 256): Tile(32, 32, 256, 8, 3, 108),
     ("int8", 512): Tile(32, 32, 256, 8, 2, 108),
 }
-TILES = _HOPPER if launching.OVERLAPS or launching.INTERPRETED else _AMPERE
+TILES = _HOPPER if launching.IS_HOPPER else _AMPERE
 
 SCRATCH_BYTES = 48 << 20
 """For the parts of spans that are spread. It and `MOST_PARTS` change no bits."""

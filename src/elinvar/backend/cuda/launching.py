@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from triton.runtime.errors import OutOfResources
 
 from elinvar.backend.cuda.interpreter import is_interpreted
 
@@ -19,11 +20,18 @@ OPTIONS = {"enable_fp_fusion": False, "launch_pdl": OVERLAPS}
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: object, **constants: object) -> None:
+    """Raises ValueError for a kernel that does not fit the chip, which the warm-up then refuses."""
     if not all(grid):
         return
     if INTERPRETED:
         # The interpreter computes with NumPy, which would warn about what IEEE arithmetic defines.
         with np.errstate(all="ignore"):
             kernel[grid](*arguments, **constants)
-    else:
+        return
+    try:
         kernel[grid](*arguments, **constants, **OPTIONS)
+    except OutOfResources as error:
+        raise ValueError(
+            f"the kernel {kernel.__name__} needs more {error.name} than this GPU has: "
+            f"{error.required:,}, where the limit is {error.limit:,}; use --device cpu"
+        ) from error

@@ -8,6 +8,8 @@ from elinvar.backend.cuda import launching
 from elinvar.backend.cuda.formats import FORMATS
 from elinvar.backend.weights import stored_outputs, whole_panels
 
+_NARROW_OUTPUTS = 8192
+
 
 class Tile(NamedTuple):
     rows: int
@@ -25,13 +27,17 @@ def has_descriptors(matrix: PackedMatrix, has_experts: bool) -> bool:
 
 
 def choose_tile(matrix: PackedMatrix, has_experts: bool) -> Tile:
+    """Larger tiles multiply faster, but one stream needs enough of them to keep every multiprocessor reading.
+
+    Each takes at most 99 KiB of shared memory, so that one fits any chip, and two fit Hopper.
+    """
+    is_wide = stored_outputs(matrix.outputs, matrix.gated) > _NARROW_OUTPUTS
     if has_descriptors(matrix, has_experts):
-        is_wide = matrix.outputs * (1 + matrix.gated) > 8192
         tile = Tile(128, 128, 64, 4, 3) if is_wide else Tile(128, 64, 64, 4, 4)
     elif matrix.format == "f32":
         tile = Tile(32, 64, 32, 4, 3)
     elif FORMATS[matrix.format].floats:
-        tile = Tile(64, 64, 64, 4, 6)
+        tile = Tile(64, 128, 64, 4, 4) if is_wide else Tile(64, 64, 64, 4, 6)
     else:
         tile = Tile(32, 64, 128, 4, 4)
     return fit(tile, matrix)

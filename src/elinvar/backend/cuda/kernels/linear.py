@@ -15,6 +15,9 @@ BAND = tl.constexpr(2048)
 STRIP = tl.constexpr(64)
 """The rows of one instruction of Hopper's tensor cores."""
 _PREFETCHED = tl.constexpr(1024)
+"""Weights of each output, which are asked for before the inputs are ready."""
+_LINE = tl.constexpr(64)
+"""Weights of 16 bits in a line of the L2 cache."""
 
 
 @triton.jit
@@ -213,7 +216,7 @@ def multiply_blocks(
     first, column = _dense_tile(count, STORED // OUTPUTS, ROWS)
     if count <= STRIP:
         # Memory would stand idle during the small kernel before this one.
-        lines = tl.arange(0, _PREFETCHED // 64)[None, :] * 64 % INPUTS
+        lines = tl.arange(0, _PREFETCHED // _LINE)[None, :] * _LINE % INPUTS
         prefetch(weights + (column * OUTPUTS + tl.arange(0, OUTPUTS)).to(tl.int64)[:, None] * INPUTS + lines)
     wait_for_inputs()
     if count - first <= STRIP:
