@@ -151,6 +151,24 @@ def test_results_in_format_1_still_resume(tiny_model, tmp_path):
     ]
 
 
+def test_results_of_an_older_gpu_arithmetic_go_on_under_the_new_name(tmp_path, caplog):
+    first, second = STORED.read_bytes().split(b"\n")[:2]
+    begun = first.replace(b"elinvar-cpu1", b"elinvar-cuda1.sm90.triton3.4.0") + b"\n"
+    (tmp_path / "out").write_bytes(begun)
+    stored = json.loads(first)["run"]
+    base = stored["fingerprint"].replace("cpu1", "cuda2.sm90.triton3.6.0")
+    for other in (stored["fingerprint"], base.replace("kv.f16", "kv.int8")):
+        with pytest.raises(SetupError, match="model or recipe"):
+            Results(tmp_path / "out", stored | {"fingerprint": other})
+    for _ in range(2):
+        opened = Results(tmp_path / "out", stored | {"fingerprint": f"{base}-00000001.00000002"})
+        opened.append({"response": json.loads(second)["response"]})
+        opened.close()
+    assert "older GPU arithmetic" in caplog.text
+    assert (tmp_path / "out").read_bytes().startswith(begun)
+    assert [row["response"]["body"]["system_fingerprint"] for row in results(tmp_path)[1:]] == [base] * 2
+
+
 def test_a_file_cut_at_any_byte_keeps_its_whole_lines(tmp_path):
     whole = STORED.read_bytes()
     described = json.loads(whole.split(b"\n")[0])["run"]

@@ -29,6 +29,7 @@ TODAY = "today"
 """The date of a template that reads the clock."""
 
 _FORM = re.compile(r"(?P<base>.*?)(-(?P<digests>[0-9a-f]{8}(\.[0-9a-f]{8})+))?(-date\.(?P<date>.+))?")
+_GPU_ARITHMETIC = re.compile(r"elinvar-cuda(?P<version>\d+)\.[^-]+")
 
 
 @dataclass(frozen=True)
@@ -100,6 +101,15 @@ def differences(first: str, second: str) -> list[str]:
     if one.base != other.base:
         return ["model or recipe", *(part for part in parts if part != "served weights")]
     return parts
+
+
+def with_later_arithmetic(stored: str, current: str) -> str:
+    """`stored`, with the GPU arithmetic of `current` if that has replaced its own."""
+    old = _GPU_ARITHMETIC.match(stored)
+    new = _GPU_ARITHMETIC.match(current)
+    if old and new and int(old["version"]) < int(new["version"]):
+        return new[0] + stored[old.end() :]
+    return stored
 
 
 def check_same_files(

@@ -14,7 +14,7 @@ from typing import Any
 import msgspec
 
 from elinvar.errors import SetupError
-from elinvar.request.fingerprint import Fingerprint, differences
+from elinvar.request.fingerprint import Fingerprint, differences, with_later_arithmetic
 
 _log = logging.getLogger(__name__)
 
@@ -47,6 +47,7 @@ class Results:
         self.first_error: dict[str, Any] | None = None
         self.is_from_release = False
         """Whether release 0.1.0 began the file."""
+        self._has_older_arithmetic = False
         self._path = path
         self._run = run
         self._synced = time.monotonic()
@@ -116,6 +117,12 @@ class Results:
                     break
                 self._count(self._checked(line))
                 whole_bytes += len(line)
+        if self._has_older_arithmetic:
+            _log.warning(
+                "%s was begun with an older GPU arithmetic. Its further lines have this release's bits, and "
+                "their fingerprint says so.",
+                self._path,
+            )
         self.is_from_release = self._run != given
         if self.is_from_release:
             _log.warning(
@@ -137,11 +144,18 @@ class Results:
             raise self._refusal(f"it has format version {version}, which needs a newer Elinvar")
         if row_id != f"batch_req_{self.rows}":
             raise self._refusal(f"its lines have been reordered or removed at line {self.rows + 1}")
+        self._carry_over(run)
         if different := _differences(self._run, run):
             raise self._refusal(f"this run differs from it in its {' and '.join(different)}")
         # A fingerprint with only its base stays so: no line may claim what earlier ones cannot.
         self._run = {name: run[name] for name in self._run}
         return row
+
+    def _carry_over(self, run: dict[str, Any]) -> None:
+        """Lets a run go on whose GPU arithmetic has been replaced. Its further lines name the new one."""
+        stored = str(run.get("fingerprint"))
+        run["fingerprint"] = with_later_arithmetic(stored, self._run["fingerprint"])
+        self._has_older_arithmetic |= run["fingerprint"] != stored
 
     def _count(self, row: dict[str, Any]) -> None:
         self.rows += 1
