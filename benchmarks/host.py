@@ -146,19 +146,24 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sequences", type=int, default=256)
     parser.add_argument("--prompt-tokens", type=int, default=1000)
-    parser.add_argument("--steps", type=int, default=300)
+    parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--rounds", type=int, default=8)
     flags = parser.parse_args()
-    print("| Sampling | Textless ids | Back end, ms | Engine, ms | Median step, ms | Fastest step, ms |")
+    print("| Sampling | Textless ids | Back end, ms | Engine, ms | Median step, ms | Slowest round, ms |")
     print("|---" * 6 + "|")
     with tempfile.TemporaryDirectory() as temporary, without_kernels():
         folder = write_random_model(Path(temporary), CONFIG)
         for textless in (0, TEXTLESS):
             drop_last_tokens(folder, textless)
             llm = load(folder, flags.sequences, flags.prompt_tokens + flags.steps + 64)
-            for name, settings in SETTINGS.items():
-                times = measure(llm, settings, flags.prompt_tokens, flags.steps)
-                totals = times.sum(1)
-                figures = [*np.median(times, 0), np.median(totals), totals.min()]
+            # The settings take turns, so that a slow spell of the machine falls on all of them.
+            rounds = [
+                [measure(llm, settings, flags.prompt_tokens, flags.steps) for settings in SETTINGS.values()]
+                for _ in range(flags.rounds)
+            ]
+            for name, times in zip(SETTINGS, np.swapaxes(rounds, 0, 1), strict=True):
+                totals = times.sum(2)  # [rounds, steps]
+                figures = [*np.median(times, (0, 1)), np.median(totals), np.median(totals, 1).max()]
                 print(f"| {name} | {textless} |", " | ".join(f"{each:.2f}" for each in figures), "|")
             gc.unfreeze()
 
