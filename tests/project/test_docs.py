@@ -12,10 +12,11 @@ PAGES = {path: path.read_text() for path in sorted([*ROOT.glob("*.md"), *ROOT.gl
 FOLDERS = (".ci/", "benchmarks/", "csrc/", "docs/", "examples/", "scripts/", "src/", "tests/")
 PATH_ENDINGS = ("/", ".py", ".pyi", ".h", ".cpp", ".md", ".toml")
 FLAG = r"(?<![\w-])--[a-z][\w-]*"
-# Flags that a page names by themselves, and that belong to `compat`, llama.cpp or scripts/test.
+# Flags that a page names by themselves, and that belong to `compat`, llama.cpp or a script.
 OTHER_FLAGS = {
     "--sentence-transformers-dense-modules",
     "--dry-run",
+    "--stages",
     "--flash-attn",
     "--parallel",
     "--ctx-size",
