@@ -17,6 +17,9 @@ from elinvar.backend.cuda.kernels import linear as kernels
 from elinvar.backend.cuda.ops.experts import group_by_expert, route_sizes
 from elinvar.backend.cuda.step import Step, Tensor, data_of, operation
 
+_INTEGER_REGISTERS = 128
+"""For each thread of an integer product. Given no limit, the assembler spills to keep to a lower one."""
+
 
 @operation
 def embed(
@@ -104,6 +107,7 @@ def linear(
         LEVELS=format.levels,
         CHANNEL_SCALES=format.channel_scales,
         SCALE_RUN=format.scale_run,
+        maxnreg=None if format.floats else _INTEGER_REGISTERS,
         **constants,
     )
     return out
