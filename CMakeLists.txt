@@ -38,6 +38,8 @@ file(GLOB runtime_sources CONFIGURE_DEPENDS csrc/runtime/*.cpp csrc/isa/*.cpp)
 # Objects and not an archive, from which the linker would drop the operations: nothing calls them by name.
 add_library(core OBJECT ${runtime_sources} ${op_sources})
 target_link_libraries(core PUBLIC arithmetic Threads::Threads)
+# Reading this header would be half of each operation's time to compile.
+target_precompile_headers(core PRIVATE csrc/runtime/op.h)
 
 # These are compiled once for each instruction set, and so is any operation with a kernel of its own.
 file(GLOB kernel_sources CONFIGURE_DEPENDS csrc/formats/*.cpp csrc/kernels/*.cpp)

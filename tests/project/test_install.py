@@ -29,6 +29,9 @@ def test_the_package_installs_without_torch_and_serves_outside_the_checkout(
 ):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("PYTHONPATH", raising=False)
+    # Without optimization it builds in a quarter of the time, and must still give the same bits.
+    monkeypatch.setenv("SKBUILD_CMAKE_BUILD_TYPE", "None")
+    monkeypatch.setenv("CXXFLAGS", "-Dalways_inline=unused")
     copy_tree(tmp_path / "source")
     venv.create(tmp_path / "env", with_pip=True)
     pip = tmp_path / "env/bin/pip"
