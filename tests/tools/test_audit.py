@@ -2,6 +2,7 @@ import asyncio
 import json
 import socket
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,23 @@ from tests.support.stand_in import MARKUP, standing_in
 
 NO_HURRY = 60
 RECORD = Path(__file__).with_name("audit-format-1.json")
+FAULTS = [
+    ("crowd swerves", "crowd", "token 30 is ' swerve', not"),
+    ("crowd drifts", "crowd", "the log-probability of token"),
+    ("cache swerves", "cache", "token 30 is ' swerve', not"),
+    ("ignores seeds", "seeds", "gave another text"),
+    ("one seed", "seeds", "4 seeds gave only 1"),
+    ("one default seed", "seeds", "without a seed gave only 1"),
+    ("scoring drifts", "scoring", "the log-probability of token 0"),
+    ("drops a chunk", "stream", "changed when it was streamed"),
+    ("empty in a crowd", "empty", "empty in a crowd, but not alone"),
+    ("no reason", "finish", "choice 1 has 0 finish reasons"),
+    ("finishes twice", "finish", "choice 2 has 2 finish reasons"),
+    ("always stop", "finish", "max_tokens cut says 'stop'"),
+    ("always length", "finish", "'length' after 3 of 64 tokens"),
+    ("fragile", "isolation", "cut off"),
+]
+LACKS = [("no echo", "scoring"), ("no cache", "cache"), ("bare", "scoring")]
 
 
 def audit(*faults, checks=CHECKS, max_pause=NO_HURRY, **files):
@@ -38,32 +56,22 @@ def named(verdict, findings):
     return [name for name, finding in findings.items() if finding.verdict == verdict]
 
 
+@pytest.fixture(scope="module")
+def audited():
+    """The findings for each fault and lack. An audit mostly waits, so several run together."""
+    names = [case[0] for case in FAULTS + LACKS]
+    with ThreadPoolExecutor(4) as pool:
+        return dict(zip(names, pool.map(audit, names), strict=True))
+
+
 def test_a_sound_server_passes_every_check():
     assert named("pass", audit()) == list(CHECKS)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("fault", "check", "evidence"),
-    [
-        ("crowd swerves", "crowd", "token 30 is ' swerve', not"),
-        ("crowd drifts", "crowd", "the log-probability of token"),
-        ("cache swerves", "cache", "token 30 is ' swerve', not"),
-        ("ignores seeds", "seeds", "gave another text"),
-        ("one seed", "seeds", "4 seeds gave only 1"),
-        ("one default seed", "seeds", "without a seed gave only 1"),
-        ("scoring drifts", "scoring", "the log-probability of token 0"),
-        ("drops a chunk", "stream", "changed when it was streamed"),
-        ("empty in a crowd", "empty", "empty in a crowd, but not alone"),
-        ("no reason", "finish", "choice 1 has 0 finish reasons"),
-        ("finishes twice", "finish", "choice 2 has 2 finish reasons"),
-        ("always stop", "finish", "max_tokens cut says 'stop'"),
-        ("always length", "finish", "'length' after 3 of 64 tokens"),
-        ("fragile", "isolation", "cut off"),
-    ],
-)
-def test_a_fault_fails_its_check_and_no_other(fault, check, evidence):
-    findings = audit(fault)
+@pytest.mark.parametrize(("fault", "check", "evidence"), FAULTS)
+def test_a_fault_fails_its_check_and_no_other(audited, fault, check, evidence):
+    findings = audited[fault]
     assert named("fail", findings) == [check]
     assert evidence in findings[check].evidence
     assert findings[check].request.body["model"] == "toy"
@@ -78,11 +86,9 @@ def test_a_server_that_stalls_fails_the_pause():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("lack", "check"), [("no echo", "scoring"), ("no cache", "cache"), ("bare", "scoring")]
-)
-def test_a_missing_feature_is_no_failure(lack, check):
-    findings = audit(lack)
+@pytest.mark.parametrize(("lack", "check"), LACKS)
+def test_a_missing_feature_is_no_failure(audited, lack, check):
+    findings = audited[lack]
     assert (named("cannot tell", findings), named("fail", findings)) == ([check], [])
 
 
