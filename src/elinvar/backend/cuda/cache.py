@@ -34,9 +34,10 @@ def page_of(shape: CacheShape) -> Page:
 def block_bytes(shape: CacheShape) -> int:
     if shape.attention != "f32":
         raise SetupError("the CUDA back end does not have --attention int8; use --device cpu")
-    if shape.layers and max(page_of(shape).key_dim, page_of(shape).value_dim) > LARGEST_HEAD:
+    page = page_of(shape)
+    if shape.layers and max(page.key_dim, page.value_dim) > LARGEST_HEAD:
         raise SetupError(f"the CUDA back end has no attention heads over {LARGEST_HEAD}; use --device cpu")
-    return shape.layers * shape.kv_heads * page_of(shape).bytes
+    return shape.layers * shape.kv_heads * page.bytes
 
 
 class Cache:
@@ -45,8 +46,7 @@ class Cache:
     def __init__(self, shape: CacheShape, blocks: int, device: Any) -> None:
         self.shape = shape
         self.page = page_of(shape)
-        self.block_bytes = block_bytes(shape)
-        self.memory = torch.empty((blocks, self.block_bytes), dtype=torch.uint8, device=device)
+        self.memory = torch.empty((blocks, block_bytes(shape)), dtype=torch.uint8, device=device)
         flat = self.memory.flatten()
         self.items = flat.view(torch.float16 if shape.dtype == "f16" else torch.int8)
         self.scales = None if shape.dtype == "f16" else flat.view(torch.float32)
