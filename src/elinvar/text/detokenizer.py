@@ -39,7 +39,7 @@ class Detokenizer:
         self._strips_next_space = tokenizer.strips_leading_space and not tokenizer.has_text(prompt)
         self._errors = "replace" if tokenizer.byte_level else _REPLACE_EACH_BYTE
         self._incomplete = b""
-        """The bytes of a character that has begun."""
+        """The bytes of a character that has begun. Python's incremental decoder is three times as slow."""
 
     def fork(self) -> Self:
         return copy.copy(self)
