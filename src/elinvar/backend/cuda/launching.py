@@ -35,3 +35,8 @@ def launch(kernel: Any, grid: tuple[int, ...], *arguments: object, **constants: 
             f"the kernel {kernel.__name__} needs more {error.name} than this GPU has: "
             f"{error.required:,}, where the limit is {error.limit:,}; use --device cpu"
         ) from error
+
+
+def cdiv(size: int, divisor: int) -> int:
+    """Divides, rounding up. Triton's own takes microseconds on the host, and launches call it often."""
+    return -(-size // divisor)

@@ -8,6 +8,7 @@ import torch
 from elinvar.backend.base import Ids, SampleRequest
 from elinvar.backend.cuda import launching
 from elinvar.backend.cuda.kernels.sampling import cuts, filters, layout, scan, top
+from elinvar.backend.cuda.launching import cdiv
 from elinvar.backend.cuda.sample_words import advance, decode, encode
 from elinvar.backend.cuda.step import Tensor
 
@@ -41,7 +42,7 @@ def sample(logits: Tensor, host_fields: Ids, fields: Any, lists: Any) -> Any:
 
     results = torch.empty(layout.COLUMNS.value * count + 2 * pairs, dtype=torch.int32, device=device)
     scratch = torch.empty(scratch_bytes(count, vocabulary) // 4, dtype=torch.float32, device=device)
-    chunks = -(-vocabulary // layout.CHUNK.value)
+    chunks = cdiv(vocabulary, layout.CHUNK.value)
     most_groups = max(1 << (vocabulary - 1).bit_length(), _LEAST_CAPACITY) // layout.GROUP.value
     most_candidates = min(most_top * layout.GROUP.value, vocabulary)
     for first in range(0, count, _WAVE):
@@ -68,7 +69,7 @@ def sample(logits: Tensor, host_fields: Ids, fields: Any, lists: Any) -> Any:
             launching.launch(
                 top.gather_top, (wave,), *arguments, MOST_GROUPS=most_groups, num_warps=_ROW_WARPS
             )
-            grid = wave, -(-most_candidates // cuts.OWN.value)
+            grid = wave, cdiv(most_candidates, cuts.OWN.value)
             launching.launch(
                 top.order_top, grid, fields, scratch, results, first, count, vocabulary, num_warps=4
             )

@@ -10,6 +10,7 @@ from elinvar.backend.cuda.attention_tiles import Tile
 from elinvar.backend.cuda.cache import Cache
 from elinvar.backend.cuda.kernels import attention as kernels
 from elinvar.backend.cuda.kernels import attention_heads, attention_plan
+from elinvar.backend.cuda.launching import cdiv
 from elinvar.backend.cuda.step import Step, Tensor, data_of, operation
 
 _NO_WINDOW = 1 << 24
@@ -94,7 +95,7 @@ def attention(
     stored_heads = 0 if parts == "q" else shape.kv_heads
     launching.launch(
         attention_heads.store_heads,
-        (_cdiv(rows * heads, tile) + _cdiv(rows * stored_heads, tile),),
+        (cdiv(rows * heads, tile) + cdiv(rows * stored_heads, tile),),
         qkv.data,
         data_of(angles),
         step.constants(query_weight),
@@ -137,7 +138,7 @@ def attention(
     out = step.empty(mixed.count, mixed.width, result_dtype)
     launching.launch(
         attention_heads.gate_heads,
-        (out.count, _cdiv(out.width, _STORED_AT_ONCE)),
+        (out.count, cdiv(out.width, _STORED_AT_ONCE)),
         mixed.data,
         qkv.data,
         lists.output_rows if outputs_only and not output_queries else None,
@@ -190,10 +191,10 @@ def _attend(
         num_stages=tile.stages,
     )
     joined_heads = _JOINED_AT_ONCE // page.value_dims
-    token_workers = min(tile.rows // plan.tile_heads, _cdiv(out.count, step.shape.spans))
+    token_workers = min(tile.rows // plan.tile_heads, cdiv(out.count, step.shape.spans))
     launching.launch(
         kernels.join_parts,
-        (step.shape.spans, _cdiv(work.heads, joined_heads), token_workers),
+        (step.shape.spans, cdiv(work.heads, joined_heads), token_workers),
         plan.joins,
         *results,
         HEADS=work.heads,
@@ -249,7 +250,7 @@ def _plan(step: Step, work: _Work) -> _Plan:
 
     tokens = shape.outputs if work.outputs_only else shape.rows
     most_tiles = min(tokens, shape.spans + tokens // tile_tokens)
-    task_programs = cache.shape.kv_heads * _cdiv(sharing, tile_heads) * (cache.page.value_dims // tile.values)
+    task_programs = cache.shape.kv_heads * cdiv(sharing, tile_heads) * (cache.page.value_dims // tile.values)
     # The interpreter runs one program at a time, so it gains nothing from more.
     least = 1 if launching.INTERPRETED else tile.programs // task_programs
     workers = min(max(most_tiles, least), _LONGEST_AXIS) if tokens else 0
@@ -274,8 +275,3 @@ def _plan(step: Step, work: _Work) -> _Plan:
         OUTPUT_QUERIES=work.output_queries,
     )
     return _Plan(tile, tile_heads, tokens, capacity, (task_programs, workers), tasks, joins)
-
-
-def _cdiv(size: int, divisor: int) -> int:
-    """Triton's own takes microseconds on the host."""
-    return -(-size // divisor)

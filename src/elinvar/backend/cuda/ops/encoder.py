@@ -3,11 +3,12 @@
 from typing import Any, NamedTuple
 
 import torch
-from triton import cdiv, next_power_of_2
+from triton import next_power_of_2
 
 from elinvar.backend.base import Floats
 from elinvar.backend.cuda import launching
 from elinvar.backend.cuda.kernels import encoder as kernels
+from elinvar.backend.cuda.launching import cdiv
 from elinvar.backend.cuda.step import Step, Tensor, data_of, operation
 from elinvar.backend.ops.encoder import PoolingMode
 

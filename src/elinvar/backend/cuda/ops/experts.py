@@ -9,6 +9,7 @@ from elinvar.backend.base import Floats
 from elinvar.backend.cuda import launching
 from elinvar.backend.cuda.kernels.math import times_sigmoid
 from elinvar.backend.cuda.kernels.primitives import wait_for_inputs
+from elinvar.backend.cuda.launching import cdiv
 from elinvar.backend.cuda.step import Step, Tensor, data_of, operation
 
 _TILE = 1024
@@ -224,7 +225,7 @@ def mix_experts(
     out = step.empty(routes.count, results.width)
     launching.launch(
         _mix_experts,
-        (out.count, triton.cdiv(out.stride, _TILE)),
+        (out.count, cdiv(out.stride, _TILE)),
         results.data,
         routes.data,
         data_of(residual),

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from triton import cdiv
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from elinvar.backend.base import Activation, Floats, PackedMatrix
@@ -14,6 +13,7 @@ from elinvar.backend.cuda import launching, tiles
 from elinvar.backend.cuda.formats import FORMATS
 from elinvar.backend.cuda.kernels import inputs
 from elinvar.backend.cuda.kernels import linear as kernels
+from elinvar.backend.cuda.launching import cdiv
 from elinvar.backend.cuda.ops.experts import group_by_expert, route_sizes
 from elinvar.backend.cuda.step import Step, Tensor, data_of, operation
 

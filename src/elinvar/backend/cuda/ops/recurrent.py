@@ -6,13 +6,14 @@ from typing import Any
 import torch
 import triton
 import triton.language as tl
-from triton import cdiv, next_power_of_2
+from triton import next_power_of_2
 
 from elinvar.backend.base import Floats
 from elinvar.backend.cuda import launching
 from elinvar.backend.cuda.kernels import convolution, recurrence
 from elinvar.backend.cuda.kernels.math import inverse_rms, times_sigmoid
 from elinvar.backend.cuda.kernels.primitives import wait_for_inputs
+from elinvar.backend.cuda.launching import cdiv
 from elinvar.backend.cuda.state import StatePool
 from elinvar.backend.cuda.step import Step, Tensor, operation
 

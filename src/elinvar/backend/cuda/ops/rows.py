@@ -10,6 +10,7 @@ from elinvar.backend.base import Floats
 from elinvar.backend.cuda import launching
 from elinvar.backend.cuda.kernels.math import capped, inverse_rms
 from elinvar.backend.cuda.kernels.primitives import wait_for_inputs
+from elinvar.backend.cuda.launching import cdiv
 from elinvar.backend.cuda.step import Step, Tensor, data_of, operation
 from elinvar.backend.graph import Shape
 
@@ -37,7 +38,7 @@ def _scale(
 @operation
 def scale(step: Step, x: Tensor, residual: Tensor | None, factor: float) -> Tensor:
     out = step.empty(x.count, x.width)
-    grid = (out.count, triton.cdiv(out.stride, _TILE))
+    grid = (out.count, cdiv(out.stride, _TILE))
     launching.launch(_scale, grid, x.data, data_of(residual), out.data, factor, STRIDE=out.stride, TILE=_TILE)
     return out
 
@@ -114,7 +115,7 @@ def _soft_cap(x: tl.tensor, out: tl.tensor, cap: tl.tensor, STRIDE: tl.constexpr
 @operation
 def soft_cap(step: Step, x: Tensor, cap: float) -> Tensor:
     out = step.empty(x.count, x.width)
-    grid = (out.count, triton.cdiv(out.stride, _TILE))
+    grid = (out.count, cdiv(out.stride, _TILE))
     launching.launch(_soft_cap, grid, x.data, out.data, cap, STRIDE=out.stride, TILE=_TILE)
     return out
 
@@ -186,7 +187,7 @@ def _copy(out: Tensor, left: Tensor, right: Tensor | None = None, rows: Any = No
     """Fills `out` with the columns of `left` from `start`, then those of `right`, of all rows or `rows`."""
     launching.launch(
         _copy_columns,
-        (out.count, triton.cdiv(out.stride, _TILE)),
+        (out.count, cdiv(out.stride, _TILE)),
         left.data,
         data_of(right),
         rows,
