@@ -93,6 +93,7 @@ struct PanelTask {
   const Clamp* clamp;     // Optional.
   const int* out_rows;    // Where each input row's results go.
   const float* bias;      // Optional, in the matrix's order.
+  const float* deltas;    // Optional, [input row][kPanel]: what adapters add.
   const float* values;    // Optional, laid out as `out`: what the outputs gate, if another matrix gave it.
   const float* residual;  // Optional, laid out as `out`.
   float* out;

@@ -83,7 +83,7 @@ ELINVAR_INLINE Floats clamped_swiglu(Floats gate, Floats value, Clamp clamp) {
   return times_sigmoid(gate, gate * clamp.alpha) * (value + 1.0f) + fault;
 }
 
-// Applies the channel scales, the bias, the activation, the gate and the residual, in that order.
+// Applies the channel scales, the bias, the deltas, the activation, the gate and the residual, in that order.
 // The task is a copy, which the stores cannot alias.
 template <int Width>
 static __attribute__((noinline)) void finish_rows(const PanelTask task, const uint8_t* channel_scales,
@@ -93,7 +93,8 @@ static __attribute__((noinline)) void finish_rows(const PanelTask task, const ui
     const auto output = [&](int at) ELINVAR_LAMBDA {
       Floats x = load(&sums[row][at]);
       if (channel_scales) x *= load(channel_scales + 4 * at);
-      return bias ? x + load(bias + at) : x;
+      if (bias) x += load(bias + at);
+      return task.deltas ? x + load(task.deltas + row * kPanel + at) : x;
     };
     const size_t start = task.out_rows[row] * task.stride + task.panel * Width;
     for (int at = 0; at < Width; at += kWidth) {

@@ -2,9 +2,12 @@
 //
 // With routes (route.cpp) there is a matrix for each expert. Each row of the output then comes from its
 // expert's matrix, and all of an expert's rows pass over that matrix together.
+//
+// A row whose span has an adapter also gets that adapter's deltas (runtime/deltas.h).
 #include <numeric>
 #include <optional>
 
+#include "runtime/deltas.h"
 #include "runtime/op.h"
 
 namespace elinvar {
@@ -37,6 +40,7 @@ struct Plan {
   std::vector<int> out_rows;  // The output's rows, sorted by matrix.
   std::vector<RowBlock> blocks;
   std::vector<PackedRow> places;  // Of each output row's input.
+  Deltas deltas;
 
   void add_blocks(int matrix, int first_row, int rows) {
     if (rows == 0) return;
@@ -94,6 +98,7 @@ class Linear : public Op {
       biases_ = node.optional_row("bias", stored_outputs);
     }
     if (node.has("input_orders")) read_orders(node.attribute<std::vector<float>>("input_orders"));
+    if (node.has("sites")) read_sites(node.attribute<std::vector<float>>("sites"));
     if (node.has("limit")) {
       clamp_ = Clamp{node.attribute<float>("limit"), node.attribute<float>("alpha")};
       require((gated_ || values_) && activation_ == Activation::silu, "only a gated SiLU can be clamped");
@@ -115,6 +120,7 @@ class Linear : public Op {
     } else {
       pack_reordered_inputs(context.device, plan);
     }
+    if (!context.batch.adapters.empty() && !sites_.empty()) shrink_inputs(context, plan);
     multiply(context.device, plan);
   }
 
@@ -124,6 +130,22 @@ class Linear : public Op {
     for (const float input : orders) {
       require(input >= 0 && input < x_.width, "a matrix's order names no input");
       input_orders_.push_back(input);
+    }
+  }
+
+  // Each site is its matrix, its id and its number of outputs. A matrix's sites are in order.
+  void read_sites(const std::vector<float>& numbers) {
+    require(numbers.size() % 3 == 0, "a site is three numbers");
+    for (const float number : numbers)
+      require(number >= 0 && number <= kMaxDimension, "a site is out of range");
+    sites_.resize(matrices_.size());
+    for (size_t at = 0; at < numbers.size(); at += 3) {
+      require(numbers[at] < matrices_.size(), "a site names no matrix");
+      std::vector<Site>& sites = sites_[numbers[at]];
+      const int first = gated_ || sites.empty() ? 0 : sites.back().first_output + sites.back().outputs;
+      sites.push_back({static_cast<int>(numbers[at + 1]), first, static_cast<int>(numbers[at + 2])});
+      require(first + sites.back().outputs <= out_.width && (!gated_ || sites.size() <= 2),
+              "a site lies outside its matrix");
     }
   }
 
@@ -171,6 +193,22 @@ class Linear : public Op {
     });
   }
 
+  void shrink_inputs(Context& context, Plan& plan) const {
+    const Batch& batch = context.batch;
+    const int readers = out_.fanout / x_.fanout;
+    Deltas::Row rows[kRowBlock];
+    for (const RowBlock& block : plan.blocks) {
+      const size_t count = block.input.rows;
+      for (size_t index = 0; index < count; ++index) {
+        const int row = plan.out_rows[block.first_row + index];
+        const int token = out_.outputs_only ? batch.output_rows[row / out_.fanout] : row / out_.fanout;
+        rows[index] = {batch.adapters[token], x_.row(row / readers)};
+      }
+      plan.deltas.add_block({rows, count}, sites_[block.matrix], x_.width);
+    }
+    plan.deltas.shrink(context.device, context.workspace[2]);
+  }
+
   void multiply(Device& device, const Plan& plan) const {
     const int panels = ceil_div(matrices_[0].outputs, kPanel);
     const int blocks = plan.blocks.size();
@@ -180,17 +218,23 @@ class Linear : public Op {
     const bool is_small = matrix_bytes(matrices_[0]) <= kSmallMatrixBytes;
     const bool by_block = routes_ || (is_small && blocks >= device.pool.size());
     device.pool.for_each(panels * blocks, [&](int item, int) {
-      const RowBlock& block = plan.blocks[by_block ? item / panels : item % blocks];
+      const int index = by_block ? item / panels : item % blocks;
+      const int panel = by_block ? item % panels : item / blocks;
+      const RowBlock& block = plan.blocks[index];
+      const bool has_deltas = plan.deltas.has_block(index);
+      alignas(kCacheLine) float deltas[kRowBlock][kPanel];
+      if (has_deltas) plan.deltas.expand(device.isa, index, panel, gated_, deltas);
       const MatrixView& matrix = matrices_[block.matrix];
       matrix.format->multiply_panel({
           .matrix = matrix,
           .input = block.input,
-          .panel = by_block ? item % panels : item / blocks,
+          .panel = panel,
           .gated = gated_,
           .activation = activation_,
           .clamp = clamp_ ? &*clamp_ : nullptr,
           .out_rows = &plan.out_rows[block.first_row],
           .bias = biases_.empty() ? nullptr : &biases_[block.matrix * bias_stride_],
+          .deltas = has_deltas ? deltas[0] : nullptr,
           .values = values_ ? values_->data : nullptr,
           .residual = residual_ ? residual_->data : nullptr,
           .out = out_.data,
@@ -211,6 +255,7 @@ class Linear : public Op {
   std::vector<float> biases_;  // [matrix][bias_stride_], in the order of the stored rows, or empty.
   size_t bias_stride_;
   std::vector<int> input_orders_;  // [matrix][column]: the input that it multiplies. Empty if in order.
+  std::vector<std::vector<Site>> sites_;  // Of each matrix. Empty if no adapter can reach any.
 };
 
 const RegisterOp<Linear> registered("linear");

@@ -9,6 +9,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "isa/detect.h"
+#include "runtime/adapter.h"
 #include "runtime/matrix.h"
 #include "runtime/program.h"
 #include "runtime/self_check.h"
@@ -69,9 +70,33 @@ struct Matrix {
   }
 };
 
+Factors factors_of(int rank, int inputs, int outputs, bool is_bf16) {
+  const Factors factors{.rank = rank, .inputs = inputs, .outputs = outputs, .is_bf16 = is_bf16};
+  check_factors(factors);
+  return factors;
+}
+
+// An adapter that keeps alive the arrays that it points into. It is filled before any run uses it.
+struct BoundAdapter : Adapter {
+  std::vector<Array<uint8_t>> memory;
+
+  void add(int site, Factors factors, float scale, Array<const uint8_t> a, Array<const uint8_t> b,
+           Array<uint8_t> out) {
+    require(site >= 0 && site <= kMaxDimension, "a site is out of range");
+    factors.scale = scale;
+    {
+      const WithoutGil released;
+      pack_factors(factors, {a.data(), a.size()}, {b.data(), b.size()}, {out.data(), out.size()});
+    }
+    memory.push_back(out);
+    sites.resize(greater<size_t>(sites.size(), site + 1));
+    sites[site] = factors;
+  }
+};
+
 // The named tuples of backend/spans.py and backend/sampling.py.
 using SpanFields = std::tuple<std::vector<int32_t>, int, int, std::vector<std::vector<int32_t>>,
-                              std::vector<int32_t>, int, int, int>;
+                              std::vector<int32_t>, int, int, int, std::pair<nb::object, nb::str>>;
 using RequestFields = std::tuple<int, int, float, int, float, float, float, uint64_t, int, int, bool, float,
                                  nb::object, nb::object, nb::object, nb::object>;
 using ResultFields = std::tuple<int, float, std::vector<std::pair<int, float>>, int>;
@@ -98,13 +123,24 @@ class BoundProgram : public Program {
     Program::add_node(std::move(node));
   }
 
-  std::vector<int> run(std::vector<SpanFields> fields) {
+  // `adapters` has those that the spans name.
+  std::vector<int> run(std::vector<SpanFields> fields, nb::dict adapters) {
     std::vector<Span> spans;
-    for (auto& [tokens, position, outputs, tables, checkpoints, drafts, pair_start, unpooled] : fields)
+    std::vector<nb::object> used;
+    for (auto& [tokens, position, outputs, tables, checkpoints, drafts, pair_start, unpooled, variant] :
+         fields) {
       spans.push_back({std::move(tokens), position, outputs, std::move(tables), std::move(checkpoints),
                        drafts, pair_start, unpooled});
-    const WithoutGil released;
-    return Program::run(std::move(spans));
+      if (nb::len(variant.second) == 0) continue;
+      require(adapters.contains(variant.second), "a span names an adapter that is not loaded");
+      used.push_back(adapters[variant.second]);
+      spans.back().adapter = &nb::cast<const BoundAdapter&>(used.back());
+    }
+    // A paused run goes on if this one is refused, so its adapters stay until then.
+    adapters_.insert(adapters_.end(), used.begin(), used.end());
+    std::vector<int> faults = run_without_gil(std::move(spans));
+    adapters_ = std::move(used);
+    return faults;
   }
 
   std::vector<ResultFields> sample(int logits, const std::vector<RequestFields>& fields) {
@@ -138,6 +174,11 @@ class BoundProgram : public Program {
   }
 
  private:
+  std::vector<int> run_without_gil(std::vector<Span> spans) {
+    const WithoutGil released;
+    return Program::run(std::move(spans));
+  }
+
   Attribute convert(nb::handle value) {
     if (PyLong_Check(value.ptr())) {
       const long long integer = PyLong_AsLongLong(value.ptr());
@@ -166,6 +207,7 @@ class BoundProgram : public Program {
 
   std::vector<Array<uint8_t>> pools_;
   std::vector<Array<const uint8_t>> weights_;
+  std::vector<nb::object> adapters_;  // Of the last run.
 };
 
 }  // namespace
@@ -216,6 +258,15 @@ NB_MODULE(_kernels, module) {
           },
           "data"_a.noconvert(), "format"_a, "outputs"_a, "inputs"_a);
 
+  nb::class_<Factors>(module, "Factors")
+      .def("__init__", [](Factors* self, int rank, int inputs, int outputs,
+                          bool is_bf16) { new (self) Factors(factors_of(rank, inputs, outputs, is_bf16)); })
+      .def("bytes", &Factors::bytes);
+
+  nb::class_<BoundAdapter>(module, "Adapter")
+      .def(nb::init<>())
+      .def("add", &BoundAdapter::add, "site"_a, "factors"_a, "scale"_a, "a"_a, "b"_a, "out"_a.noconvert());
+
   nb::class_<StateShape>(module, "StateShape")
       .def(nb::init<int, int, int, int, int, int, int>())
       .def("block_bytes", [](const StateShape& shape) { return block_bytes(shape); });
@@ -230,7 +281,7 @@ NB_MODULE(_kernels, module) {
       .def("add_pause", &BoundProgram::add_pause)
       .def("set_time_slice", &BoundProgram::set_time_slice)
       .def("is_interrupted", &BoundProgram::is_interrupted)
-      .def("run", &BoundProgram::run)
+      .def("run", &BoundProgram::run, "spans"_a, "adapters"_a = nb::dict())
       .def("resume", &BoundProgram::resume, nb::call_guard<WithoutGil>())
       .def("write", &BoundProgram::write)
       .def("replace", &BoundProgram::replace)

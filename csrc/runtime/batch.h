@@ -11,6 +11,8 @@
 
 namespace elinvar {
 
+struct Adapter;
+
 // Consecutive tokens of one sequence. The last `outputs` of them get logits.
 // backend/spans.py says what the other fields mean.
 struct Span {
@@ -20,15 +22,17 @@ struct Span {
   std::vector<int32_t> checkpoints = {};
   int drafts = 0;
   int pair_start = 0, unpooled = 0;
+  const Adapter* adapter = nullptr;  // It must outlive the run.
 };
 
 // The spans of one run, with a row for each token.
 struct Batch {
   std::vector<Span> spans;
-  std::vector<int> tokens;       // [rows]
-  std::vector<int> positions;    // [rows]
-  std::vector<uint8_t> faults;   // [rows]: set where a key, a value or the state was not finite.
-  std::vector<int> output_rows;  // The rows that get logits.
+  std::vector<int> tokens;               // [rows]
+  std::vector<int> positions;            // [rows]
+  std::vector<uint8_t> faults;           // [rows]: set where a key, a value or the state was not finite.
+  std::vector<int> output_rows;          // The rows that get logits.
+  std::vector<const Adapter*> adapters;  // [rows], or empty if no span has one.
 };
 
 struct CacheShape {

@@ -38,7 +38,7 @@ struct Context {
   int max_positions = kMaxDimension;
   bool takes_whole_texts = false;  // If an operation sets it, each span must be one, with one output.
   Batch batch = {};
-  Scratch workspace[2] = {};  // For any operation, until its `run` returns.
+  Scratch workspace[3] = {};  // For any operation, until its `run` returns.
 
   Rows& slot(int index);
 

@@ -55,12 +55,14 @@ void require_pool(std::span<const uint8_t> memory, size_t block_bytes) {
 
 Batch make_batch(std::vector<Span> spans) {
   Batch batch;
+  const bool has_adapters = std::ranges::any_of(spans, &Span::adapter);
   for (const Span& span : spans) {
     const int count = span.tokens.size();
     for (int i = 0; i < count; ++i) {
       if (i >= count - span.outputs) batch.output_rows.push_back(batch.tokens.size());
       batch.tokens.push_back(span.tokens[i]);
       batch.positions.push_back(span.position + i);
+      if (has_adapters) batch.adapters.push_back(span.adapter);
     }
   }
   batch.faults.resize(batch.tokens.size());

@@ -2,6 +2,7 @@
 
 #include "runtime/matrix.h"
 #include "runtime/program.h"
+#include "runtime/self_check_adapter.h"
 #include "runtime/self_check_encoder.h"
 #include "runtime/self_check_state.h"
 #include "runtime/self_check_values.h"
@@ -293,6 +294,7 @@ uint64_t arithmetic_digest(Isa isa, int rounds) {
     }
     check_state(device, round, random, digest);
     check_encoder(device, round, random, digest);
+    check_adapter(isa, random, digest);
   }
   return digest.value;
 }

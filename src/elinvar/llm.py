@@ -1,9 +1,6 @@
 """The synchronous Python API. The engine runs in the caller's own process and thread."""
 
-import itertools
 import os
-import threading
-from collections import deque
 from collections.abc import Generator, Mapping, Sequence
 from contextlib import closing
 from typing import Any
@@ -12,15 +9,19 @@ from elinvar.errors import SetupError
 from elinvar.frontend.assistant_message import parse_outputs
 from elinvar.frontend.chat_request import Conversation
 from elinvar.frontend.inputs import InputProcessor, Params, Prompt
+from elinvar.frontend.local_client import LocalClient
+from elinvar.frontend.pauser import PauseMode
 from elinvar.frontend.placement import placement
 from elinvar.frontend.pooling.batch import PoolingBatch
 from elinvar.frontend.pooling.results import Floats, Results
 from elinvar.frontend.pooling_calls import EmbedCall, RerankCall, Truncate
 from elinvar.frontend.progress import progress_bar
-from elinvar.model.loading.loader import find_model
+from elinvar.frontend.updates.adapters import find_with_adapters
+from elinvar.frontend.updates.catalog import AdapterNames, names_for_each
+from elinvar.frontend.updates.tensors import Source
 from elinvar.request.events import Event
-from elinvar.request.options import DEFAULT_MODEL, EngineOptions
-from elinvar.request.outputs import RequestOutput, RerankOutput, ScoreGatherer, add_event, empty_output
+from elinvar.request.options import DEFAULT_MODEL, EngineOptions, adapter_name
+from elinvar.request.outputs import RequestOutput, RerankOutput, add_event, empty_output
 from elinvar.request.request import Request
 from elinvar.sampling.params import SamplingParams
 from elinvar.text.chat.tools import read_tools
@@ -33,38 +34,46 @@ class LLM:
     """
 
     def __init__(self, model: str | os.PathLike[str] = DEFAULT_MODEL, **options: Any) -> None:
-        self._options = EngineOptions(**options)
-        if self._options.replicas > 1:
+        given = EngineOptions(**options)
+        if given.replicas > 1:
             raise SetupError("--replicas is for `serve`, `batch` and AsyncLLM")
-        folder = find_model(
-            os.fspath(model), self._options.revision, self._options.tokenizer, self._options.task
-        )
+        found = find_with_adapters(os.fspath(model), given)
+        self._options = found.options
         with progress_bar("Loading") as on_progress:
-            self._engine = placement(os.fspath(model), folder, self._options).build_here(on_progress)
+            built = placement(found.model, found.folder, self._options).build_here(on_progress)
+        self._engine = built.engine
         self._input_processor = InputProcessor(
-            folder, self._engine.tokenizer, self._options, self._engine.info
+            found.folder, self._engine.tokenizer, self._options, self._engine.info
         )
-        self._ids = itertools.count()
-        self._inboxes: dict[int, deque[tuple[int, Event]]] = {}
-        """By request id: where the events of the call that made it go."""
-        self._abandoned: deque[int] = deque()
-        """The ids of calls that have ended, for the next step to cancel."""
-        self._lock = threading.Lock()
+        self._client = LocalClient(found, built)
 
     @property
     def fingerprint(self) -> str:
         """Names all that decides an answer besides its request."""
-        return self._engine.info.fingerprint
+        return self._client.fingerprint
+
+    @property
+    def adapters(self) -> dict[str, str]:
+        """The fingerprint of each LoRA adapter that calls may name."""
+        return self._client.adapters
 
     def sampling_params(self, **settings: Any) -> SamplingParams:
         """`SamplingParams(**settings)`, over the model's own defaults if `generation_config` is on."""
         return self._input_processor.params(**settings)
 
     def generate(
-        self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None, *, progress: bool = True
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        sampling_params: Params = None,
+        *,
+        adapter: AdapterNames = None,
+        progress: bool = True,
     ) -> list[RequestOutput]:
-        """Continues one prompt or many, each a text or token ids. All are checked before any runs."""
-        return self._collect(self._input_processor.completions(prompts, sampling_params), progress)
+        """Continues one prompt or many, each a text or token ids. All are checked before any runs.
+
+        `adapter` is the name of a LoRA adapter, or a list with a name or None for each prompt.
+        """
+        return self._collect(self._input_processor.completions(prompts, sampling_params), adapter, progress)
 
     def chat(
         self,
@@ -76,6 +85,7 @@ class LLM:
         parallel_tool_calls: bool | None = None,
         reasoning_effort: str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        adapter: AdapterNames = None,
         progress: bool = True,
     ) -> list[RequestOutput]:
         """Answers one conversation or many.
@@ -91,14 +101,14 @@ class LLM:
             None if tools is None else tool_use,
             reasoning_effort,
         )
-        outputs = self._collect([chat.request for chat in chats], progress)
+        outputs = self._collect([chat.request for chat in chats], adapter, progress)
         return outputs if tools is None else parse_outputs(chats, outputs)
 
     def stream(
-        self, prompt: Prompt, sampling_params: SamplingParams | None = None
+        self, prompt: Prompt, sampling_params: SamplingParams | None = None, *, adapter: str | None = None
     ) -> Generator[Event, None, None]:
         """The events of one completion. Closing the generator cancels it."""
-        return self._stream(self._input_processor.completions([prompt], sampling_params))
+        return self._stream(self._input_processor.completions([prompt], sampling_params), adapter)
 
     def stream_chat(
         self,
@@ -106,10 +116,11 @@ class LLM:
         sampling_params: SamplingParams | None = None,
         *,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        adapter: str | None = None,
     ) -> Generator[Event, None, None]:
         """The events of one chat answer. Closing the generator cancels it."""
         (chat,) = self._input_processor.chats([list(messages)], sampling_params, chat_template_kwargs)
-        return self._stream([chat.request])
+        return self._stream([chat.request], adapter)
 
     def embed(
         self,
@@ -151,71 +162,65 @@ class LLM:
         call = RerankCall(query, documents, top_n, prompt_name, prompt, raw_scores, truncate)
         return call.result(self._pool(call.requests(self._input_processor), "Reranking", progress))
 
+    def load_lora_adapter(
+        self, name: str, source: Source, *, config: object = None, replace: bool = False
+    ) -> None:
+        """Loads a LoRA adapter from PEFT's folder, or from tensors with their `LoraConfig` as `config`.
+
+        With `replace`, it may take the name of another. If this raises, nothing has changed.
+        """
+        self._client.updater.load_adapter(adapter_name(name), source, config, replace)
+
+    def unload_lora_adapter(self, name: str) -> None:
+        """Calls that have begun with it go on with it."""
+        self._client.updater.unload_adapter(name)
+
+    def update_weights(self, source: Source) -> None:
+        """Takes all of the model's weights from a folder, or from tensors by their names.
+
+        Calls that have begun end on the weights that they began with. If this raises, nothing has changed.
+        """
+        self._client.updater.update_weights(source)
+
+    def pause(self, mode: PauseMode = "keep") -> None:
+        """Makes other threads' calls wait for `resume`. Running requests stand still with "keep", finish
+        first with "wait", and are cancelled with "abort"."""
+        self._client.pause(mode)
+
+    def resume(self) -> None:
+        self._client.resume()
+
+    def reset_prefix_cache(self) -> None:
+        """Forgets the prefixes in memory that no call is using. No update needs this."""
+        self._client.reset_prefix_cache()
+
     def _pool(self, batch: PoolingBatch, label: str, progress: bool) -> Floats:
         results = Results(batch)
-        with progress_bar(label, progress) as on_progress, closing(self._run(batch)) as events:
+        with progress_bar(label, progress) as on_progress, closing(self._client.run(batch)) as events:
             for finished, (position, event) in enumerate(events, 1):
                 results.add(position, event)
                 on_progress(finished / len(batch))
         return results.rows
 
-    def _stream(self, requests: list[Request]) -> Generator[Event, None, None]:
-        with closing(self._run(requests)) as events:
+    def _stream(self, requests: list[Request], adapter: str | None) -> Generator[Event, None, None]:
+        with closing(self._client.run(requests, [adapter])) as events:
             for _, event in events:
                 yield event
 
-    def _collect(self, requests: list[Request], progress: bool) -> list[RequestOutput]:
+    def _collect(self, requests: list[Request], adapter: AdapterNames, progress: bool) -> list[RequestOutput]:
         outputs = [empty_output(request) for request in requests]
         total = sum(request.params.n for request in requests)
         finished = 0
-        with progress_bar("Generating", progress) as on_progress, closing(self._run(requests)) as events:
+
+        def on_bound(fingerprints: list[str]) -> None:
+            for output, fingerprint in zip(outputs, fingerprints, strict=True):
+                output.fingerprint = fingerprint
+
+        running = self._client.run(requests, names_for_each(adapter, len(requests)), on_bound)
+        with progress_bar("Generating", progress) as on_progress, closing(running) as events:
             for position, event in events:
                 add_event(outputs[position], event)
                 if event.finish_reason:
                     finished += 1
                     on_progress(finished / total)
         return outputs
-
-    def _run(self, requests: list[Request] | PoolingBatch) -> Generator[tuple[int, Event], None, None]:
-        """Yields each event with its request's position.
-
-        Whichever caller needs an event runs the next step for everyone.
-        """
-        added = 0
-        inbox: deque[tuple[int, Event]] = deque()
-        submission = id(inbox)
-        positions: dict[int, int] = {}
-        gatherers: dict[int, ScoreGatherer] = {}
-        unfinished = 0
-        try:
-            while added < len(requests) or unfinished:
-                with self._lock:
-                    # A short queue keeps scheduling cheap, however many prompts there are.
-                    while added < len(requests) and unfinished < 2 * self._options.max_num_seqs:
-                        request = requests[added]
-                        request_id = next(self._ids)
-                        positions[request_id] = added
-                        gatherers[request_id] = ScoreGatherer(request)
-                        self._inboxes[request_id] = inbox
-                        self._engine.add(request_id, request, submission)
-                        unfinished += request.params.n
-                        added += 1
-                    if not inbox:
-                        self._step()
-                while inbox:
-                    request_id, event = inbox.popleft()
-                    if event.finish_reason:
-                        unfinished -= 1
-                    if shown := gatherers[request_id].take(event):
-                        yield positions[request_id], shown
-        finally:
-            # The garbage collector may run this in the middle of a step, so it cannot take the lock.
-            self._abandoned.extend(positions)
-
-    def _step(self) -> None:
-        while self._abandoned:
-            request_id = self._abandoned.popleft()
-            self._engine.cancel(request_id)
-            self._inboxes.pop(request_id, None)
-        for request_id, event in self._engine.step():
-            self._inboxes[request_id].append((request_id, event))

@@ -68,6 +68,10 @@ class ThreadedRunner:
         self.pools = [pool for program in self.programs for pool in program.pools]
         return self
 
+    def add_adapter(self, adapter):
+        for runner in self._runners:
+            runner.add_adapter(adapter)
+
     def copy_block(self, *blocks):
         for program in self.programs:
             program.copy_block(*blocks)

@@ -17,6 +17,7 @@ from elinvar.backend.ops.exchanges import Collective, DeviceRows
 from elinvar.backend.ops.linear import Activation
 from elinvar.backend.sampling import ALL_MASKED, NOT_FINITE, Ids, SampleRequest, SampleResult
 from elinvar.backend.spans import (
+    BASE,
     BLOCK_SIZE,
     NO_BLOCK,
     AheadSpans,
@@ -27,12 +28,14 @@ from elinvar.backend.spans import (
     KvDtype,
     Span,
     StateShape,
+    Variant,
     first_visible_block,
 )
 from elinvar.backend.weights import PANEL, Floats, PackedMatrix, Quantization, Widen
 
 __all__ = [
     "ALL_MASKED",
+    "BASE",
     "BLOCK_SIZE",
     "NOT_FINITE",
     "NO_BLOCK",
@@ -63,6 +66,7 @@ __all__ = [
     "SampleResult",
     "Span",
     "StateShape",
+    "Variant",
     "first_visible_block",
 ]
 

@@ -56,6 +56,18 @@ class CacheSlot(NamedTuple):
     """Among the layers of the group that this shard holds."""
 
 
+class Variant(NamedTuple):
+    """The weights and the adapter that a sequence runs on, from its start to its end."""
+
+    weights: str = ""
+    """The key under which they were added, unless they are those that the program was compiled with."""
+    adapter: str = ""
+    """Its digest, if there is one."""
+
+
+BASE: Final = Variant()
+
+
 class Span(NamedTuple):
     """Consecutive tokens of one sequence."""
 
@@ -81,6 +93,8 @@ class Span(NamedTuple):
     """If not 0, the position at which the second text of a pair begins."""
     unpooled: int = 0
     """How many of a text's first tokens pooling leaves out."""
+    variant: Variant = BASE
+    """The spans of one step may differ in their adapters, but not in their weights."""
 
 
 class AheadSpans(NamedTuple):

@@ -1,8 +1,8 @@
 """Weights as the back ends take them."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, Final, Literal, Self, TypeAlias
+from dataclasses import dataclass, replace
+from typing import Any, Final, Literal, NamedTuple, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +17,23 @@ PANEL: Final = 64
 
 PIECES: Final = "pieces"
 """Stands for the format of a matrix that has several."""
+
+
+class Site(NamedTuple):
+    """Outputs of a matrix that come from one module, and that an adapter may add to."""
+
+    id: int
+    outputs: int
+
+
+class Factors(NamedTuple):
+    """An adapter's part at one site, `scale * b @ a`. Both matrices are float32, or both bfloat16."""
+
+    a: NDArray[Any]
+    """[rank, inputs]"""
+    b: NDArray[Any]
+    """[outputs, rank]"""
+    scale: float
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,11 +52,24 @@ class PackedMatrix:
     """For each column, the input that it multiplies, unless they are in order."""
     pieces: Sequence["PackedMatrix"] = ()
     """If its rows differ in format, these hold them, and it has no data. Gated, they are gates and values."""
+    sites: Sequence[Site] = ()
+    """In the order of their outputs; gated, the gates' and the values'."""
 
     @classmethod
     def of_pieces(cls, pieces: Sequence["PackedMatrix"], gated: bool) -> Self:
         outputs = pieces[0].outputs if gated else sum(piece.outputs for piece in pieces)
         return cls(None, PIECES, outputs, pieces[0].inputs, gated, pieces=pieces)
+
+    def with_sites(self, sites: Sequence[Site]) -> Self:
+        """A matrix in pieces hands each piece its own."""
+        left = list(sites)
+        pieces = []
+        for piece in self.pieces:
+            own: list[Site] = []
+            while left and sum(site.outputs for site in own) < piece.outputs:
+                own.append(left.pop(0))
+            pieces.append(piece.with_sites(own))
+        return replace(self, pieces=tuple(pieces), sites=tuple(left))
 
 
 def whole_panels(size: int) -> int:

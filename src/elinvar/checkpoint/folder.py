@@ -39,6 +39,7 @@ INDEX_FILE = "model.safetensors.index.json"
 PACKED_FILE = "elinvar.safetensors"
 SHARD_FILES = "model*-of-*.safetensors"
 ADAPTER_FILE = "adapter_config.json"
+ADAPTER_WEIGHTS_FILE = "adapter_model.safetensors"
 
 
 def refuse_lfs_pointer(path: Path, head: bytes) -> None:
@@ -50,7 +51,8 @@ def lacks_config(model: Path | str, path: Path, otherwise: str) -> SetupError:
     """The error for a folder without config.json, which says what it is if that can be told."""
     if (path / ADAPTER_FILE).exists():
         return SetupError(
-            f"{model} is a LoRA adapter; merge it into its model first, with PEFT's merge_and_unload"
+            f"{model} is a LoRA adapter, and a whole model is needed here; merge it into its model first, "
+            "with PEFT's merge_and_unload"
         )
     if (path / "params.json").exists():
         return SetupError(

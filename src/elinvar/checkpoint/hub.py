@@ -12,10 +12,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TypeAlias
 
+from elinvar.checkpoint.adapter_files import is_adapter
 from elinvar.checkpoint.disk_cache import cached_by_key
 from elinvar.checkpoint.download import ask_hub
 from elinvar.checkpoint.folder import (
     ADAPTER_FILE,
+    ADAPTER_WEIGHTS_FILE,
     INDEX_FILE,
     PACKED_FILE,
     ROOT_FILES,
@@ -57,9 +59,8 @@ def find_folder(model: str, revision: str | None, before_weights: Callable[[Path
     `before_weights` is given the folder before any weights are downloaded. Without it, none are.
     """
     wanted = _SMALL_FILES if before_weights else TOKENIZER_FILES
-    cached = (
-        _cached(model, name, revision) for name in ("config.json", "tokenizer_config.json", MODULES_FILE)
-    )
+    first_files = ("config.json", "tokenizer_config.json", MODULES_FILE, ADAPTER_FILE)
+    cached = (_cached(model, name, revision) for name in first_files)
     folder = next((file.parent for file in cached if file), None)
     if folder and (not before_weights or any(folder.rglob("*.safetensors"))):
         listed = _list_files(model, folder, may_ask=False)
@@ -68,7 +69,9 @@ def find_folder(model: str, revision: str | None, before_weights: Callable[[Path
         listed = _list_files(model, folder, may_ask=True)
     listed = listed or _list_if_in_doubt(model, folder, wanted)
     _add_small_files(model, folder, wanted, listed)
-    if before_weights:
+    if before_weights and _is_adapter(folder, listed):
+        _add_small_files(model, folder, [ADAPTER_WEIGHTS_FILE], listed or [ADAPTER_WEIGHTS_FILE])
+    elif before_weights:
         _add_module_files(model, folder, listed)
         _add_weights(model, folder, before_weights)
     return folder
@@ -99,6 +102,10 @@ def _download_small_files(model: str, revision: str | None) -> Path:
     if not (folder / "tokenizer.json").exists():
         _download(model, list(_OTHER_TOKENIZER_FILES), commit_of(folder))
     return folder
+
+
+def _is_adapter(folder: Path, listed: list[str]) -> bool:
+    return is_adapter(folder) and {SINGLE_FILE, INDEX_FILE, PACKED_FILE}.isdisjoint(listed)
 
 
 def _add_module_files(model: str, folder: Path, listed: list[str]) -> None:
@@ -180,8 +187,8 @@ def _doubts(model: str, path: Path) -> list[str]:
     from huggingface_hub import try_to_load_from_cache
 
     folder = ModelFolder(path)
-    if folder.path != path:
-        return []  # The modules' files are checked by themselves.
+    if folder.path != path or is_adapter(path):
+        return []  # The modules' files are checked by themselves, and an adapter needs no others.
     if folder.has(MODULES_FILE):
         own = [PIPELINE_FILE]
     elif _POOLING_CLASS.search(str(folder.read_json("config.json").get("architectures"))):

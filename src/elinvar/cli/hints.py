@@ -77,7 +77,12 @@ _EXPLAINED = {
     "is not supported: change the model's config.json instead": (
         "--rope-scaling --rope-theta --rope-scale --rope-freq-base --rope-freq-scale --hf-overrides"
     ),
-    "is not supported: merge the adapter into its model first": "--lora --enable-lora --lora-modules",
+    "has no equivalent: give the folder that PEFT saved, as --lora-modules NAME=FOLDER": (
+        "--lora --lora-scaled --lora-paths"
+    ),
+    "is not needed: --lora-modules and --allow-updates take adapters of any rank, and any number of them": (
+        "--enable-lora --max-lora-rank --max-loras --max-cpu-loras --max-loras-per-batch"
+    ),
     "is not supported: only text is read": "--mmproj --limit-mm-per-prompt",
     "is not needed: a model's files say what it is for, and --task embed or --task rerank overrules them": (
         "--embedding --embeddings --is-embedding --rerank --reranking --runner --convert"

@@ -14,7 +14,8 @@ import cyclopts
 
 from elinvar.checkpoint.folder import ModelFolder
 from elinvar.errors import SetupError
-from elinvar.model.loading.loader import find_model, read_model, task_of
+from elinvar.frontend.updates.adapters import find_with_adapters
+from elinvar.model.loading.loader import read_model, task_of
 from elinvar.model.pooler import Pooler
 from elinvar.request.options import EngineOptions, flag
 from elinvar.server.model_names import short_name
@@ -24,7 +25,7 @@ _log = logging.getLogger(__name__)
 _OPTIONS = {option.name: option for option in fields(EngineOptions)}
 _SETTING = re.compile(r"(?P<name>[^=]+)\.(--)?(?P<option>[a-z_-]+)=(?P<value>.*)", re.DOTALL)
 _OF_ONE_MODEL = ("revision", "task", "tokenizer")
-_OF_ONE_GENERATOR = ("chat_template", "draft_model")
+_OF_ONE_GENERATOR = ("chat_template", "draft_model", "lora_modules")
 _OF_GENERATORS = (
     *_OF_ONE_GENERATOR,
     "allow_empty",
@@ -32,6 +33,7 @@ _OF_GENERATORS = (
     "generation_config",
     "kv_cache_dtype",
     "kv_cache_tokens",
+    "logprobs_mode",
     "prefill_policy",
     "prefix_cache_dir",
     "prefix_cache_dir_gb",
@@ -55,7 +57,8 @@ class _Model:
     def folder(self) -> ModelFolder:
         own = self.own
         try:
-            return find_model(self.source, own.get("revision"), own.get("tokenizer"), own.get("task"))
+            finding = EngineOptions(**{name: own[name] for name in _OF_ONE_MODEL if name in own})
+            return find_with_adapters(self.source, finding).folder
         except SetupError as error:
             raise SetupError(f"{self.name}: {error}") from error
 
@@ -139,6 +142,10 @@ def _apply(setting: str, models: list[_Model]) -> None:
     option = parts["option"].replace("-", "_")
     if option not in _OPTIONS or option in _OF_THE_SERVER:
         raise SetupError(f"--set takes the flags of one model's engine, and {flag(option)} is none of them")
+    if option == "lora_modules":
+        model.own[option] = [*model.own.get(option, ()), parts["value"]]
+        _options(model, {})
+        return
     if option in model.own:
         raise SetupError(f"--set gives {model.name} its {flag(option)} twice")
     described = _OPTIONS[option]

@@ -78,7 +78,6 @@ def _cut(span: Span, count: int, recurrent: Collection[int]) -> tuple[Span, Span
         rest_tables[group] = [target, *snapshots[early:], target]
     head_outputs = max(0, span.outputs - left)
     rest_outputs = span.outputs - head_outputs
-    return (
-        Span(span.tokens[:count], span.position, head_outputs, head_tables, span.checkpoints[:early]),
-        Span(span.tokens[count:], middle, rest_outputs, rest_tables, span.checkpoints[early:], span.drafts),
-    )
+    head = Span(span.tokens[:count], span.position, head_outputs, head_tables, span.checkpoints[:early])
+    rest = Span(span.tokens[count:], middle, rest_outputs, rest_tables, span.checkpoints[early:], span.drafts)
+    return head._replace(variant=span.variant), rest._replace(variant=span.variant)

@@ -11,12 +11,11 @@ from elinvar.backend.devices import count_gpus, needs_gpu
 from elinvar.checkpoint.folder import ModelFolder
 from elinvar.checkpoint.hub import commit_of
 from elinvar.cluster.connection import connect
-from elinvar.engine.base import BaseEngine
 from elinvar.errors import SetupError
 from elinvar.model.loading.loader import OnProgress, read_model
 from elinvar.request.options import EngineOptions
 from elinvar.worker import messages
-from elinvar.worker.build import build_engine
+from elinvar.worker.build import Built, build_engine
 from elinvar.worker.launcher import Exit, Worker
 
 _MOST_THREADS = 1024
@@ -56,13 +55,18 @@ class OnRay:
         nodes = len([count for count in cpus if count])
         self._neighbours = 1 if on_gpus else math.ceil(processes / nodes)
 
-    def launch(self, on_report: Callable[[messages.Report], None], on_exit: Callable[[Exit], None]) -> Worker:
+    def launch(
+        self,
+        load: messages.Load,
+        on_report: Callable[[messages.Report], None],
+        on_exit: Callable[[Exit], None],
+    ) -> Worker:
         """Reserves room for one replica, and returns the handle that starts it."""
         from elinvar.cluster.replica import RayWorker
 
-        return RayWorker(self.load, self._neighbours, on_report, on_exit)
+        return RayWorker(load, self._neighbours, on_report, on_exit)
 
-    def build_here(self, on_progress: OnProgress) -> BaseEngine:
+    def build_here(self, on_progress: OnProgress) -> Built:
         """Builds an engine in this process, with its shards on Ray."""
         from elinvar.cluster.group import Group
         from elinvar.cluster.sharded import ShardedRunner
@@ -70,12 +74,12 @@ class OnRay:
         group = Group(self.load, self._neighbours)
         try:
             group.wait()
-            engine = build_engine(self._folder, self.load.options, lambda: ShardedRunner(group))
+            built = build_engine(self._folder, self.load.options, lambda: ShardedRunner(group))
         except BaseException:
             group.remove()
             raise
-        weakref.finalize(engine, group.remove)
-        return engine
+        weakref.finalize(built.engine, group.remove)
+        return built
 
 
 def _threads_beside_gpus(nodes: list[dict[str, float]], processes: int) -> int:

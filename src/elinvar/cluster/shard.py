@@ -12,9 +12,11 @@ from elinvar.backend.devices import needs_gpu
 from elinvar.checkpoint.locate import locate
 from elinvar.cluster.micro_batches import run_micro_batches
 from elinvar.errors import SetupError
+from elinvar.model.adapter import Adapter
 from elinvar.model.parallel import Shard
-from elinvar.worker.messages import Load
+from elinvar.worker.messages import Load, WeightsSource
 from elinvar.worker.runner import LocalRunner, RunnerInfo
+from elinvar.worker.variants import refusing_updates
 
 
 class ShardActor:
@@ -51,6 +53,27 @@ class ShardActor:
         self._program = self._runner.compile(blocks)
         shapes = self._runner.cache_shapes
         return [group for group, shape in enumerate(shapes) if isinstance(shape, StateShape)]
+
+    def add_weights(self, key: str, source: WeightsSource) -> RunnerInfo | SetupError:
+        try:
+            with refusing_updates():
+                return self._runner.add_weights(key, source)
+        except SetupError as error:
+            return SetupError(f"on {ray.util.get_node_ip_address()}: {error}")
+
+    def drop_weights(self, key: str) -> None:
+        self._runner.drop_weights(key)
+
+    def add_adapter(self, adapter: Adapter) -> SetupError | None:
+        try:
+            with refusing_updates():
+                self._runner.add_adapter(adapter)
+        except SetupError as error:
+            return SetupError(f"on {ray.util.get_node_ip_address()}: {error}")
+        return None
+
+    def drop_adapter(self, digest: str) -> None:
+        self._runner.drop_adapter(digest)
 
     def step(
         self,

@@ -14,7 +14,9 @@ from elinvar.cluster.group import Group
 from elinvar.cluster.micro_batches import micro_batch_count, micro_batches
 from elinvar.cluster.shard import ShardActor
 from elinvar.errors import SetupError, UnavailableError
+from elinvar.model.adapter import Adapter
 from elinvar.model.parallel import Shard
+from elinvar.worker.messages import WeightsSource
 from elinvar.worker.runner import RunnerInfo
 
 _LAUNCH_SECONDS = 120
@@ -48,6 +50,18 @@ class ShardedRunner:
     def compile(self, blocks: Sequence[int]) -> "ShardedRunner":
         self._recurrent = self._call_patiently("compile", blocks)[0]
         return self
+
+    def add_weights(self, key: str, source: WeightsSource) -> RunnerInfo:
+        return RunnerInfo.of_shards(self._call_to_the_end("add_weights", key, source))
+
+    def drop_weights(self, key: str) -> None:
+        self._call_all("drop_weights", key)
+
+    def add_adapter(self, adapter: Adapter) -> None:
+        self._call_to_the_end("add_adapter", adapter)
+
+    def drop_adapter(self, digest: str) -> None:
+        self._call_all("drop_adapter", digest)
 
     def copy_block(self, group: int, source: int, target: int) -> None:
         self._copies.append((group, source, target))
@@ -87,6 +101,15 @@ class ShardedRunner:
 
     def _call_all(self, method: str, *arguments: object) -> list[Any]:
         return self._results([getattr(actor, method).remote(*arguments) for actor in self._actors])
+
+    def _call_to_the_end(self, method: str, *arguments: object) -> list[Any]:
+        """Waits for every shard even if one refuses, so that a drop that follows finds all that was added."""
+        calls = [getattr(actor, method).remote(*arguments) for actor in self._actors]
+        try:
+            return self._results(calls)
+        except SetupError:
+            ray.wait(calls, num_returns=len(calls))
+            raise
 
     def _call_patiently(self, method: str, *arguments: object) -> list[Any]:
         """For start-up: importing a library or compiling a kernel holds the GIL, and so holds up pings."""

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import AbstractContextManager
 from typing import Protocol, TypeAlias
 
+from elinvar.backend.base import BASE, Variant
 from elinvar.engine.scheduling.batch import Batch
 from elinvar.request.events import EngineInfo, Event, Stats
 from elinvar.request.request import Request
@@ -38,11 +39,15 @@ class BaseEngine(Protocol):
         request: Request,
         submission: int = 0,
         sent: Mapping[int, Collection[int]] | None = None,
+        variant: Variant = BASE,
     ) -> None:
         """`sent` resumes a request: only its samples run, each from the tokens that it has sent."""
 
     def surround_tasks(self, around: Callable[[int], AbstractContextManager[object]]) -> None:
         """Has the work that is done for one request alone run inside `around(request_id)`."""
+
+    def discard_prefixes(self, adapter: str = "") -> None:
+        """Empties the prefix cache in memory of one adapter's blocks, or of all."""
 
     def cancel(self, request_id: int) -> Events: ...
 

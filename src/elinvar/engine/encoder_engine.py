@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager
 
-from elinvar.backend.base import LocalProgram
+from elinvar.backend.base import BASE, LocalProgram, Variant
 from elinvar.backend.cpu.program import CpuProgram
 from elinvar.engine.base import Events, SplitBatch
 from elinvar.engine.jobs.pooling import pooled_event, unpooled_event
@@ -73,6 +73,7 @@ class EncoderEngine:
         request: Request,
         submission: int = 0,
         sent: Mapping[int, Collection[int]] | None = None,
+        variant: Variant = BASE,
     ) -> None:
         length = len(request.prompt)
         self._texts[request_id] = Sequence(
@@ -80,6 +81,9 @@ class EncoderEngine:
         )
         queue = self._long if self._for_long_texts and length > _SHORT_TOKENS else self._short
         queue.push(submission, request_id)
+
+    def discard_prefixes(self, adapter: str = "") -> None:
+        """It has no cache."""
 
     def surround_tasks(self, around: Callable[[int], AbstractContextManager[object]]) -> None:
         """It has no tasks."""

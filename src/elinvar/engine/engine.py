@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from operator import itemgetter
 
-from elinvar.backend.base import NOT_FINITE, Program, SampleRequest, SampleResult
+from elinvar.backend.base import BASE, NOT_FINITE, Program, SampleRequest, SampleResult, Variant
 from elinvar.engine.base import Events, SplitBatch
 from elinvar.engine.jobs.factory import Arrival, JobFactory
 from elinvar.engine.jobs.job import Job
@@ -13,6 +13,7 @@ from elinvar.engine.passes import Passes, PlainPasses, flatten
 from elinvar.engine.scheduling.batch import Batch, Readouts, ScheduledChunk
 from elinvar.engine.scheduling.scheduler import Scheduler
 from elinvar.engine.tasks import TaskGroup, Tasks
+from elinvar.engine.tokens import owner_of
 from elinvar.request.events import NUMERICAL_FAULT, EngineInfo, Stats
 from elinvar.request.request import Request
 
@@ -52,6 +53,7 @@ class Engine:
         self._tasks = Tasks()
         self._jobs: dict[int, Job] = {}
         self._task_groups: dict[int, TaskGroup] = {}
+        self._has_other_weights = False
 
     @property
     def busy(self) -> bool:
@@ -73,13 +75,19 @@ class Engine:
         request: Request,
         submission: int = 0,
         sent: Mapping[int, Collection[int]] | None = None,
+        variant: Variant = BASE,
     ) -> None:
         sent = sent or dict.fromkeys(range(request.params.n), ())
         tasks = self._task_groups[request_id] = TaskGroup(self._tasks, request_id, submission)
-        self._jobs[request_id] = self._factory.build(Arrival(request_id, request, submission, sent), tasks)
+        self._has_other_weights |= bool(variant.weights)
+        arrival = Arrival(request_id, request, submission, sent, variant)
+        self._jobs[request_id] = self._factory.build(arrival, tasks)
 
     def surround_tasks(self, around: Callable[[int], AbstractContextManager[object]]) -> None:
         self._tasks.around = around
+
+    def discard_prefixes(self, adapter: str = "") -> None:
+        self._scheduler.cache.discard_prefixes(owner_of(adapter))
 
     def cancel(self, request_id: int) -> Events:
         if request_id in self._jobs:
@@ -93,7 +101,7 @@ class Engine:
         started = self.clock()
         scheduled = self._scheduler.schedule()
         if scheduled.chunks:
-            for batch in split(scheduled):
+            for batch in self._by_weights(split(scheduled)):
                 model_seconds = self._run(batch)
                 self._follow_up(batch, model_seconds)
                 self._scheduler.observe(batch, model_seconds, self.clock() - started)
@@ -101,6 +109,11 @@ class Engine:
             self._grammars.wait(_IDLE_SECONDS)
         cache.exchange_with_disk(has_streams=bool(self._scheduler.running))
         return self._take_events()
+
+    def _by_weights(self, batches: Iterable[Batch]) -> Iterable[Batch]:
+        return (
+            (part for batch in batches for part in batch.by_weights()) if self._has_other_weights else batches
+        )
 
     def _run_tasks(self) -> None:
         self._grammars.exchange()

@@ -11,7 +11,7 @@ grammar it may stay at none for some steps, until the grammar has followed that 
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from elinvar.backend.base import BLOCK_SIZE, SampleRequest
+from elinvar.backend.base import BASE, BLOCK_SIZE, SampleRequest, Variant
 from elinvar.engine.tokens import Tokens
 from elinvar.request.pooling import Pooling
 
@@ -40,6 +40,7 @@ class Sequence:
     """Whether other sequences of its request have the same prompt."""
     pooling: Pooling | None = None
     """What an encoder is to make of it."""
+    variant: Variant = BASE
 
     # The cache manager's.
     computed: int = 0
@@ -82,6 +83,7 @@ class Sequence:
             parent_tail=self.tokens.tail_key,
             known_hits=self.tokens.length // BLOCK_SIZE,
             known_snapshot=self.tokens.length,
+            variant=self.variant,
             cached_tokens=0,
             last_turn=self.last_turn,
         )

@@ -11,14 +11,20 @@ import numpy as np
 from elinvar.backend.base import BLOCK_SIZE, Ids
 
 
+def owner_of(adapter: str) -> bytes:
+    """What begins the keys of an adapter's blocks, so that they can be dropped with it."""
+    return bytes.fromhex(adapter[:8])
+
+
 class Tokens:
     """Reads like a list of the prompt and the answer so far, and names its blocks for the prefix cache."""
 
-    __slots__ = ("_answer", "_answer_keys", "_prompt", "_prompt_keys", "_salt", "length")
+    __slots__ = ("_answer", "_answer_keys", "_owner", "_prompt", "_prompt_keys", "_salt", "length")
 
-    def __init__(self, prompt: Iterable[int], salt: bytes = b"") -> None:
-        """Only tokens with the same salt have the same keys."""
+    def __init__(self, prompt: Iterable[int], salt: bytes = b"", owner: bytes = b"") -> None:
+        """Only tokens with the same salt have the same keys. Each key begins with `owner`, a few bytes."""
         self._salt = salt
+        self._owner = owner
         self._prompt = array("i", prompt)
         self._prompt_keys: list[bytes] = []
         """Of the blocks that lie within the prompt, as far as any fork has asked for them."""
@@ -55,7 +61,7 @@ class Tokens:
 
     def fork(self, more: Iterable[int] = ()) -> "Tokens":
         """A copy that goes on with `more`."""
-        other = Tokens((), self._salt)
+        other = Tokens((), self._salt, self._owner)
         other._prompt = self._prompt
         other._prompt_keys = self._prompt_keys
         other._answer = self._answer + array("i", more)
@@ -108,7 +114,8 @@ class Tokens:
         Nobody can craft a collision of this hash, so a hit needs no comparison of tokens.
         """
         tokens = self._between(block * BLOCK_SIZE, end)
-        return hashlib.blake2b(self.parent_key(block) + tokens.tobytes(), digest_size=32).digest()
+        digest = hashlib.blake2b(self.parent_key(block) + tokens.tobytes(), digest_size=32).digest()
+        return self._owner + digest[len(self._owner) :]
 
     def _between(self, start: int, stop: int) -> "array[int]":
         split = len(self._prompt)

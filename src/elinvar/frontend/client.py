@@ -9,12 +9,14 @@ import itertools
 import logging
 import time
 from array import array
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from pathlib import Path
 from typing import Literal, NamedTuple, TypeAlias
 
 from elinvar.backend.cpu.turns import Seat
+from elinvar.checkpoint.confinement import ANYWHERE
 from elinvar.checkpoint.download import in_download_thread
 from elinvar.checkpoint.folder import ModelFolder
 from elinvar.engine.base import Events
@@ -27,6 +29,8 @@ from elinvar.frontend.progress import progress_bar
 from elinvar.frontend.router import Router
 from elinvar.frontend.subscription import Subscription
 from elinvar.frontend.supervisor import Replica
+from elinvar.frontend.updates.adapters import find_with_adapters, take_adapter
+from elinvar.frontend.updates.catalog import Catalog, Item, WeightSet, key_of, remove_files
 from elinvar.model.loading.loader import OnProgress, find_model
 from elinvar.request.events import Event, FinishReason
 from elinvar.request.fingerprint import check_same_files, differences
@@ -65,6 +69,8 @@ class EngineClient:
     folder: ModelFolder
     placement: Placement
     """These two exist once `find` has returned."""
+    catalog: Catalog
+    """Exists once `launch` has begun."""
 
     def __init__(self, model: str, options: EngineOptions) -> None:
         self.model = model
@@ -82,6 +88,12 @@ class EngineClient:
         self.is_resident = True
         """Whether its memory is set aside for it, as it is while it loads or restarts."""
         self.last_used = 0.0
+        self.adding: Item | None = None
+        """What an update is giving to the workers, and has yet to put into the catalog."""
+        self.on_drained: Callable[[], None] = lambda: None
+        """Is called when the last request has ended."""
+        self._adapters_at_start: dict[str | None, Path] = {}
+        self._is_frozen = False
         self._share: Share | None = None
         self._is_reloading = False
         self._is_holding = False
@@ -122,7 +134,11 @@ class EngineClient:
 
     @property
     def is_busy(self) -> bool:
-        return len(self._in_flight) > len(self._held) or bool(self._awaiting_load)
+        return len(self._in_flight) > len(self._held) or bool(self._awaiting_load or self.adding)
+
+    @property
+    def ready_replicas(self) -> list[Replica]:
+        return [replica for replica in self.replicas if replica.ready]
 
     @property
     def is_wanted(self) -> bool:
@@ -140,10 +156,9 @@ class EngineClient:
 
     async def find(self) -> None:
         """The first half of `start`. It may download."""
+        found = await in_download_thread(find_with_adapters, self.model, self.options)
+        self.model, self.options, self.folder, self._adapters_at_start = found
         options = self.options
-        self.folder = await in_download_thread(
-            find_model, self.model, options.revision, options.tokenizer, options.task
-        )
         if options.draft_model:
             await in_download_thread(find_model, options.draft_model, None, None, "generate")
         self.placement = await asyncio.to_thread(placement, self.model, self.folder, options)
@@ -156,6 +171,8 @@ class EngineClient:
         if share:
             options = replace(place.load.options, memory_gb=share.memory_bytes / 1e9)
             place.load = messages.Load(place.load.model, options, share.seat)
+        source = messages.WeightsSource(place.load.model, place.load.options.revision)
+        self.catalog = Catalog(WeightSet(source))
         try:
             self.replicas = [Replica(place.launch, self) for _ in range(self.options.replicas)]
             self.launching.set()
@@ -175,6 +192,8 @@ class EngineClient:
                 )
             check_same_files(info.fingerprint, folder, await tokenizer, self.options)
             self.input_processor = InputProcessor(folder, await tokenizer, self.options, info)
+            self.catalog.weights.info = info
+            await self._add_first_adapters()
         except BaseException:
             self.close()
             raise
@@ -189,22 +208,39 @@ class EngineClient:
         for entry in list(self._in_flight.values()):
             self._end(entry, "error", "the engine was shut down")
         self._wake_those_awaiting_load()
+        for item in self.catalog.items.values() if self.replicas else ():
+            if isinstance(item, WeightSet) and item.snapshot:
+                item.snapshot.remove()
 
     async def wait_closed(self) -> None:
         """Waits until the workers that `close` killed are gone."""
         for replica in self.replicas:
             await replica.wait_until_reaped()
 
-    def submit(self, requests: list[Request], streamed: bool = True) -> Subscription:
-        """Sends the requests as one submission. They wait if a worker is being replaced, or is not loaded."""
+    def fingerprint(self, adapter: str | None = None) -> str:
+        """Of a request that is submitted before the next `await`."""
+        return self.catalog.fingerprint(self.catalog.bind(adapter))
+
+    def submit(
+        self, requests: list[Request], streamed: bool = True, adapters: Sequence[str | None] = ()
+    ) -> Subscription:
+        """Sends the requests as one submission. They wait if a worker is being replaced, or is not loaded.
+
+        `adapters` has a name for each, if any has one.
+        """
         self._check_running()
+        variants = [self.catalog.bind(name) for name in adapters] or [self.catalog.bind(None)] * len(requests)
         is_held = self._is_holding or not self.is_resident
         ids = [next(self._ids) for _ in requests]
         subscription = Subscription(requests, cancel=lambda: self._cancel(ids))
         for position, (request_id, request) in enumerate(zip(ids, requests, strict=True)):
             submission = ids[0]
             sent = {index: array("I") for index in range(request.params.n)}
-            entry = InFlightRequest(request_id, request, submission, subscription, position, streamed, sent)
+            variant = variants[position]
+            self.catalog.hold(variant)
+            entry = InFlightRequest(
+                request_id, request, submission, subscription, position, streamed, sent, variant
+            )
             self._in_flight[request_id] = entry
             if is_held:
                 self._held[request_id] = entry
@@ -214,6 +250,28 @@ class EngineClient:
         self._on_use()
         self._dispatch()
         return subscription
+
+    def lacking(self, item: Item) -> list[Replica]:
+        """Those that are ready. One that is restarting gets the whole catalog before it takes requests."""
+        return [replica for replica in self.ready_replicas if key_of(item) not in replica.holdings.keys]
+
+    def drop_unused(self) -> None:
+        """Has the workers drop the weights and adapters that no request needs any more."""
+        for item in self.catalog.take_unused():
+            remove_files(item)
+        needed = {*self.catalog.items, key_of(self.adding)} if self.adding else self.catalog.items
+        for replica in self.ready_replicas:
+            replica.holdings.keep_only(needed)
+        if self._share:
+            self._share.on_change()
+
+    def cancel_all(self) -> None:
+        self._cancel(list(self._in_flight))
+
+    def set_frozen(self, is_frozen: bool) -> None:
+        """While the workers are paused, requests wait here."""
+        self._is_frozen = is_frozen
+        self._dispatch()
 
     async def load(self) -> None:
         """Brings the model into memory, as a request would, and waits until it is there."""
@@ -307,6 +365,15 @@ class EngineClient:
             return f"the model left memory, and cannot be loaded again: {cause}"
         return f"the worker was lost, and a new one cannot start: {cause}"
 
+    async def _add_first_adapters(self) -> None:
+        info = self.catalog.weights.info
+        for name, path in self._adapters_at_start.items():
+            adapter = await asyncio.to_thread(
+                take_adapter, path, None, self.folder, self.options, info, ANYWHERE
+            )
+            self.catalog.put_adapter(name, adapter)
+            await asyncio.gather(*(replica.holdings.add(adapter) for replica in self.lacking(adapter)))
+
     def _check_running(self) -> None:
         if not self.is_open:
             raise UnavailableError("the engine is not running")
@@ -339,8 +406,8 @@ class EngineClient:
 
     def _dispatch(self) -> None:
         """Sends pending requests to replicas for one slice of time, and comes back for the rest."""
-        ready = [replica for replica in self.replicas if replica.ready]
-        if self._next_slice or not ready:
+        ready = self.ready_replicas
+        if self._next_slice or self._is_frozen or not ready:
             return
         deadline = time.monotonic() + _SLICE_SECONDS
         while self._pending:
@@ -349,7 +416,14 @@ class EngineClient:
                 self._next_slice = asyncio.get_running_loop().call_later(_SLICE_SECONDS, self._resume)
                 return
             entry = self._pending.pop()
-            self._send(entry, self._router.choose(entry.request, free))
+            replica = self._router.choose(entry.request, free, entry.variant)
+            if entry.variant.weights in replica.holdings.keys:
+                self._send(entry, replica)
+            else:
+                self._pending.add(entry)
+                self._end(
+                    entry, "error", "the worker was lost, and this request's weights can no longer be read"
+                )
 
     def _resume(self) -> None:
         self._next_slice = None
@@ -360,6 +434,7 @@ class EngineClient:
         replica.requests.add(entry.id)
         sent = {index: tokens.tobytes() for index, tokens in entry.sent.items()}
         submit = messages.Submit(entry.id, entry.request, entry.submission, sent, entry.streamed)
+        submit.variant = replica.holdings.local(entry.variant)
         if entry.crashes:
             # No event is held back, so that after another crash it resumes just where that came.
             submit.streamed = True
@@ -396,6 +471,10 @@ class EngineClient:
             del self._held[entry.id]
         else:
             self._pending.remove(entry)
+        if self.catalog.release(entry.variant):
+            self.drop_unused()
+        if not self._in_flight:
+            self.on_drained()
         self._on_use()
 
     def _end(self, entry: InFlightRequest, reason: FinishReason, cause: str | None = None) -> None:

@@ -5,6 +5,7 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from elinvar.backend.base import Variant
 from elinvar.frontend.blame import CrashRecord
 from elinvar.frontend.subscription import Subscription
 from elinvar.frontend.supervisor import Replica
@@ -24,6 +25,7 @@ class InFlightRequest:
     streamed: bool
     sent: "dict[int, array[int]]"
     """The tokens of each unfinished sample."""
+    variant: Variant
     replica: Replica | None = None
     """None while it waits for a worker."""
     crashes: CrashRecord | None = None

@@ -7,13 +7,12 @@ from dataclasses import replace
 from typing import Protocol
 
 from elinvar.checkpoint.folder import ModelFolder
-from elinvar.engine.base import BaseEngine
 from elinvar.errors import SetupError
 from elinvar.model.loading.loader import OnProgress, find_model, read_model
 from elinvar.model.pooler import Pooler
 from elinvar.request.options import EngineOptions, flag
 from elinvar.worker import messages
-from elinvar.worker.build import build_engine
+from elinvar.worker.build import Built, build_engine
 from elinvar.worker.footprint import footprint_of
 from elinvar.worker.launcher import Exit, Worker, WorkerProcess
 from elinvar.worker.runner import LocalRunner
@@ -23,10 +22,15 @@ class Placement(Protocol):
     load: messages.Load
     """What its workers are told to load."""
 
-    def launch(self, on_report: Callable[[messages.Report], None], on_exit: Callable[[Exit], None]) -> Worker:
+    def launch(
+        self,
+        load: messages.Load,
+        on_report: Callable[[messages.Report], None],
+        on_exit: Callable[[Exit], None],
+    ) -> Worker:
         """Starts a worker, for `EngineClient`."""
 
-    def build_here(self, on_progress: OnProgress) -> BaseEngine:
+    def build_here(self, on_progress: OnProgress) -> Built:
         """Builds an engine in this process, for `LLM`."""
 
 
@@ -35,10 +39,15 @@ class _ThisMachine:
         self.load = messages.Load(str(folder.root), options)
         self._folder = folder
 
-    def launch(self, on_report: Callable[[messages.Report], None], on_exit: Callable[[Exit], None]) -> Worker:
-        return WorkerProcess(on_report, on_exit, self.load.seat.descriptors if self.load.seat else ())
+    def launch(
+        self,
+        load: messages.Load,
+        on_report: Callable[[messages.Report], None],
+        on_exit: Callable[[Exit], None],
+    ) -> Worker:
+        return WorkerProcess(on_report, on_exit, load.seat.descriptors if load.seat else ())
 
-    def build_here(self, on_progress: OnProgress) -> BaseEngine:
+    def build_here(self, on_progress: OnProgress) -> Built:
         options = self.load.options
         return build_engine(self._folder, options, lambda: LocalRunner(self._folder, options, on_progress))
 

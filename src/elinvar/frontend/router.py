@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Sequence
 
-from elinvar.backend.base import BLOCK_SIZE
+from elinvar.backend.base import BASE, BLOCK_SIZE, Variant
 from elinvar.frontend.supervisor import Replica
 from elinvar.request.request import Request
 
@@ -20,10 +20,10 @@ class Router:
     def __init__(self) -> None:
         self._last_sent_to: OrderedDict[int, Replica] = OrderedDict()
 
-    def choose(self, request: Request, replicas: Sequence[Replica]) -> Replica:
+    def choose(self, request: Request, replicas: Sequence[Replica], variant: Variant = BASE) -> Replica:
         if len(replicas) == 1:
             return replicas[0]
-        prefixes = _prefixes(request)
+        prefixes = _prefixes(request, variant)
         cached_tokens = {self._last_sent_to.get(prefix): length for length, prefix in prefixes.items()}
         chosen = min(
             replicas,
@@ -37,10 +37,10 @@ class Router:
         return chosen
 
 
-def _prefixes(request: Request) -> dict[int, int]:
+def _prefixes(request: Request, variant: Variant) -> dict[int, int]:
     """A hash of each whole-block prefix, by its length."""
     prefixes = {}
-    digest = hash(request.params.cache_salt)
+    digest = hash((request.params.cache_salt, variant))
     for end in range(BLOCK_SIZE, min(len(request.prompt), _LONGEST_PREFIX) + 1, BLOCK_SIZE):
         digest = hash((digest, *request.prompt[end - BLOCK_SIZE : end]))
         prefixes[end] = digest

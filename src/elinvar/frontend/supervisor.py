@@ -13,7 +13,9 @@ from msgspec.structs import asdict
 
 from elinvar.backend.devices import needs_gpu
 from elinvar.engine.base import Events
-from elinvar.errors import SetupError
+from elinvar.errors import ElinvarError, SetupError
+from elinvar.frontend.updates.catalog import Catalog, WeightSet
+from elinvar.frontend.updates.holdings import Holdings
 from elinvar.model.loading.loader import OnProgress
 from elinvar.request.events import EngineInfo, Stats
 from elinvar.request.fingerprint import differences
@@ -29,12 +31,14 @@ _LAUNCH_SECONDS = 120
 _REAPING_SECONDS = 10
 
 
-Launch: TypeAlias = Callable[[Callable[[Report], None], Callable[[Exit], None]], Worker]
-"""Starts a worker, which calls the first function with each report, and the second if it ends."""
+Launch: TypeAlias = Callable[[messages.Load, Callable[[Report], None], Callable[[Exit], None]], Worker]
+"""Starts a worker for a model. It calls the first function with each report, and the second if it ends."""
 
 
 class Owner(Protocol):
     """What a replica reports to."""
+
+    catalog: Catalog
 
     def on_events(self, events: Events) -> None: ...
 
@@ -64,6 +68,8 @@ class Replica:
         """Why the last of them failed."""
         self.requests: set[int] = set()
         """The ids of the requests on its worker. The owner keeps this up to date."""
+        self.holdings: Holdings
+        """Its latest worker's. It exists once `start` has been called."""
         self._past_totals: Counter[str] = Counter()
         """The sums of the last stats that were heard from its earlier workers."""
         self._launch = launch
@@ -90,14 +96,14 @@ class Replica:
         """Starts the first worker, and waits until it is ready."""
         self._load = load
         self._on_progress = on_progress
-        self._info = await self._boot()
+        info = await self._boot(self._owner.catalog.weights)
         # A replacement must have the same context, whatever memory is free by then.
         # One of several models gets that from its fixed part of the budget.
         if not load.seat:
-            self._load = messages.Load(load.model, _with_context_of(self._info, load.options))
+            self._load = messages.Load(load.model, _with_context_of(info, load.options))
         self._on_progress = lambda fraction: None
         self.ready = True
-        return self._info
+        return info
 
     def close(self) -> None:
         for waiting in (self._restarting, self._loaded):
@@ -130,17 +136,24 @@ class Replica:
             self._worker.send(command)
             self._expect_report(self._load.options.worker_timeout)
 
-    async def _boot(self) -> EngineInfo:
+    def _send_control(self, control: messages.Control) -> None:
+        if self._worker:
+            self._worker.send(control)
+            self._expect_report(self._load.options.worker_timeout)
+
+    async def _boot(self, weights: WeightSet) -> EngineInfo:
         # A new worker sizes its cache by the memory that is free.
         await self.wait_until_reaped()
         self._turn = None
         self._launched_at = time.monotonic()
         self._loaded = asyncio.get_running_loop().create_future()
+        self.holdings = Holdings(weights.key, self._send_control, lambda: self.is_congested)
+        load = _with_weights(self._load, weights) if weights.snapshot else self._load
         try:
-            self._worker = self._launch(self._on_report, self._on_exit)
+            self._worker = self._launch(load, self._on_report, self._on_exit)
             await self._worker.connect()
             if self._worker:
-                self._worker.send(self._load)
+                self._worker.send(load)
                 self._expect_report(_LAUNCH_SECONDS)
             return await self._loaded
         except BaseException:
@@ -150,23 +163,39 @@ class Replica:
     async def _restart(self) -> None:
         while not self.ready:
             try:
-                info = await self._boot()
-                if changed := _changes(self._info, info):
-                    self._kill()
+                weights = self._owner.catalog.weights
+                if changed := _changes(weights.info, await self._boot(weights)):
                     raise SetupError(
                         f"the model's files have changed ({changed}), so its answers would differ; "
                         "restore them, or restart the server"
                     )
+                await self._catch_up()
                 self.ready = True
                 self.failed_restarts = 0
             except Exception as error:
-                is_expected = isinstance(error, SetupError | OSError)
+                self._kill()
+                is_expected = isinstance(error, ElinvarError | OSError)
                 self._owner.log(logging.ERROR, f"A new worker could not start: {error}", not is_expected)
                 self.failure = str(error)
                 self.failed_restarts += 1
             self._owner.on_restart_attempt()
             if self.failed_restarts:
                 await asyncio.sleep(min(2 ** (self.failed_restarts - 2), _LONGEST_RETRY_DELAY))
+
+    async def _catch_up(self) -> None:
+        """Gives a new worker the adapters, and the earlier weights that requests still run on."""
+        catalog = self._owner.catalog
+        gone: set[str] = set()
+        while key := min(catalog.items.keys() - self.holdings.keys - gone, default=None):
+            item = catalog.items[key]
+            try:
+                await self.holdings.add(item)
+            except SetupError as error:
+                if item is catalog.weights or not isinstance(item, WeightSet):
+                    raise
+                self._owner.log(logging.ERROR, f"A new worker could not load earlier weights: {error}")
+                gone.add(key)
+        self.holdings.keep_only(catalog.items)
 
     def _on_report(self, report: Report) -> None:
         options = self._load.options
@@ -179,6 +208,8 @@ class Replica:
             case messages.Stepped(events, stats):
                 self.stats = stats
                 self._owner.on_events(events)
+            case messages.Done():
+                self.holdings.on_done(report)
             case messages.Working(turn):
                 self._turn = turn
             case messages.Loading(fraction):
@@ -224,7 +255,8 @@ class Replica:
 
     def _check_deadline(self) -> None:
         self._watchdog = None
-        if self.ready and not self.requests:
+        is_working = (self.requests and not self.holdings.is_paused) or self.holdings.is_owed_a_reply
+        if self.ready and not is_working and not self.is_congested:
             return
         if (left := self._deadline - time.monotonic()) > 0:
             self._expect_report(left)
@@ -242,6 +274,7 @@ class Replica:
         self._stop_watching()
         if worker:
             worker.kill()
+            self.holdings.on_lost()
             self._killed = worker
 
 
@@ -250,6 +283,13 @@ def _with_context_of(info: EngineInfo, options: EngineOptions) -> EngineOptions:
     if info.pooling:
         return replace(options, kv_cache_tokens=info.kv_cache_tokens or None)
     return replace(options, max_model_len=info.max_model_len)
+
+
+def _with_weights(load: messages.Load, weights: WeightSet) -> messages.Load:
+    """Weights of another size would leave room for another context, so that is pinned."""
+    model, revision, tokenizer = weights.source
+    options = replace(_with_context_of(weights.info, load.options), revision=revision, tokenizer=tokenizer)
+    return messages.Load(model, options, load.seat)
 
 
 def _changes(first: EngineInfo, later: EngineInfo) -> str:

@@ -1,4 +1,4 @@
-"""A model's own defaults for the sampling settings that a request leaves out."""
+"""The defaults for the sampling settings that a request leaves out."""
 
 from typing import Any
 
@@ -11,6 +11,11 @@ _MODEL_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "typical_p", "repet
 
 
 def sampling_defaults(folder: ModelFolder, options: EngineOptions) -> dict[str, Any]:
+    is_processed = options.logprobs_mode.startswith("processed")
+    return _of_model(folder, options) | ({"logprobs_mode": "processed"} if is_processed else {})
+
+
+def _of_model(folder: ModelFolder, options: EngineOptions) -> dict[str, Any]:
     """The settings that the model's generation_config.json asks for, under --generation-config."""
     if not options.generation_config:
         return {}

@@ -95,6 +95,9 @@ class EngineInfo(msgspec.Struct, frozen=True, kw_only=True):
     weight_bytes: int = 0
     weights: str = ""
     """How they are stored, for people."""
+    is_quantized: bool = False
+    table_digests: dict[str, str] = {}
+    """Of the original embedding and head."""
     pooling: PoolingSettings | None = None
     """Of an embedder or a reranker, whose inputs may have all of `max_model_len`."""
 

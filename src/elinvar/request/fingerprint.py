@@ -9,7 +9,7 @@ import hashlib
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from elinvar.checkpoint.folder import ModelFolder
@@ -28,7 +28,12 @@ NATIVE = "native"
 TODAY = "today"
 """The date of a template that reads the clock."""
 
-_FORM = re.compile(r"(?P<base>.*?)(-(?P<digests>[0-9a-f]{8}(\.[0-9a-f]{8})+))?(-date\.(?P<date>.+))?")
+# Raise this whenever a change alters any bit of an answer with an adapter.
+_LORA_VERSION = 1
+
+_FORM = re.compile(
+    r"(?P<base>.*?)(-(?P<digests>[0-9a-f]{8}(\.[0-9a-f]{8})+))?(-(?P<adapter>lora\d+\.[0-9a-f]+))?(-date\.(?P<date>.+))?"
+)
 _GPU_ARITHMETIC = re.compile(r"elinvar-cuda(?P<version>\d+)\.[^-]+")
 
 
@@ -40,6 +45,8 @@ class Fingerprint:
     """By the names in `PARTS`."""
     date: str | None = None
     """The date that the chat template is told, if it asks: YYYY-MM-DD or `TODAY`."""
+    adapter: str | None = None
+    """The version of the adapters' arithmetic, and the adapter's digest."""
 
     @classmethod
     def of(
@@ -81,7 +88,14 @@ class Fingerprint:
         found = _FORM.fullmatch(text)
         if not found or not found["digests"]:
             return cls(text, {})
-        return cls(found["base"], dict(zip(PARTS, found["digests"].split("."), strict=False)), found["date"])
+        digests = dict(zip(PARTS, found["digests"].split("."), strict=False))
+        return cls(found["base"], digests, found["date"], found["adapter"])
+
+    def with_weights(self, base: str, served: Mapping[str, str]) -> Self:
+        return replace(self, base=base, digests={**self.digests, PARTS[0]: _digest(served)})
+
+    def with_adapter(self, digest: str) -> Self:
+        return replace(self, adapter=f"lora{_LORA_VERSION}.{digest[:16]}")
 
     @property
     def may_be_widened(self) -> bool:
@@ -89,7 +103,7 @@ class Fingerprint:
         return "-w.none-" in self.base
 
     def __str__(self) -> str:
-        fields = [self.base, ".".join(self.digests.values()), self.date and f"date.{self.date}"]
+        fields = [self.base, ".".join(self.digests.values()), self.adapter, self.date and f"date.{self.date}"]
         return "-".join(field for field in fields if field)
 
 
@@ -98,6 +112,8 @@ def differences(first: str, second: str) -> list[str]:
     one = Fingerprint.parse(first)
     other = Fingerprint.parse(second)
     parts = [part for part, digest in one.digests.items() if other.digests.get(part, digest) != digest]
+    if one.adapter != other.adapter:
+        parts.append("adapter")
     if one.base != other.base:
         return ["model or recipe", *(part for part in parts if part != "served weights")]
     return parts

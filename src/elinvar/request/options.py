@@ -1,6 +1,7 @@
 """The engine's settings: flags on the command line, and keyword arguments of LLM and AsyncLLM."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from datetime import datetime
 from typing import Literal, get_args, get_origin
@@ -29,6 +30,7 @@ class _Unset(int):
 
 # A GPU's matrices reach their peak at some thousands of rows.
 _GPU_BATCHED_TOKENS = 8192
+_MAX_NAME_CHARS = 256
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +45,8 @@ class EngineOptions:
     """A Jinja template, or a file with one, that replaces the model's."""
     template_date: str | None = None
     """The date, as YYYY-MM-DD, for chat templates that write it into the prompt. By default, today."""
+    lora_modules: list[str] | None = None
+    """A LoRA adapter as NAME=FOLDER, or with a hub id, which requests choose by its name; may be repeated."""
     quantization: Quantization | None = None
     """Quantize the weights while loading. By default they stay as they are stored."""
     widen_weights: bool = False
@@ -94,6 +98,8 @@ class EngineOptions:
     """Let chat answers end before their first visible character, unless a request says otherwise."""
     generation_config: bool = False
     """Take sampling defaults from the model's generation_config.json."""
+    logprobs_mode: Literal["raw", "processed", "raw_logprobs", "processed_logprobs"] = "raw"
+    """What log-probabilities are by default: the model's own, or those of the sampled distribution."""
 
     @property
     def shards(self) -> int:
@@ -118,6 +124,11 @@ class EngineOptions:
         """`memory_gb` in bytes."""
         return None if self.memory_gb is None else round(self.memory_gb * 1e9)
 
+    @property
+    def adapters(self) -> dict[str, str]:
+        """The folder or hub id of each of `lora_modules`, by its name."""
+        return {name: source for name, _, source in (each.partition("=") for each in self.lora_modules or ())}
+
     def pinned_date(self) -> datetime | None:
         return None if self.template_date is None else datetime.fromisoformat(self.template_date)
 
@@ -135,6 +146,7 @@ class EngineOptions:
         self._check_memory()
         self._check_prefix_cache_dir()
         self._check_drafting()
+        self._check_adapters()
         try:
             self.pinned_date()
         except (TypeError, ValueError):
@@ -193,6 +205,34 @@ class EngineOptions:
                 "--draft-model and --speculate each choose how tokens are guessed; give only one"
             )
         object.__setattr__(self, "draft_model", os.fspath(self.draft_model))
+
+    def _check_adapters(self) -> None:
+        """From Python they may also be a mapping."""
+        given: object = self.lora_modules
+        if isinstance(given, Mapping):
+            pairs = list(given.items())
+        else:
+            words = given if isinstance(given, list | tuple) else [given] if given else []
+            pairs = [str(word).partition("=")[::2] for word in words]
+        adapters = {}
+        for typed, source in pairs:
+            name = adapter_name(typed)
+            if not source or "=" in name:
+                raise SetupError(f"--lora-modules takes NAME=FOLDER, not {name[:200]!r}")
+            if name in adapters:
+                raise SetupError(f"--lora-modules has the name {name!r} twice")
+            adapters[name] = f"{name}={str(source).strip()}"
+        object.__setattr__(self, "lora_modules", list(adapters.values()) or None)
+
+
+def adapter_name(typed: object) -> str:
+    """A checked name, without the spaces around it."""
+    name = typed.strip() if isinstance(typed, str) else ""
+    if not name.isprintable() or not 0 < len(name) <= _MAX_NAME_CHARS:
+        raise SetupError(
+            f"an adapter's name needs 1 to {_MAX_NAME_CHARS} visible characters, not {repr(typed)[:80]}"
+        )
+    return name
 
 
 def flag(option: str) -> str:

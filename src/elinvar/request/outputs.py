@@ -63,6 +63,8 @@ class RequestOutput:
     prompt_logprobs: list[Logprob] | None = None
     """The prompt's tokens from the second on."""
     num_cached_tokens: int = field(default=0, compare=False)
+    fingerprint: str = field(default="", compare=False)
+    """Names the weights and the adapter that gave it, and all else that decided it besides its request."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,14 +77,14 @@ class RerankOutput:
     document: str
 
 
-def empty_output(request: Request) -> RequestOutput:
+def empty_output(request: Request, fingerprint: str = "") -> RequestOutput:
     """A request's output before any event."""
     scored = request.params.logprobs is not None
     samples = [
         CompletionOutput(index=index, seed=derived_seed(request.seed, index), logprobs=[] if scored else None)
         for index in range(request.params.n)
     ]
-    return RequestOutput(prompt_token_ids=list(request.prompt), outputs=samples)
+    return RequestOutput(prompt_token_ids=list(request.prompt), outputs=samples, fingerprint=fingerprint)
 
 
 def ending(request: Request, index: int, reason: FinishReason, detail: str | None = None) -> Event:

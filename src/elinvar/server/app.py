@@ -23,6 +23,7 @@ from elinvar.server.protocols.openai.routes import openai_routes
 from elinvar.server.protocols.pooling.routes import pooling_routes
 from elinvar.server.protocols.shared_paths import shared_routes
 from elinvar.server.protocols.tgi.routes import tgi_routes
+from elinvar.server.protocols.training.routes import training_routes
 from elinvar.server.protocols.triton.http import triton_routes
 from elinvar.server.protocols.triton.inference import LiveRequests
 from elinvar.server.refusals import record_refusal
@@ -42,6 +43,7 @@ def create_app(server: Server, triton_requests: LiveRequests) -> ASGIApp:
         *pooling_routes(server),
         *ollama_routes(server),
         *tgi_routes(server),
+        *training_routes(server),
         *triton_routes(server, triton_requests),
     ]
     routed = Starlette(routes=table, exception_handlers={HTTPException: partial(_refuse, server, table)})

@@ -70,6 +70,7 @@ async def listening(server: Server, ports: Ports) -> AsyncIterator[None]:
                 raise ports.refusal(listener.socket.getsockname()[1], flag, error) from error
         yield
         server.admission.draining = True
+        server.resume()
         deadline = asyncio.get_running_loop().call_later(options.drain_seconds, server.close)
         while server.is_open and (server.is_answering or _has_unsent_bytes(connections)):
             await asyncio.sleep(0.05)

@@ -1,5 +1,6 @@
 """The server's settings."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -41,6 +42,8 @@ class ServerOptions:
     """A web origin whose pages may call the server, or a pattern of them with *; may be repeated."""
     allowed_hosts: list[str] | None = None
     """A further name by which browsers may call the server without a key, or *; may be repeated."""
+    allow_updates: Path | None = None
+    """Turn on the routes that load adapters and new weights while serving, for paths inside this folder."""
     drain_seconds: float = 25.0
     """How long open requests may go on after SIGTERM."""
     keep_alive_seconds: float = 15.0
@@ -71,6 +74,13 @@ class ServerOptions:
         for name, clean in _CLEANERS.items():
             if (typed := getattr(self, name)) is not None:
                 object.__setattr__(self, name, clean(typed))
+        if self.allow_updates is not None:
+            folder = Path(os.path.realpath(os.path.expanduser(self.allow_updates)))
+            if not os.path.isdir(folder):
+                raise SetupError(
+                    f"--allow-updates must name a folder that exists, not {str(self.allow_updates)!r}"
+                )
+            object.__setattr__(self, "allow_updates", folder)
         if (self.ssl_certfile is None) != (self.ssl_keyfile is None):
             raise SetupError("--ssl-certfile and --ssl-keyfile must be given together")
         if not (0 <= self.drain_seconds < 1e6 and 0 < self.keep_alive_seconds < 1e6):

@@ -1,15 +1,19 @@
 """What a protocol is given for one model: its engine, behind the sandbox and the server's limits."""
 
 import asyncio
+import copy
 import time
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import ParamSpec, TypeVar
 from weakref import WeakSet
 
 from elinvar.errors import UnavailableError
 from elinvar.frontend.client import EngineClient
+from elinvar.frontend.pauser import Pauser
+from elinvar.frontend.subscription import Subscription
+from elinvar.frontend.updater import Updater
 from elinvar.request.pooling import Task
 from elinvar.request.request import Request
 from elinvar.server.admission import QUEUE_IS_FULL, Admission
@@ -40,6 +44,10 @@ class Service:
     preparer: Preparer
     store: ResponseStore
     metrics: Metrics
+    updater: Updater
+    pauser: Pauser
+    adapter: str | None = field(init=False, default=None)
+    """The name of the adapter that this is the service of."""
     started: int = field(init=False, default_factory=lambda: int(time.time()))
     _generations: WeakSet[Generation] = field(init=False, default_factory=WeakSet)
 
@@ -54,6 +62,19 @@ class Service:
             capacity=engine.options.max_num_seqs * engine.options.replicas + self.limits.max_queued_requests,
             input_processor=engine.input_processor,
         )
+
+    def for_adapter(self, adapter: str) -> "Service":
+        """The same service, whose replies have the adapter's name. `name` stays that of its model."""
+        other = copy.copy(self)
+        other.adapter = adapter
+        other.model = replace(self.model, name=adapter)
+        return other
+
+    @property
+    def fingerprint(self) -> str:
+        """Of a request that is submitted before the next `await`."""
+        self._check_adapter()
+        return self.engine.fingerprint(self.adapter)
 
     @property
     def task(self) -> Task:
@@ -72,7 +93,7 @@ class Service:
         self, reader: Reader[_P, _T], data: bytes | bytearray, /, *arguments: _P.args, **named: _P.kwargs
     ) -> _T:
         """What the reader makes of a body, in the sandbox. The caller bounds how many are read at once."""
-        return await self.preparer.run(self.name, reader, data, *arguments, **named)
+        return await self.preparer.run((self.name, self.model.name), reader, data, *arguments, **named)
 
     async def inspect(
         self, reader: Reader[_P, _T], data: bytes | bytearray, /, *arguments: _P.args, **named: _P.kwargs
@@ -91,7 +112,9 @@ class Service:
             room = self.model.capacity - self.engine.unfinished
             try:
                 with self.admission.preparing(self.name, len(data), room):
-                    result, omissions = await self.read(call_reader, data, call, stored_sizes)
+                    result, omissions, has_requests = await self.read(call_reader, data, call, stored_sizes)
+                    if has_requests:
+                        await self.pauser.wait_until_resumed()
             except StoredItemsWanted as wanted:
                 data, stored_sizes = await self._with_stored(data, wanted)
             else:
@@ -123,11 +146,20 @@ class Service:
         self.model.check_batch("n", 1, sequences)
         if self.engine.unfinished + sequences > self.model.capacity:
             raise ApiError(429, QUEUE_IS_FULL)
-        subscription = self.engine.submit(requests, streamed)
+        subscription = self.subscribe(requests, streamed)
         watcher = self.metrics.monitors[self.name].watch(subscription, protocol, request_id, streamed)
         generation = Generation(subscription, self.limits, watcher)
         self._generations.add(generation)
         return generation
+
+    def subscribe(self, requests: list[Request], streamed: bool) -> Subscription:
+        """Like `submit`, without the server's limits and metrics."""
+        self._check_adapter()
+        return self.engine.submit(requests, streamed, [self.adapter] * len(requests))
+
+    def _check_adapter(self) -> None:
+        if self.adapter and self.adapter not in self.engine.catalog.names:
+            raise ApiError(404, f"model {self.adapter!r} has been unloaded", "model")
 
 
 async def joined(pieces: Iterable[bytes]) -> bytearray:

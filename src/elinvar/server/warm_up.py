@@ -12,6 +12,7 @@ def warm_up() -> None:
     from elinvar.server.protocols.openai.responses import body as responses  # noqa: F401
     from elinvar.server.protocols.pooling import reading as pooling  # noqa: F401
     from elinvar.server.protocols.tgi import reading as tgi  # noqa: F401
+    from elinvar.server.protocols.training import reading as training  # noqa: F401
     from elinvar.server.protocols.triton import read_grpc, read_http  # noqa: F401
 
     kinds: list[type[Body]] = [Body]

@@ -1,15 +1,16 @@
 """Loads a model, sizes the KV cache, and puts an engine together."""
 
+import functools
 import json
 import logging
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from elinvar.backend.base import AsyncProgram, Program
 from elinvar.backend.cpu.program import CpuProgram
 from elinvar.backend.devices import has_gpu_driver
-from elinvar.checkpoint import quantized
 from elinvar.checkpoint.folder import ModelFolder
 from elinvar.engine.base import BaseEngine
 from elinvar.engine.cache.disk_store import DiskStore
@@ -24,16 +25,16 @@ from elinvar.engine.scheduling.proposer import Proposer
 from elinvar.engine.scheduling.scheduler import Scheduler
 from elinvar.errors import SetupError
 from elinvar.model.decoder import Decoder
-from elinvar.model.fingerprint import model_digest
-from elinvar.model.loading.architecture import read_config
-from elinvar.model.loading.loader import describe_model, read_model
+from elinvar.model.loading.loader import read_model
 from elinvar.model.pooler import Model, Pooler
 from elinvar.request.events import EngineInfo
-from elinvar.request.fingerprint import NATIVE, Fingerprint
+from elinvar.request.fingerprint import Fingerprint
 from elinvar.request.options import EngineOptions, flag
 from elinvar.text.tokenizer import Tokenizer
+from elinvar.worker.description import describe_engine, native_formats
 from elinvar.worker.drafting import Drafting
 from elinvar.worker.runner import LocalRunner, Runner, RunnerInfo
+from elinvar.worker.variants import Variants
 
 _log = logging.getLogger(__name__)
 
@@ -43,14 +44,22 @@ _ATTENTION_SLOWNESS = 3
 _NEVER = 1e9
 
 
-def build_engine(folder: ModelFolder, options: EngineOptions, load: Callable[[], Runner]) -> BaseEngine:
+class Built(NamedTuple):
+    engine: BaseEngine
+    variants: Variants
+
+
+def build_engine(folder: ModelFolder, options: EngineOptions, load: Callable[[], Runner]) -> Built:
     """`load` is called once the quick checks have passed."""
     model = read_model(folder, options.max_model_len, options.task)
     if options.device is None and has_gpu_driver():
         _log.warning("This machine has an NVIDIA GPU; --device cuda uses it, with the [cuda] extra")
+    load = functools.cache(load)
     if isinstance(model, Pooler):
-        return _build_for_pooling(folder, options, model, load)
-    return _build_for_generating(folder, options, model, load)
+        engine = _build_for_pooling(folder, options, model, load)
+    else:
+        engine = _build_for_generating(folder, options, model, load)
+    return Built(engine, Variants(load(), folder, model, options, engine.info))
 
 
 def _build_for_generating(
@@ -73,7 +82,7 @@ def _build_for_generating(
     ]
     cache = plan_cache(decoder.caches, decoder.max_positions, options, memories)
     program = runner.compile(cache.blocks)
-    info = _describe(folder, options, decoder, tokenizer, loaded, cache)
+    info = describe_engine(folder, options, decoder, tokenizer, loaded, cache)
     scheduler = _scheduler(options, decoder, loaded, cache, program, info, proposer)
     vocabulary = Vocabulary.of(tokenizer, decoder.vocab_size, cache.context)
     factory = JobFactory(vocabulary, scheduler, options.enable_prefix_caching)
@@ -98,7 +107,7 @@ def _build_for_pooling(
         cache = CachePlan([], [], context)
         _warn_of_cache_flags(options)
     program = runner.compile(cache.blocks)
-    info = _describe(folder, options, pooler, tokenizer, loaded, cache)
+    info = describe_engine(folder, options, pooler, tokenizer, loaded, cache)
     if not pooler.is_causal:
         for_long_texts = runner.compile([]) if isinstance(program, CpuProgram) else None
         assert for_long_texts is None or isinstance(for_long_texts, CpuProgram)
@@ -134,43 +143,6 @@ def _scheduler(
     return Scheduler(options, manager, Pacer(_attention_break_even(model, options, loaded)), proposer)
 
 
-def _describe(
-    folder: ModelFolder,
-    options: EngineOptions,
-    model: Model,
-    tokenizer: Tokenizer,
-    loaded: RunnerInfo,
-    cache: CachePlan,
-) -> EngineInfo:
-    weights = _kind_of_weights(folder, loaded)
-    return EngineInfo(
-        fingerprint=str(_fingerprint(folder, model, tokenizer, options, loaded)),
-        vocab_size=model.vocab_size,
-        max_model_len=cache.context,
-        kv_cache_tokens=cache.kv_tokens,
-        description=f"{weights} weights, {loaded.hardware}, context {cache.context:,}",
-        pooling=model.settings if isinstance(model, Pooler) else None,
-        architecture=str(read_config(folder)["model_type"]),
-        hidden_size=model.hidden_size,
-        parameters=model.layer_parameters + model.table_parameters,
-        weight_bytes=sum(loaded.served_bytes.values()),
-        weights=weights,
-    )
-
-
-def _fingerprint(
-    folder: ModelFolder, model: Model, tokenizer: Tokenizer, options: EngineOptions, loaded: RunnerInfo
-) -> Fingerprint:
-    recipe = f"w.{NATIVE if _native_formats(loaded) else loaded.quantization}"
-    if model.caches:  # An encoder's attention is always in floats.
-        recipe += f"-kv.{options.kv_cache_dtype}"
-        if options.attention != "f32":
-            recipe += f"-attn.{options.attention}"
-    digest = model_digest(describe_model(folder, model), loaded.tensor_digests)
-    base = f"elinvar-{loaded.arithmetic}-{recipe}-{digest}"
-    return Fingerprint.of(base, loaded.served_digests, folder, tokenizer, options)
-
-
 def _disk_store(
     options: EngineOptions, fingerprint: Fingerprint, model: Model, block_bytes: list[int]
 ) -> DiskStore:
@@ -187,23 +159,10 @@ def _disk_store(
     return DiskStore(Path(options.prefix_cache_dir), json.dumps(identity, sort_keys=True), capacity)
 
 
-def _native_formats(loaded: RunnerInfo) -> set[str]:
-    """Those of the served formats that --widen-weights would have widened."""
-    return {digest.partition(":")[0].upper() for digest in loaded.served_digests.values()} & quantized.NATIVE
-
-
 def _attention_break_even(model: Model, options: EngineOptions, loaded: RunnerInfo) -> float:
     """The position at which a token's attention takes as long as its matrices."""
     matrices = sum(mixer.active_parameters for mixer in model.mixers())
     attention = sum(mixer.context_products for mixer in model.mixers())
-    has_integers = loaded.quantization != "none" or _native_formats(loaded) - {"FP8"}
+    has_integers = loaded.quantization != "none" or native_formats(loaded) - {"FP8"}
     slowness = _ATTENTION_SLOWNESS if has_integers and options.attention == "f32" else 1
     return matrices / (attention * slowness) if attention else _NEVER
-
-
-def _kind_of_weights(folder: ModelFolder, loaded: RunnerInfo) -> str:
-    if loaded.quantization != "none":
-        return loaded.quantization
-    if folder.is_gguf:
-        return "GGUF"
-    return "quantized" if _native_formats(loaded) else "unquantized"

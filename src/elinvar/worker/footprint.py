@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from elinvar.backend.cpu.program import block_bytes
+from elinvar.backend.cpu.compiled import block_bytes
 from elinvar.checkpoint.folder import ModelFolder
 from elinvar.checkpoint.locate import locate
 from elinvar.engine.cache.sizing import POOLING_SPARE_TOKENS, bytes_for_context

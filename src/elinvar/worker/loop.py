@@ -3,7 +3,6 @@
 import functools
 import gc
 import logging
-import threading
 import time
 from collections.abc import Callable
 from typing import Protocol
@@ -20,6 +19,8 @@ from elinvar.model.loading.loader import OnProgress
 from elinvar.request.options import EngineOptions
 from elinvar.worker import messages
 from elinvar.worker.build import build_engine
+from elinvar.worker.controls import Controls
+from elinvar.worker.heartbeat import Heartbeat
 from elinvar.worker.inbox import Inbox
 from elinvar.worker.messages import Received, Report
 from elinvar.worker.runner import LocalRunner, Runner, cpu_backend_of
@@ -28,9 +29,6 @@ from elinvar.worker.suspects import Suspects
 _LONGEST_HOLD_SECONDS = 0.25
 # The frontend decodes a report whole. One with this much, by `event_size`, takes it about a millisecond.
 _REPORT_SIZE = 5000
-_BEATS_PER_TIMEOUT = 5
-# A step that lasts this many timeouts is stuck, though its process is alive.
-_TIMEOUTS_PER_STEP = 30
 
 
 class Channel(Protocol):
@@ -52,7 +50,7 @@ def run_worker(
     logging.getLogger("elinvar").addHandler(_ForwardWarnings(channel))
     (load,) = channel.receive(wait=True)
     assert isinstance(load, messages.Load)
-    heartbeat = _Heartbeat(channel, load.options.worker_timeout)
+    heartbeat = Heartbeat(channel.send, load.options.worker_timeout)
     options = load.options
     load_model = load_model or functools.partial(LocalRunner, seat=load.seat)
 
@@ -62,7 +60,7 @@ def run_worker(
 
     try:
         folder = locate(load.model, options.revision, options.tokenizer)
-        engine = build_engine(folder, options, runner)
+        engine, variants = build_engine(folder, options, runner)
     except SetupError as error:
         channel.send(messages.Refused(str(error)))
         return
@@ -75,19 +73,24 @@ def run_worker(
     gc.freeze()
     channel.send(messages.Ready(engine.info, backend.memory_bytes if backend else 0))
     channel.send(messages.Stepped([], engine.stats))
-    _serve(channel, engine, heartbeat, turns)
+    _serve(channel, engine, Controls(engine, variants, channel.send, heartbeat.beating), heartbeat, turns)
 
 
-def _serve(channel: Channel, engine: BaseEngine, heartbeat: "_Heartbeat", turns: Turns | None) -> None:
+def _serve(
+    channel: Channel, engine: BaseEngine, controls: Controls, heartbeat: Heartbeat, turns: Turns | None
+) -> None:
     inbox = Inbox()
     outbox = _Outbox(channel, engine, inbox)
     suspects = Suspects(engine, channel.send)
     while True:
-        is_idle = not engine.busy and not inbox
+        is_idle = (controls.is_paused or not engine.busy) and not inbox
         if is_idle:
             heartbeat.rest()
         for received in channel.receive(wait=is_idle):
-            inbox.put(received)
+            if isinstance(received, messages.Control):
+                controls.handle(received)
+            else:
+                inbox.put(received)
         heartbeat.begin_step()
         has_commands = bool(inbox)
         events: Events = []
@@ -96,17 +99,16 @@ def _serve(channel: Channel, engine: BaseEngine, heartbeat: "_Heartbeat", turns:
                 events += engine.cancel(command.request_id)
                 continue
             with suspects.adding(command.request_id, command.isolated_tokens):
-                engine.add(
-                    command.request_id, messages.decode_request(command), command.submission, command.sent
-                )
+                request = messages.decode_request(command)
+                engine.add(command.request_id, request, command.submission, command.sent, command.variant)
             if not command.streamed:
                 outbox.unstreamed.add(command.request_id)
-        if engine.busy:
+        if engine.busy and not controls.is_paused:
             events += engine.step(suspects.split)
         if turns:
-            turns.end_step(has_more=engine.busy or bool(inbox))
+            turns.end_step(has_more=(engine.busy and not controls.is_paused) or bool(inbox))
         suspects.observe(events)
-        outbox.put(events, urgent=has_commands)
+        outbox.put(events, urgent=has_commands or controls.is_paused)
 
 
 class _Outbox:
@@ -147,34 +149,6 @@ class _Outbox:
         self._held = []
         self._held_size = 0
         self._last_sent = time.monotonic()
-
-
-class _Heartbeat:
-    """Tells the frontend that a busy worker is alive, from a thread, since a step may be long."""
-
-    def __init__(self, channel: Channel, timeout: float) -> None:
-        self.clock: Callable[[], float] = time.monotonic
-        """Times a step."""
-        self._channel = channel
-        self._timeout = timeout
-        self._deadline = float("inf")
-        self._busy = threading.Event()
-        self._busy.set()
-        threading.Thread(target=self._beat, daemon=True).start()
-
-    def begin_step(self) -> None:
-        self._deadline = self.clock() + _TIMEOUTS_PER_STEP * self._timeout
-        if not self._busy.is_set():
-            self._busy.set()
-
-    def rest(self) -> None:
-        self._busy.clear()
-
-    def _beat(self) -> None:
-        while self._busy.wait():
-            if self.clock() < self._deadline:
-                self._channel.send(messages.Alive())
-            time.sleep(self._timeout / _BEATS_PER_TIMEOUT)
 
 
 class _ForwardWarnings(logging.Handler):

@@ -6,7 +6,9 @@ from typing import Generic, NamedTuple, TypeAlias, TypeVar
 
 import msgspec
 
+from elinvar.backend.base import BASE, Variant
 from elinvar.backend.cpu.turns import Seat
+from elinvar.model.adapter import Adapter
 from elinvar.request.events import EngineInfo, Event, Stats
 from elinvar.request.options import EngineOptions
 from elinvar.request.request import Request
@@ -38,6 +40,7 @@ class Submit(_Message, Generic[_T]):
     """If not, its events may be held and sent together, so that the frontend wakes less often."""
     isolated_tokens: int = 0
     """It is suspected of a crash, and runs in turns of its own until it has generated so many tokens."""
+    variant: Variant = BASE
 
     @property
     def sent(self) -> dict[int, "array[int]"]:
@@ -47,6 +50,64 @@ class Submit(_Message, Generic[_T]):
 
 class Cancel(_Message):
     request_id: int
+
+
+class WeightsSource(NamedTuple):
+    """The arguments with which a worker finds a model."""
+
+    model: str
+    revision: str | None = None
+    tokenizer: str | None = None
+
+
+class AddWeights(_Message):
+    key: str
+    source: WeightsSource
+
+
+class DropWeights(_Message):
+    key: str
+    was_used: bool
+    """If so, the prefix cache goes with them."""
+
+
+class AddAdapter(_Message):
+    """An adapter comes in pieces, so that requests can pass it."""
+
+    piece: Adapter
+    is_last: bool
+
+
+class DropAdapter(_Message):
+    digest: str
+
+
+class SetPaused(_Message):
+    is_paused: bool
+
+
+class ResetPrefixCache(_Message):
+    pass
+
+
+class Ping(_Message):
+    pass
+
+
+Action: TypeAlias = AddWeights | DropWeights | AddAdapter | DropAdapter | SetPaused | ResetPrefixCache | Ping
+
+
+class Control(_Message):
+    action: Action
+    call_id: int | None = None
+    """With one, `Done` answers it."""
+
+
+class Done(_Message):
+    call_id: int
+    info: EngineInfo | None = None
+    """With the weights that were added."""
+    refusal: str | None = None
 
 
 class Loading(_Message):
@@ -103,11 +164,11 @@ class _CheckedRequest(Request, frozen=True, kw_only=True):
     params: _CheckedParams
 
 
-Command: TypeAlias = Load | Submit[Request] | Cancel
+Command: TypeAlias = Load | Submit[Request] | Cancel | Control
 ReceivedSubmit: TypeAlias = Submit[msgspec.Raw]
-Received: TypeAlias = Load | ReceivedSubmit | Cancel
+Received: TypeAlias = Load | ReceivedSubmit | Cancel | Control
 """A `Command` as the worker reads it."""
-Report: TypeAlias = Loading | Warned | Ready | Refused | Alive | Working | Stepped
+Report: TypeAlias = Loading | Warned | Ready | Refused | Alive | Working | Stepped | Done
 
 _LENGTH = struct.Struct("<I")
 _encoder = msgspec.msgpack.Encoder()

@@ -18,21 +18,26 @@ from elinvar.backend.base import (
 from elinvar.backend.cpu import CpuBackend
 from elinvar.backend.cpu.machine import available_memory
 from elinvar.backend.cpu.memory import Arena
+from elinvar.backend.cpu.program import CpuProgram
 from elinvar.backend.cpu.sharing import SharingBackend
 from elinvar.backend.cpu.turns import Seat
 from elinvar.backend.devices import needs_gpu, open_backend
+from elinvar.backend.ops import record
 from elinvar.backend.ops.exchanges import Port
 from elinvar.checkpoint.folder import ModelFolder
+from elinvar.checkpoint.locate import locate
 from elinvar.engine.cache.sizing import Memory, bytes_for_context
 from elinvar.engine.scheduling.proposer import MAX_DRAFT
 from elinvar.engine.scheduling.scheduler import largest_step
 from elinvar.errors import SetupError
+from elinvar.model.adapter import Adapter
 from elinvar.model.layers.context import Description
 from elinvar.model.loading.host import Host
-from elinvar.model.loading.loader import OnProgress, load_model
+from elinvar.model.loading.loader import LoadedModel, OnProgress, load_model
 from elinvar.model.parallel import WHOLE, Shard
 from elinvar.model.pooler import Model, Pooler
 from elinvar.request.options import EngineOptions
+from elinvar.worker.messages import WeightsSource
 
 
 @dataclass(frozen=True)
@@ -84,6 +89,17 @@ class Runner(Protocol):
     def compile(self, blocks: Sequence[int]) -> Program:
         """Gives each cache group a pool of so many blocks."""
 
+    # Another thread may call these during a step, once the model is compiled for the CPU.
+
+    def add_weights(self, key: str, source: WeightsSource) -> RunnerInfo:
+        """Loads other weights of the same model, which share its caches and adapters."""
+
+    def drop_weights(self, key: str) -> None: ...
+
+    def add_adapter(self, adapter: Adapter) -> None: ...
+
+    def drop_adapter(self, digest: str) -> None: ...
+
 
 class LocalRunner:
     """The model, or one shard of it, in this process."""
@@ -107,52 +123,87 @@ class LocalRunner:
         self._options = options
         self._folder = folder
         self._neighbours = neighbours
+        self._shard = shard
+        self._collective = collective
         self.hidden = Port() if options.speculate == "mtp" else None
         """Has the hidden rows of the last step, for a head that drafts from them."""
-        self.model = load_model(
-            folder,
-            self.backend,
-            options.quantization,
-            on_progress,
-            shard,
-            collective,
-            options.max_model_len,
-            host_for(self.backend, options.threads, shard),
-            widen=options.widen_weights or not isinstance(self.backend, CpuBackend),
-            hidden=self.hidden,
-            task=options.task,
-        )
+        self.model = self._load(folder, self.backend, on_progress)
+        """It goes with its weights."""
+        self._parts = self.model.weights.parts
         self.cache_shapes = self.model.decoder.cache_shapes(
             options.kv_cache_dtype, shard, max_drafts(options), options.attention
         )
 
     def info(self) -> RunnerInfo:
-        backend = self.backend
-        weights = self.model.weights
-        block_bytes = tuple(backend.block_bytes(shape) for shape in self.cache_shapes)
+        block_bytes = tuple(self.backend.block_bytes(shape) for shape in self.cache_shapes)
         memory = Memory(
             block_bytes=block_bytes,
             free_bytes=self._room_for_caches(block_bytes) // self._neighbours,
             is_budget=self._options.memory_gb is not None or self.gpu is not None,
         )
-        return RunnerInfo(
-            arithmetic=backend.arithmetic,
-            quantization=weights.quantization,
-            description=self.model.decoder.describe(),
-            tensor_digests=weights.digests,
-            served_digests=weights.served,
-            served_bytes=weights.served_bytes,
-            hardware=backend.description,
-            memories=[memory],
-        )
+        return self._describe(self.model, [memory])
 
     def compile(self, blocks: Sequence[int]) -> LocalProgram:
         with self._refusing():
             if not self.gpu:
-                return self.backend.compile(self.model.forward, self.cache_shapes, blocks)
+                self._program = self.backend.compile(self.model.forward, self.cache_shapes, blocks)
+                return self._program
             program = self.gpu.compile(self.model.forward, self.cache_shapes, blocks)
             program.warm_up(capacity_for(self.model.decoder, self._options))
             return program
+
+    def add_weights(self, key: str, source: WeightsSource) -> RunnerInfo:
+        assert isinstance(self.backend, SharingBackend)
+        folder = locate(source.model, source.revision)
+        model = self._load(folder, self.backend.for_other_weights(), lambda done: None)
+        with self._refusing():
+            self._on_cpu.add_weights(key, record(model.forward, self.cache_shapes))
+        return self._describe(model, [])
+
+    def drop_weights(self, key: str) -> None:
+        self._on_cpu.drop_weights(key)
+        if not key:
+            del self.model
+
+    def add_adapter(self, adapter: Adapter) -> None:
+        self._on_cpu.add_adapter(adapter.digest, adapter.at_sites(self._parts))
+
+    def drop_adapter(self, digest: str) -> None:
+        self._on_cpu.drop_adapter(digest)
+
+    @property
+    def _on_cpu(self) -> CpuProgram:
+        assert isinstance(self._program, CpuProgram)
+        return self._program
+
+    def _load(self, folder: ModelFolder, backend: Backend, on_progress: OnProgress) -> LoadedModel:
+        options = self._options
+        return load_model(
+            folder,
+            backend,
+            options.quantization,
+            on_progress,
+            self._shard,
+            self._collective,
+            options.max_model_len,
+            host_for(backend, options.threads, self._shard),
+            widen=options.widen_weights or not isinstance(backend, CpuBackend),
+            hidden=self.hidden,
+            task=options.task,
+        )
+
+    def _describe(self, model: LoadedModel, memories: list[Memory]) -> RunnerInfo:
+        weights = model.weights
+        return RunnerInfo(
+            arithmetic=self.backend.arithmetic,
+            quantization=weights.quantization,
+            description=model.decoder.describe(),
+            tensor_digests=weights.digests,
+            served_digests=weights.served,
+            served_bytes=weights.served_bytes,
+            hardware=self.backend.description,
+            memories=memories,
+        )
 
     def _room_for_caches(self, block_bytes: Sequence[int]) -> int:
         if not self.gpu:

@@ -143,15 +143,16 @@ def test_only_a_gpus_worker_may_be_silent_while_it_compiles(monkeypatch, device)
     monkeypatch.setattr(devices, "is_interpreted", lambda: False)
     info = EngineInfo(fingerprint="", vocab_size=9, max_model_len=64, kv_cache_tokens=64, description="")
 
-    def launch(on_report, on_exit):
+    def launch(load, on_report, on_exit):
         loop = asyncio.get_running_loop()
         loop.call_later(0.01, on_report, messages.Alive())
         loop.call_later(0.3, on_report, messages.Ready(info))
         return mock.Mock(connect=mock.AsyncMock())
 
+    owner = mock.Mock(**{"catalog.weights.snapshot": None})
     load = messages.Load("model", EngineOptions(device=device, worker_timeout=0.05))
     with pytest.raises(SetupError, match="fell silent") if device == "cpu" else contextlib.nullcontext():
-        assert asyncio.run(Replica(launch, mock.Mock()).start(load, mock.Mock())) == info
+        assert asyncio.run(Replica(launch, owner).start(load, mock.Mock())) == info
 
 
 @needs_gpu

@@ -8,8 +8,9 @@ from numpy.typing import NDArray
 
 from elinvar.backend.base import GroupShape, Ops, PackedMatrix, Quantization, Rows
 from elinvar.backend.cpu import _kernels, machine, memory
+from elinvar.backend.cpu.compiled import block_bytes
 from elinvar.backend.cpu.isa import choose_kernel_set
-from elinvar.backend.cpu.program import CpuProgram, block_bytes
+from elinvar.backend.cpu.program import CpuProgram
 from elinvar.backend.ops import record
 from elinvar.backend.weights import PANEL, Widen, stored_outputs
 

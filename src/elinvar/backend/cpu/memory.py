@@ -29,6 +29,10 @@ class Arena:
         self.taken_bytes = 0
         self._rest: NDArray[np.uint8] = np.empty(0, np.uint8)
 
+    def close(self) -> None:
+        """Lets go of its unused rest, so that the memory is freed with the last of its matrices."""
+        self._rest = np.empty(0, np.uint8)
+
     def take(self, size: int) -> NDArray[np.uint8]:
         if size > len(self._rest):
             self._rest = reserve(max(size, _CHUNK_BYTES))

@@ -1,67 +1,77 @@
-"""`Program` on the CPU. It hands the graph to C++ once, so that a step costs one call and not hundreds."""
+"""`Program` on the CPU. Any number of weight sets and adapters share its caches."""
 
-from collections import defaultdict
-from collections.abc import Generator, Sequence
-from dataclasses import astuple
-from typing import Any
+from collections.abc import Generator, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from elinvar.backend.base import (
-    CacheShape,
-    Floats,
-    GroupShape,
-    PackedMatrix,
-    SampleRequest,
-    SampleResult,
-    Span,
-    StateShape,
-)
+from elinvar.backend.base import Floats, GroupShape, SampleRequest, SampleResult, Span
 from elinvar.backend.cpu import _kernels, memory
+from elinvar.backend.cpu.adapter import pack_adapter
+from elinvar.backend.cpu.compiled import CompiledGraph, block_bytes
 from elinvar.backend.cpu.turns import SLICE_SECONDS, Turns
-from elinvar.backend.graph import Graph, Node, Shape
-from elinvar.backend.ops.exchanges import is_exchange
-from elinvar.backend.weights import stored_outputs
+from elinvar.backend.graph import Graph
+from elinvar.backend.weights import Factors
 
 
 class CpuProgram:
+    """Another thread may add weights and adapters during a step, and drop those that no span names."""
+
     def __init__(
         self, device: _kernels.Device, graph: Graph, shapes: Sequence[GroupShape], blocks: Sequence[int]
     ) -> None:
-        self._program = _kernels.Program(device)
+        self.pools = [_pool(shape, count) for shape, count in zip(shapes, blocks, strict=True)]
+        self._device = device
+        self._shapes = shapes
         self._turns: Turns | None = None
-        self.pools = [self._add_pool(shape, count) for shape, count in zip(shapes, blocks, strict=True)]
-        self._slots = self._assign_slots(graph)
-        self._logits = self._slots[graph.output]
-        self._exchanges = [node for node in graph.nodes if is_exchange(node)]
-        for node in graph.nodes:
-            self._add_node(node)
+        self._graphs: dict[str, CompiledGraph] = {}
+        self._adapters: dict[str, _kernels.Adapter] = {}
+        self._weights = ""
+        """Those of the last run."""
+        self.add_weights("", graph)
 
     def take_turns(self, turns: Turns) -> None:
         """From now on a step waits for its turn, and may give it up between any two operations."""
         self._turns = turns
-        self._program.set_time_slice(SLICE_SECONDS)
+        self._last.program.set_time_slice(SLICE_SECONDS)
+
+    def add_weights(self, key: str, graph: Graph) -> None:
+        """`graph` is the same model's, with the same sites."""
+        compiled = CompiledGraph(self._device, graph, self._shapes, self.pools)
+        if self._turns:
+            compiled.program.set_time_slice(SLICE_SECONDS)
+        self._graphs[key] = compiled
+
+    def drop_weights(self, key: str) -> None:
+        self._graphs.pop(key, None)
+
+    def add_adapter(self, digest: str, sites: Mapping[int, Factors]) -> None:
+        self._adapters[digest] = pack_adapter(sites)
+
+    def drop_adapter(self, digest: str) -> None:
+        self._adapters.pop(digest, None)
 
     def step(
         self, spans: Sequence[Span], requests: Sequence[SampleRequest] = ()
     ) -> tuple[list[int], list[SampleResult]]:
-        faults = self._run(spans)
-        for node in self._exchanges:
-            rows = self._exchange(node, sum(len(span.tokens) for span in spans))
-            self._program.write(self._slots[node], np.ascontiguousarray(rows))
-            faults = self._program.resume()
+        self._weights = spans[0].variant.weights if spans else self._weights
+        graph = self._last
+        faults = self._run(graph.program, spans)
+        for node in graph.exchanges:
+            graph.exchange(node, sum(len(span.tokens) for span in spans))
+            faults = graph.program.resume()
         return faults, self.sample(requests)
 
     def run_in_slices(self, spans: Sequence[Span]) -> Generator[None, None, None]:
         """Runs a model that has no cache, and yields between operations every few milliseconds."""
-        self._program.set_time_slice(SLICE_SECONDS)
+        program = self._last.program
+        program.set_time_slice(SLICE_SECONDS)
         self._take_turn()
-        self._program.run(spans)
-        while self._program.is_interrupted():
+        program.run(spans)
+        while program.is_interrupted():
             yield
             self._take_turn()
-            self._program.resume()
+            program.resume()
 
     def copy_block(self, group: int, source: int, target: int) -> None:
         pool = self.pools[group]
@@ -74,88 +84,31 @@ class CpuProgram:
         self.pools[group][block] = data
 
     def sample(self, requests: Sequence[SampleRequest]) -> list[SampleResult]:
-        return self._program.sample(self._logits, requests)
+        return self._last.program.sample(self._last.logits, requests)
 
     def logits(self) -> Floats:
-        return self._program.read(self._logits)
+        return self._last.program.read(self._last.logits)
 
     def set_logits(self, logits: Floats) -> None:
-        self._program.replace(self._logits, logits)
+        self._last.program.replace(self._last.logits, logits)
 
-    def _run(self, spans: Sequence[Span]) -> list[int]:
+    @property
+    def _last(self) -> CompiledGraph:
+        return self._graphs[self._weights]
+
+    def _run(self, program: _kernels.Program, spans: Sequence[Span]) -> list[int]:
         self._take_turn()
-        faults = self._program.run(spans)
-        while self._program.is_interrupted():
+        faults = program.run(spans, self._adapters)
+        while program.is_interrupted():
             self._take_turn()
-            faults = self._program.resume()
+            faults = program.resume()
         return faults
 
     def _take_turn(self) -> None:
         if self._turns:
             self._turns.take()
 
-    def _add_pool(self, shape: GroupShape, blocks: int) -> NDArray[np.uint8]:
-        size = block_bytes(shape)
-        pool = memory.reserve(blocks * size)
-        if isinstance(shape, StateShape):
-            self._program.add_state(pool, _kernels.StateShape(*astuple(shape)))
-        else:
-            self._program.add_cache(pool, *_layout(shape))
-        return pool.reshape(blocks, size)
 
-    def _assign_slots(self, graph: Graph) -> dict[Node, int]:
-        """Gives each node a slot for its result. A slot is used again after its last reader, so all layers
-        share a few warm buffers."""
-        slots: dict[Node, int] = {}
-        free: dict[Shape, list[int]] = defaultdict(list)
-        for node, finished in graph.schedule():
-            slots[node] = free[node.shape].pop() if free[node.shape] else self._program.add_slot(*node.shape)
-            for source in finished:
-                free[source.shape].append(slots[source])
-        return slots
-
-    def _add_node(self, node: Node) -> None:
-        if is_exchange(node):
-            self._program.add_pause()
-            return
-        inputs = {name: self._slots[source] for name, source in node.inputs.items() if source}
-        attributes = {name: _bind(value) for name, value in node.attributes.items() if value is not None}
-        self._program.add_node(node.op, self._slots[node], inputs, attributes)
-
-    def _exchange(self, node: Node, tokens: int) -> Any:
-        """Runs a node at which C++ has paused, and returns its rows."""
-        collective = node.attributes["collective"]
-        source = node.inputs.get("x")
-        match node.op:
-            case "receive":
-                return collective.receive(tokens, node.width)
-            case "all_gather" if source:
-                return collective.all_gather(self._read(source), node.attributes["widths"])
-            case "send" if source:
-                rows = self._read(source)
-                collective.send(rows)
-                return rows
-        raise ValueError(f"the CPU back end has no operation {node.op}")
-
-    def _read(self, node: Node) -> Floats:
-        return self._program.read(self._slots[node])
-
-
-def block_bytes(shape: GroupShape) -> int:
-    if isinstance(shape, StateShape):
-        return _kernels.StateShape(*astuple(shape)).block_bytes()
-    return _kernels.block_bytes(*_layout(shape))
-
-
-def _layout(shape: CacheShape) -> tuple[_kernels.KvFormat, int, int, int, int]:
-    return _kernels.KvFormat[shape.dtype], shape.layers, shape.kv_heads, shape.head_dim, shape.latent_dim
-
-
-def _bind(attribute: Any) -> Any:
-    """An attribute in the form that C++ takes."""
-    if isinstance(attribute, list):
-        return [_bind(item) for item in attribute]
-    if isinstance(attribute, PackedMatrix):
-        outputs = stored_outputs(attribute.outputs, attribute.gated)
-        return _kernels.Matrix(attribute.data, attribute.format, outputs, attribute.inputs)
-    return attribute
+def _pool(shape: GroupShape, blocks: int) -> NDArray[np.uint8]:
+    size = block_bytes(shape)
+    return memory.reserve(blocks * size).reshape(blocks, size)

@@ -18,6 +18,7 @@ class SharingBackend(CpuBackend):
     def __init__(self, threads: int | None, limit: int | None = None, seat: Seat | None = None) -> None:
         super().__init__(threads)
         self.turns = Turns(seat) if seat else None
+        self._threads = threads
         self._limit = limit
         self._pool_bytes = 0
 
@@ -35,6 +36,12 @@ class SharingBackend(CpuBackend):
         if self._limit is None:
             return self.free_bytes()
         return max(0, self._limit - self._arena.taken_bytes)
+
+    def for_other_weights(self) -> "SharingBackend":
+        """A back end that packs them while this one runs. They must fit its limit beside the same caches."""
+        self._arena.close()
+        limit = None if self._limit is None else max(0, self._limit - self._pool_bytes)
+        return SharingBackend(self._threads, limit)
 
     def allocate(self, size: int) -> NDArray[np.uint8]:
         """Memory for weights that are packed already."""

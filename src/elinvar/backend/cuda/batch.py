@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from elinvar.backend.base import AheadSpans, Ids, Span
+from elinvar.backend.base import BASE, AheadSpans, Ids, Span
 from elinvar.backend.cuda.kernels import spans as span_words
 from elinvar.backend.cuda.staging import aligned
 
@@ -91,7 +91,9 @@ class Columns(NamedTuple):
     def of(cls, spans: Sequence[Span]) -> "Columns":
         if not spans:
             raise ValueError("a batch needs a span")
-        tokens, positions, outputs, tables, checkpoints, *numbers = zip(*spans, strict=True)
+        tokens, positions, outputs, tables, checkpoints, *numbers, variants = zip(*spans, strict=True)
+        if variants.count(BASE) < len(variants):
+            raise ValueError("the CUDA back end runs neither adapters nor updated weights")
         extras = None
         if any(checkpoints) or any(map(any, numbers)):
             extras = Extras(*joined(checkpoints), *map(as_words, numbers))

@@ -71,10 +71,12 @@ def translate(words: Sequence[str]) -> Translation:
     flags = read_flags(["--port" if word == "-p" else word for word in words])
     result = Translation({name: value for name, value in variables.items() if value} | flags)
     given = result.given
-    for name in ("lora-adapters", "rope-scaling", "rope-factor"):
+    for name in ("rope-scaling", "rope-factor"):
         result.refuse(name, "merge it into the model's own files")
 
     result.arguments.append(given.pop("model-id", DEFAULT_MODEL))
+    for adapter in filter(None, map(str.strip, given.pop("lora-adapters", "").split(","))):
+        result.arguments.append(f"--lora-modules={adapter if '=' in adapter else f'{adapter}={adapter}'}")
     # Containers set HOSTNAME to their own name, and TGI then listens everywhere.
     host = given.pop("hostname", "0.0.0.0")
     is_address = ":" in host or host.replace(".", "").isdigit()

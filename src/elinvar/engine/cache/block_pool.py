@@ -84,6 +84,12 @@ class BlockPool:
             self.share(block)
             self.release([block], keep=False)
 
+    def discard_all(self, owner: bytes) -> None:
+        """Makes the idle blocks blank whose keys begin with `owner`."""
+        for block in [block for block in self._idle if self._keys_of[block][0].startswith(owner)]:
+            self.share(block)
+            self.release([block], keep=False)
+
     def release(self, blocks: Sequence[int], keep: bool) -> None:
         """Gives blocks back. With `keep`, the published ones stay findable.
 

@@ -79,6 +79,13 @@ class CacheManager:
             stats.snapshots = self._state.pool.snapshots
             stats.max_snapshots = self._state.pool.budget
 
+    def discard_prefixes(self, owner: bytes) -> None:
+        """Drops what no sequence is using, as far as its keys begin with `owner`."""
+        for group in self._groups:
+            group.pool.discard_all(owner)
+        if self._state:
+            self._state.pool.evict_all(owner)
+
     def announce(self, sequence: Sequence) -> None:
         """Notes a sequence that will ask to be admitted."""
         if self._state and not sequence.is_streaming:

@@ -155,5 +155,10 @@ class StatePool:
         if not snapshot.readers:
             self.release(snapshot.block)
 
+    def evict_all(self, owner: bytes) -> None:
+        """Evicts the idle snapshots whose keys begin with `owner`."""
+        for snapshot in [snapshot for snapshot in self._idle if snapshot.key.startswith(owner)]:
+            self.evict(snapshot)
+
     def _has(self, snapshot: Snapshot) -> bool:
         return self._snapshots.get(snapshot.key) is snapshot

@@ -1,11 +1,12 @@
 """Chooses and builds the job for a request."""
 
 import hashlib
+import json
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from elinvar.backend.base import Floats
+from elinvar.backend.base import BASE, Floats, Variant
 from elinvar.engine.jobs.beam_search import BeamSearch
 from elinvar.engine.jobs.job import Job
 from elinvar.engine.jobs.pooling import LastTokenPooling
@@ -15,7 +16,7 @@ from elinvar.engine.jobs.scoring import Scoring
 from elinvar.engine.scheduling.scheduler import Scheduler
 from elinvar.engine.sequence import Sequence
 from elinvar.engine.tasks import TaskGroup
-from elinvar.engine.tokens import Tokens
+from elinvar.engine.tokens import Tokens, owner_of
 from elinvar.request.request import Request
 
 
@@ -27,6 +28,7 @@ class Arrival(NamedTuple):
     submission: int
     sent: Mapping[int, Collection[int]]
     """The samples to run, each with the tokens that it has sent already."""
+    variant: Variant
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,7 @@ class JobFactory:
         if request.grammar:
             matcher = self.vocabulary.grammars.open(arrival.id, arrival.submission, request.grammar.source)
         start = SampleState(request, self.vocabulary, matcher)
-        prompt = Tokens(request.prompt, self._salt(arrival))
+        prompt = Tokens(request.prompt, self._salt(arrival), owner_of(arrival.variant.adapter))
 
         def sequence(sent: Collection[int]) -> Sequence:
             max_length = len(prompt) + start.limit
@@ -68,6 +70,7 @@ class JobFactory:
                 arrival.submission,
                 branch_points=request.branch_points,
                 has_siblings=request.sequences > 1,
+                variant=arrival.variant,
             )
 
         if request.params.beam_width > 1 and start.limit:
@@ -78,4 +81,8 @@ class JobFactory:
     def _salt(self, arrival: Arrival) -> bytes:
         # Without the prefix cache, the samples of one request still share their prompt.
         salt = arrival.request.params.cache_salt if self.prefix_caching else str(arrival.id)
-        return hashlib.blake2b((salt or "").encode(), digest_size=32).digest()
+        if arrival.variant == BASE:
+            return hashlib.blake2b((salt or "").encode(), digest_size=32).digest()
+        # With a hash of its own, no `cache_salt` can reach another variant's blocks.
+        named = json.dumps([salt or "", *arrival.variant]).encode()
+        return hashlib.blake2b(named, digest_size=32, person=b"variant").digest()

@@ -52,7 +52,10 @@ class ScheduledChunk:
         outputs = end - first_output + len(self.draft)
         if pooling := sequence.pooling:
             return Span(tokens, 0, outputs, [], pair_start=pooling.pair_start, unpooled=pooling.unpooled)
-        return Span(tokens, self.start, outputs, sequence.tables, sequence.checkpoints, len(self.draft))
+        drafts = len(self.draft)
+        return Span(
+            tokens, self.start, outputs, sequence.tables, sequence.checkpoints, drafts, 0, 0, sequence.variant
+        )
 
 
 Readouts: TypeAlias = dict[ScheduledChunk, list[SampleRequest]]
@@ -77,6 +80,16 @@ class Batch:
             span = chunk.span(rows)
             self.spans.append(span)
             rows += span.outputs
+
+    def by_weights(self) -> list["Batch"]:
+        """A batch for each set of weights, of which there are several while sequences outlast an update."""
+        groups: dict[str, list[ScheduledChunk]] = {}
+        for chunk in self.chunks:
+            groups.setdefault(chunk.sequence.variant.weights, []).append(chunk)
+        if len(groups) == 1:
+            return [self]
+        first, *others = groups.values()
+        return [Batch(first, self.copies), *(Batch(chunks, []) for chunks in others)]
 
     def owners(self, tokens: list[int]) -> list[ScheduledChunk]:
         """The chunks of tokens that are numbered through the batch. Drafted tokens have no owner yet."""

@@ -10,6 +10,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from elinvar.backend.base import Floats, PackedMatrix, Quantization
+from elinvar.backend.weights import Site
 from elinvar.model.layers.linear import Linear
 from elinvar.model.parallel import WHOLE, Split
 
@@ -54,6 +55,8 @@ class Weights(ABC):
         self.served: dict[str, str] = {}
         """The format and digest of vectors and whole packed matrices, from the bytes in memory."""
         self.served_bytes: dict[str, int] = {}
+        self.parts: list[Part] = []
+        """Of all its matrices. Each one's index is its id as a `Site`."""
 
     @abstractmethod
     def close(self) -> None:
@@ -88,7 +91,9 @@ class Weights(ABC):
         self, parts: Sequence[Part], inputs: int, bias: bool = False, gated: bool = False, min_bits: int = 4
     ) -> Linear:
         """Fuses any rows of modules that read the same input. Above 8 `min_bits`, nothing is quantized."""
-        matrix = self.matrix(parts, inputs, self._with_at_least(min_bits), gated)
+        sites = [Site(site, len(part.split.own)) for site, part in enumerate(parts, len(self.parts))]
+        self.parts += parts
+        matrix = self.matrix(parts, inputs, self._with_at_least(min_bits), gated).with_sites(sites)
         if not bias:
             return Linear(matrix)
         biases = [

@@ -27,7 +27,7 @@ def find_gguf(file: Path | str, architecture: object, kind: object = "model") ->
     families = [*FAMILIES.items(), *ENCODERS.items()]
     formats = {gguf.architecture: (name, gguf) for name, family in families for gguf in family.ggufs}
     if kind == "adapter":
-        raise SetupError(f"{file} is a LoRA adapter; merge it into its model first, with llama-export-lora")
+        raise SetupError(f"{file} is a LoRA adapter in GGUF; serve the folder that PEFT saved it in")
     if str(architecture) not in formats or kind != "model":
         raise SetupError(
             f"{file} holds a {str(architecture)[:40]!r} {' '.join(str(kind)[:40].split())}, and GGUF is read "
@@ -89,12 +89,10 @@ def open_tensors(folder: ModelFolder) -> Tensors:
 
 def name_tensors(folder: ModelFolder, model: Model, stored: Tensors) -> NamedTensors:
     """The tensors by the names that layers ask for. It raises if one is missing or would not be used."""
-    settings = Settings(read_config(folder))
-    if settings.get("text_config"):
-        settings = settings.section("text_config")
+    settings = _text_settings(folder)
     backbone = model.backbone if isinstance(model, Pooler) else model
     is_tied = isinstance(backbone, Decoder) and backbone.lm_head.tied
-    left_out = [*family_of(folder).left_out(settings), *draft_layers(settings, len(backbone.layers))]
+    left_out = left_out_tensors(folder, len(backbone.layers))
     zero_biases = stored.zero_biases() if isinstance(stored, PrequantizedTensors) else set()
     if isinstance(model, Pooler):
         files = {prefix: folder.root / path / SINGLE_FILE for prefix, path in model.subfolders.items()}
@@ -112,6 +110,17 @@ def name_tensors(folder: ModelFolder, model: Model, stored: Tensors) -> NamedTen
     tensors.used |= zero_biases
     check_tensors(tensors, model, left_out)
     return tensors
+
+
+def left_out_tensors(folder: ModelFolder, layers: int) -> list[str]:
+    """Globs for the tensors that a model of so many layers knowingly does not use."""
+    settings = _text_settings(folder)
+    return [*family_of(folder).left_out(settings), *draft_layers(settings, layers)]
+
+
+def _text_settings(folder: ModelFolder) -> Settings:
+    settings = Settings(read_config(folder))
+    return settings.section("text_config") if settings.get("text_config") else settings
 
 
 def _sources(backbone: Decoder | Encoder, name: str) -> list[Source]:

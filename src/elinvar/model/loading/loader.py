@@ -11,7 +11,8 @@ import numpy as np
 
 from elinvar.backend.base import Backend, Collective, Quantization
 from elinvar.checkpoint import quantized
-from elinvar.checkpoint.folder import ADAPTER_FILE, PACKED_FILE, ModelFolder
+from elinvar.checkpoint.adapter_files import is_adapter
+from elinvar.checkpoint.folder import ADAPTER_FILE, ADAPTER_WEIGHTS_FILE, PACKED_FILE, ModelFolder
 from elinvar.checkpoint.locate import locate
 from elinvar.checkpoint.tensors import TensorFile, Tensors
 from elinvar.errors import SetupError
@@ -53,7 +54,7 @@ _log = logging.getLogger(__name__)
 
 # Two tables are compared this many rows at a time, so that the comparison needs little memory.
 _COMPARED_ROWS = 1024
-_ADAPTER_FILES = (ADAPTER_FILE, "adapter_model.safetensors", "adapter_model.bin")
+_ADAPTER_FILES = (ADAPTER_FILE, ADAPTER_WEIGHTS_FILE, "adapter_model.bin")
 
 
 @dataclass(frozen=True)
@@ -71,10 +72,10 @@ def find_model(
         model, revision, tokenizer, check=partial(read_model, task=task), check_architecture=find_gguf
     )
     # It is no error, since merged models are often published with the adapter that they were made from.
-    if folder.has("config.json") and any((folder.path / name).exists() for name in _ADAPTER_FILES):
+    if any((folder.path / name).exists() for name in _ADAPTER_FILES) and not is_adapter(folder.path):
         _log.warning(
             "%s has a LoRA adapter beside its weights, which is not applied; unless they hold it already, "
-            "merge it first, with PEFT's merge_and_unload",
+            "serve it with --lora-modules NAME=FOLDER",
             model,
         )
     return folder

@@ -26,9 +26,13 @@ _ROOT = re.compile(
 _MXFP4_BLOCK = 32
 
 
+def unwrapped(name: str) -> str:
+    return _WRAPPERS.sub("", name)
+
+
 def rootless(name: str) -> str:
     """A name without the modules that hold the text model."""
-    return _ROOT.sub("", _WRAPPERS.sub("", name), count=1)
+    return _ROOT.sub("", unwrapped(name), count=1)
 
 
 class NamedTensors:
@@ -73,7 +77,7 @@ class NamedTensors:
         if source.transposed:
             tensor = (quantized.to_floats(tensor) if quantized.block_type(tensor) else tensor).T
         if source.parts:
-            tensor = _part(tensor, source)
+            tensor = part_of(tensor, source)
         tensor = _reshaped(tensor, shape)
         return self._restore(name, tensor) if self._restore else tensor
 
@@ -140,7 +144,8 @@ def _reshaped(tensor: NDArray[Any], shape: tuple[int, ...]) -> NDArray[Any]:
     return tensor.reshape(shape)
 
 
-def _part(tensor: NDArray[Any], source: Source) -> NDArray[Any]:
+def part_of(tensor: NDArray[Any], source: Source) -> NDArray[Any]:
+    """The rows that are meant, of a tensor that joins several modules'."""
     start = sum(source.parts[: source.part]) // source.groups
     rows = source.parts[source.part] // source.groups
     grouped = tensor.reshape(source.groups, -1, *tensor.shape[1:])  # [groups, rows of all parts, ...]

@@ -2,7 +2,7 @@
 
 import fnmatch
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
@@ -37,22 +37,33 @@ def check_tensors(tensors: NamedTensors, model: Model, left_out: Iterable[str]) 
             f"{tensors.stored.path} has an adapter that is not merged ({adapter[:200]!r}); merge it into "
             "its model first, with PEFT's merge_and_unload"
         )
-    model.load(_Survey(tensors), WHOLE, None)
+    model.load(_Survey(tensors.check), WHOLE, None)
     if HEAD in tensors:
         tensors.check(HEAD, (model.vocab_size, model.hidden_size))  # If tied, it is compared later.
-    globs = [*_NOT_FOR_TEXT, *map(rootless, left_out)]
-    known = re.compile("|".join(map(fnmatch.translate, globs)))
-    unused = sorted(
-        name for name in tensors.stored.shapes.keys() - tensors.used if not known.match(rootless(name))
-    )
-    if unused:
-        names = ", ".join(repr(name[:200]) for name in unused[:_SHOWN_NAMES])
-        if len(unused) > _SHOWN_NAMES:
-            names += f" and {len(unused) - _SHOWN_NAMES:,} more"
+    if names := unused_names(tensors.stored.shapes.keys() - tensors.used, left_out):
         raise SetupError(
             f"{tensors.stored.path} has tensors that its config has no use for: {names}; without them it "
             "would be another model, so check that the config belongs to these weights"
         )
+
+
+def unused_names(names: Iterable[str], left_out: Iterable[str]) -> str:
+    """Lists, for people, those of the tensors that a text model may not leave unused."""
+    globs = [*_NOT_FOR_TEXT, *map(rootless, left_out)]
+    known = re.compile("|".join(map(fnmatch.translate, globs)))
+    unused = sorted(name for name in names if not known.match(rootless(name)))
+    listed = ", ".join(repr(name[:200]) for name in unused[:_SHOWN_NAMES])
+    if len(unused) > _SHOWN_NAMES:
+        listed += f" and {len(unused) - _SHOWN_NAMES:,} more"
+    return listed
+
+
+def linear_modules(model: Model) -> dict[str, tuple[int, int]]:
+    """The outputs and inputs of each module that has a matrix."""
+    shapes: dict[str, tuple[int, ...]] = {}
+    survey = _Survey(shapes.setdefault)
+    model.load(survey, WHOLE, None)
+    return {part.module: (part.outputs, shapes[f"{part.module}.weight"][1]) for part in survey.parts}
 
 
 def draft_layers(settings: Settings, layers: int) -> list[str]:
@@ -66,21 +77,21 @@ def draft_layers(settings: Settings, layers: int) -> list[str]:
 class _Survey(Weights):
     """Checks each tensor that is asked for, and gives a placeholder."""
 
-    def __init__(self, tensors: NamedTensors) -> None:
+    def __init__(self, check: Callable[[str, tuple[int, ...]], object]) -> None:
         super().__init__("none")
-        self._tensors = tensors
+        self._check = check
 
     def close(self) -> None:
         pass
 
     def floats(self, name: str, shape: tuple[int, ...]) -> Floats:
-        self._tensors.check(name, shape)
+        self._check(name, shape)
         return np.ones(shape, np.float32)
 
     def matrix(
         self, parts: Sequence[Part], inputs: int, quantization: Quantization, gated: bool
     ) -> PackedMatrix:
         for part in parts:
-            self._tensors.check(f"{part.module}.weight", (part.outputs, inputs))
+            self._check(f"{part.module}.weight", (part.outputs, inputs))
         outputs = sum(part.split.total for part in parts)
         return PackedMatrix(None, "f32", outputs // 2 if gated else outputs, inputs, gated)

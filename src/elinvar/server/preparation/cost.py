@@ -63,6 +63,7 @@ class CostMeter:
     def __init__(self, limits: Limits, context: int, body_bytes: int) -> None:
         self.is_streamed = False
         """Whether the reply forgets each token once it is sent."""
+        self.has_requests = False
         self._limits = limits
         self._context = context
         self._spent = body_bytes
@@ -76,6 +77,7 @@ class CostMeter:
             raise
 
     def admit(self, request: Request) -> None:
+        self.has_requests = True
         self.spend(request_cost(request, self._context, self.is_streamed))
 
     def spend(self, size: int) -> None:

@@ -34,7 +34,8 @@ class _Probe(Body):
 def read_outline(served: ServedModel, data: Data) -> Outline:
     """It is the same for every model. A field of the wrong type is left for the route's reader to refuse."""
     body = parse(served, _Probe, data)
-    return Outline(_text(body.model), _text(body.previous_response_id), _kind(body))
+    adapter_id = body.parameters.get("adapter_id") if isinstance(body.parameters, dict) else None  # TGI's.
+    return Outline(_text(adapter_id or body.model), _text(body.previous_response_id), _kind(body))
 
 
 def _text(value: object) -> str | None:

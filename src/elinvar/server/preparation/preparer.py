@@ -44,19 +44,22 @@ class Preparer:
 
     async def run(
         self,
-        name: str,
+        names: tuple[str, str],
         reader: Reader[_P, _T],
         data: bytes | bytearray,
         /,
         *arguments: _P.args,
         **named: _P.kwargs,
     ) -> _T:
-        """The reader's result, for the model of that name. Cancelling this kills its process."""
+        """The reader's result, for the model of the first name, under the second: its own or an adapter's.
+
+        Cancelling this kills its process.
+        """
         seconds = self._limits.max_prepare_seconds * (1 + len(data) / _BYTES_PER_ALLOWANCE)
         try:
             result: _T = await self._pool.run(
                 _read,
-                name,
+                names,
                 reader,
                 data,
                 arguments,
@@ -82,10 +85,11 @@ def _warmed(warm_up: Callable[[], None], models: Mapping[str, ServedModel]) -> M
 
 def _read(
     models: Mapping[str, ServedModel],
-    name: str,
+    names: tuple[str, str],
     reader: Any,
     data: bytes | bytearray,
     arguments: Any,
     named: Any,
 ) -> Any:
-    return reader(models[name].for_request(len(data)), data, *arguments, **named)
+    model, name = names
+    return reader(models[model].for_request(name, len(data)), data, *arguments, **named)

@@ -52,11 +52,11 @@ class ServedModel:
         fitting = self.info.max_model_len - (0 if self.info.pooling else 1)
         return min(fitting, self.limits.max_input_tokens or fitting)
 
-    def for_request(self, body_bytes: int) -> Self:
+    def for_request(self, name: str, body_bytes: int) -> Self:
         """A copy that holds one client's request to the limits."""
         meter = CostMeter(self.limits, self.info.max_model_len, body_bytes)
         input_processor = self.input_processor.for_call(meter)
-        return replace(self, input_processor=input_processor, meter=meter, left_out=LeftOut())
+        return replace(self, name=name, input_processor=input_processor, meter=meter, left_out=LeftOut())
 
     def expect_stream(self, is_streamed: bool | None) -> None:
         """A reply that is streamed holds less, so it costs less."""
@@ -86,6 +86,11 @@ class ServedModel:
         """Refuses another model's name. A client may leave out it or its owner, or send a default."""
         self.names.find(name)
 
+    def check_adapter(self, field: str, name: object) -> None:
+        """A request that names a loaded adapter has been given to that adapter's service."""
+        if name and name != self.name:
+            raise RequestError(field, "names no adapter that is loaded")
+
     def check_batch(self, field: str, prompts: int, sequences: int) -> None:
         """Refuses what could never be queued. `sequences` are the samples or beams of all prompts."""
         self.limits.check("max_prompts", field, prompts)
@@ -102,8 +107,11 @@ def call_reader(
     data: bytes | bytearray,
     call: tuple[Callable[..., _T], Any, Any],
     stored_sizes: Mapping[StoreKey, int] | None,
-) -> tuple[_T, Omissions]:
-    """A reader's result, and what it left out. Stored items of those sizes follow the body in `data`."""
+) -> tuple[_T, Omissions, bool]:
+    """A reader's result, what it left out, and whether it made requests for the engine.
+
+    Stored items of those sizes follow the body in `data`.
+    """
     if stored_sizes is not None:
         stored = {}
         end = len(data)
@@ -113,4 +121,5 @@ def call_reader(
         data = data[:end]
         served = replace(served, stored=stored)
     reader, arguments, named = call
-    return reader(served, data, *arguments, **named), dict(served.left_out.counts)
+    result = reader(served, data, *arguments, **named)
+    return result, dict(served.left_out.counts), bool(served.meter and served.meter.has_requests)

@@ -67,7 +67,7 @@ class Results:
             raise
 
     def append(self, result: dict[str, Any]) -> None:
-        if result["response"]:
+        if result["response"] and "adapters" not in self._run:
             # It is the engine's, except in a file that began with only its base.
             result["response"]["body"]["system_fingerprint"] = self._run["fingerprint"]
         line = {"elinvar_batch": FORMAT_VERSION, "id": f"batch_req_{self.rows}"} | result | {"run": self._run}
@@ -170,9 +170,10 @@ class Results:
 def _differences(run: dict[str, str], stored: dict[str, Any]) -> list[str]:
     """Names what differs between two runs."""
     different = []
-    for name, value in run.items():
+    for name in dict.fromkeys([*run, "adapters"]):
+        value = run.get(name)
         if name == "fingerprint":
-            if parts := differences(value, str(stored.get(name))):
+            if parts := differences(str(value), str(stored.get(name))):
                 different.append(f"fingerprint ({', '.join(parts)})")
         elif stored.get(name) != value:
             different.append(name)

@@ -27,7 +27,7 @@ from elinvar.server.serializing import Json, chunks, json_pieces
 from elinvar.server.server import Server
 from elinvar.server.service import Service
 from elinvar.server.warm_up import warm_up
-from elinvar.tools.batch.bodies import RowDefaults, request_body
+from elinvar.tools.batch.bodies import RowDefaults, given_fields, request_body
 from elinvar.tools.batch.pooling import pooled_reply
 from elinvar.tools.batch.reading.rows import Row
 from elinvar.tools.batch.reading.source import Source
@@ -56,9 +56,11 @@ async def run_batch(
             _log.warning("%s: %s", source.name, "; ".join(source.notes))
         run = {
             "input": survey.digest,
-            "fingerprint": service.model.info.fingerprint,
+            "fingerprint": service.fingerprint,
             "flags": _flags_digest(service, source, defaults),
         }
+        if adapters := service.engine.catalog.names:
+            run["adapters"] = _digest(adapters)
         with closing(Results(output, run)) as results:
             _warn_of_ignored_fields(survey, results)
             await _answer_all(service, source.rows(), survey.rows, results, defaults)
@@ -97,7 +99,11 @@ def _flags_digest(service: Service, source: Source, defaults: RowDefaults) -> st
         settings.append(later)
     if service.task != "generate":
         settings.append([defaults.pooling, source.options.document_column])
-    return hashlib.sha256(msgspec.json.encode(settings, order="sorted")).hexdigest()[:16]
+    return _digest(settings)
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(msgspec.json.encode(value, order="sorted")).hexdigest()[:16]
 
 
 def _warn_of_ignored_fields(survey: Survey, results: Results) -> None:
@@ -159,12 +165,25 @@ async def _answer(service: Service, row: Row, position: int, defaults: RowDefaul
 
 
 async def _generated_reply(service: Service, row: Row, position: int, defaults: RowDefaults) -> Json:
+    service = _named_by(row, service)
     reply = await _prepare(service, row, position, defaults)
-    generation = Generation(service.engine.submit(reply.requests, streamed=False), service.limits)
+    generation = Generation(service.subscribe(reply.requests, streamed=False), service.limits)
     await generation.collect()
     body = reply.whole(generation)
     del body["usage"]["prompt_tokens_details"]  # It would differ between two runs.
     return body
+
+
+def _named_by(row: Row, service: Service) -> Service:
+    """Without --lora-modules a row may name any model. With it, a wrong name would hide a typing error."""
+    adapters = service.engine.catalog.names
+    name = given_fields(row.fields).get("model") if adapters else None
+    name = name.strip() if isinstance(name, str) else name
+    if name in (None, "") or service.model.names.matching(str(name)):
+        return service
+    if str(name) not in adapters:
+        raise RequestError("model", f"{str(name)[:200]!r} is neither the model nor one of --lora-modules")
+    return service.for_adapter(str(name))
 
 
 async def _prepare(service: Service, row: Row, position: int, defaults: RowDefaults) -> Reply:

@@ -78,7 +78,7 @@ class _Writer:
             "stop_sequence": None,
             "usage": _usage(len(request.prompt), cached=0, generated=0),
             "seed": request.seed,
-            "system_fingerprint": service.model.info.fingerprint,
+            "system_fingerprint": service.fingerprint,
         }
         edits = prepared.applied_edits
         self._edits: Json = {} if edits is None else {"context_management": {"applied_edits": edits}}

@@ -7,7 +7,7 @@ from typing import Any
 import grpc
 
 from elinvar.server.picking import pick_by_name
-from elinvar.server.protocols.jetstream.reading import read_decode
+from elinvar.server.protocols.jetstream.reading import read_adapter_id, read_decode
 from elinvar.server.rpc import Context, model_in, service_handler
 from elinvar.server.serializing import Json
 from elinvar.server.server import Server
@@ -21,7 +21,8 @@ def jetstream_handler(server: Server) -> grpc.GenericRpcHandler:
         return {"is_live": server.find(name).healthy}
 
     async def decode(data: bytes, context: Context) -> AsyncGenerator[Json, None]:
-        service = pick_by_name(server, None, model_in(context), "generate")
+        adapter = await server.first.inspect(read_adapter_id, data) if server.has_adapters else None
+        service = pick_by_name(server, adapter or None, model_in(context), "generate")
         request, with_text = await service.prepare(read_decode, data)
         with service.submit([request], "jetstream", uuid.uuid4().hex, streamed=True) as generation:
             async for arrived in generation.pages():

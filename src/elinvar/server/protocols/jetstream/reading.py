@@ -14,6 +14,9 @@ from elinvar.server.protos import POOL, decode, message_class
 _DecodeRequest = message_class(POOL.FindMessageTypeByName("jetstream_proto.DecodeRequest"))
 
 
+_MAX_NAME_CHARS = 1000
+
+
 def read_decode(served: ServedModel, data: Data) -> tuple[Request, bool]:
     """The request, and whether its replies have text."""
     message = decode(_DecodeRequest, data)
@@ -21,9 +24,12 @@ def read_decode(served: ServedModel, data: Data) -> tuple[Request, bool]:
     return _to_request(served, message), message.HasField("text_content")
 
 
+def read_adapter_id(served: ServedModel, data: Data) -> str:
+    return str(decode(_DecodeRequest, data).lora_adapter_id[:_MAX_NAME_CHARS])
+
+
 def _to_request(served: ServedModel, message: Any) -> Request:
-    if message.lora_adapter_id:
-        raise RequestError("lora_adapter_id", "is not supported")
+    served.check_adapter("lora_adapter_id", message.lora_adapter_id)
     max_tokens = checks.integer("max_tokens", message.max_tokens, 1)
     settings = asdict(served.options.jetstream_params())
     settings |= {"n": message.num_samples or 1, "max_tokens": max_tokens}

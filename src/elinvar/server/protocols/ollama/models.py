@@ -34,7 +34,7 @@ INSTEAD = {
 async def tags(server: Server, http: Request) -> Response:
     cards = [
         _card(each) | {"modified_at": timestamp(each.started), "capabilities": capabilities(each.model)}
-        for each in server.services.values()
+        for each in server.listed
     ]
     return json_response({"models": cards})
 
@@ -50,12 +50,12 @@ async def show(server: Server, http: Request) -> Response:
     info = service.model.info
     model_info = {
         "general.architecture": info.architecture,
-        "general.basename": service.name,
+        "general.basename": service.model.name,
         "general.parameter_count": info.parameters,
         f"{info.architecture}.context_length": info.max_model_len,
         f"{info.architecture}.embedding_length": _embedding_length(service),
         f"{info.architecture}.vocab_size": info.vocab_size,
-        "elinvar.fingerprint": info.fingerprint,
+        "elinvar.fingerprint": service.fingerprint,
     }
     return json_response(
         {
@@ -94,12 +94,13 @@ async def refuse(route: str, server: Server, http: Request) -> Response:
 
 def _card(service: Service) -> Json:
     # Clients add this tag to a name that has none, and then look for it in the list.
-    name = service.name if ":" in service.name.rpartition("/")[2] else f"{service.name}:latest"
+    name = service.model.name
+    name = name if ":" in name.rpartition("/")[2] else f"{name}:latest"
     return {
         "name": name,
         "model": name,
         "size": service.model.info.weight_bytes,
-        "digest": hashlib.sha256(service.model.info.fingerprint.encode()).hexdigest(),
+        "digest": hashlib.sha256(service.fingerprint.encode()).hexdigest(),
         "details": _details(service),
     }
 

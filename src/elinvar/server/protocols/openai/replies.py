@@ -81,7 +81,7 @@ class Reply:
             "object": kind,
             "created": int(time.time()),
             "model": service.model.name,
-            "system_fingerprint": service.model.info.fingerprint,
+            "system_fingerprint": service.fingerprint,
         }
 
     async def send(self, http: HttpRequest) -> Response:

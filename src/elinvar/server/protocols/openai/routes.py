@@ -21,7 +21,6 @@ from elinvar.server.service import Service
 _REFUSED = {
     ("POST", "/v1/audio/{rest:path}"): "audio models",
     ("POST", "/v1/images/{rest:path}"): "image models",
-    ("POST", "/v1/load_lora_adapter"): "LoRA adapters",
     ("POST", "/v1/responses/compact"): "compactions",
     ("POST", "/v1/responses/{id}/cancel"): "background responses",
 }
@@ -48,7 +47,7 @@ async def _refuse(feature: str, server: Server, http: Request) -> Response:
 
 
 async def _list_models(server: Server, http: Request) -> Response:
-    return json_response({"object": "list", "data": [_model_card(each) for each in server.services.values()]})
+    return json_response({"object": "list", "data": [_model_card(each) for each in server.listed]})
 
 
 async def _get_model(server: Server, http: Request) -> Response:
@@ -57,15 +56,17 @@ async def _get_model(server: Server, http: Request) -> Response:
 
 def _model_card(service: Service) -> Json:
     info = service.model.info
+    parent = {"parent": service.name} if service.adapter else {}
     return {
-        "id": service.name,
+        "id": service.model.name,
         "object": "model",
         "created": service.started,
         "owned_by": "elinvar",
         "max_model_len": info.max_model_len,
-        "system_fingerprint": info.fingerprint,
+        "system_fingerprint": service.fingerprint,
         "task": service.task,
         "state": service.engine.state,
+        **parent,
     }
 
 

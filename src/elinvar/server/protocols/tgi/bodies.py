@@ -58,9 +58,9 @@ class GenerateBody(Body):
 
     def to_request(self, served: ServedModel, streamed: bool) -> Request:
         given = self.settings
-        for name in ("watermark", "adapter_id"):
-            if getattr(given, name):
-                raise RequestError(name, "is not supported")
+        if given.watermark:
+            raise RequestError("watermark", "is not supported")
+        served.check_adapter("adapter_id", given.adapter_id)
         if streamed and given.decoder_input_details:
             raise RequestError("decoder_input_details", "cannot be streamed")
         if streamed and given.best_of not in (None, 1):

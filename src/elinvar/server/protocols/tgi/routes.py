@@ -57,7 +57,7 @@ async def info(service: Service, http: Request) -> Response:
     return json_response(
         {
             "model_id": service.model.name,
-            "model_sha": engine_info.fingerprint,
+            "model_sha": service.fingerprint,
             "model_pipeline_tag": "text-generation",
             "max_concurrent_requests": service.model.capacity,
             "max_best_of": limits.max_n,

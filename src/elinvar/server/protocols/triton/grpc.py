@@ -76,7 +76,7 @@ def _repository(server: Server, context: Context) -> Repository:
 
 async def _prepare(server: Server, context: Context, data: bytes) -> tuple[Service, Prepared]:
     """With one model, the message is read only once, and its reader checks the name."""
-    if server.has_several:
+    if server.has_choices:
         current_model.set(None)
         identity = await server.first.inspect(read_identity, data)
         service = _repository(server, context).find(identity.model_name, identity.model_version)

@@ -18,13 +18,13 @@ class Repository:
     def __init__(self, server: Server, outer_name: str | None, is_trusted: bool) -> None:
         """`outer_name` is from the query or the metadata. Only a trusted caller may learn served names."""
         self._server = server
-        self._outer_name = outer_name if server.has_several else None
+        self._outer_name = outer_name if server.has_several or server.find_adapter(outer_name) else None
         self._generators = [name for name, service in server.services.items() if service.task == "generate"]
         self._is_trusted = is_trusted
 
     def find(self, name: str, version: str) -> Service:
         server = self._server
-        is_served = self._is_trusted and bool(server.names.matching(name))
+        is_served = self._is_trusted and bool(server.names.matching(name) or server.find_adapter(name))
         if not is_served and name not in MODELS:
             raise unknown_model(name, self._listed_names())
         check_version(name, version)

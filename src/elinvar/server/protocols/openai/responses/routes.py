@@ -45,7 +45,7 @@ async def _pick(server: Server, http: Request) -> Service:
     """A request that names no model goes on with that of its previous response."""
     name = None
     query_name = http.query_params.get(MODEL_KEY)
-    if server.has_several:
+    if server.has_choices:
         body = await outline(server.first, http)
         previous = server.store.get(body.previous_response_id or "")
         name = body.model or (previous.fields["model"] if previous and not query_name else None)
@@ -84,7 +84,7 @@ async def _delete(server: Server, http: Request) -> Response:
 
 async def _list_input(server: Server, http: Request) -> Response:
     fields = _find(server, http).fields
-    service = server.services[fields["model"]]
+    service = server.services.get(fields["model"]) or server.find_adapter(fields["model"]) or server.first
     query = http.query_params
     limit = query.get("limit", str(_DEFAULT_PAGE))
     if limit not in _PAGE_SIZES:

@@ -50,7 +50,7 @@ class ResponseWriter:
             **dict.fromkeys(["error", "incomplete_details", "usage"]),
             "store": prepared.stored_input is not None,
             "seed": prepared.chat.request.seed,
-            "system_fingerprint": service.model.info.fingerprint,
+            "system_fingerprint": service.fingerprint,
         }
         self._response = self._outline | prepared.repeated
 
