@@ -46,11 +46,14 @@ class Server:
         return result.seconds
 
     def post(self, path: str, **body: object) -> Any:
+        return json.loads(self.send(path, **body))
+
+    def send(self, path: str, **body: object) -> bytes:
         headers = {"Content-Type": "application/json"}
         with _direct().open(
             urllib.request.Request(self.url + path, json.dumps(body).encode(), headers)
         ) as reply:
-            return json.load(reply)
+            return bytes(reply.read())
 
 
 def prompts_for(model: str) -> Prompts:
