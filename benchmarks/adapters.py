@@ -43,7 +43,9 @@ def write_adapter(model: str, folder: Path, seed: int) -> Path:
     for module, (outputs, inputs) in linear_modules(read_decoder(locate(model))).items():
         if ".layers." in module:
             for side, shape in (("A", (RANK, inputs)), ("B", (outputs, RANK))):
-                tensors[f"base_model.model.{module}.lora_{side}.weight"] = rng.standard_normal(shape, np.float32) / 100
+                tensors[f"base_model.model.{module}.lora_{side}.weight"] = (
+                    rng.standard_normal(shape, np.float32) / 100
+                )
     folder.mkdir(exist_ok=True)
     save_file(tensors, folder / "adapter_model.safetensors")
     (folder / "adapter_config.json").write_text(json.dumps({"r": RANK, "lora_alpha": RANK}))
@@ -54,7 +56,9 @@ def write_weights(model: str, folder: Path, factor: float) -> Path:
     tensors = load_file(locate(model).path / "model.safetensors")
     norm = tensors["model.norm.weight"]
     folder.mkdir()
-    save_file(tensors | {"model.norm.weight": (norm * factor).astype(norm.dtype)}, folder / "model.safetensors")
+    save_file(
+        tensors | {"model.norm.weight": (norm * factor).astype(norm.dtype)}, folder / "model.safetensors"
+    )
     return folder
 
 
@@ -67,7 +71,9 @@ def stream(server: Server, prompts: Prompts, load: Load, names: list[str]) -> li
         async with connect(server.url, None, None) as client:
             await asyncio.gather(
                 *(
-                    client.stream({"model": name, "prompt": prompts.take(load.input_tokens)} | settings, timing)
+                    client.stream(
+                        {"model": name, "prompt": prompts.take(load.input_tokens)} | settings, timing
+                    )
                     for name, timing in zip(itertools.cycle(names), timings, strict=False)
                 )
             )
@@ -95,10 +101,13 @@ def speed(server: Server, model: str, folder: Path, rounds: int) -> Iterator[str
         rates = np.zeros((rounds, 2))
         for index in range(rounds):
             for side in (0, 1) if index % 2 else (1, 0):
-                rates[index, side] = counted_tokens(load) / seconds_of(stream, server, prompts, load, sides[side])
+                rates[index, side] = counted_tokens(load) / seconds_of(
+                    stream, server, prompts, load, sides[side]
+                )
         plain, adapted = np.median(rates, axis=0)
         ratios = rates[:, 1] / rates[:, 0]
-        yield f"{workload} | {plain:.1f} | {adapted:.1f} | {median(ratios):.2f} | {min(ratios):.2f} to {max(ratios):.2f}"
+        spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
+        yield f"{workload} | {plain:.1f} | {adapted:.1f} | {median(ratios):.2f} | {spread}"
 
 
 def load_adapter(server: Server, name: str, path: Path) -> None:
@@ -134,7 +143,8 @@ def updates(server: Server, model: str, folder: Path, rounds: int) -> Iterator[s
                 assert not running.done(), "the streams must outlast the update"
                 pauses += [max(np.diff(timing.arrivals)) for timing in running.result()]
             time.sleep(0.5)
-        yield f"{kind} | {median(idle):.2f} | {max(idle):.2f} | {median(busy):.2f} | {max(busy):.2f} | {max(pauses):.2f}"
+        figures = [median(idle), max(idle), median(busy), max(busy), max(pauses)]
+        yield " | ".join([kind, *(f"{seconds:.2f}" for seconds in figures)])
 
 
 def memory(server: Server, model: str, folder: Path, rounds: int) -> Iterator[str]:
@@ -148,13 +158,18 @@ def memory(server: Server, model: str, folder: Path, rounds: int) -> Iterator[st
             if index in (10, 50, 100, 200):
                 time.sleep(1)
                 root = psutil.Process(server.pid)
-                sizes.append(sum(each.memory_full_info().pss for each in (root, *root.children(recursive=True))))
+                sizes.append(
+                    sum(each.memory_full_info().pss for each in (root, *root.children(recursive=True)))
+                )
         yield " | ".join([kind, *(f"{size / 1e6:.0f}" for size in sizes)])
 
 
 TABLES = {
     "speed": (speed, "Workload | Base | Adapters | Ratio | Range"),
-    "updates": (updates, f"Update | Idle, s | Longest | Beside {STREAMS} streams | Longest | Their longest pause"),
+    "updates": (
+        updates,
+        f"Update | Idle, s | Longest | Beside {STREAMS} streams | Longest | Their longest pause",
+    ),
     "memory": (memory, "Update | MB after 10 | 50 | 100 | 200"),
 }
 

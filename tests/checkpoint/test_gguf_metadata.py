@@ -100,7 +100,7 @@ def test_factors_scale_the_rotation_and_keep_its_frequencies(tmp_path, architect
         ({"qwen3.rope.scaling.type": "spiral"}, "spiral"),
         ({"qwen3.attention.causal": False}, "attention.causal false"),
         ({"prism.hadamard.version": 1}, "rotated"),
-        ({"general.type": "adapter"}, "LoRA adapter; merge"),
+        ({"general.type": "adapter"}, "LoRA adapter in GGUF"),
         ({"qwen3.nextn_predict_layers": 1}, "leaves no other layer"),
     ],
 )

@@ -9,11 +9,11 @@ import gguf
 import pytest
 from huggingface_hub import constants
 
-from elinvar import SetupError
+from elinvar import LLM, SetupError
 from elinvar.checkpoint.folder import ModelFolder
 from elinvar.checkpoint.templates import read_template
 from elinvar.model.loading.loader import find_model, read_model
-from tests.support import encoders, families, tiny
+from tests.support import adapters, encoders, families, tiny
 from tests.support.gguf_files import write_gguf
 from tests.support.hub import serving_hub
 from tests.support.server import COMMAND, run
@@ -190,10 +190,17 @@ def test_one_copy_of_the_weights_and_of_the_vocabulary_is_downloaded(hub, has_to
     assert ("tekken.json" in hub.downloads) != has_tokenizer_json
 
 
-def test_an_adapter_on_the_hub_is_named(hub):
-    (hub.folder / "config.json").rename(hub.folder / "adapter_config.json")
-    with pytest.raises(SetupError, match="owner/open is a LoRA adapter"):
-        find()
+def test_an_adapter_on_the_hub_finds_its_base_and_then_needs_no_network(hub, tiny_model):
+    for name in ("config.json", "model.safetensors"):
+        (hub.folder / name).unlink()
+    adapters.write_tiny(hub.folder, base_model_name_or_path=str(tiny_model))
+    fingerprint = LLM("owner/open").fingerprint
+    asked = hub.requests
+    assert "-lora1." in fingerprint == LLM(hub.folder).fingerprint
+    assert LLM(tiny_model, lora_modules={"a": "owner/open"}).adapters["a"][-16:] == fingerprint[-16:]
+    assert hub.requests == asked
+    with pytest.raises(SetupError, match="is a LoRA adapter, and a whole model is needed"):
+        read_model(find())
 
 
 @pytest.mark.slow

@@ -61,7 +61,7 @@ def test_jetstream_flags(tiny_model, tmp_path):
     ("arguments", "words"),
     [
         ("tgi --quantize exl2", "exl2 is not supported"),
-        ("tgi --lora-adapters a", "would change the answers"),
+        ("tgi --rope-factor 2", "would change the answers"),
         ("tgi --port x", "whole number"),
         ("jetstream --size=7b", "--checkpoint_path is required"),
     ],

@@ -6,6 +6,7 @@ import os
 import random
 import signal
 import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -18,7 +19,7 @@ from elinvar.cluster.placement import OnRay
 from elinvar.request.options import EngineOptions
 from tests.engine.test_disk_cache import written
 from tests.engine.test_invariance import CONTEXT, alone, random_workload
-from tests.support import tiny
+from tests.support import adapters, tiny
 from tests.support.crashes import BODIES, streams
 from tests.support.processes import has_ended
 from tests.support.ray_cluster import PATIENCE, two_nodes
@@ -155,6 +156,47 @@ def test_streams_outlive_a_killed_and_a_frozen_process(tiny_model, tiny_server, 
                 lambda: server.metrics()["elinvar_ready_replicas"] == ready and server.is_idle(), PATIENCE
             )
             wait_until(lambda target=target: has_ended(target), PATIENCE)
+
+
+def test_replicas_of_shards_all_take_an_update_or_none_does(tiny_model, tiny_llm, cluster, tmp_path):
+    params = {"prompt": [5] * 40, "seed": 0, "max_tokens": 9, "logprobs": 0}
+    other = adapters.write_other_weights(tmp_path / "other")
+    adapter = adapters.write_tiny(tmp_path / "adapter")
+    layout = ["--replicas", 2, "--tensor-parallel-size", 2, "--threads", 1, "--ray-address", cluster.address]
+    with serving(tiny_model, *layout, "--allow-updates", tmp_path) as server:
+
+        def assert_all_answer_as(llm, **naming):
+            settings = SamplingParams(seed=0, max_tokens=9, logprobs=0)
+            (expected,) = llm.generate(params["prompt"], settings, adapter=naming.get("model"))
+            # So many at once go to both replicas.
+            reply = server.complete(**params | naming | {"prompt": [params["prompt"]] * 6})
+            assert reply["system_fingerprint"] == expected.fingerprint
+            for choice in reply["choices"]:
+                assert choice["logprobs"]["token_logprobs"] == [
+                    each.logprob for each in expected.outputs[0].logprobs
+                ]
+
+        def update():
+            return server.http.post("/update_weights_from_disk", json={"model_path": str(other)})
+
+        # One replica loads the weights, while the other waits for a shard that is then lost.
+        victim = actors(cluster.nodes[0].pid, "ShardActor")[0]
+        victim.suspend()
+        with ThreadPoolExecutor() as pool:
+            updating = pool.submit(update)
+            wait_until(lambda: list(tmp_path.glob(".elinvar-*/model.safetensors")))
+            time.sleep(1)
+            victim.kill()
+            assert not updating.result().json()["success"]
+        assert_all_answer_as(tiny_llm)
+
+        # The replica that is restarting gets both from the frontend.
+        assert update().json()["success"]
+        server.http.post(
+            "/v1/load_lora_adapter", json={"lora_name": "a", "lora_path": str(adapter)}
+        ).raise_for_status()
+        wait_until(lambda: server.metrics()["elinvar_ready_replicas"] == 2, PATIENCE)
+        assert_all_answer_as(LLM(other, lora_modules={"a": adapter}), model="a")
 
 
 def test_batch_uses_replicas(tiny_model, cluster, tmp_path):

@@ -109,7 +109,9 @@ def test_over_gguf_whose_rows_are_permuted(tmp_path):
 def test_a_matrix_in_pieces_gets_the_deltas_of_a_whole_one(tmp_path):
     """Q5_0's values are kept exactly by widening, so the two differ only in their matrices' pieces."""
     sizes = {"hidden_size": 64, "intermediate_size": 96, "head_dim": 16}
-    model = tiny.write_model(tmp_path / "model", np.float32, rope_parameters={"rope_type": "default", "rope_theta": 1e4}, **sizes)
+    model = tiny.write_model(
+        tmp_path / "model", np.float32, rope_parameters={"rope_type": "default", "rope_theta": 1e4}, **sizes
+    )
     kinds = lambda name: "Q5_0" if re.search("attn_[qv]|ffn_gate", name) else "Q8_0"  # noqa: E731
     file = gguf_files.write_gguf(model, tmp_path / "mixed.gguf", kinds)
     tensors = adapters.tiny_tensors(config=tiny.CONFIG | sizes)

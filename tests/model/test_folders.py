@@ -109,7 +109,7 @@ def configure(**changes):
         (
             "config.json",
             lambda path: path.rename(path.with_name("adapter_config.json")),
-            "LoRA adapter; merge",
+            "does not name its base",
         ),
         (
             "model.safetensors",

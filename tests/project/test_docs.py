@@ -24,8 +24,9 @@ OTHER_FLAGS = {
     "--all",
 }
 EXAMPLES = [code for text in PAGES.values() for code in re.findall(r"```python\n(.*?)```", text, re.DOTALL)]
-# That one needs three models, and has a test of its own.
-EXAMPLES += [path.read_text() for path in sorted(ROOT.glob("examples/*.py")) if path.stem != "ask_folder"]
+# These need servers of their own, and have tests of their own.
+APART = ("ask_folder", "grpo")
+EXAMPLES += [path.read_text() for path in sorted(ROOT.glob("examples/*.py")) if path.stem not in APART]
 
 
 @pytest.mark.slow

@@ -13,6 +13,7 @@ from elinvar.frontend.local_updater import LocalUpdater
 from elinvar.frontend.pauser import PauseMode, check_mode
 from elinvar.frontend.pooling.batch import PoolingBatch
 from elinvar.frontend.updates.adapters import FoundModel
+from elinvar.frontend.updates.catalog import local_key
 from elinvar.request.events import Event
 from elinvar.request.outputs import ScoreGatherer
 from elinvar.request.request import Request
@@ -79,7 +80,8 @@ class LocalClient:
                         call.positions[request_id] = added
                         gatherers[request_id] = ScoreGatherer(request)
                         self._calls[request_id] = call
-                        variant = call.variants[adapters[added] if adapters else None]
+                        weights, adapter = call.variants[adapters[added] if adapters else None]
+                        variant = Variant(local_key(weights, self.updater.first_weights), adapter)
                         self._engine.add(request_id, request, id(call), variant=variant)
                         unfinished += request.params.n
                         added += 1

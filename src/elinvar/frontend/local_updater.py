@@ -4,7 +4,7 @@ import threading
 
 from elinvar.checkpoint.confinement import ANYWHERE
 from elinvar.frontend.updates.adapters import FoundModel, check_updatable, take_adapter
-from elinvar.frontend.updates.catalog import Catalog, WeightSet
+from elinvar.frontend.updates.catalog import Catalog, WeightSet, local_key
 from elinvar.frontend.updates.tensors import Source
 from elinvar.frontend.updates.weights import naming_origin, take_weights
 from elinvar.model.adapter import Adapter
@@ -16,9 +16,10 @@ class LocalUpdater:
     """Other threads go on stepping while one loads. `engine_lock` guards the engine and the catalog."""
 
     def __init__(self, found: FoundModel, built: Built, engine_lock: threading.Condition) -> None:
-        first = WeightSet(WeightsSource(found.model), key="")
+        first = WeightSet(WeightsSource(found.model))
         first.info = built.engine.info
         self.catalog = Catalog(first)
+        self.first_weights = first.key
         self._folder = found.folder
         self._options = found.options
         self._engine, self._variants = built
@@ -59,11 +60,12 @@ class LocalUpdater:
     def update_weights(self, source: Source) -> None:
         check_updatable(self._folder, self._options, "new weights")
         with self._lock:
-            weights = take_weights(source, self._folder, self._options, ANYWHERE, self._engine.info)
+            weights = take_weights(source, self._folder, self._options, self._engine.info, ANYWHERE, None)
             assert weights.snapshot
             try:
                 with naming_origin(weights.snapshot, source):
                     weights.info = self._variants.add_weights(weights.key, weights.source)
+                    weights.snapshot.check_unchanged()
             except BaseException:
                 self._variants.drop_weights(weights.key)
                 raise
@@ -78,7 +80,7 @@ class LocalUpdater:
         for item in self.catalog.take_unused():
             if isinstance(item, WeightSet):
                 self._engine.discard_prefixes()
-                self._variants.drop_weights(item.key)
+                self._variants.drop_weights(local_key(item.key, self.first_weights))
             else:
                 self._engine.discard_prefixes(item.digest)
                 self._variants.drop_adapter(item.digest)

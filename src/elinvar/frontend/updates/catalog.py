@@ -49,6 +49,11 @@ def remove_files(item: Item) -> None:
         threading.Thread(target=item.snapshot.remove).start()  # Large files take long to delete.
 
 
+def local_key(key: str, first_weights: str) -> str:
+    """An engine knows the weights that it started with by no key."""
+    return "" if key == first_weights else key
+
+
 def names_for_each(adapter: AdapterNames, count: int) -> list[str | None]:
     if adapter is None or isinstance(adapter, str):
         return [adapter] * count

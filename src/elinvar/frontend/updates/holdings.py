@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Collection, Iterable
 
 from elinvar.backend.base import Variant
 from elinvar.errors import SetupError, UnavailableError
-from elinvar.frontend.updates.catalog import Item, WeightSet, key_of
+from elinvar.frontend.updates.catalog import Item, WeightSet, key_of, local_key
 from elinvar.model.adapter import Adapter
 from elinvar.request.events import EngineInfo
 from elinvar.request.fingerprint import differences
@@ -38,8 +38,7 @@ class Holdings:
         return bool(self._calls)
 
     def local(self, variant: Variant) -> Variant:
-        """A worker knows the weights that it started with by no key."""
-        return variant._replace(weights="") if variant.weights == self._first_weights else variant
+        return Variant(local_key(variant.weights, self._first_weights), variant.adapter)
 
     async def add(self, item: Item) -> None:
         """Raises `SetupError` if the worker refuses, and `UnavailableError` if it is lost."""
@@ -59,7 +58,7 @@ class Holdings:
 
     def keep_only(self, keys: Collection[str]) -> None:
         for key in self.keys.difference(keys):
-            local = "" if key == self._first_weights else key
+            local = local_key(key, self._first_weights)
             self._post(_drop(local, is_adapter=key in self._adapters, was_used=True))
             self.keys.remove(key)
             self._adapters.discard(key)

@@ -4,6 +4,7 @@ import fcntl
 import shutil
 import tempfile
 import time
+import uuid
 import weakref
 from contextlib import suppress
 from pathlib import Path
@@ -28,23 +29,51 @@ class Snapshot:
         lock = (self.path / _LOCK_FILE).open("w")
         weakref.finalize(self, lock.close)
         fcntl.flock(lock, fcntl.LOCK_EX)
+        self._linked: dict[str, tuple[Path, tuple[int, ...] | None]] = {}
 
     def write(self, name: Path | str, data: bytes) -> None:
-        self._place(name).write_bytes(data)
+        path = self._place(name)
+        path.unlink(missing_ok=True)  # Writing through a link would change the user's file.
+        path.write_bytes(data)
 
-    def copy(self, file: Path, name: str) -> None:
+    def link(self, file: Path, name: str) -> None:
+        """Stands for a large file until `copy_linked`, so that workers can load it while it is copied."""
         if not file.exists():
-            raise SetupError(f"{file} is missing")
-        before = file.stat()
-        shutil.copyfile(file, self._place(name))
-        after = file.stat()
-        if (before.st_size, before.st_mtime_ns) != (after.st_size, after.st_mtime_ns):
-            raise SetupError(f"{file} changed while it was being read; update once it is written")
+            raise SetupError(f"{self.path / name} is missing")
+        self._linked[name] = file, _version_of(file)
+        self._place(name).symlink_to(file)
+
+    def copy_linked(self) -> None:
+        partial = self.path / uuid.uuid4().hex
+        for name, (file, _) in self._linked.items():
+            try:
+                shutil.copyfile(file, partial)
+                partial.replace(self.path / name)
+            except OSError as error:
+                raise SetupError(
+                    f"{file} could not be copied to {self.path.parent}: {error.strerror}"
+                ) from error
+
+    def check_unchanged(self) -> None:
+        """Raises unless all who have read a linked file, or its copy, have seen the same bytes."""
+        for name, (file, version) in self._linked.items():
+            if _version_of(file) != version:
+                raise SetupError(
+                    f"{self.path / name} changed while it was being read; update once it is written"
+                )
 
     def _place(self, name: Path | str) -> Path:
         path = self.path / name
         path.parent.mkdir(parents=True, exist_ok=True)
         return path
+
+
+def _version_of(file: Path) -> tuple[int, ...] | None:
+    try:
+        status = file.stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 def _remove_abandoned(parent: Path) -> None:

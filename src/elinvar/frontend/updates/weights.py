@@ -11,7 +11,7 @@ from safetensors.numpy import save_file
 
 from elinvar.checkpoint.adapter_files import is_adapter
 from elinvar.checkpoint.confinement import Confinement
-from elinvar.checkpoint.folder import INDEX_FILE, PACKED_FILE, SINGLE_FILE, ModelFolder
+from elinvar.checkpoint.folder import INDEX_FILE, PACKED_FILE, SINGLE_FILE, ModelFolder, read_file
 from elinvar.checkpoint.gguf.header import part_names
 from elinvar.checkpoint.locate import locate
 from elinvar.checkpoint.tensors import read_index
@@ -32,15 +32,18 @@ _IN_MEMORY = "the given tensors"
 
 
 def take_weights(
-    source: Source, served: ModelFolder, options: EngineOptions, confinement: Confinement, info: EngineInfo
+    source: Source,
+    served: ModelFolder,
+    options: EngineOptions,
+    info: EngineInfo,
+    confinement: Confinement,
+    parent: Path | None,
 ) -> WeightSet:
-    """Checks what the files' sizes and configs can show. The workers check the tensors."""
+    """Checks the config, and the workers check the tensors. The snapshot's large files are still links."""
     path = confinement.find(os.path.expanduser(source)) if isinstance(source, str | os.PathLike) else None
     if served.is_gguf != bool(path and path.is_file()):
         needed = "a GGUF file" if served.is_gguf else "a folder of safetensors"
         raise SetupError(f"the model is served from {needed}, so its new weights must be that too")
-    # A cluster's other machines see only the folder that is shared with the trainer.
-    parent = confinement.root if options.ray_address is not None else None
     try:
         snapshot = Snapshot(parent)
         try:
@@ -53,7 +56,7 @@ def take_weights(
             snapshot.remove()
             raise
     except (OSError, SafetensorError) as error:
-        raise SetupError(f"the weights could not be copied to {parent or 'TMPDIR'}: {error}") from error
+        raise SetupError(f"the weights could not be written to {parent or 'TMPDIR'}: {error}") from error
 
 
 @contextmanager
@@ -75,13 +78,13 @@ def _fill(
     if isinstance(source, Path) and served.is_gguf:
         names = part_names(source.name)
         for name in names:
-            snapshot.copy(confinement.file(source.with_name(name)), name)
+            snapshot.link(confinement.file(source.with_name(name)), name)
         _check_same_model(locate(str(snapshot.path / names[0])), served, options)
         tokenizer = str(served.tokenizer_path) if served.tokenizer_path else None
         return WeightsSource(str(snapshot.path / names[0]), tokenizer=tokenizer)
 
     if isinstance(source, Path):
-        _copy_folder(snapshot, source, served, options, confinement)
+        _link_folder(snapshot, source, served, options, confinement)
     else:
         assert not isinstance(source, str | os.PathLike)
         save_file(as_arrays(source), snapshot.path / SINGLE_FILE)
@@ -90,14 +93,14 @@ def _fill(
     return WeightsSource(str(snapshot.path))
 
 
-def _copy_folder(
+def _link_folder(
     snapshot: Snapshot, path: Path, served: ModelFolder, options: EngineOptions, confinement: Confinement
 ) -> None:
     if is_adapter(path):
         raise SetupError(f"{path} is a LoRA adapter, not whole weights; load it as an adapter")
     for name in (_CONFIG, INDEX_FILE):
-        if (file := confinement.file(path / name)).exists():
-            snapshot.copy(file, name)
+        if (data := read_file(confinement.file(path / name))) is not None:
+            snapshot.write(name, data)
     folder = ModelFolder(snapshot.path)
     if folder.has(_CONFIG):
         _check_same_model(folder, served, options)
@@ -106,7 +109,7 @@ def _copy_folder(
     else:
         names = set(read_index(folder).values()) if folder.has(INDEX_FILE) else {SINGLE_FILE}
     for name in sorted(names):
-        snapshot.copy(confinement.file(path / name), name)
+        snapshot.link(confinement.file(path / name), name)
 
 
 def _check_same_model(folder: ModelFolder, served: ModelFolder, options: EngineOptions) -> None:
