@@ -35,7 +35,10 @@ def sums(seed: int) -> Dataset:
     random.Random(seed).shuffle(pairs)
     system = {"role": "system", "content": "Be brief."}
     return Dataset.from_list(
-        [{"prompt": [system, {"role": "user", "content": f"What is {a} + {b}?"}], "sum": a + b} for a, b in pairs]
+        [
+            {"prompt": [system, {"role": "user", "content": f"What is {a} + {b}?"}], "sum": a + b}
+            for a, b in pairs
+        ]
     )
 
 
@@ -62,7 +65,11 @@ class Rollouts:
         trainer.model.save_pretrained(self.folder, save_embedding_layers=False)
         self.post("/v1/load_lora_adapter", lora_name=self.name, lora_path=str(self.folder), load_inplace=True)
         # TRL repeats each question for its group.
-        rollouts = self.sample(trainer.processing_class.apply_chat_template(prompts[::GROUP], add_generation_prompt=True)["input_ids"])
+        rollouts = self.sample(
+            trainer.processing_class.apply_chat_template(prompts[::GROUP], add_generation_prompt=True)[
+                "input_ids"
+            ]
+        )
         self.digest.update(json.dumps(rollouts).encode())
         return rollouts
 
@@ -104,7 +111,9 @@ def compare(trainer: GRPOTrainer, rollouts: Rollouts, questions: list) -> None:
     model = trainer.model.eval()
     prompts = [question for question in questions for _ in range(GROUP)]
     rollouts(prompts[:GROUP], trainer)
-    inputs = trainer.processing_class.apply_chat_template(prompts, add_generation_prompt=True, return_tensors="pt")
+    inputs = trainer.processing_class.apply_chat_template(
+        prompts, add_generation_prompt=True, return_tensors="pt"
+    )
     rollouts.post("/reset_prefix_cache")
 
     started = time.perf_counter()
@@ -120,8 +129,14 @@ def compare(trainer: GRPOTrainer, rollouts: Rollouts, questions: list) -> None:
     gaps = []
     for prompt, completion, logprobs in zip(*ours.values(), strict=True):
         logits = model(torch.tensor([prompt + completion])).logits[0, len(prompt) - 1 : -1]
-        gaps += (logits.log_softmax(-1)[range(len(completion)), completion] - torch.tensor(logprobs)).abs().tolist()
-    print(f"the trainer's log-probabilities differ by {sum(gaps) / len(gaps):.5f}, at most by {max(gaps):.5f}")
+        gaps += (
+            (logits.log_softmax(-1)[range(len(completion)), completion] - torch.tensor(logprobs))
+            .abs()
+            .tolist()
+        )
+    print(
+        f"the trainer's log-probabilities differ by {sum(gaps) / len(gaps):.5f}, at most by {max(gaps):.5f}"
+    )
 
 
 def main() -> None:
@@ -152,7 +167,7 @@ def main() -> None:
             seed=options.seed,
             use_cpu=True,
             bf16=False,
-            gradient_checkpointing=False,
+            activation_checkpointing=False,
             logging_steps=1,
             disable_tqdm=True,
             save_strategy="no",

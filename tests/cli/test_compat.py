@@ -32,6 +32,11 @@ def test_tgi_flags_and_variables():
     assert "ignored: --cuda-graphs --dtype" in notes and "secret" not in line + notes
 
 
+def test_tgis_adapters():
+    line, _ = translated("tgi", "--model-id", "a/b", "--lora-adapters", "c/d, e=/f")
+    assert "--lora-modules=c/d=c/d --lora-modules=e=/f" in line
+
+
 def test_tgis_name_for_a_quantized_checkpoint_is_not_needed():
     line, notes = translated("tgi", "--model-id", "a/b-AWQ", "--quantize", "awq")
     assert "--quantization" not in line

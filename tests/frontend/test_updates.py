@@ -118,7 +118,7 @@ def test_updated_weights_are_those_of_a_fresh_start(tiny_model, other, adapter, 
         assert answer(llm) == first and first[1].num_cached_tokens == 0
 
 
-def test_a_gguf_model_takes_a_gguf_file(tmp_path):
+def test_a_gguf_model_takes_a_gguf_file(tmp_path, monkeypatch):
     settings = {"dtype": np.float32, "rope_parameters": {"rope_type": "default", "rope_theta": 1e4}}
     folders = [adapters.write_other_weights(tmp_path / str(factor), factor, **settings) for factor in (1, 2)]
     first, second = (write_gguf(folder, folder / "model.gguf") for folder in folders)
@@ -127,9 +127,8 @@ def test_a_gguf_model_takes_a_gguf_file(tmp_path):
     assert answer(llm) == answer(LLM(second))
     with pytest.raises(SetupError, match="must be that too"):
         llm.update_weights(folders[0])
-    third = write_gguf(
-        folders[0], tmp_path / "third.gguf", describe=lambda writer: writer.add_chat_template("one")
-    )
+    monkeypatch.setattr(tiny, "TEMPLATE", "one")
+    third = write_gguf(folders[0], tmp_path / "third.gguf")
     with pytest.raises(SetupError, match="another chat template"):
         llm.update_weights(third)
 

@@ -112,7 +112,7 @@ def test_a_matrix_in_pieces_gets_the_deltas_of_a_whole_one(tmp_path):
     model = tiny.write_model(
         tmp_path / "model", np.float32, rope_parameters={"rope_type": "default", "rope_theta": 1e4}, **sizes
     )
-    kinds = lambda name: "Q5_0" if re.search("attn_[qv]|ffn_gate", name) else "Q8_0"  # noqa: E731
+    kinds = lambda name: "Q5_0" if re.search("[qv]_proj|gate_proj", name) else "Q8_0"  # noqa: E731
     file = gguf_files.write_gguf(model, tmp_path / "mixed.gguf", kinds)
     tensors = adapters.tiny_tensors(config=tiny.CONFIG | sizes)
     options = {"lora_modules": {"a": adapters.write_tiny(tmp_path / "a", tensors=tensors)}}

@@ -12,6 +12,7 @@ from tests.engine.test_invariance import CONTEXT, alone, random_workload, with_l
 from tests.support.environments import ROOT, environment_with_elinvar
 
 TESTS = [
+    "tests/backend/cpu/test_adapters.py",
     "tests/backend/cpu/test_arithmetic.py",
     "tests/backend/cpu/test_bindings.py",
     "tests/backend/cpu/test_blocks.py",

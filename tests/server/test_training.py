@@ -3,14 +3,18 @@
 import json
 import os
 import shutil
+import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from unittest import mock
 
 import pytest
 
 from elinvar import LLM, SamplingParams
 from tests.support import adapters, families, tiny
+from tests.support.processes import isolated
 from tests.support.server import run, serving, wait_until
 from tests.support.triton import decode, infer
 
@@ -97,8 +101,8 @@ def test_every_protocol_chooses_an_adapter_by_its_name(server, references):
     assert found(server.post("/v1/completions?model=a", **ASKED)) == expected(llm, "a")
     for name in ("tiny", "gpt-4o", None):
         assert found(server.complete(**ASKED, model=name)) == expected(llm)
-    for path, body in (("/v1/completions", {"model": "c"}), ("/v1/completions?model=a", {"model": "tiny"})):
-        assert server.http.post(path, json=ASKED | body).status_code in (400, 404)
+    assert "the adapters are 'a'" in server.http.post("/v1/completions", json=ASKED | {"model": "c"}).text
+    assert "names both" in server.http.post("/v1/completions?model=a", json=ASKED | {"model": "tiny"}).text
 
     common = {"model": "a", "temperature": 0}
     replies = [
@@ -292,7 +296,8 @@ def test_several_models_each_have_their_adapters_behind_the_key(folder, referenc
 
 
 def test_batch_rows_name_adapters_and_resume_only_with_the_same(tiny_model, folder, references, tmp_path):
-    rows = [ASKED | {"model": name} for name in ("a", None, str(tiny_model), "typo", "a")]
+    rows = [ASKED | {"model": name} for name in ("a", None, str(tiny_model), "typo")]
+    rows.append({"custom_id": "last", "url": "/v1/completions", "body": rows[0]})
     (tmp_path / "in").write_text("".join(json.dumps(row) + "\n" for row in rows))
     output = tmp_path / "out"
 
@@ -313,6 +318,46 @@ def test_batch_rows_name_adapters_and_resume_only_with_the_same(tiny_model, fold
     assert batch("a").returncode == 0 and output.read_text() == "".join(lines)
 
 
+def test_a_table_and_the_terminal_take_an_adapter(tiny_model, folder, references, tmp_path):
+    flags = ["--lora-modules", f"007={folder / 'a'}", "--temperature", 0, "--max-tokens", 9]
+    params = SamplingParams(temperature=0, max_tokens=9)
+    texts = [
+        each.outputs[0].text
+        for each in references["first"].generate(["one"] * 2, params, adapter=["a", None])
+    ]
+    (tmp_path / "in.csv").write_text("Question,Model\none, 007\none,\n")
+    printed = (
+        run("batch", tiny_model, tmp_path / "in.csv", "-o", "-", *flags).stdout.removesuffix("\n").split("\n")
+    )
+    assert [json.loads(line)["response"]["body"]["choices"][0]["text"] for line in printed] == texts
+    assert (
+        run("generate", tiny_model, "--prompt", "one", "--no-stdin", *flags).stdout.strip()
+        == texts[0].strip()
+    )
+
+
+@pytest.mark.slow
+def test_the_grpo_example_repeats_its_rollouts(tmp_path):
+    """On a tiny model. docs/training.md has a real run."""
+    model = families.write_family(tmp_path / "model", "llama")
+    script = f"""
+import runpy, sys
+from tests.support.server import serving
+with serving({str(model)!r}, "--allow-updates", {str(tmp_path)!r}) as server:
+    sys.argv = ["", {str(tmp_path)!r}, "--url", server.url, "--steps", "2"]
+    for _ in range(2):
+        runpy.run_path("examples/grpo.py", run_name="__main__")
+        server.complete(prompt="one", model="policy-0")
+"""
+    printed = subprocess.check_output(
+        isolated(sys.executable, "-c", script), cwd=Path(__file__).parents[2], text=True
+    )
+    steps = [line for line in printed.splitlines() if line.startswith("step")]
+    assert len(steps) == 4 and steps[:2] == steps[2:]
+    gaps = [float(line.split()[-1]) for line in printed.splitlines() if "differ by" in line]
+    assert len(gaps) == 4 and max(gaps) < 0.05
+
+
 @pytest.mark.slow
 def test_trls_clients_as_they_are(tiny_model, folder, references):
     from trl.generation import vllm_client
@@ -326,7 +371,9 @@ def test_trls_clients_as_they_are(tiny_model, folder, references):
         assert manager.get_dtype() == "torch.float32"
         info = manager.get_server_info()
         assert info["model_config"]["logprobs_mode"] == "processed_logprobs"
-        model = adapters.with_peft(families.network("llama"), r=64, target_modules=["q_proj"])
+        model = adapters.with_peft(
+            families.network("llama"), r=64, target_modules=["q_proj"], target_parameters=None
+        )
         assert select_adapter_sync(info, model, mock.Mock(max_staleness=4))
         manager.pause()
         manager.load_lora_adapter("policy-1", str(folder / "a"))

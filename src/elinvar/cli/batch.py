@@ -40,7 +40,7 @@ def batch(
     and a document.
 
     Args:
-        model: A Hugging Face id, a folder or a GGUF file.
+        model: A Hugging Face id, a folder or a GGUF file, or a LoRA adapter.
         input: A table (CSV, TSV or .xlsx), text with a prompt a line, JSON or JSONL; - is standard input.
         output: The results, as a line of JSON for each row, in the input's order; - is standard output.
         chat: Send each prompt as a user's message, through the model's chat template.

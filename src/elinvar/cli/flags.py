@@ -6,9 +6,17 @@ from typing import Annotated, Any
 from cyclopts import Parameter
 
 from elinvar.cli.schema_file import read_schema
+from elinvar.errors import SetupError
 from elinvar.request.options import EngineOptions
 
 EngineFlags = Annotated[EngineOptions | None, Parameter(name="*", group="Engine")]
+
+
+def only_adapter(engine: EngineOptions) -> str | None:
+    """For a command that has no way to choose one."""
+    if len(engine.adapters) > 1:
+        raise SetupError("this command answers with one adapter; give --lora-modules once")
+    return next(iter(engine.adapters), None)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,7 +11,7 @@ from typing import Annotated
 from cyclopts import App, ArgumentCollection, Parameter, Token
 
 from elinvar.checkpoint.folder import decode_text
-from elinvar.cli.flags import EngineFlags, Sampling, SamplingFlags
+from elinvar.cli.flags import EngineFlags, Sampling, SamplingFlags, only_adapter
 from elinvar.cli.terminal import note, print_answer
 from elinvar.errors import SetupError
 from elinvar.llm import LLM
@@ -35,7 +35,7 @@ def generate(
     """Print one answer on standard output, and its seed and finish reason on standard error.
 
     Args:
-        model: A Hugging Face id, a folder or a GGUF file.
+        model: A Hugging Face id, a folder or a GGUF file, or a LoRA adapter.
         prompt: The text to continue; - reads it from standard input. Piped text goes before it,
             and needs no --prompt.
         chat: Send the prompt as a user's message, through the model's chat template.
@@ -45,13 +45,15 @@ def generate(
     given = (sampling or Sampling()).given()
     SamplingParams(**given)  # A bad flag should not have to wait for the model.
     text = _whole_prompt(prompt, stdin)
-    llm = LLM(model, **asdict(engine or EngineOptions()))
+    engine = engine or EngineOptions()
+    adapter = only_adapter(engine)
+    llm = LLM(model, **asdict(engine))
     params = llm.sampling_params(**given)
     if chat or system:
         opening = [{"role": "system", "content": system}] if system else []
-        events = llm.stream_chat([*opening, {"role": "user", "content": text}], params)
+        events = llm.stream_chat([*opening, {"role": "user", "content": text}], params, adapter=adapter)
     else:
-        events = llm.stream(text, params)
+        events = llm.stream(text, params, adapter=adapter)
     print(print_answer(events, []), file=sys.stderr)
 
 

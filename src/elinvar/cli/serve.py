@@ -27,8 +27,8 @@ def serve(
     """Serve models over HTTP.
 
     Args:
-        model: A Hugging Face id, a folder or a GGUF file. NAME=MODEL gives it a name. More models may
-            follow, and an engine's flag then goes to each that it fits.
+        model: A Hugging Face id, a folder or a GGUF file, or a LoRA adapter. NAME=MODEL gives it a name.
+            More models may follow, and an engine's flag then goes to each that it fits.
         settings: An engine's flag for one model, as NAME.FLAG=VALUE; may be repeated.
     """
     from elinvar.cli.model_flags import with_options
@@ -56,6 +56,8 @@ def _announce(server: "Server", url: str, grpc_address: str | None) -> None:
         service = server.first
         lines = [f"Serving {service.name} at {address} ({service.model.info.description})"]
         lines.append(f"Try: {_curl(service, url, {})}")
+    if adapters := [each.adapter for each in server.listed if each.adapter]:
+        lines.append(f"Adapters, to name as the model: {', '.join(adapters)}")
     if any(service.task == "generate" for service in services):
         lines.append(f"Or open {url}/ui")
     print("\n".join(lines), flush=True)

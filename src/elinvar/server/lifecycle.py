@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import gc
+import logging
 import os
 import sys
 from collections.abc import Callable, Mapping
@@ -18,6 +19,8 @@ from elinvar.server.ports import Ports
 from elinvar.server.server import Server
 from elinvar.server.signals import handle_signals
 from elinvar.server.warm_up import warm_up
+
+_log = logging.getLogger(__name__)
 
 # How long the event loop waits for the GIL while a thread writes a large reply.
 _SWITCH_SECONDS = 0.001
@@ -35,6 +38,14 @@ def serve(
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     sys.setswitchinterval(_SWITCH_SECONDS)
+    if (
+        options.allow_updates
+        and not options.api_key
+        and options.host not in ("127.0.0.1", "::1", "localhost")
+    ):
+        _log.warning(
+            "Without --api-key, anyone who can reach this server may pause it and change its weights"
+        )
     server = Server(models, options, limits, warm_up)
     with contextlib.closing(Ports(options)) as ports:
         uvloop.run(_run(server, ports, on_ready))

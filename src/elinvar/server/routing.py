@@ -21,6 +21,7 @@ ServerHandler: TypeAlias = Callable[[Server, Request], Awaitable[Response]]
 RenderError: TypeAlias = Callable[[ApiError], Response]
 
 _RENDER_ERROR = "elinvar.render_error"
+_MAX_LISTED_CHARS = 1000
 _ERROR_HEADERS = {
     401: {"WWW-Authenticate": "Bearer"},
     415: {"Accept-Encoding": ACCEPTED_CODINGS},
@@ -65,6 +66,9 @@ def server_routes(
                 failure = ApiError(CANCELLED, "the client has gone")
             except Exception as error:
                 failure = as_api_error(error)
+            if not public and (failure.status, failure.field) == (404, "model") and server.has_adapters:
+                adapters = ", ".join(repr(each.adapter) for each in server.listed if each.adapter)
+                failure.message += f"; the adapters are {adapters[:_MAX_LISTED_CHARS]}"
             record_refusal(server.metrics, failure)
             response: Response = http.scope.get(_RENDER_ERROR, render_error)(failure)
             response.headers.update(_ERROR_HEADERS.get(failure.status, {}))

@@ -40,7 +40,9 @@ class SharingBackend(CpuBackend):
     def for_other_weights(self) -> "SharingBackend":
         """A back end that packs them while this one runs. They must fit its limit beside the same caches."""
         self._arena.close()
-        limit = None if self._limit is None else max(0, self._limit - self._pool_bytes)
+        # The caches fill the limit, and the size of weights is only estimated before they are loaded.
+        slack = self._arena.taken_bytes // 10 + 2**20
+        limit = None if self._limit is None else self._limit - self._pool_bytes + slack
         return SharingBackend(self._threads, limit)
 
     def allocate(self, size: int) -> NDArray[np.uint8]:

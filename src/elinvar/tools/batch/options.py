@@ -37,6 +37,8 @@ class Reading(InputOptions):
     """The flags, and what the model is for, which decides what a row needs."""
 
     task: Task
+    has_adapters: bool = False
+    """If so, a column named model chooses among them."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,6 +7,7 @@ import logging
 from collections import deque
 from collections.abc import Iterator
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import msgspec
@@ -45,6 +46,7 @@ async def run_batch(
     model: str, source: Source, output: Path, options: EngineOptions, limits: Limits, defaults: RowDefaults
 ) -> Results:
     """Answers the rows that `output` lacks."""
+    source.options = replace(source.options, has_adapters=bool(options.lora_modules))
     survey = early_survey(source, defaults, options.task)
     with closing(Server({model: (model, options)}, ServerOptions(), limits, warm_up)) as server:
         await server.start()

@@ -10,7 +10,7 @@ from elinvar.errors import RequestError
 from elinvar.sampling.params import SamplingParams
 from elinvar.tools.batch.reading.columns import listed
 
-_TEXTS = ("system", "regex", "guided_regex", "grammar", "guided_grammar", "cache_salt", "suffix")
+_TEXTS = ("system", "regex", "guided_regex", "grammar", "guided_grammar", "cache_salt", "suffix", "model")
 _POOLING_TEXTS = ("prompt_name", "instruction")
 _TEXTS_OR_LISTS = ("stop", "bad_words")
 _FRACTIONS = {field.name for field in fields(SamplingParams) if field.type is float} | {"repeat_penalty"}

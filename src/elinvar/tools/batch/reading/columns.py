@@ -38,6 +38,8 @@ def find_columns(names: Sequence[str], options: Reading) -> Columns:
     by_field: dict[str, str] = {}
     for name in names:
         field = VOCABULARIES[options.task].fields.get(simplified(name))
+        if options.has_adapters and simplified(name) == "model":
+            field = "model"
         if field == "messages" and prompt:
             continue
         if field and name not in taken and (field not in by_field or name == field):
