@@ -1,4 +1,4 @@
-"""Trains SmolLM2-135M with TRL's GRPO on a CPU, with rollouts from Elinvar, to answer sums with a bare number.
+"""Trains SmolLM2-135M with TRL's GRPO on a CPU, with rollouts from Elinvar, to answer sums briefly.
 
     pip install trl peft
     mkdir runs

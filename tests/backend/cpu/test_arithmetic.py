@@ -156,7 +156,7 @@ def test_log_probabilities_and_their_order():
 
 def test_a_set_that_differs_from_scalar_is_passed_over(monkeypatch, caplog):
     monkeypatch.setattr(_kernels, "supported_sets", lambda: ["avx512", "avx2", "scalar"])
-    monkeypatch.setattr(_kernels, "arithmetic_digest", lambda name, rounds: name == "avx512")
+    monkeypatch.setattr(isa, "_digest", lambda name: name == "avx512")
     assert isa.choose_kernel_set() == "avx2"
     assert "avx512 kernels differ" in caplog.text
 

@@ -1,5 +1,6 @@
 """Chooses the kernel set."""
 
+import functools
 import logging
 import os
 
@@ -23,9 +24,14 @@ def choose_kernel_set() -> str:
         candidates = candidates[candidates.index(forced) :]
     elif candidates == ["scalar"]:
         _log.warning("This processor has neither AVX2 nor NEON dot products, so the slow scalar kernels run")
-    expected = _kernels.arithmetic_digest("scalar", 1)
     for name in candidates[:-1]:
-        if _kernels.arithmetic_digest(name, 1) == expected:
+        if _digest(name) == _digest("scalar"):
             return name
         _log.warning("The %s kernels differ from the scalar ones on this machine, so slower ones run", name)
     return "scalar"
+
+
+@functools.cache
+def _digest(kernel_set: str) -> int:
+    """Once a process: every update of the weights opens a back end."""
+    return _kernels.arithmetic_digest(kernel_set, 1)
