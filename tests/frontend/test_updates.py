@@ -9,6 +9,7 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
+import ml_dtypes
 import numpy as np
 import psutil
 import pytest
@@ -24,6 +25,7 @@ from elinvar.tools.convert import convert_model
 from tests.engine.test_invariance import CONTEXT, random_options, random_workload
 from tests.support import adapters, families, tiny
 from tests.support.gguf_files import write_gguf
+from tests.support.heads import write_with_head
 
 PARAMS = SamplingParams(seed=0, max_tokens=30, logprobs=0, ignore_eos=True)
 PROMPT = [7] * 70
@@ -138,6 +140,15 @@ def cut(folder):
     file.write_bytes(file.read_bytes()[:-100])
 
 
+DIVERGED = [(np.nan, ml_dtypes.bfloat16), (-np.inf, np.float16), (np.inf, np.float32), (-np.nan, np.float32)]
+
+
+def diverged(value, dtype):
+    return lambda folder: tiny.write_model(
+        folder, dtype, lambda weights: weights["model.layers.1.mlp.up_proj.weight"].put(7, value)
+    )
+
+
 def without_config(**changes):
     return lambda folder: (tiny.write_model(folder, **changes) / "config.json").unlink()
 
@@ -153,6 +164,7 @@ def without_config(**changes):
         ),
         (lambda folder: tiny.write_model(folder, num_hidden_layers=3), "it has 3 layers, not 2"),
         (lambda folder: tiny.write_model(folder, rope_theta=5.0), "another model"),
+        *((diverged(value, dtype), "up_proj.weight in .* not finite") for value, dtype in DIVERGED),
         (without_config(intermediate_size=90), r"broken has shape \(90, 76\)"),
         (without_config(num_hidden_layers=1), "lack the tensor model.layers.1"),
         (lambda folder: (adapters.write_tiny(folder) / "model.safetensors").unlink(), "is a LoRA adapter"),
@@ -238,10 +250,16 @@ def test_the_disk_has_no_prefix_of_other_weights(tiny_model, other, adapter, tmp
 
 @pytest.mark.parametrize("mode", ["keep", "wait", "abort"])
 def test_a_pause_holds_other_threads(tiny_model, tiny_llm, other, mode):
-    llm = LLM(tiny_model)
+    llm = LLM(tiny_model, max_num_seqs=2)
     stream = llm.stream(PROMPT, PARAMS)
     events = [next(stream)]
+    # More than the engine is given at once.
+    many = llm._client.run(llm._input_processor.completions([PROMPT] * 9, PARAMS))
+    next(many)
     llm.pause(mode)
+    if mode != "keep":
+        endings = [event.finish_reason for _, event in many if event.finish_reason]
+        assert endings == ["cancelled" if mode == "abort" else "length"] * 9
     assert llm._engine.busy == (mode == "keep")
     with pytest.raises(UnavailableError, match="call resume first"):
         answer(llm)
@@ -277,6 +295,20 @@ def test_async_llm_takes_tensors_and_keeps_them_for_a_new_worker(tiny_model, oth
             assert not (await llm.generate(PROMPT, PARAMS))[0].num_cached_tokens
             await llm.unload_lora_adapter("a")
             assert not llm.adapters
+
+    asyncio.run(run())
+
+
+def test_a_new_worker_goes_without_the_head_that_the_trainer_did_not_save(tmp_path):
+    with_head, _ = write_with_head(tmp_path / "first", "qwen3_5_text")
+    without_head = families.write_family(tmp_path / "second", "qwen3_5_text")
+
+    async def run():
+        async with AsyncLLM(with_head, speculate="mtp") as llm:
+            await llm.update_weights(without_head)
+            before = await llm.generate(PROMPT, PARAMS)
+            psutil.Process(llm._engine.replicas[0]._worker._process.pid).kill()
+            assert await llm.generate(PROMPT, PARAMS) == before == LLM(without_head).generate(PROMPT, PARAMS)
 
     asyncio.run(run())
 

@@ -6,7 +6,7 @@ import shutil
 import subprocess
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 from unittest import mock
 
@@ -231,7 +231,7 @@ def test_only_paths_inside_the_folder_are_read(server, folder, tmp_path):
     cases = [*((path, "outside the folder") for path in ways_out), ("piped", "not a plain file")]
     for path, words in [
         *cases,
-        ("a\0", "not a path"),
+        ("~\0/a", "not a path"),
         ("absent", "does not exist"),
         ("x" * 4000, "does not exist"),
     ]:
@@ -270,7 +270,11 @@ def test_a_pause_that_waits_and_one_that_aborts(server):
     with ThreadPoolExecutor() as pool:
         running = pool.submit(begun(server))
         server.post("/pause")
-        server.post("/pause?mode=wait&clear_cache=true")
+        steps = server.metrics()["elinvar_steps_total"]
+        waiting = pool.submit(server.post, "/pause?mode=wait&clear_cache=true")
+        wait_until(lambda: server.metrics()["elinvar_steps_total"] > steps)
+        server.post("/pause?mode=keep")
+        waiting.result()
         assert server.is_idle() and running.result()[-1]["choices"][0]["finish_reason"] == "length"
         server.post("/resume")
         assert server.complete(**ASKED)["usage"]["prompt_tokens_details"]["cached_tokens"] == 0
@@ -283,6 +287,7 @@ def test_a_pause_that_waits_and_one_that_aborts(server):
 def test_several_models_each_have_their_adapters_behind_the_key(folder, references):
     models = [f"one={folder / 'first'}", f"two={folder / 'second'}"]
     flags = ["--allow-updates", folder, "--api-key", "key", "--set", f"two.lora-modules=a={folder / 'a'}"]
+    flags += ["--max-num-seqs", 1, "--max-queued-requests", 1]
     with serving(models, *flags) as server:
         assert {server.http.request(*route).status_code for route in ROUTES} == {401}
         server.http.headers["Authorization"] = "Bearer key"
@@ -293,6 +298,21 @@ def test_several_models_each_have_their_adapters_behind_the_key(folder, referenc
         assert found(server.complete(**ASKED, model="b")) == expected(references["first"], "b")
         update(server, "first", model="two")
         assert found(server.complete(**ASKED, model="a")) == expected(references["first"], "a")
+
+        # A pause fills one model's queue, and the other model has left memory. Neither holds up a trainer.
+        server.post("/api/generate", model="two", keep_alive=0)
+        with ThreadPoolExecutor(16) as pool:
+            running = pool.submit(begun(server, model="one"))
+            server.post("/pause")
+            arriving = [pool.submit(server.http.post, "/v1/completions", json=ASKED) for _ in range(12)]
+            assert next(as_completed(arriving)).result().status_code == 429
+            assert load(server, "c", "b", model="two").is_success
+            refused = server.http.post("/update_weights_from_disk?model=two", json={"model_path": "second"})
+            assert "resume that first" in refused.text
+            update(server, "second", model="one")
+            server.post("/resume")
+            assert found(*running.result()) == expected(references["first"], max_tokens=3000)
+        assert found(server.complete(**ASKED, model="c")) == expected(references["first"], "b")
 
 
 def test_batch_rows_name_adapters_and_resume_only_with_the_same(tiny_model, folder, references, tmp_path):

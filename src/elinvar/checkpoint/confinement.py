@@ -18,10 +18,11 @@ class Confinement(NamedTuple):
         """An existing path. A relative one starts at the working directory, or failing that at the root."""
         if not typed or "\0" in typed:
             raise SetupError(f"{typed[:200]!r} is not a path")
-        path = Path(typed)
+        path = Path(os.path.expanduser(typed))
         if self.root and not self.allows(path):
             path = self.root / path
         self._check(path)
+        path = Path(os.path.realpath(path)) if self.root else path
         if not os.path.exists(path):
             raise SetupError(f"{typed[:500]!r} does not exist")
         return path.absolute()

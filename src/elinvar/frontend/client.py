@@ -416,9 +416,10 @@ class EngineClient:
                 self._next_slice = asyncio.get_running_loop().call_later(_SLICE_SECONDS, self._resume)
                 return
             entry = self._pending.pop()
-            replica = self._router.choose(entry.request, free, entry.variant)
-            if entry.variant.weights in replica.holdings.keys:
-                self._send(entry, replica)
+            able = [replica for replica in ready if entry.variant.weights in replica.holdings.keys]
+            if able:
+                choices = [replica for replica in able if replica in free] or able
+                self._send(entry, self._router.choose(entry.request, choices, entry.variant))
             else:
                 self._pending.add(entry)
                 self._end(

@@ -22,11 +22,19 @@ from elinvar.worker.build import Built
 
 @dataclass(eq=False)
 class _Call:
-    variants: dict[str | None, Variant]
-    """By the adapters' names."""
+    requests: list[Request] | PoolingBatch
+    variants: list[Variant]
+    """One for each request, or one for all."""
     positions: dict[int, int] = field(default_factory=dict)
-    """By the ids of its requests."""
+    """By the ids of the requests that the engine has been given."""
+    gatherers: dict[int, ScoreGatherer] = field(default_factory=dict)
     inbox: deque[tuple[int, Event]] = field(default_factory=deque)
+    unfinished: int = 0
+    """Samples of those requests whose last event has not come."""
+
+    @property
+    def has_more(self) -> bool:
+        return len(self.positions) < len(self.requests)
 
 
 class LocalClient:
@@ -37,6 +45,7 @@ class LocalClient:
         self._ids = itertools.count()
         self._calls: dict[int, _Call] = {}
         """By request id."""
+        self._open: set[_Call] = set()
         self._ended: deque[_Call] = deque()
         """Calls that have ended, for the next step to forget."""
         self._paused_by: int | None = None
@@ -65,33 +74,21 @@ class LocalClient:
 
         `adapters` has a name for each request, if any has one. All run on the weights of one moment.
         """
-        call = self._begin(adapters, on_bound)
-        added = 0
-        gatherers: dict[int, ScoreGatherer] = {}
-        unfinished = 0
+        call = self._begin(requests, adapters, on_bound)
         try:
-            while added < len(requests) or unfinished:
+            while True:
                 with self._lock:
-                    while not call.inbox and self._paused_by:
+                    if not (call.inbox or call.unfinished or call.has_more):
+                        break
+                    if not self._paused_by:
+                        self._add(call)
+                        if not call.inbox:
+                            self._step()
+                    elif not call.inbox:
                         self._wait_for_resume()
-                    while added < len(requests) and unfinished < self._window:
-                        request = requests[added]
-                        request_id = next(self._ids)
-                        call.positions[request_id] = added
-                        gatherers[request_id] = ScoreGatherer(request)
-                        self._calls[request_id] = call
-                        weights, adapter = call.variants[adapters[added] if adapters else None]
-                        variant = Variant(local_key(weights, self.updater.first_weights), adapter)
-                        self._engine.add(request_id, request, id(call), variant=variant)
-                        unfinished += request.params.n
-                        added += 1
-                    if not call.inbox:
-                        self._step()
                 while call.inbox:
                     request_id, event = call.inbox.popleft()
-                    if event.finish_reason:
-                        unfinished -= 1
-                    if shown := gatherers[request_id].take(event):
+                    if shown := call.gatherers[request_id].take(event):
                         yield call.positions[request_id], shown
         finally:
             # The garbage collector may run this in the middle of a step, so it cannot take the lock.
@@ -104,11 +101,13 @@ class LocalClient:
         with self._lock:
             self._paused_by = threading.get_ident()
             self._forget_ended()
-            if mode == "abort":
-                for request_id in self._calls:
-                    self._deliver(self._engine.cancel(request_id))
-            while mode != "keep" and self._engine.busy:
-                self._deliver(self._engine.step())
+            for call in list(self._open) if mode != "keep" else ():
+                while call.unfinished or call.has_more:
+                    self._add(call)
+                    if mode == "abort":
+                        self._cancel(call)
+                    if call.unfinished:
+                        self._step()
             self._lock.notify_all()
 
     def resume(self) -> None:
@@ -121,17 +120,23 @@ class LocalClient:
             self._forget_ended()
             self._engine.discard_prefixes()
 
-    def _begin(self, adapters: Sequence[str | None], on_bound: Callable[[list[str]], None]) -> _Call:
+    def _begin(
+        self,
+        requests: list[Request] | PoolingBatch,
+        adapters: Sequence[str | None],
+        on_bound: Callable[[list[str]], None],
+    ) -> _Call:
         catalog = self._catalog
         with self._lock:
             while self._paused_by:
                 self._wait_for_resume()
-            variants = {name: catalog.bind(name) for name in adapters or [None]}
-            fingerprints = {name: catalog.fingerprint(variant) for name, variant in variants.items()}
-            on_bound([fingerprints[name] for name in adapters])
-            for variant in variants.values():
+            call = _Call(requests, [catalog.bind(name) for name in adapters or [None]])
+            fingerprints = {variant: catalog.fingerprint(variant) for variant in set(call.variants)}
+            on_bound([fingerprints[variant] for variant in call.variants[: len(adapters)]])
+            for variant in fingerprints:
                 catalog.hold(variant)
-        return _Call(variants)
+            self._open.add(call)
+        return call
 
     def _wait_for_resume(self) -> None:
         if self._paused_by == threading.get_ident():
@@ -140,11 +145,32 @@ class LocalClient:
 
     def _step(self) -> None:
         self._forget_ended()
-        self._deliver(self._engine.step())
+        if self._engine.busy:
+            self._deliver(self._engine.step())
+
+    def _cancel(self, call: _Call) -> None:
+        for request_id in [each for each in call.positions if each in self._engine]:
+            self._deliver(self._engine.cancel(request_id))
+
+    def _add(self, call: _Call) -> None:
+        while call.has_more and call.unfinished < self._window:
+            position = len(call.positions)
+            request = call.requests[position]
+            request_id = next(self._ids)
+            call.positions[request_id] = position
+            call.gatherers[request_id] = ScoreGatherer(request)
+            call.unfinished += request.params.n
+            self._calls[request_id] = call
+            weights, adapter = call.variants[position % len(call.variants)]
+            variant = Variant(local_key(weights, self.updater.first_weights), adapter)
+            self._engine.add(request_id, request, id(call), variant=variant)
 
     def _deliver(self, events: Events) -> None:
         for request_id, event in events:
-            self._calls[request_id].inbox.append((request_id, event))
+            call = self._calls[request_id]
+            call.inbox.append((request_id, event))
+            if event.finish_reason:
+                call.unfinished -= 1
 
     def _forget_ended(self) -> None:
         while self._ended:
@@ -152,6 +178,9 @@ class LocalClient:
             for request_id in call.positions:
                 self._engine.cancel(request_id)
                 self._calls.pop(request_id, None)
-            for variant in call.variants.values():
+            call.unfinished = 0
+            call.requests = []
+            self._open.remove(call)
+            for variant in set(call.variants):
                 if self._catalog.release(variant):
                     self.updater.drop_unused()

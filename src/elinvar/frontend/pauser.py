@@ -24,6 +24,7 @@ class Pauser:
         self._resumed.set()
         self._may_freeze = asyncio.Event()
         """Wakes the pauses that wait for requests to end."""
+        self._draining = 0
         client.on_drained = self._may_freeze.set
 
     @property
@@ -37,11 +38,9 @@ class Pauser:
         self._resumed.clear()
         if mode == "abort":
             client.cancel_all()
-        if mode != "keep":
-            self._thaw()
-            while client.unfinished and self.is_paused:
-                self._may_freeze.clear()
-                await self._may_freeze.wait()
+        # Freezing would strand an earlier pause that waits, so this one waits with it.
+        if mode != "keep" or self._draining:
+            await self._drain()
         if self.is_paused:
             client.set_frozen(True)
             await on_survivors([replica.holdings.pause() for replica in client.ready_replicas])
@@ -55,6 +54,16 @@ class Pauser:
         """Comes before `submit`, so that a request that arrives during a pause gets the weights after it."""
         while self.is_paused:
             await self._resumed.wait()
+
+    async def _drain(self) -> None:
+        self._thaw()
+        self._draining += 1
+        try:
+            while self._client.unfinished and self.is_paused:
+                self._may_freeze.clear()
+                await self._may_freeze.wait()
+        finally:
+            self._draining -= 1
 
     def _thaw(self) -> None:
         for replica in self._client.ready_replicas:

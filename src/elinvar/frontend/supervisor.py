@@ -289,7 +289,7 @@ def _with_weights(load: messages.Load, weights: WeightSet) -> messages.Load:
     """Weights of another size would leave room for another context, so that is pinned."""
     model, revision, tokenizer = weights.source
     options = replace(_with_context_of(weights.info, load.options), revision=revision, tokenizer=tokenizer)
-    return messages.Load(model, options, load.seat)
+    return messages.Load(model, options, load.seat, is_update=True)
 
 
 def _changes(first: EngineInfo, later: EngineInfo) -> str:

@@ -14,6 +14,7 @@ from elinvar.frontend.updates.holdings import on_survivors
 from elinvar.frontend.updates.snapshot import Snapshot
 from elinvar.frontend.updates.tensors import Source
 from elinvar.frontend.updates.weights import naming_origin, take_weights
+from elinvar.model.adapter import Adapter
 from elinvar.request.options import adapter_name
 from elinvar.worker import messages
 
@@ -92,6 +93,10 @@ class Updater:
         client = self._client
         client.adding = item
         try:
+            # An adapter has been checked here, so a model that has left memory need not come back for it.
+            if isinstance(item, Adapter) and not client.is_resident:
+                yield
+                return
             await client.load()
             side_work = [asyncio.to_thread(meanwhile)] if meanwhile else []
             while (lacking := client.lacking(item)) or side_work or client.state != "loaded":

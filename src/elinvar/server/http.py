@@ -42,6 +42,14 @@ async def prepare(
     return await while_connected(http.receive, service.prepare(reader, data, *arguments, **named))
 
 
+async def inspect(
+    service: Service, http: Request, reader: Reader[_P, _T], /, *arguments: _P.args, **named: _P.kwargs
+) -> _T:
+    """Like `prepare`, for a request that needs no place in a model's queue."""
+    data = await _read_bytes(service, http)
+    return await while_connected(http.receive, service.inspect(reader, data, *arguments, **named))
+
+
 async def outline(service: Service, http: Request) -> Outline:
     """What decides who reads the body. Any service can tell, and the body is kept for `prepare`."""
     if _OUTLINE not in http.scope:

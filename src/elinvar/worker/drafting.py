@@ -1,6 +1,8 @@
 """Loads what drafts for a model: a smaller model, or the model's own head."""
 
+import logging
 import time
+from dataclasses import replace
 from functools import partial
 from typing import Protocol
 
@@ -28,10 +30,19 @@ from elinvar.engine.speculation.ngram import NgramProposer
 from elinvar.errors import SetupError
 from elinvar.model.cache_spec import PagedKv
 from elinvar.model.decoder import Decoder
-from elinvar.model.loading.loader import LoadedModel, check_mtp_head, find_model, load_model, load_mtp_head
+from elinvar.model.loading.loader import (
+    LoadedModel,
+    check_mtp_head,
+    find_model,
+    load_model,
+    load_mtp_head,
+    read_decoder,
+)
 from elinvar.request.options import EngineOptions
 from elinvar.text.tokenizer import Tokenizer
 from elinvar.worker.runner import LocalRunner, Runner, cache_bytes, host_for
+
+_log = logging.getLogger(__name__)
 
 # A drafter's caches are planned in this share of the free memory.
 MEMORY_SHARE = 0.125
@@ -111,6 +122,18 @@ class Drafting:
         turns = backend.turns if isinstance(backend, SharingBackend) else None
         clock = turns.clock if turns else time.perf_counter
         return ModelProposer(new_drafter(program, plan.manager(options), limits), self._vocab_size, clock)
+
+
+def without_lost_head(folder: ModelFolder, options: EngineOptions) -> EngineOptions:
+    """Trainers save no head for --speculate mtp. No answer depends on it, so a new worker goes without."""
+    if options.speculate != "mtp":
+        return options
+    try:
+        check_mtp_head(folder, read_decoder(folder, options.max_model_len))
+    except SetupError:
+        _log.warning("The updated weights have no head for --speculate mtp, so the new worker does not draft")
+        return replace(options, speculate=None)
+    return options
 
 
 def draft_quantization(folder: ModelFolder) -> Quantization | None:

@@ -20,6 +20,7 @@ from elinvar.request.options import EngineOptions
 from elinvar.worker import messages
 from elinvar.worker.build import build_engine
 from elinvar.worker.controls import Controls
+from elinvar.worker.drafting import without_lost_head
 from elinvar.worker.heartbeat import Heartbeat
 from elinvar.worker.inbox import Inbox
 from elinvar.worker.messages import Received, Report
@@ -60,6 +61,8 @@ def run_worker(
 
     try:
         folder = locate(load.model, options.revision, options.tokenizer)
+        if load.is_update:
+            options = without_lost_head(folder, options)
         engine, variants = build_engine(folder, options, runner)
     except SetupError as error:
         channel.send(messages.Refused(str(error)))

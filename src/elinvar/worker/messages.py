@@ -26,6 +26,8 @@ class Load(_Message):
     options: EngineOptions
     seat: Seat | None = None
     """Given where it is one of several models, which share the cores and the memory."""
+    is_update: bool = False
+    """Whether these weights replaced those that the options were checked for."""
 
 
 class Submit(_Message, Generic[_T]):

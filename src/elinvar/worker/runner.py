@@ -154,8 +154,9 @@ class LocalRunner:
 
     def add_weights(self, key: str, source: WeightsSource) -> RunnerInfo:
         assert isinstance(self.backend, SharingBackend)
+        # A run that has diverged must not replace weights that work.
         folder = locate(source.model, source.revision)
-        model = self._load(folder, self.backend.for_other_weights(), lambda done: None)
+        model = self._load(folder, self.backend.for_other_weights(), lambda done: None, finite=True)
         with self._refusing():
             self._on_cpu.add_weights(key, record(model.forward, self.cache_shapes))
         return self._describe(model, [])
@@ -176,7 +177,9 @@ class LocalRunner:
         assert isinstance(self._program, CpuProgram)
         return self._program
 
-    def _load(self, folder: ModelFolder, backend: Backend, on_progress: OnProgress) -> LoadedModel:
+    def _load(
+        self, folder: ModelFolder, backend: Backend, on_progress: OnProgress, finite: bool = False
+    ) -> LoadedModel:
         options = self._options
         return load_model(
             folder,
@@ -190,6 +193,7 @@ class LocalRunner:
             widen=options.widen_weights or not isinstance(backend, CpuBackend),
             hidden=self.hidden,
             task=options.task,
+            finite=finite,
         )
 
     def _describe(self, model: LoadedModel, memories: list[Memory]) -> RunnerInfo:

@@ -70,7 +70,7 @@ def take_adapter(
     if isinstance(source, str | os.PathLike):
         if config is not None:
             raise SetupError("config goes only with tensors; a folder has its own")
-        stored = read_adapter(confinement.find(os.path.expanduser(source)), available_memory(), confinement)
+        stored = read_adapter(confinement.find(os.fspath(source)), available_memory(), confinement)
     else:
         stored = StoredAdapter("in memory", _as_mapping(config), as_arrays(source))
     decoder = read_decoder(served, options.max_model_len)

@@ -40,7 +40,7 @@ def take_weights(
     parent: Path | None,
 ) -> WeightSet:
     """Checks the config, and the workers check the tensors. The snapshot's large files are still links."""
-    path = confinement.find(os.path.expanduser(source)) if isinstance(source, str | os.PathLike) else None
+    path = confinement.find(os.fspath(source)) if isinstance(source, str | os.PathLike) else None
     if served.is_gguf != bool(path and path.is_file()):
         needed = "a GGUF file" if served.is_gguf else "a folder of safetensors"
         raise SetupError(f"the model is served from {needed}, so its new weights must be that too")

@@ -105,11 +105,12 @@ def load_model(
     widen: bool = False,
     hidden: Collective | None = None,
     task: Task | None = None,
+    finite: bool = False,
 ) -> LoadedModel:
     """Loads one shard. With no `quantization`, the weights stay as they are stored.
 
     Without a `host`, `backend` must be the CPU's.
-    `widen` is --widen-weights, and `hidden` is as in `Decoder.load`.
+    `widen` is --widen-weights, and `hidden` is as in `Decoder.load`. With `finite`, floats must be.
     """
     decoder = read_model(folder, context, task)
     host = host or Host.plain(backend)
@@ -119,7 +120,7 @@ def load_model(
     else:
         kept = _kept_types(widen)
         weights = _open_checkpoint(
-            folder, decoder, backend, host, quantization or "none", kept, shard, on_progress
+            folder, decoder, backend, host, quantization or "none", kept, shard, on_progress, finite
         )
     with closing(weights):
         forward = decoder.load(weights, shard, collective, hidden)
@@ -171,6 +172,7 @@ def _open_checkpoint(
     kept: Set[str],
     shard: Shard,
     on_progress: OnProgress,
+    finite: bool,
 ) -> CheckpointWeights:
     stored = open_tensors(folder)
     tensors = name_tensors(folder, model, stored)
@@ -186,7 +188,7 @@ def _open_checkpoint(
         packed += count
         on_progress(min(1, packed / total))
 
-    return CheckpointWeights(tensors, backend, host.packer, quantization, kept, shard, on_packed)
+    return CheckpointWeights(tensors, backend, host.packer, quantization, kept, shard, on_packed, finite)
 
 
 def _open_converted(

@@ -30,10 +30,11 @@ class CheckpointWeights(Weights):
         kept: Set[str],
         shard: Shard,
         on_packed: Callable[[int], None],
+        finite: bool = False,
     ) -> None:
         """`packer` is the `Host`'s, and `kept` has the quantized types that are not widened.
 
-        `on_packed` is told the number of weights in each matrix.
+        `on_packed` is told the number of weights in each matrix. With `finite`, NaN and infinity are refused.
         """
         super().__init__(quantization)
         self.vectors: dict[str, Floats] = {}
@@ -46,6 +47,7 @@ class CheckpointWeights(Weights):
         self._packer = packer
         self._shard = shard
         self._kept = kept
+        self._finite = finite
         self._turns = itertools.cycle(range(shard.ranks))
 
     def close(self) -> None:
@@ -135,9 +137,18 @@ class CheckpointWeights(Weights):
             )
         kind = quantized.block_type(tensor) or tensor.dtype.name
         self.digests[name] = f"{kind}:{xxhash.xxh3_128_hexdigest(tensor.view(np.uint8).data)}"
+        if self._finite and not quantized.block_type(tensor) and not _is_finite(tensor):
+            raise SetupError(f"{name} in {self._checkpoint.stored.path} has values that are not finite")
         if (order := quantized.input_order(tensor)) is not None:
             self.digests[name] += f":{xxhash.xxh3_128_hexdigest(order.astype('<i4').data)}"
         return tensor
+
+
+def _is_finite(tensor: NDArray[Any]) -> bool:
+    """As integers, floats of one sign are ordered by size. NumPy's own test is far slower for 16 bits."""
+    signed, unsigned = (np.dtype(f"{kind}{tensor.itemsize}") for kind in "iu")
+    infinity, negative_infinity = np.array([np.inf, -np.inf], tensor.dtype).view(unsigned).tolist()
+    return bool(tensor.view(signed).max() < infinity and tensor.view(unsigned).max() < negative_infinity)
 
 
 def _are_alike(first: NDArray[Any], second: NDArray[Any]) -> bool:

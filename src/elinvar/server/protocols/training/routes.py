@@ -11,7 +11,7 @@ from elinvar.errors import RequestError, SetupError, UnavailableError
 from elinvar.frontend.pauser import check_mode
 from elinvar.request.options import adapter_name
 from elinvar.server.errors import ApiError
-from elinvar.server.http import json_response, prepare
+from elinvar.server.http import inspect, json_response
 from elinvar.server.picking import MODEL_KEY
 from elinvar.server.protocols.openai.replies import render_error
 from elinvar.server.protocols.training.reading import (
@@ -63,7 +63,7 @@ def _render_sglang_error(error: ApiError) -> Response:
 
 
 async def _load_adapter(server: Server, http: Request) -> Response:
-    body = await prepare(server.first, http, read_body, LoadAdapterBody)
+    body = await inspect(server.first, http, read_body, LoadAdapterBody)
     service = _the_model(server, http, body.model)
     name = adapter_name(body.lora_name)
     async with server.update_lock:
@@ -73,7 +73,7 @@ async def _load_adapter(server: Server, http: Request) -> Response:
 
 
 async def _unload_adapter(server: Server, http: Request) -> Response:
-    body = await prepare(server.first, http, read_body, UnloadAdapterBody)
+    body = await inspect(server.first, http, read_body, UnloadAdapterBody)
     name = adapter_name(body.lora_name)
     async with server.update_lock:
         if not (service := server.find_adapter(name)):
@@ -83,8 +83,12 @@ async def _unload_adapter(server: Server, http: Request) -> Response:
 
 
 async def _update_weights(server: Server, http: Request) -> Response:
-    body = await prepare(server.first, http, read_body, UpdateWeightsBody)
+    body = await inspect(server.first, http, read_body, UpdateWeightsBody)
     service = _the_model(server, http, body.model)
+    if not service.engine.is_resident and any(_is_pinned(each) for each in server.services.values()):
+        raise UnavailableError(
+            "the model is not loaded, and a paused one holds the memory; resume that first"
+        )
     await service.updater.update_weights(body.model_path)
     # Only now, since an update that fails changes nothing.
     if body.abort_all_requests:
@@ -144,6 +148,10 @@ def _the_model(server: Server, http: Request, name: str | None) -> Service:
     if len(services) > 1:
         raise RequestError("model", "is required, since several text generators are served")
     return services[0] if services else server.find(None, "generate")
+
+
+def _is_pinned(service: Service) -> bool:
+    return service.pauser.is_paused and service.engine.is_busy
 
 
 def _switch(http: Request, name: str) -> bool:
