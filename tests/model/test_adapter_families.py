@@ -106,21 +106,23 @@ def test_over_gguf_whose_rows_are_permuted(tmp_path):
     assert_close(LLM(to_gguf(model, tmp_path / "f32.gguf"), **options), adapted)
 
 
-def test_a_matrix_in_pieces_gets_the_deltas_of_a_whole_one(tmp_path):
-    """Q5_0's values are kept exactly by widening, so the two differ only in their matrices' pieces."""
+def test_a_file_whose_matrices_are_in_pieces_is_as_close_to_floats_with_an_adapter_as_without(tmp_path):
     sizes = {"hidden_size": 64, "intermediate_size": 96, "head_dim": 16}
-    model = tiny.write_model(
-        tmp_path / "model", np.float32, rope_parameters={"rope_type": "default", "rope_theta": 1e4}, **sizes
+    rotary = {"rope_type": "default", "rope_theta": 1e4}
+    model = tiny.write_model(tmp_path / "model", np.float32, rope_parameters=rotary, **sizes)
+    file = gguf_files.write_gguf(
+        model, tmp_path / "mixed.gguf", lambda name: "Q5_0" if re.search("([qv]|gate)_proj", name) else "Q8_0"
     )
-    kinds = lambda name: "Q5_0" if re.search("[qv]_proj|gate_proj", name) else "Q8_0"  # noqa: E731
-    file = gguf_files.write_gguf(model, tmp_path / "mixed.gguf", kinds)
     tensors = adapters.tiny_tensors(config=tiny.CONFIG | sizes)
     options = {"lora_modules": {"a": adapters.write_tiny(tmp_path / "a", tensors=tensors)}}
     in_pieces = LLM(file, **options)
-    expected = adapters.scores(LLM(file, widen_weights=True, **options), TEXT, "a")
+    in_floats = LLM(model, **options)
+
+    def distance(ours, theirs):
+        return abs(adapters.scores(in_pieces, TEXT, ours) - adapters.scores(in_floats, TEXT, theirs)).mean()
+
     assert "w.native" in in_pieces.fingerprint
-    assert abs(adapters.scores(in_pieces, TEXT, "a") - expected).mean() <= 0.05
-    assert abs(adapters.scores(in_pieces, TEXT) - expected).mean() > 0.5
+    assert distance("a", "a") <= 2 * distance(None, None) < distance(None, "a") / 5
 
 
 @pytest.mark.parametrize("quantization", ["none", "int8"])

@@ -134,6 +134,9 @@ def test_an_adapter_as_the_model_finds_its_base_and_brings_its_template(tiny_mod
     (folder / "chat_template.jinja").write_text("one {{ messages[0].content }}")
     assert LLM(folder).chat([{"role": "user", "content": "two"}], PARAMS) == llm.generate("one two", PARAMS)
 
+    tiny.edit_json(folder / "adapter_config.json", base_model_name_or_path=None)
+    with pytest.raises(SetupError, match="does not name its base"):
+        LLM(folder)
     tiny.edit_json(folder / "adapter_config.json", base_model_name_or_path="/gone/other-model")
     with pytest.raises(SetupError, match=r"base cannot be used.*/gone/other-model.*--lora-modules"):
         LLM(folder)

@@ -109,7 +109,7 @@ def configure(**changes):
         (
             "config.json",
             lambda path: path.rename(path.with_name("adapter_config.json")),
-            "does not name its base",
+            "the adapter .* needs numbers in r",
         ),
         (
             "model.safetensors",

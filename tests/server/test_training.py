@@ -380,10 +380,12 @@ with serving({str(model)!r}, "--allow-updates", {str(tmp_path)!r}) as server:
 
 @pytest.mark.slow
 def test_trls_clients_as_they_are(tiny_model, folder, references):
+    from accelerate import PartialState
     from trl.generation import vllm_client
     from trl.generation.async_vllm_client import AsyncVLLMClient
     from trl.trainer.async_grpo_trainer import select_adapter_sync
 
+    PartialState(cpu=True)  # Its logger needs what a trainer would have made.
     with serving(tiny_model, "--allow-updates", folder, "--logprobs-mode", "processed_logprobs") as server:
         manager = AsyncVLLMClient(server.url, timeout=60)
         manager.wait_for_server_ready()

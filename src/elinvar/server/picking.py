@@ -19,10 +19,12 @@ async def pick(server: Server, http: Request, task: Wanted) -> Service:
     With one model and no adapter the body is not read here, and the route's reader checks the name.
     """
     name = None
+    query_name = http.query_params.get(MODEL_KEY)
     if server.has_choices and http.method == "POST":
         name = (await outline(server.first, http)).model
-        name = name if server.has_several or server.find_adapter(name) else None
-    return pick_by_name(server, name, http.query_params.get(MODEL_KEY), task)
+        if not (server.has_several or server.find_adapter(name) or server.find_adapter(query_name)):
+            name = None
+    return pick_by_name(server, name, query_name, task)
 
 
 def pick_by_name(server: Server, name: str | None, outer_name: str | None, task: Wanted) -> Service:

@@ -6,15 +6,18 @@ import pytest
 
 from elinvar.backend.base import Span, Variant
 from elinvar.backend.cpu import CpuBackend, _kernels
-from elinvar.backend.weights import Factors, Site
+from elinvar.backend.weights import Factors, PackedMatrix, Site
 from tests.backend.cpu.test_arithmetic import EPSILON, normal
 
 
-def compiled(x, weights, sites, gated=False):
+def compiled(x, weights, sites, gated=False, in_pieces=False):
     """A program whose token i is row i of `x`."""
     cpu = CpuBackend(2)
     table = cpu.pack([x], "none")
-    matrix = cpu.pack(weights, "none", gated).with_sites(sites)
+    pieces = [cpu.pack([part], "none") for part in weights]
+    matrix = (
+        PackedMatrix.of_pieces(pieces, gated) if in_pieces else cpu.pack(weights, "none", gated)
+    ).with_sites(sites)
     return cpu.compile(lambda ops: ops.linear(ops.embed(table), matrix), [], [])
 
 
@@ -55,6 +58,11 @@ def test_each_row_gets_its_own_deltas_within_the_error_bound(dtype, rows, output
         if not name:
             assert found[row].tobytes() == base[row].tobytes()
     assert run(program, names[:1]).tobytes() == found[0].tobytes()
+
+    in_pieces = compiled(x, weights, [Site(*each) for each in enumerate(outputs)], gated, in_pieces=True)
+    for name in "ab":
+        in_pieces.add_adapter(name, adapters[name])
+    assert run(in_pieces, names).tobytes() == found.tobytes()
 
 
 def test_what_does_not_fit_is_refused():
