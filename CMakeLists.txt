@@ -5,6 +5,7 @@ option(ELINVAR_WERROR "Treat warnings as errors" OFF)
 option(ELINVAR_CHECK_ONLY "Build the stand-alone kernel check instead of the Python module" OFF)
 option(ELINVAR_EMULATE_AVX512 "Build the AVX-512 set over SIMDe, to check it on AVX2" OFF)
 option(ELINVAR_SANITIZE "Stop at the first fault that ASan or UBSan finds" OFF)
+set(ELINVAR_UNUSED_ISAS "" CACHE STRING "Sets that a test's build will not run, and so compiles quickly")
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -51,11 +52,19 @@ foreach(source IN LISTS op_sources)
   endif()
 endforeach()
 
+# A library, since its flags must come after those of `arithmetic`.
+add_library(quick_to_compile INTERFACE)
+target_compile_options(quick_to_compile INTERFACE -O0 -g0 -fno-sanitize=all -w)
+target_compile_definitions(quick_to_compile INTERFACE always_inline=unused)
+
 function(add_isa name)
   add_library(${name} OBJECT ${kernel_sources})
   target_link_libraries(${name} PRIVATE arithmetic)
   target_compile_definitions(${name} PRIVATE ELINVAR_ISA=${name})
   target_compile_options(${name} PRIVATE ${ARGN})
+  if(name IN_LIST ELINVAR_UNUSED_ISAS)
+    target_link_libraries(${name} PRIVATE quick_to_compile)
+  endif()
   target_sources(core INTERFACE $<TARGET_OBJECTS:${name}>)
 endfunction()
 

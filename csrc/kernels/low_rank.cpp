@@ -5,7 +5,8 @@
 namespace elinvar::ELINVAR_ISA {
 namespace {
 
-// A tile is short, so this asks for the tiles that the thread's next items read.
+// A tile is short, so this asks for the tiles that the thread's next items read. Spreading such
+// prefetches over the layer's own product was measured to gain nothing.
 constexpr int kTilesAhead = 4;
 
 ELINVAR_INLINE Floats load_weights(const float* from) { return load(from); }
@@ -23,8 +24,9 @@ ELINVAR_INLINE void multiply_rows(const LowRankTask& task, int first_row) {
     Floats sums[Rows][kVectors] = {};
     ELINVAR_NO_UNROLL
     for (int k = 0; k < task.count; ++k, weights += Outputs) {
-      Prefetcher(reinterpret_cast<const uint8_t*>(weights) + kAheadBytes, kStepBytes)
-          .advance<ceil_div(kStepBytes, kCacheLine)>();
+      for (int line = 0; line < kStepBytes; line += kCacheLine)
+        __builtin_prefetch(
+            reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(weights) + kAheadBytes + line));
       float inputs[Rows];
       ELINVAR_UNROLL
       for (int r = 0; r < Rows; ++r) inputs[r] = x[r][k];

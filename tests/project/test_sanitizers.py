@@ -8,6 +8,7 @@ import sys
 import nanobind
 import pytest
 
+from elinvar.backend.cpu import _kernels
 from tests.engine.test_invariance import CONTEXT, alone, random_workload, with_llm
 from tests.support.environments import ROOT, environment_with_elinvar
 
@@ -48,6 +49,7 @@ def test_the_sanitizers_find_nothing(tmp_path):
     definitions = [
         "-DELINVAR_SANITIZE=ON",
         "-DCMAKE_CXX_COMPILER=g++",
+        "-DELINVAR_UNUSED_ISAS=" + ("" if "avx512" in _kernels.supported_sets() else "avx512"),
         f"-DPython_EXECUTABLE={sys.executable}",
         f"-Dnanobind_DIR={nanobind.cmake_dir()}",
     ]

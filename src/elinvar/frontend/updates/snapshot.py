@@ -44,11 +44,14 @@ class Snapshot:
         self._place(name).symlink_to(file)
 
     def copy_linked(self) -> None:
-        partial = self.path / uuid.uuid4().hex
+        """Each link then leads to a copy. Renaming the copy over it would make ext4 write it to disk first."""
         for name, (file, _) in self._linked.items():
+            copy = self.path / uuid.uuid4().hex
+            link = copy.with_suffix(".link")
             try:
-                shutil.copyfile(file, partial)
-                partial.replace(self.path / name)
+                shutil.copyfile(file, copy)
+                link.symlink_to(copy)
+                link.replace(self.path / name)
             except OSError as error:
                 raise SetupError(
                     f"{file} could not be copied to {self.path.parent}: {error.strerror}"
