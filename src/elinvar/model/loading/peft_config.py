@@ -94,7 +94,7 @@ class PeftConfig:
         rules = []
         for pattern, value in [*patterns.items(), (".*", self._config.get(default_name))]:
             if not isinstance(value, int | float) or not abs(value) < 1e30:
-                raise self._error(f"needs numbers in {default_name} and {name}, not {str(value)[:40]}")
+                raise self._error(f"needs numbers in {default_name} and {name}, not {repr(value)[:40]}")
             try:
                 rules.append((regex.compile(rf"(.*\.)?({pattern})$"), value))
             except regex.error as error:
