@@ -192,7 +192,6 @@ class EngineClient:
                 )
             check_same_files(info.fingerprint, folder, await tokenizer, self.options)
             self.input_processor = InputProcessor(folder, await tokenizer, self.options, info)
-            self.catalog.weights.info = info
             await self._add_first_adapters()
         except BaseException:
             self.close()

@@ -96,7 +96,9 @@ class Replica:
         """Starts the first worker, and waits until it is ready."""
         self._load = load
         self._on_progress = on_progress
-        info = await self._boot(self._owner.catalog.weights)
+        weights = self._owner.catalog.weights
+        # The owner checks that all replicas agree.
+        info = weights.info = await self._boot(weights)
         # A replacement must have the same context, whatever memory is free by then.
         # One of several models gets that from its fixed part of the budget.
         if not load.seat:

@@ -102,9 +102,9 @@ class Updater:
             while (lacking := client.lacking(item)) or side_work or client.state != "loaded":
                 additions = [*(replica.holdings.add(item) for replica in lacking), *side_work]
                 side_work = []
-                if failure := next(
-                    filter(None, await asyncio.gather(*additions, return_exceptions=True)), None
-                ):
+                # All must have ended before any is undone.
+                errors = await asyncio.gather(*additions, return_exceptions=True)
+                if failure := next(filter(None, errors), None):
                     raise failure
                 await client.load()
             yield

@@ -44,7 +44,7 @@ class Snapshot:
         self._place(name).symlink_to(file)
 
     def copy_linked(self) -> None:
-        """Each link then leads to a copy. Renaming the copy over it would make ext4 write it to disk first."""
+        """Each link then leads to a copy. Renaming the copy over it would make ext4 flush it first."""
         for name, (file, _) in self._linked.items():
             copy = self.path / uuid.uuid4().hex
             link = copy.with_suffix(".link")
