@@ -217,15 +217,14 @@ class Linear : public Op {
     // again for each block, so that a thread keeps to its own rows from one operation to the next.
     const bool is_small = matrix_bytes(matrices_[0]) <= kSmallMatrixBytes;
     const bool by_block = routes_ || (is_small && blocks >= device.pool.size());
-    device.pool.for_each(panels * blocks, [&](int item, int) {
+    const bool has_deltas = !plan.deltas.is_empty();
+    // By value, since each line of this stack that another thread reads has to cross between cores.
+    device.pool.for_each(panels * blocks, [=, this, &plan, isa = device.isa](int item, int) {
       const int index = by_block ? item / panels : item % blocks;
       const int panel = by_block ? item % panels : item / blocks;
       const RowBlock& block = plan.blocks[index];
-      const bool has_deltas = plan.deltas.has_block(index);
-      alignas(kCacheLine) float deltas[kRowBlock][kPanel];
-      if (has_deltas) plan.deltas.expand(device.isa, index, panel, gated_, deltas);
       const MatrixView& matrix = matrices_[block.matrix];
-      matrix.format->multiply_panel({
+      PanelTask task{
           .matrix = matrix,
           .input = block.input,
           .panel = panel,
@@ -234,13 +233,23 @@ class Linear : public Op {
           .clamp = clamp_ ? &*clamp_ : nullptr,
           .out_rows = &plan.out_rows[block.first_row],
           .bias = biases_.empty() ? nullptr : &biases_[block.matrix * bias_stride_],
-          .deltas = has_deltas ? deltas[0] : nullptr,
+          .deltas = nullptr,
           .values = values_ ? values_->data : nullptr,
           .residual = residual_ ? residual_->data : nullptr,
           .out = out_.data,
           .stride = out_.stride(),
-      });
+      };
+      if (has_deltas && plan.deltas.has_block(index)) return multiply_adapted(isa, plan, index, task);
+      matrix.format->multiply_panel(task);
     });
+  }
+
+  // Not inlined, so that a panel without adapters does not have its large frame.
+  [[gnu::noinline]] void multiply_adapted(Isa isa, const Plan& plan, int block, PanelTask& task) const {
+    alignas(kCacheLine) float deltas[kRowBlock][kPanel];
+    plan.deltas.expand(isa, block, task.panel, gated_, deltas);
+    task.deltas = deltas[0];
+    task.matrix.format->multiply_panel(task);
   }
 
   Rows& out_;

@@ -32,7 +32,8 @@ class Deltas {
 
   void shrink(Device& device, Scratch& workspace);
 
-  bool has_block(size_t block) const { return block < blocks_.size() && blocks_[block].terms > 0; }
+  bool is_empty() const { return terms_.empty(); }
+  bool has_block(int block) const { return blocks_[block].terms > 0; }
 
   // Fills out[row][output]. Where no adapter adds anything it is -0, which changes no float's bits.
   void expand(Isa isa, int block, int panel, bool gated, float (*out)[kPanel]) const;
