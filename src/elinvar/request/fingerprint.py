@@ -128,13 +128,19 @@ def with_later_arithmetic(stored: str, current: str) -> str:
     return stored
 
 
+def differing_files(
+    fingerprint: str, folder: ModelFolder, tokenizer: Tokenizer, options: EngineOptions
+) -> list[str]:
+    """The parts of a fingerprint, other than the weights, that this folder's small files do not give."""
+    ours = Fingerprint.of(Fingerprint.parse(fingerprint).base, {}, folder, tokenizer, options)
+    return [part for part in differences(str(ours), fingerprint) if part != "served weights"]
+
+
 def check_same_files(
     fingerprint: str, folder: ModelFolder, tokenizer: Tokenizer, options: EngineOptions
 ) -> None:
     """Raises unless a worker with this fingerprint has read the small files that this process has."""
-    theirs = Fingerprint.parse(fingerprint)
-    ours = Fingerprint.of(theirs.base, {}, folder, tokenizer, options)
-    if parts := [part for part in differences(str(ours), fingerprint) if part != "served weights"]:
+    if parts := differing_files(fingerprint, folder, tokenizer, options):
         raise SetupError(
             f"a worker has found another {' and '.join(parts)}; give every machine the same files, and do "
             "not change them during start-up"

@@ -55,7 +55,6 @@ def run_worker(
     options = load.options
     load_model = load_model or functools.partial(LocalRunner, seat=load.seat)
 
-    @functools.cache
     def runner() -> Runner:
         return load_model(folder, options, lambda done: channel.send(messages.Loading(done)))
 
@@ -67,7 +66,7 @@ def run_worker(
     except SetupError as error:
         channel.send(messages.Refused(str(error)))
         return
-    backend = cpu_backend_of(runner())
+    backend = cpu_backend_of(variants.runner)
     turns = backend.turns if backend else None
     if turns:
         engine.clock = heartbeat.clock = turns.clock

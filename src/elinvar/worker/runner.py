@@ -154,8 +154,8 @@ class LocalRunner:
 
     def add_weights(self, key: str, source: WeightsSource) -> RunnerInfo:
         assert isinstance(self.backend, SharingBackend)
-        # A run that has diverged must not replace weights that work.
         folder = locate(source.model, source.revision)
+        # A run that has diverged must not replace weights that work.
         model = self._load(folder, self.backend.for_other_weights(), lambda done: None, finite=True)
         with self._refusing():
             self._on_cpu.add_weights(key, record(model.forward, self.cache_shapes))

@@ -22,7 +22,7 @@ from elinvar.frontend.updates.tensors import Source, as_arrays
 from elinvar.model.loading.architecture import read_config
 from elinvar.model.loading.loader import read_model
 from elinvar.request.events import EngineInfo
-from elinvar.request.fingerprint import Fingerprint, differences
+from elinvar.request.fingerprint import differing_files
 from elinvar.request.options import EngineOptions
 from elinvar.text.tokenizer import Tokenizer
 from elinvar.worker.messages import WeightsSource
@@ -60,7 +60,7 @@ def take_weights(
 
 
 @contextmanager
-def naming_origin(snapshot: Snapshot | None, source: Source) -> Iterator[None]:
+def naming_origin(snapshot: Snapshot, source: Source) -> Iterator[None]:
     """Errors name what the user gave, and not its copy."""
     try:
         yield
@@ -69,7 +69,7 @@ def naming_origin(snapshot: Snapshot | None, source: Source) -> Iterator[None]:
         if isinstance(source, str | os.PathLike):
             origin = os.fspath(source)
             origin = os.path.dirname(origin) if origin.endswith(".gguf") else origin
-        raise SetupError(str(error).replace(str(snapshot.path), origin) if snapshot else str(error)) from None
+        raise SetupError(str(error).replace(str(snapshot.path), origin)) from None
 
 
 def _fill(
@@ -123,8 +123,7 @@ def _check_same_model(folder: ModelFolder, served: ModelFolder, options: EngineO
 
 def _check_same_text(folder: ModelFolder, options: EngineOptions, info: EngineInfo) -> None:
     """A GGUF file brings its own tokenizer and template."""
-    own = Fingerprint.of(Fingerprint.parse(info.fingerprint).base, {}, folder, Tokenizer(folder), options)
-    if parts := [part for part in differences(str(own), info.fingerprint) if part != "served weights"]:
+    if parts := differing_files(info.fingerprint, folder, Tokenizer(folder), options):
         raise SetupError(f"{folder.path} has another {' and '.join(parts)} than the model that is served")
 
 
