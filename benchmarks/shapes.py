@@ -45,6 +45,18 @@ QWEN_3_5_08B = {
         "mrope_interleaved": True,
     },
 }
+QWEN_3_5_35B_A3B = {key: value for key, value in QWEN_3_5_08B.items() if key != "intermediate_size"} | {
+    "model_type": "qwen3_5_moe_text",
+    "hidden_size": 2048,
+    "num_hidden_layers": 40,
+    "num_attention_heads": 16,
+    "linear_num_value_heads": 32,
+    "num_experts": 256,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+    "tie_word_embeddings": False,
+}
 GEMMA_4_E2B = {
     "model_type": "gemma4_text",
     "vocab_size": 262144,

@@ -95,7 +95,7 @@ class Attention : public Op {
   void run(Context& context) const override {
     Device& device = context.device;
     Batch& batch = context.batch;
-    const std::vector<Job> jobs = divide(batch.spans, device.pool.size());
+    const std::vector<Job> jobs = divide(batch.spans, device.pool.planned_size());
     size_t scratch = 0;
     const auto scratch_floats = is_integer_ ? integer_attention_scratch_floats : attention_scratch_floats;
     for (const Job& job : jobs) scratch = greater(scratch, scratch_floats(job.task));
@@ -104,6 +104,10 @@ class Attention : public Op {
     const auto& attend_to_kv = is_integer_ ? kernels::attend_with_integers : kernels::attend;
 
     const auto run_jobs = [&](bool store, bool attend) {
+      for (const Span& span : batch.spans) {
+        const size_t blocks = ceil_div<int>(lesser<int>(window_, span.position + span.tokens.size()), kBlock);
+        if (attend) device.count_reads(blocks * cache_.shape.kv_heads * jobs[0].task.layout.bytes);
+      }
       device.pool.for_each(jobs.size(), [&](int index, int thread) {
         const Job& job = jobs[index];
         float* own = device.scratch[thread].data<float>();

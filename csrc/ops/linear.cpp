@@ -216,7 +216,11 @@ class Linear : public Op {
     // A thread's next item shares its weights, or else follows them in memory. A small matrix is instead read
     // again for each block, so that a thread keeps to its own rows from one operation to the next.
     const bool is_small = matrix_bytes(matrices_[0]) <= kSmallMatrixBytes;
-    const bool by_block = routes_ || (is_small && blocks >= device.pool.size());
+    const bool by_block = routes_ || (is_small && blocks >= device.pool.planned_size());
+    for (int index = 0; index < blocks; ++index) {
+      if (index == 0 || plan.blocks[index].matrix != plan.blocks[index - 1].matrix)
+        device.count_reads(matrix_bytes(matrices_[0]));
+    }
     const bool has_deltas = !plan.deltas.is_empty();
     // By value, since each line of this stack that another thread reads has to cross between cores.
     device.pool.for_each(panels * blocks, [=, this, &plan, isa = device.isa](int item, int) {

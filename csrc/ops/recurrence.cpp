@@ -54,6 +54,7 @@ template <Recurrence Rule> class RecurrentHeads : public Op {
     Batch& batch = context.batch;
     const std::vector<int> rows = first_rows(batch);
     device.reserve_scratch(recurrence_scratch_floats(shape_) + matrix_floats());
+    device.count_reads(batch.spans.size() * shape_.heads * matrix_floats() * sizeof(float));
     std::atomic<bool> misplaced = false;
     device.pool.for_each(batch.spans.size() * shape_.heads, [&](int item, int thread) {
       const int span = item / shape_.heads;

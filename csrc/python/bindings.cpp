@@ -59,6 +59,29 @@ void pack(Device& device, const Parts& parts, const Parts& whole, const std::str
   pack_matrix(device, {kept, source, inputs, gated}, all, format, {out.data(), out.size()});
 }
 
+void start_team(Device& device, int team) {
+  const Device::Lock lock(device);
+  device.pool.start(team);
+}
+
+void start_profile(Device& device, int threads) {
+  const Device::Lock lock(device);
+  device.pool.profile.emplace(Teams({threads}).threads());
+}
+
+// The named tuple of backend/cpu/profile.py.
+using RegionFields = std::tuple<std::string, int, double, uint64_t, std::vector<float>>;
+
+std::vector<RegionFields> end_profile(Device& device) {
+  const Device::Lock lock(device);
+  require(device.pool.profile.has_value(), "no profile has been started");
+  std::vector<RegionFields> regions;
+  for (Region& region : device.pool.profile->regions)
+    regions.emplace_back(region.op, region.node, region.serial, region.bytes, std::move(region.tasks));
+  device.pool.profile.reset();
+  return regions;
+}
+
 // A packed matrix, before it is tied to one instruction set's kernels.
 struct Matrix {
   Array<const uint8_t> data;
@@ -217,6 +240,7 @@ NB_MODULE(_kernels, module) {
   nb::set_leak_warnings(false);
   module.attr("BLOCK_SIZE") = kBlock;
   module.attr("PANEL") = kPanel;
+  module.attr("STRIPE_BYTES") = kStripeBytes;
 
   nb::enum_<KvFormat>(module, "KvFormat").value("f16", KvFormat::f16).value("int8", KvFormat::int8);
 
@@ -245,6 +269,13 @@ NB_MODULE(_kernels, module) {
   nb::class_<Device>(module, "Device")
       .def("__init__", [](Device* self, const std::string& isa,
                           int threads) { new (self) Device(find_isa(isa), threads); })
+      .def("__init__", [](Device* self, const std::string& isa,
+                          const std::vector<int>& teams) { new (self) Device(find_isa(isa), Teams(teams)); })
+      .def("start_team", start_team, nb::call_guard<WithoutGil>())
+      .def("home_of",
+           [](const Device& device, uintptr_t address) { return device.pool.teams.home_of(address); })
+      .def("start_profile", start_profile, nb::call_guard<WithoutGil>())
+      .def("end_profile", end_profile, nb::call_guard<WithoutGil>())
       .def("pack", pack, "parts"_a, "whole"_a, "source"_a, "inputs"_a, "gated"_a, "format"_a,
            "out"_a.noconvert());
 

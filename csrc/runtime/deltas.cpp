@@ -1,7 +1,6 @@
 #include "runtime/deltas.h"
 
 #include <algorithm>
-#include <atomic>
 #include <bitset>
 
 namespace elinvar {
@@ -82,7 +81,7 @@ void Deltas::shrink_run(Isa isa, Term& term, int tile, int run) const {
   kernels::shrink(isa, {x, out, term.rows, weights, count, factors.is_bf16});
 
   // Whichever thread finishes a term adds up its runs, so that no further loop is needed.
-  if (std::atomic_ref(term.unfinished).fetch_sub(1, std::memory_order_acq_rel) > 1) return;
+  if (__atomic_fetch_sub(&term.unfinished, 1, __ATOMIC_ACQ_REL) > 1) return;
   float* total = term.shrunk;
   const int size = term.rows * factors.padded_rank();
   for (int later = 1; later < runs_of(factors); ++later) {

@@ -13,7 +13,10 @@ namespace elinvar {
 
 class Device {
  public:
-  Device(Isa isa, int threads) : isa(isa), pool(checked_threads(threads)), scratch(threads) {}
+  // Each team's threads are then started with `pool.start`.
+  Device(Isa isa, Teams teams) : isa(isa), pool(std::move(teams)), scratch(pool.size()) {}
+
+  Device(Isa isa, int threads) : Device(isa, Teams({threads})) { pool.start(0); }
 
   // Makes each thread's scratch this large, before a loop in which allocation must not fail.
   void reserve_scratch(size_t floats) {
@@ -26,6 +29,11 @@ class Device {
     pool.for_each(ceil_div(rows, kRowsPerItem), [&](int item, int) {
       for (int row = item * kRowsPerItem; row < lesser(rows, (item + 1) * kRowsPerItem); ++row) body(row);
     });
+  }
+
+  // Tells a profile how many bytes of weights, keys, values or state the next loop reads.
+  void count_reads(uint64_t bytes) {
+    if (pool.profile) pool.profile->add_bytes(bytes);
   }
 
   // Held for the length of any call that uses the device. It also sets the float mode.
@@ -43,11 +51,6 @@ class Device {
   std::vector<Scratch> scratch;  // One for each thread.
 
  private:
-  static int checked_threads(int threads) {
-    require(threads >= 1 && threads <= 1024, "threads must be from 1 to 1024");
-    return threads;
-  }
-
   std::mutex busy_;
 };
 

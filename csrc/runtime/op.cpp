@@ -58,6 +58,7 @@ std::unique_ptr<Op> make_op(Context& context, Node node) {
   Arguments arguments(context, std::move(node));
   std::unique_ptr<Op> op = found->second(arguments);
   arguments.require_all_taken();
+  op->name = found->first;
   return op;
 }
 

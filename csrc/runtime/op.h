@@ -91,6 +91,8 @@ class Op {
  public:
   virtual ~Op() = default;
   virtual void run(Context& context) const = 0;
+
+  std::string name;  // As it is registered.
 };
 
 using OpFactory = std::unique_ptr<Op> (*)(Arguments&);

@@ -152,8 +152,10 @@ std::vector<int> Program::resume() {
 std::vector<int> Program::proceed() {
   size_t next = paused_at_ ? *paused_at_ + 1 : 0;
   paused_at_.reset();
+  std::optional<Profile>& profile = context_.device.pool.profile;
   const auto started = std::chrono::steady_clock::now();
   for (; next < ops_.size() && ops_[next]; ++next) {
+    if (profile) profile->enter(ops_[next]->name, next);
     ops_[next]->run(context_);
     if (time_slice_ && std::chrono::steady_clock::now() - started >= *time_slice_) break;
   }
@@ -169,6 +171,7 @@ std::vector<int> Program::proceed() {
 
 std::vector<SampleResult> Program::sample(int logits, std::span<const SampleRequest> requests) {
   const Device::Lock lock(context_.device);
+  if (auto& profile = context_.device.pool.profile) profile->enter("sample", -1);
   return sample_rows(context_.device, context_.slot(logits), requests);
 }
 

@@ -1,6 +1,9 @@
 #include "runtime/thread_pool.h"
 
 #include <chrono>
+#include <numeric>
+
+#include "runtime/checks.h"
 
 #if defined(__x86_64__)
 #include <xmmintrin.h>
@@ -46,63 +49,92 @@ template <class Done> bool spin_until(Done done) {
 StandardFloatMode::StandardFloatMode() : saved_(float_mode()) { set_float_mode(kStandardMode); }
 StandardFloatMode::~StandardFloatMode() { set_float_mode(saved_); }
 
-ThreadPool::ThreadPool(int threads) : runs_(threads) {
-  try {
-    for (int thread = 1; thread < threads; ++thread) workers_.emplace_back([this, thread] { serve(thread); });
-  } catch (...) {
-    stop();
-    throw;
-  }
-}
+ThreadPool::ThreadPool(Teams given)
+    : teams(std::move(given)), runs_(size()), finished_(size()), started_(teams.count()) {}
 
-ThreadPool::~ThreadPool() { stop(); }
-
-void ThreadPool::stop() {
+ThreadPool::~ThreadPool() {
   stopping_ = true;
   ++loops_;
   loops_.notify_all();
   for (std::thread& worker : workers_) worker.join();
 }
 
-void ThreadPool::run(int items) {
-  unfinished_.store(items, std::memory_order_relaxed);
-  const uint64_t count = items;
-  const uint64_t threads = size();
-  for (uint64_t thread = 0; thread < threads; ++thread) {
-    const uint64_t begin = (count * thread + threads - 1) / threads;
-    const uint64_t end = (count * (thread + 1) + threads - 1) / threads;
-    runs_[thread].bounds.store(end << 32 | begin, std::memory_order_release);
+void ThreadPool::start(int team) {
+  require(team >= 0 && team < teams.count() && !started_[team], "no such team is waiting to start");
+  started_[team] = true;
+  const int first = teams.first_thread(team);
+  for (int thread = first; thread < first + teams.size(team); ++thread) {
+    if (thread > 0) workers_.emplace_back([this, thread, team] { serve(thread, team); });
   }
-  ++loops_;
+}
+
+// A counting sort, which leaves in `ends_` where each team's items end.
+void ThreadPool::sort_by_home() {
+  ends_.assign(teams.count(), 0);
+  for (const int home : homes_) ++ends_[home];
+  std::exclusive_scan(ends_.begin(), ends_.end(), ends_.begin(), 0);
+  order_.resize(homes_.size());
+  for (size_t item = 0; item < homes_.size(); ++item) order_[ends_[homes_[item]]++] = item;
+}
+
+// Gives each of these threads an equal run of these items. An empty run is not written: it is so already.
+void ThreadPool::deal(int first_item, int end_item, int first_thread, int threads) {
+  const uint64_t count = end_item - first_item;
+  uint64_t begin = first_item;
+  for (int index = 0; index < threads; ++index) {
+    const uint64_t end = first_item + (count * (index + 1) + threads - 1) / threads;
+    if (end > begin) runs_[first_thread + index].value.store(end << 32 | begin, std::memory_order_release);
+    begin = end;
+  }
+}
+
+void ThreadPool::finish() {
+  const int loop = ++loops_;
   loops_.notify_all();
-  work(0);
-  while (!spin_until([this] { return unfinished_.load(std::memory_order_acquire) == 0; })) {
+  work(0, 0, loop);
+  const auto is_done = [this] {
+    uint64_t total = 0;
+    for (const Word& count : finished_) total += count.value.load(std::memory_order_acquire);
+    return total == items_;
+  };
+  while (!spin_until(is_done)) {
   }
+}
+
+void ThreadPool::work(int thread, int team, int loop) {
+  const int first = teams.first_thread(team);
+  const int members = teams.size(team);
+  const int strangers = size() - members;
+  // In a newer loop, its own run must come first again.
+  const auto is_current = [&] { return loops_.load(std::memory_order_relaxed) == loop; };
+  for (int step = 0; step < members && is_current(); ++step)
+    drain(thread, first + (thread - first + step) % members);
+  for (int step = 0; step < strangers && is_current(); ++step)
+    drain(thread, (first + members + (thread + step) % strangers) % size());
 }
 
 // A late thread may claim an item of a newer loop than the one it woke for. That is safe: it reads
 // the body only after a claim, and a loop cannot end while a claim is uncounted.
-void ThreadPool::work(int thread) {
-  int finished = 0;
-  for (int offset = 0; offset < size(); ++offset) {
-    std::atomic<uint64_t>& bounds = runs_[(thread + offset) % size()].bounds;
-    uint64_t seen = bounds.load(std::memory_order_relaxed);
-    for (;;) {
-      const uint32_t next = static_cast<uint32_t>(seen);
-      const uint32_t end = static_cast<uint32_t>(seen >> 32);
-      if (next >= end) break;
-      const uint64_t rest = offset == 0 ? seen + 1 : seen - (uint64_t{1} << 32);
-      if (!bounds.compare_exchange_weak(seen, rest, std::memory_order_acquire, std::memory_order_relaxed))
-        continue;
-      call_(body_, static_cast<int>(offset == 0 ? next : end - 1), thread);
-      ++finished;
-      seen = rest;
-    }
+void ThreadPool::drain(int thread, int owner) {
+  std::atomic<uint64_t>& bounds = runs_[owner].value;
+  uint64_t seen = bounds.load(std::memory_order_relaxed);
+  uint64_t done = 0;
+  for (;;) {
+    const uint32_t next = static_cast<uint32_t>(seen);
+    const uint32_t end = static_cast<uint32_t>(seen >> 32);
+    if (next >= end) break;
+    const uint64_t rest = owner == thread ? seen + 1 : seen - (uint64_t{1} << 32);
+    if (!bounds.compare_exchange_weak(seen, rest, std::memory_order_acquire, std::memory_order_relaxed))
+      continue;
+    call_(body_, static_cast<int>(owner == thread ? next : end - 1), thread);
+    ++done;
+    seen = rest;
   }
-  if (finished) unfinished_.fetch_sub(finished, std::memory_order_release);
+  std::atomic<uint64_t>& count = finished_[thread].value;
+  if (done) count.store(count.load(std::memory_order_relaxed) + done, std::memory_order_release);
 }
 
-void ThreadPool::serve(int thread) {
+void ThreadPool::serve(int thread, int team) {
   const StandardFloatMode mode;
   for (int seen = 0; !stopping_;) {
     const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
@@ -110,7 +142,7 @@ void ThreadPool::serve(int thread) {
       if (std::chrono::steady_clock::now() > deadline) loops_.wait(seen);
     }
     seen = loops_;
-    work(thread);
+    work(thread, team, seen);
   }
 }
 

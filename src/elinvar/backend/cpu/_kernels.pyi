@@ -9,6 +9,7 @@ from elinvar.backend.base import Floats, SampleRequest, SampleResult, Span
 
 BLOCK_SIZE: int
 PANEL: int
+STRIPE_BYTES: int
 
 _Bytes: TypeAlias = NDArray[np.uint8]
 _Attribute: TypeAlias = int | float | str | Floats | Matrix | list[Matrix]
@@ -26,7 +27,13 @@ def block_bytes(
 ) -> int: ...
 
 class Device:
-    def __init__(self, kernel_set: str, threads: int, /) -> None: ...
+    def __init__(self, kernel_set: str, threads: int | Sequence[int], /) -> None:
+        """Given the sizes of teams, it leaves their threads to `start_team`."""
+
+    def start_team(self, team: int, /) -> None: ...
+    def home_of(self, address: int, /) -> int: ...
+    def start_profile(self, threads: int, /) -> None: ...
+    def end_profile(self) -> list[tuple[str, int, float, int, list[float]]]: ...
     def pack(
         self,
         parts: Sequence[_Bytes],

@@ -1,6 +1,7 @@
 """`Program` on the CPU. Any number of weight sets and adapters share its caches."""
 
 from collections.abc import Generator, Mapping, Sequence
+from contextlib import AbstractContextManager
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,6 +10,7 @@ from elinvar.backend.base import Floats, GroupShape, SampleRequest, SampleResult
 from elinvar.backend.cpu import _kernels, memory
 from elinvar.backend.cpu.adapter import pack_adapter
 from elinvar.backend.cpu.compiled import CompiledGraph, block_bytes
+from elinvar.backend.cpu.profile import Region, profiling
 from elinvar.backend.cpu.turns import SLICE_SECONDS, Turns
 from elinvar.backend.graph import Graph
 from elinvar.backend.weights import Factors
@@ -91,6 +93,9 @@ class CpuProgram:
 
     def set_logits(self, logits: Floats) -> None:
         self._last.program.replace(self._last.logits, logits)
+
+    def profiling(self, threads: int) -> AbstractContextManager[list[Region]]:
+        return profiling(self._device, threads)
 
     @property
     def _last(self) -> CompiledGraph:
