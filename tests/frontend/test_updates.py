@@ -17,8 +17,7 @@ import torch
 from safetensors.numpy import load_file, save_file
 from safetensors.torch import load_file as load_torch
 
-from elinvar import LLM, AsyncLLM, SamplingParams, SetupError, UnavailableError
-from elinvar.backend.cpu import machine
+from elinvar import LLM, AsyncLLM, SamplingParams, SetupError, UnavailableError, system
 from elinvar.frontend.updates import snapshot
 from elinvar.request.options import EngineOptions
 from elinvar.tools.convert import convert_model
@@ -186,7 +185,7 @@ def test_too_little_memory_and_a_file_that_is_being_written(
     llm = LLM(tiny_model)
     before = answer(llm)
     with monkeypatch.context() as patch:
-        patch.setattr(machine, "available_memory", lambda: 1000)
+        patch.setattr(system, "available_memory", lambda: 1000)
         with pytest.raises(SetupError, match="GB of memory"):
             llm.update_weights(other)
     with monkeypatch.context() as patch:

@@ -6,7 +6,6 @@ import weakref
 from collections.abc import Callable
 from dataclasses import replace
 
-from elinvar.backend.cpu.machine import usable_cores
 from elinvar.backend.devices import count_gpus, needs_gpu
 from elinvar.checkpoint.folder import ModelFolder
 from elinvar.checkpoint.hub import commit_of
@@ -14,6 +13,7 @@ from elinvar.cluster.connection import connect
 from elinvar.errors import SetupError
 from elinvar.model.loading.loader import OnProgress, read_model
 from elinvar.request.options import EngineOptions
+from elinvar.system import usable_cores
 from elinvar.worker import messages
 from elinvar.worker.build import Built, build_engine
 from elinvar.worker.launcher import Exit, Worker

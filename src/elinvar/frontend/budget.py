@@ -5,7 +5,7 @@ import logging
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from elinvar.backend.cpu.machine import available_memory
+from elinvar.system import available_memory
 from elinvar.worker.footprint import Footprint
 
 _log = logging.getLogger(__name__)

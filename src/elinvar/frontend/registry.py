@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 
-from elinvar.backend.cpu.machine import usable_cores
 from elinvar.backend.cpu.turns import Seat, open_seats
 from elinvar.errors import SetupError
 from elinvar.frontend.budget import Budget
@@ -15,6 +14,7 @@ from elinvar.frontend.progress import progress_bar
 from elinvar.frontend.residency import Residency
 from elinvar.model.loading.loader import OnProgress
 from elinvar.request.options import EngineOptions
+from elinvar.system import usable_cores
 from elinvar.worker.footprint import Footprint, footprint_of
 
 

@@ -16,7 +16,6 @@ from elinvar.backend.base import (
     Quantization,
 )
 from elinvar.backend.cpu import CpuBackend
-from elinvar.backend.cpu.machine import available_memory
 from elinvar.backend.cpu.memory import Arena
 from elinvar.backend.cpu.program import CpuProgram
 from elinvar.backend.cpu.sharing import SharingBackend
@@ -37,6 +36,7 @@ from elinvar.model.loading.loader import LoadedModel, OnProgress, load_model
 from elinvar.model.parallel import WHOLE, Shard
 from elinvar.model.pooler import Model, Pooler
 from elinvar.request.options import EngineOptions
+from elinvar.system import available_memory
 from elinvar.worker.messages import WeightsSource
 
 

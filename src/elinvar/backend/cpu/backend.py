@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from elinvar import system
 from elinvar.backend.base import GroupShape, Ops, PackedMatrix, Quantization, Rows
-from elinvar.backend.cpu import _kernels, machine, memory
+from elinvar.backend.cpu import _kernels, memory
 from elinvar.backend.cpu.compiled import block_bytes
 from elinvar.backend.cpu.isa import choose_kernel_set
 from elinvar.backend.cpu.program import CpuProgram
@@ -26,7 +27,7 @@ class CpuBackend:
     arithmetic = f"cpu{ARITHMETIC_VERSION}"
 
     def __init__(self, threads: int | None = None) -> None:
-        threads = threads or machine.usable_cores()
+        threads = threads or system.usable_cores()
         kernel_set = choose_kernel_set()
         noun = "thread" if threads == 1 else "threads"
         self.description = f"{kernel_set} kernels on {threads} {noun}"
@@ -34,7 +35,7 @@ class CpuBackend:
         self._arena = memory.Arena()
 
     def free_bytes(self) -> int:
-        return machine.available_memory()
+        return system.available_memory()
 
     def block_bytes(self, shape: GroupShape) -> int:
         return block_bytes(shape)

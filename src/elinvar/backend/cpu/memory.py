@@ -1,11 +1,11 @@
 """Large buffers on huge pages, which cost no memory until they are written."""
 
-import contextlib
 import mmap
-import sys
 
 import numpy as np
 from numpy.typing import NDArray
+
+from elinvar import system
 
 _CACHE_LINE = 64
 _CHUNK_BYTES = 256 << 20
@@ -15,10 +15,7 @@ def reserve(size: int) -> NDArray[np.uint8]:
     if size == 0:
         return np.empty(0, np.uint8)
     memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    if sys.platform == "linux":
-        # A kernel without huge pages refuses the hint, and everything still works.
-        with contextlib.suppress(OSError):
-            memory.madvise(mmap.MADV_HUGEPAGE)
+    system.prefer_huge_pages(memory)
     return np.frombuffer(memory, np.uint8)
 
 

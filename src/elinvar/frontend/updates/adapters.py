@@ -7,7 +7,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from elinvar.backend.cpu.machine import available_memory
 from elinvar.checkpoint.adapter_files import StoredAdapter, is_adapter, read_adapter, read_adapter_config
 from elinvar.checkpoint.confinement import Confinement
 from elinvar.checkpoint.folder import ModelFolder
@@ -21,6 +20,7 @@ from elinvar.model.loading.loader import find_model, task_of
 from elinvar.model.loading.peft_config import PeftConfig
 from elinvar.request.events import EngineInfo
 from elinvar.request.options import EngineOptions
+from elinvar.system import available_memory
 
 _log = logging.getLogger(__name__)
 
