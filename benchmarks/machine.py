@@ -10,7 +10,7 @@ from functools import cache
 from pathlib import Path
 
 from elinvar.backend.base import CacheShape
-from elinvar.backend.cpu.machine import usable_cores
+from elinvar.system import usable_cores
 from elinvar.model.decoder import Decoder
 from elinvar.tools.bench.workloads import Load
 

@@ -64,6 +64,7 @@ class Workload(NamedTuple):
         return DECODED_TOKENS if self.decodes else len(self.prompt)
 
 
+Steps = list[list[Region]]
 Counted = list[tuple[Region, float]]
 """Regions, each with how often it counts."""
 
@@ -81,14 +82,14 @@ def _place(region: Region) -> float:
     return math.inf if region.op == "sample" else region.node
 
 
-def profile_steps(llm: LLM, workload: Workload, threads: int) -> list[list[Region]]:
+def profile_steps(llm: LLM, workload: Workload, threads: int) -> Steps:
     """The regions of each step. The first of a step has Python's time since the step before."""
     engine: Any = llm._engine
     if not workload.decodes:
         engine.discard_prefixes()
     with engine.program.profiling(threads) as regions:
         llm.generate(workload.prompt, workload.params, progress=False)
-    steps: list[list[Region]] = []
+    steps: Steps = []
     for region in regions:
         if not steps or _place(region) < _place(steps[-1][-1]):
             steps.append([])
@@ -109,8 +110,7 @@ def at_full_depth(step: list[Region], shape: Shape | None) -> Iterator[tuple[Reg
         yield region, shape.repeats if shape and is_repeated else 1
 
 
-def profile(llm: LLM, workload: Workload, threads: int, shape: Shape | None, rounds: int) -> Counted:
-    profiles = [profile_steps(llm, workload, threads) for _ in range(rounds)]
+def join_rounds(profiles: Sequence[Steps], shape: Shape | None) -> Counted:
     counted: Counted = []
     for alike in zip(*profiles, strict=True):
         step = [typical(regions) for regions in zip(*alike, strict=True)]
@@ -124,9 +124,11 @@ def total(counted: Counted, machine: Machine) -> Projected:
     return Projected(*sum(np.array(project(region, machine)) * count for region, count in counted))
 
 
-def summary(counted: Counted, machine: Machine, tokens: int) -> str:
+def summary(counted: Counted, undivided: Counted, machine: Machine, tokens: int) -> str:
+    """Efficiency is against the work as one thread divides it, so what finer tasks cost counts as a loss."""
     whole = total(counted, machine)
-    efficiency = whole.alone / sum(machine.speeds) / whole.computing
+    alone = sum((region.serial + sum(region.tasks)) * count for region, count in undivided)
+    efficiency = alone / sum(machine.speeds) / whole.computing
     return f"{tokens / whole.seconds:,.1f} | {efficiency:.0%} | {whole.reading / whole.seconds:.0%}"
 
 
@@ -150,6 +152,7 @@ def print_regions(counted: Counted, machine: Machine, tokens: int) -> None:
 
 
 def report(name: str, arguments: argparse.Namespace) -> None:
+    machines = {text: parse_machine(text, arguments.barrier_us * 1e-6) for text in arguments.machines}
     shape = SHAPES.get(name)
     model = str(shape.write(name)) if shape else name
     llm = LLM(
@@ -166,11 +169,16 @@ def report(name: str, arguments: argparse.Namespace) -> None:
         if workload.name not in arguments.workloads:
             continue
         llm.generate(workload.prompt, workload.params, progress=False)
-        for text in arguments.machines:
-            machine = parse_machine(text, arguments.barrier_us * 1e-6)
-            counted = profile(llm, workload, len(machine.speeds), shape, arguments.rounds)
-            cells = [name, workload.name, *text.split(":"), summary(counted, machine, workload.tokens)]
-            print("|", " | ".join(cells), "|", flush=True)
+        # In turns, since the processor's speed drifts.
+        profiles: dict[int, list[Steps]] = {len(machine.speeds): [] for machine in machines.values()} | {1: []}
+        for _ in range(arguments.rounds):
+            for threads, rounds in profiles.items():
+                rounds.append(profile_steps(llm, workload, threads))
+        undivided = join_rounds(profiles[1], shape)
+        for text, machine in machines.items():
+            counted = join_rounds(profiles[len(machine.speeds)], shape)
+            figures = summary(counted, undivided, machine, workload.tokens)
+            print("|", " | ".join([name, workload.name, *text.split(":"), figures]), "|", flush=True)
             if arguments.regions:
                 print_regions(counted, machine, workload.tokens)
 

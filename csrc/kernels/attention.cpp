@@ -10,6 +10,8 @@ namespace {
 constexpr int kScoresAhead = 2 * kKeyChunk;
 // More widened keys or values than this would not stay in the L1 cache.
 constexpr int kMostWidened = 4096;
+// A part that mixes only some dimensions asks for them this many blocks ahead.
+constexpr int kColumnsAhead = 2;
 
 // Calls `step(index)` `count` times, and prefetches two lines a step. If several `passes` share the present
 // pages, the next ones are spread over them, since a burst would stall the first. No range outlasts the
@@ -110,53 +112,78 @@ template <class Item> void store_latents(const AttentionTask& task, float* scrat
 // A row is one query head of one token.
 template <class Item> class Attention {
  public:
-  Attention(const AttentionTask& task, float* scratch)
+  Attention(const AttentionTask& task, const AttentionPart& part, float* scratch)
       : task_(task),
+        part_(part),
         dim_(task.layout.padded_dim),
         rows_(task.tokens * task.heads),
-        context_(task.position + task.tokens),
-        first_block_(first_seen(0) / kKeyChunk * 2),
-        blocks_(ceil_div(context_, kBlock)),
-        stride_(score_stride(context_)),
-        scores_(scratch),
-        queries_(scores_ + rows_ * stride_),
+        first_block_(part.positions.begin / kBlock),
+        blocks_(ceil_div(part.positions.end, kBlock)),
+        stride_(score_stride(task.position + task.tokens)),
+        scores_(part.shared),
+        totals_(scores_ + rows_ * stride_),
+        queries_(scratch),
         mixed_(queries_ + rows_ * dim_),
-        totals_(mixed_ + rows_ * dim_),
-        widened_(totals_ + round_up(rows_, kSumLanes)) {}
+        widened_(mixed_ + rows_ * dim_) {}
 
-  void run() {
+  void run_whole() {
+    is_whole_ = true;
+    for (int row = 0; row < rows_; ++row) prefetch_result(task_, row);
+    score();
+    weigh();
+    mix();
+  }
+
+  void run_part() {
+    if (part_.phase == Phase::score) return score();
+    if (part_.phase == Phase::weigh) return weigh();
+    mix();
+  }
+
+ private:
+  static constexpr bool kScaled = sizeof(Item) == 1;
+
+  void score() {
     for (int row = 0; row < rows_; ++row) prepare_query(task_, row, queries_ + row * dim_);
     if (task_.layout.latent) {
       score_latents();
     } else {
       score_keys();
     }
-    for (int row = 0; row < rows_; ++row) {
-      const float* sink = task_.sinks ? task_.sinks + row % task_.heads : nullptr;
-      totals_[row] = weigh(scores_ + row * stride_, first_seen(row), end_seen(row), sink);
-    }
-    mix_values();
-    for (int row = 0; row < rows_; ++row) finish_row(task_, row, mixed_ + row * dim_, totals_[row]);
   }
 
- private:
-  static constexpr bool kScaled = sizeof(Item) == 1;
+  void weigh() {
+    for (int row = part_.rows.begin; row < part_.rows.end; ++row) {
+      const float* sink = task_.sinks ? task_.sinks + row % task_.heads : nullptr;
+      totals_[row] = weigh_row(scores_ + row * stride_, first_seen(row), end_seen(row), sink);
+    }
+  }
+
+  void mix() {
+    mix_values();
+    for (int row = part_.rows.begin; row < part_.rows.end; ++row)
+      finish_row(task_, row, part_.dims, mixed_ + row * dim_, totals_[row]);
+  }
 
   // A row sees the positions from `first_seen` up to, and without, `end_seen`.
   int end_seen(int row) const { return task_.position + row / task_.heads + 1; }
   int first_seen(int row) const { return greater(0, end_seen(row) - task_.window); }
+
+  const Item* values_of(int block) const {
+    return reinterpret_cast<Item*>(page_of(task_, block) + task_.layout.values_at);
+  }
 
   // Whether to turn keys or values into floats once, and not in each pass over them.
   bool pays_to_widen(int passes, int positions) const {
     return passes > 2 && positions * dim_ <= kMostWidened;
   }
 
-  // Memory is read as the keys of every block, then their values. This is part `index` of that.
+  // A whole task reads the keys of every block, then their values. This is number `index` of those.
   Prefetcher prefetch_part(int index) const {
     const PageLayout& layout = task_.layout;
     if (index < blocks_) return {page_of(task_, index), layout.part_bytes};
     const int block = index - blocks_ + first_block_;
-    if (block < blocks_) return {page_of(task_, block) + layout.values_at, layout.part_bytes};
+    if (is_whole_ && block < blocks_) return {page_of(task_, block) + layout.values_at, layout.part_bytes};
     return {};
   }
 
@@ -261,7 +288,7 @@ template <class Item> class Attention {
   }
 
   // Turns scores into the values' weights, and returns what the mixed values are divided by.
-  __attribute__((noinline)) float weigh(float* all_scores, int begin, int end, const float* sink) const {
+  __attribute__((noinline)) float weigh_row(float* all_scores, int begin, int end, const float* sink) const {
     const int skipped = begin / kKeyChunk * kKeyChunk;
     const int count = end - skipped;
     float* scores = all_scores + skipped;
@@ -298,19 +325,28 @@ template <class Item> class Attention {
       mix_range(row, task_.heads, end, end_seen(row));
   }
 
+  // Of the given rows, it takes those that are the part's.
   __attribute__((noinline)) void mix_range(int first_row, int rows, int begin, int end) {
-    const RowTiles<kFloatTileRows> row_tiles(rows);
-    const int value_dim = round_up(task_.layout.value_dim, kSumLanes);
+    const int end_row = lesser(first_row + rows, part_.rows.end);
+    first_row = greater(first_row, part_.rows.begin);
+    if (first_row >= end_row) return;
+    const RowTiles<kFloatTileRows> row_tiles(end_row - first_row);
+    const Range dims = part_.dims;
     while (begin < end) {
       const int block = begin / kBlock;
       const int count = lesser(end - begin, kBlock - begin % kBlock);
-      const Item* values =
-          reinterpret_cast<Item*>(page_of(task_, block) + task_.layout.values_at) + begin % kBlock * dim_;
+      const Item* values = values_of(block) + begin % kBlock * dim_;
       Prefetcher ahead[1] = {prefetch_part(blocks_ + block - first_block_ + 2)};
+      if (!is_whole_ && block + kColumnsAhead < blocks_) {
+        prefetch_columns(values_of(block + kColumnsAhead) + dims.begin,
+                         (dims.end - dims.begin) * sizeof(Item), dim_ * sizeof(Item), kBlock);
+      }
       if (pays_to_widen(row_tiles.count, kBlock)) {
         float* const widened = widened_;
-        for (int at = 0, items = (count - 1) * dim_ + value_dim; at < items; at += kWidth)
-          store(widened + at, load_items(values + at));
+        for (int start = 0, items = count * dim_; start < items; start += dim_) {
+          for (int at = start + dims.begin; at < start + dims.end; at += kWidth)
+            store(widened + at, load_items(values + at));
+        }
         mix_block(row_tiles, first_row, begin, count, widened, ahead);
       } else {
         mix_block(row_tiles, first_row, begin, count, values, ahead);
@@ -322,7 +358,7 @@ template <class Item> class Attention {
   template <class Value>
   ELINVAR_INLINE void mix_block(const RowTiles<kFloatTileRows>& row_tiles, int first_row, int begin,
                                 int count, const Value* values, Prefetcher (&ahead)[1]) const {
-    const int value_dim = round_up(task_.layout.value_dim, kSumLanes);
+    const int end_dim = part_.dims.end;
     row_tiles.each([&]<int Rows>(int row) ELINVAR_LAMBDA {
       constexpr int kVectors = tile_vectors(Rows, kFloatTileSums);
       const float* weights = scores_ + (first_row + row) * stride_ + begin;
@@ -330,10 +366,10 @@ template <class Item> class Attention {
       each_vector<Rows, kBlock / kLineFloats>([&](int r, int line) ELINVAR_LAMBDA {
         __builtin_prefetch(weights + r * stride_ + line * kLineFloats + kScoresAhead, 0, 1);
       });
-      int d = 0;
-      for (; d + kVectors * kWidth <= value_dim; d += kVectors * kWidth)
+      int d = part_.dims.begin;
+      for (; d + kVectors * kWidth <= end_dim; d += kVectors * kWidth)
         mix_tile<Rows, kVectors>(weights, values + d, count, mixed + d, ahead, row_tiles.count);
-      for (; d < value_dim; d += kWidth)
+      for (; d < end_dim; d += kWidth)
         mix_tile<Rows, 1>(weights, values + d, count, mixed + d, ahead, row_tiles.count);
     });
   }
@@ -354,13 +390,15 @@ template <class Item> class Attention {
   }
 
   const AttentionTask task_;
-  const int dim_, rows_, context_;
-  const int first_block_, blocks_;  // The range of blocks that are scored.
+  const AttentionPart part_;
+  bool is_whole_ = false;
+  const int dim_, rows_;
+  const int first_block_, blocks_;  // The range of blocks that are read.
   const size_t stride_;
   float* const scores_;   // [rows][stride_]
+  float* const totals_;   // [rows]
   float* const queries_;  // [rows][dim_]
   float* const mixed_;    // [rows][dim_]
-  float* const totals_;   // [rows]
   float* const widened_;  // Keys as [dim_][kKeyChunk], or values as [kBlock][dim_].
 };
 
@@ -374,8 +412,14 @@ void store_kv(const AttentionTask& task, float* scratch, uint8_t* faults) {
 }
 
 void attend(const AttentionTask& task, float* scratch) {
-  if (task.layout.format == KvFormat::f16) return Attention<uint16_t>(task, scratch).run();
-  Attention<int8_t>(task, scratch).run();
+  const AttentionPart all = whole_of(task, scratch + attention_part_floats(task));
+  if (task.layout.format == KvFormat::f16) return Attention<uint16_t>(task, all, scratch).run_whole();
+  Attention<int8_t>(task, all, scratch).run_whole();
+}
+
+void attend_in_part(const AttentionTask& task, const AttentionPart& part, float* scratch) {
+  if (task.layout.format == KvFormat::f16) return Attention<uint16_t>(task, part, scratch).run_part();
+  Attention<int8_t>(task, part, scratch).run_part();
 }
 
 }  // namespace elinvar::ELINVAR_ISA

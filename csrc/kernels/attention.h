@@ -41,9 +41,48 @@ constexpr int kKeyChunk = 2 * kBlock;
 // One line of slack keeps the rows of a tile out of each other's cache sets.
 static constexpr size_t score_stride(int context) { return round_up(context, kKeyChunk) + kSumLanes; }
 
+struct Range {
+  int begin, end;
+};
+
+// A task that is too long for one thread runs in three phases, each divided so that no sum is: a score sums
+// over dimensions, a softmax over its row, and a mixed value over positions. So the bits are the whole
+// task's.
+enum class Phase { score, weigh, mix };
+
+// A row is one query head of one token.
+struct AttentionPart {
+  Phase phase;
+  Range positions;  // Those to score, cut only between segments.
+  Range rows;       // Those to weigh or mix.
+  Range dims;       // Those to mix, in whole multiples of kSumLanes.
+  float* shared;    // What the parts of a task hand on. It is aligned to a cache line.
+};
+
+// The positions from which a task's rows see any, in whole chunks.
+static constexpr Range scored_positions(const AttentionTask& task) {
+  return {greater(0, task.position + 1 - task.window) / kKeyChunk * kKeyChunk, task.position + task.tokens};
+}
+
+// A part whose ranges cover the task, in its first phase.
+static constexpr AttentionPart whole_of(const AttentionTask& task, float* shared) {
+  const Range dims{0, round_up(task.layout.value_dim, kSumLanes)};
+  return {Phase::score, scored_positions(task), {0, task.tokens * task.heads}, dims, shared};
+}
+
+// Each row's scores, and then each row's total.
+static constexpr size_t attention_shared_floats(const AttentionTask& task) {
+  const size_t rows = task.tokens * task.heads;
+  return rows * score_stride(task.position + task.tokens) + round_up<size_t>(rows, kSumLanes);
+}
+
+// A thread's own memory, for a part of a task.
+static constexpr size_t attention_part_floats(const AttentionTask& task) {
+  return static_cast<size_t>(2 * task.tokens * task.heads + kKeyChunk + 3) * task.layout.padded_dim;
+}
+
 static constexpr size_t attention_scratch_floats(const AttentionTask& task) {
-  const size_t row = score_stride(task.position + task.tokens) + 2 * task.layout.padded_dim + 1;
-  return row * task.tokens * task.heads + (kKeyChunk + 3) * task.layout.padded_dim;
+  return attention_shared_floats(task) + attention_part_floats(task);
 }
 
 // Sets `faults[token]` when that token's key or value is not finite as stored.
@@ -51,17 +90,29 @@ ELINVAR_KERNEL(store_kv, void(const AttentionTask& task, float* scratch, uint8_t
 
 ELINVAR_KERNEL(attend, void(const AttentionTask& task, float* scratch));
 
+ELINVAR_KERNEL(attend_in_part, void(const AttentionTask& task, const AttentionPart& part, float* scratch));
+
 // Integer attention (integer_attention.cpp) keeps the scores of only this many positions at a time. They are
 // aligned, and the size is part of the arithmetic.
 constexpr int kSegment = 4 * kKeyChunk;
 
 static constexpr size_t integer_attention_scratch_floats(const AttentionTask& task) {
   const size_t row = 2 * kSegment + 2 * task.layout.padded_dim;
-  return row * task.tokens * task.heads + task.layout.padded_dim;
+  return row * task.tokens * task.heads + 2 * task.layout.padded_dim;
+}
+
+// In parts, it keeps the scores of every segment.
+static constexpr size_t integer_attention_shared_floats(const AttentionTask& task) {
+  const Range positions = scored_positions(task);
+  const size_t segments = ceil_div(positions.end, kSegment) - positions.begin / kSegment;
+  return segments * task.tokens * task.heads * 2 * kSegment;
 }
 
 ELINVAR_KERNEL(store_integer_kv, void(const AttentionTask& task, float* scratch, uint8_t* faults));
 
 ELINVAR_KERNEL(attend_with_integers, void(const AttentionTask& task, float* scratch));
+
+ELINVAR_KERNEL(attend_with_integers_in_part,
+               void(const AttentionTask& task, const AttentionPart& part, float* scratch));
 
 }  // namespace elinvar

@@ -33,7 +33,13 @@ inline void prepare_head(const AttentionTask& task, int token, const float* x, c
   for (int i = layout.head_dim; i < layout.padded_dim; ++i) out[i] = 0.0f;
 }
 
-// It also asks for the lines of the row's result, which are far from the next row's.
+// A row's result is far from the next row's.
+ELINVAR_INLINE void prefetch_result(const AttentionTask& task, int row) {
+  const float* result =
+      task.out + row / task.heads * task.out_stride + row % task.heads * task.layout.value_dim;
+  for (int d = 0; d < task.layout.value_dim; d += kLineFloats) __builtin_prefetch(result + d, 1, 2);
+}
+
 inline void prepare_query(const AttentionTask& task, int row, float* out) {
   const int token = row / task.heads;
   float scale = task.scale;
@@ -41,8 +47,6 @@ inline void prepare_query(const AttentionTask& task, int row, float* out) {
     const float periods = (task.position + token) / task.position_period;
     scale *= 1.0f + task.position_beta * lane_of(logarithm(splat(1.0f + periods)), 0);
   }
-  const float* result = task.out + token * task.out_stride + row % task.heads * task.layout.value_dim;
-  for (int d = 0; d < task.layout.value_dim; d += kLineFloats) __builtin_prefetch(result + d, 1, 2);
   const float* query = task.queries + token * task.qkv_stride + row % task.heads * task.query_stride;
   prepare_head(task, token, query, task.query_weight, scale, out);
 }
@@ -69,19 +73,29 @@ ELINVAR_INLINE float largest_of(const float* scores, int count) {
   return largest_lane(larger(larger(peaks[0], peaks[1]), larger(peaks[2], peaks[3])));
 }
 
-// Divides a row's mixed values by its total, gates them, and writes them out.
-inline void finish_row(const AttentionTask& task, int row, float* mixed, float total) {
+// Asks for `bytes` from each of `count` places, `stride` apart: some dimensions of a block's values.
+ELINVAR_INLINE void prefetch_columns(const void* first, size_t bytes, size_t stride, int count) {
+  for (int index = 0; index < count; ++index) {
+    for (size_t at = 0; at < bytes; at += kCacheLine)
+      __builtin_prefetch(static_cast<const uint8_t*>(first) + index * stride + at, 0, 2);
+  }
+}
+
+// Divides these of a row's mixed values by its total, gates them, and writes them out.
+inline void finish_row(const AttentionTask& task, int row, Range dims, float* mixed, float total) {
   const int token = row / task.heads;
   const int head = row % task.heads;
   const int value_dim = task.layout.value_dim;
-  for (int d = 0; d < value_dim; d += kWidth) store(mixed + d, load(mixed + d) / total);
+  const int end = lesser(dims.end, value_dim);
+  for (int d = dims.begin; d < end; d += kWidth) store(mixed + d, load(mixed + d) / total);
   if (task.gates) {
     const float* gates = task.gates + token * task.qkv_stride + head * task.gate_stride;
-    for (int d = 0; d < value_dim; d += kWidth)
+    for (int d = dims.begin; d < end; d += kWidth)
       store(mixed + d,
             times_sigmoid(load(mixed + d), task.gate_stride == 1 ? splat(*gates) : load(gates + d)));
   }
-  __builtin_memcpy(task.out + token * task.out_stride + head * value_dim, mixed, value_dim * sizeof(float));
+  float* out = task.out + token * task.out_stride + head * value_dim;
+  __builtin_memcpy(out + dims.begin, mixed + dims.begin, (end - dims.begin) * sizeof(float));
 }
 
 }  // namespace elinvar::ELINVAR_ISA

@@ -53,41 +53,104 @@ InputScale round_head(const float* head, int padded_dim, uint32_t offset, int8_t
   return {scale, scale == scale ? (KeyDot::kOffset - 128) * static_cast<int32_t>(add_lanes(total)) : 0};
 }
 
+// What a row carries from each segment to the next.
+struct Running {
+  float totals[kSumLanes];
+  InputScale query;
+  float peak;  // Of the scores so far.
+};
+
+// One row's work on one segment.
 struct alignas(kCacheLine) RowState {
   float scores[kSegment];
   int8_t weights[kSegment];
-  float totals[kSumLanes];
+  Running running;
   float weight_peaks[kSegment / kKeyChunk];  // What `kLargestWeight` stands for in each chunk.
-  InputScale query;
-  float peak;  // Of the scores so far.
+  float decay;                               // Of the values that earlier segments have mixed.
 };
 static_assert(sizeof(RowState) <= 2 * kSegment * sizeof(float));
 
 class IntegerAttention {
  public:
-  IntegerAttention(const AttentionTask& task, float* scratch)
+  IntegerAttention(const AttentionTask& task, const AttentionPart& part, float* scratch)
       : task_(task),
+        part_(part),
         dim_(task.layout.padded_dim),
         rows_(task.tokens * task.heads),
         last_block_((task.position + task.tokens - 1) / kBlock),
-        states_(reinterpret_cast<RowState*>(scratch)),
-        mixed_(reinterpret_cast<float*>(states_ + rows_)),
+        own_states_(reinterpret_cast<RowState*>(scratch)),
+        mixed_(reinterpret_cast<float*>(own_states_ + rows_)),
         queries_(reinterpret_cast<int8_t*>(mixed_ + rows_ * dim_)) {}
 
-  void run() {
+  // Takes each segment through all phases, with one state for each row.
+  void run_whole() {
+    is_whole_ = true;
+    for (int row = 0; row < rows_; ++row) prefetch_result(task_, row);
     for (int row = 0; row < rows_; ++row) begin(row);
-    const int end = end_seen(rows_ - 1);
-    for (int start = first_seen(0) / kKeyChunk * kKeyChunk; start < end;) {
-      const int stop = lesser(round_up(start + 1, kSegment), round_up(end, kKeyChunk));
-      for (int chunk = start; chunk < stop; chunk += kKeyChunk) score(chunk);
+    each_segment([&](int start, int stop) {
+      score_segment(start, stop);
       for (int row = 0; row < rows_; ++row) weigh(row, start, stop);
-      for (int chunk = start; chunk < stop; chunk += kKeyChunk) mix(chunk);
-      start = stop;
-    }
+      mix_segment(start, stop);
+    });
     for (int row = 0; row < rows_; ++row) finish(row);
   }
 
+  // Takes segments through one phase, with a state for each segment and row.
+  void run_part() {
+    if (part_.phase == Phase::score) return score_part();
+    if (part_.phase == Phase::weigh) return weigh_part();
+    __builtin_memset(mixed_, 0, rows_ * dim_ * sizeof(float));
+    each_segment([&](int start, int stop) { mix_segment(start, stop); });
+    for (int row = part_.rows.begin; row < part_.rows.end; ++row) finish(row);
+  }
+
  private:
+  // Calls `visit(start, stop)` with whole chunks, and with `states_` at that segment's.
+  template <class Visit> ELINVAR_INLINE void each_segment(Visit visit) {
+    const int first_segment = scored_positions(task_).begin / kSegment;
+    for (int start = part_.positions.begin; start < part_.positions.end;) {
+      const int stop = lesser(round_up(start + 1, kSegment), round_up(part_.positions.end, kKeyChunk));
+      const size_t segment = start / kSegment - first_segment;
+      states_ = is_whole_ ? own_states_ : reinterpret_cast<RowState*>(part_.shared) + segment * rows_;
+      visit(start, stop);
+      start = stop;
+    }
+  }
+
+  void score_part() {
+    for (int row = 0; row < rows_; ++row) begin(row);
+    each_segment([&](int start, int stop) {
+      for (int row = 0; row < rows_; ++row) states_[row].running = own_states_[row].running;
+      score_segment(start, stop);
+    });
+  }
+
+  void weigh_part() {
+    for (int row = part_.rows.begin; row < part_.rows.end; ++row) {
+      const RowState* before = nullptr;
+      each_segment([&](int start, int stop) {
+        if (before) states_[row].running = before->running;
+        weigh(row, start, stop);
+        before = &states_[row];
+      });
+    }
+  }
+
+  void score_segment(int start, int stop) {
+    for (int chunk = start; chunk < stop; chunk += kKeyChunk) score(chunk);
+  }
+
+  void mix_segment(int start, int stop) {
+    for (int row = part_.rows.begin; row < part_.rows.end; ++row) {
+      const float decay = states_[row].decay;
+      if (decay == 1.0f) continue;
+      float* mixed = mixed_ + row * dim_;
+      for (int d = part_.dims.begin; d < part_.dims.end; d += kWidth)
+        store(mixed + d, load(mixed + d) * decay);
+    }
+    for (int chunk = start; chunk < stop; chunk += kKeyChunk) mix(chunk);
+  }
+
   int end_seen(int row) const { return task_.position + row / task_.heads + 1; }
   int first_seen(int row) const { return greater(0, end_seen(row) - task_.window); }
 
@@ -98,27 +161,33 @@ class IntegerAttention {
 
   // Turns a row's scores into powers of two.
   float exponent_factor(const RowState& state) const {
-    return task_.cap > 0 ? kLog2E : state.query.scale * kLog2E;
+    return task_.cap > 0 ? kLog2E : state.running.query.scale * kLog2E;
   }
 
   void begin(int row) {
-    RowState& state = states_[row];
+    RowState& state = own_states_[row];
     float* head = mixed_ + row * dim_;
     prepare_query(task_, row, head);
     rotate_head(head, dim_);
-    state.query = round_head(head, dim_, 0, queries_ + row * dim_);
-    state.query.scale *= 1.0f / kGroup;
-    state.peak = -__FLT_MAX__;
-    __builtin_memset(state.totals, 0, sizeof state.totals);
+    state.running.query = round_head(head, dim_, 0, queries_ + row * dim_);
+    state.running.query.scale *= 1.0f / kGroup;
+    state.running.peak = -__FLT_MAX__;
+    __builtin_memset(state.running.totals, 0, sizeof state.running.totals);
     __builtin_memset(head, 0, dim_ * sizeof(float));
   }
 
-  // Lanes are positions. The scores lack the query's scale. Meanwhile the chunk's values are prefetched.
+  // Lanes are positions. The scores lack the query's scale.
+  // Meanwhile a whole task prefetches the chunk's values, and a part the next chunk's keys.
   __attribute__((noinline)) void score(int chunk) {
     const PageLayout& layout = task_.layout;
     const uint8_t* const pages[2] = {page_at(chunk), page_at(chunk + kBlock)};
     Prefetcher ahead[2] = {{pages[0] + layout.values_at, layout.bytes - layout.values_at},
                            {pages[1] + layout.values_at, layout.bytes - layout.values_at}};
+    for (int half = 0; half < 2 && !is_whole_; ++half) {
+      const uint8_t* next = page_at(chunk + kKeyChunk + half * kBlock);
+      ahead[half] = {next, layout.part_bytes};
+      Prefetcher(next + layout.scales_at, 1).advance<4>();
+    }
     const size_t dim = dim_, scales_at = layout.scales_at;
     RowTiles<kIntTileRows>(rows_).each([&]<int Rows>(int row) ELINVAR_LAMBDA {
       constexpr int kVectors = tile_vectors(Rows, kLevelTileSums);
@@ -131,8 +200,8 @@ class IntegerAttention {
           return pages[at / kBlock] + offset + at % kBlock * 4;
         };
         KeyDot dots[Rows][kVectors];
-        each_vector<Rows, kVectors>([&](int r, int v)
-                                        ELINVAR_LAMBDA { dots[r][v].total = splat(states[r].query.offset); });
+        each_vector<Rows, kVectors>(
+            [&](int r, int v) ELINVAR_LAMBDA { dots[r][v].total = splat(states[r].running.query.offset); });
         ELINVAR_NO_UNROLL
         for (size_t d = 0; d < dim; d += 4) {
           ahead[0].advance<2>();
@@ -156,7 +225,7 @@ class IntegerAttention {
     const int count = stop - start;
     if (const float cap = task_.cap; cap > 0) {
       for (int at = 0; at < count; at += kWidth)
-        store(scores + at, capped(load(scores + at) * state.query.scale, cap));
+        store(scores + at, capped(load(scores + at) * state.running.query.scale, cap));
     }
     const int hidden = lesser(count, first_seen(row) - start);
     const int seen = greater(0, end_seen(row) - start);
@@ -166,10 +235,10 @@ class IntegerAttention {
     raise_peak(row, largest_of(scores, count));
 
     constexpr int kParts = kSumLanes / kWidth;
-    const float peak = state.peak;
+    const float peak = state.running.peak;
     const float factor = exponent_factor(state);
     Floats totals[kParts];
-    __builtin_memcpy(totals, state.totals, sizeof totals);
+    __builtin_memcpy(totals, state.running.totals, sizeof totals);
     for (int chunk = start; chunk < stop; chunk += kKeyChunk) {
       float* const weights = state.scores + chunk % kSegment;
       Floats largest = splat(0x1p-100f);
@@ -188,7 +257,7 @@ class IntegerAttention {
       }
       state.weight_peaks[chunk % kSegment / kKeyChunk] = largest_lane(largest);
     }
-    __builtin_memcpy(state.totals, totals, sizeof totals);
+    __builtin_memcpy(state.running.totals, totals, sizeof totals);
 
     for (int first = start % kSegment; first < start % kSegment + count; first += kKeyChunk) {
       const float inverse = kLargestWeight / state.weight_peaks[first / kKeyChunk];
@@ -202,27 +271,37 @@ class IntegerAttention {
   // Makes what has been summed so far relative to a new peak, if it is higher.
   ELINVAR_INLINE void raise_peak(int row, float peak) {
     RowState& state = states_[row];
-    if (!(peak > state.peak)) return;
-    const Floats decay = power_of_two(splat(state.peak - peak), exponent_factor(state));
-    state.peak = peak;
-    for (int at = 0; at < kSumLanes; at += kWidth) store(state.totals + at, load(state.totals + at) * decay);
-    float* mixed = mixed_ + row * dim_;
-    for (int d = 0; d < dim_; d += kWidth) store(mixed + d, load(mixed + d) * decay);
+    state.decay = 1.0f;
+    if (!(peak > state.running.peak)) return;
+    const Floats decay = power_of_two(splat(state.running.peak - peak), exponent_factor(state));
+    state.running.peak = peak;
+    for (int at = 0; at < kSumLanes; at += kWidth)
+      store(state.running.totals + at, load(state.running.totals + at) * decay);
+    state.decay = lane_of(decay, 0);
   }
 
-  // Lanes are dimensions. Meanwhile the keys of the next segment are prefetched.
+  // Lanes are dimensions.
+  // Meanwhile a whole task prefetches the keys of the next segment, and a part its dimensions of later
+  // values.
   __attribute__((noinline)) void mix(int chunk) {
     const PageLayout& layout = task_.layout;
     const uint8_t* const values[2] = {page_at(chunk) + layout.values_at,
                                       page_at(chunk + kBlock) + layout.values_at};
     Prefetcher ahead[2] = {{page_at(chunk + kSegment), layout.part_bytes},
                            {page_at(chunk + kSegment + kBlock), layout.part_bytes}};
-    RowTiles<kIntTileRows>(rows_).each([&]<int Rows>(int row) ELINVAR_LAMBDA {
+    const Range dims = part_.dims;
+    for (int half = 0; half < 2 && !is_whole_; ++half) {
+      ahead[half] = {};
+      const uint8_t* later = page_at(chunk + 2 * kKeyChunk + half * kBlock) + layout.values_at;
+      prefetch_columns(later + 4 * dims.begin, 4 * (dims.end - dims.begin), 4 * dim_, kBlock / 4);
+    }
+    RowTiles<kIntTileRows>(part_.rows.end - part_.rows.begin).each([&]<int Rows>(int index) ELINVAR_LAMBDA {
       constexpr int kVectors = tile_vectors(Rows, kLevelTileSums);
-      int d = 0;
-      for (; d + kVectors * kWidth <= dim_; d += kVectors * kWidth)
+      const int row = part_.rows.begin + index;
+      int d = dims.begin;
+      for (; d + kVectors * kWidth <= dims.end; d += kVectors * kWidth)
         mix_tile<Rows, kVectors>(row, chunk % kSegment, values, d, ahead);
-      for (; d < dim_; d += kWidth) mix_tile<Rows, 1>(row, chunk % kSegment, values, d, ahead);
+      for (; d < dims.end; d += kWidth) mix_tile<Rows, 1>(row, chunk % kSegment, values, d, ahead);
     });
   }
 
@@ -253,23 +332,27 @@ class IntegerAttention {
 
   void finish(int row) {
     const RowState& state = states_[row];
-    float total =
-        sum_row(kSumLanes, [&](Floats sum, int at) ELINVAR_LAMBDA { return sum + load(state.totals + at); });
+    float total = sum_row(
+        kSumLanes, [&](Floats sum, int at) ELINVAR_LAMBDA { return sum + load(state.running.totals + at); });
     if (task_.sinks) {
-      const float exponent = task_.sinks[row % task_.heads] * kLog2E - state.peak * exponent_factor(state);
+      const float exponent =
+          task_.sinks[row % task_.heads] * kLog2E - state.running.peak * exponent_factor(state);
       total += lane_of(power_of_two(splat(lesser(exponent, 100.0f)), 1.0f), 0);
     }
     // A hidden chunk turns -0 into 0, so every row does.
     float* mixed = mixed_ + row * dim_;
     for (int d = 0; d < dim_; d += kWidth) store(mixed + d, load(mixed + d) + 0.0f);
-    finish_row(task_, row, mixed, total * kLargestWeight);
+    finish_row(task_, row, part_.dims, mixed, total * kLargestWeight);
   }
 
   const AttentionTask task_;
+  const AttentionPart part_;
+  bool is_whole_ = false;
   const int dim_, rows_, last_block_;
-  RowState* const states_;  // [rows]
-  float* const mixed_;      // [rows][dim_]
-  int8_t* const queries_;   // [rows][dim_]
+  RowState* states_ = nullptr;  // [rows], of the present segment.
+  RowState* const own_states_;  // [rows]
+  float* const mixed_;          // [rows][dim_]
+  int8_t* const queries_;       // [rows][dim_]
 };
 
 }  // namespace
@@ -301,7 +384,11 @@ void store_integer_kv(const AttentionTask& task, float* scratch, uint8_t* faults
 }
 
 void attend_with_integers(const AttentionTask& task, float* scratch) {
-  IntegerAttention(task, scratch).run();
+  IntegerAttention(task, whole_of(task, nullptr), scratch).run_whole();
+}
+
+void attend_with_integers_in_part(const AttentionTask& task, const AttentionPart& part, float* scratch) {
+  IntegerAttention(task, part, scratch).run_part();
 }
 
 }  // namespace elinvar::ELINVAR_ISA

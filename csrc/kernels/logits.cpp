@@ -51,10 +51,15 @@ ELINVAR_INLINE Words scramble(Words x) {
 
 // The noise is -log(-log(1 - u)), for u uniform strictly inside (0, 1). A rare token wins only
 // when u is tiny, and there floats are dense, so probabilities down to 2^-31 are honoured.
-void add_gumbel_noise(const float* x, int count, NoiseKey key, float* out) {
+void add_gumbel_noise(const float* x, int first_id, int count, NoiseKey key, float* out) {
   for (int at = 0; at < count; at += kWidth) {
+    // A filter leaves few tokens, and no noise changes a masked one.
+    if (largest_lane(load(x + at)) == -kInfinity) {
+      store(out + at, load(x + at));
+      continue;
+    }
     const Words hash =
-        scramble(scramble(__builtin_bit_cast(Words, lane_indices(at)) ^ key.first) + key.second);
+        scramble(scramble(__builtin_bit_cast(Words, lane_indices(first_id + at)) ^ key.first) + key.second);
     const Floats rounded = (to_floats(as_signed(hash >> 1)) + 0.5f) * 0x1p-31f;
     const Floats u = rounded < 1.0f ? rounded : splat(0x1.fffffep-1f);
     const Floats exponential = u < 0.25f ? twice_atanh(u / (2.0f - u)) : -logarithm(1.0f - u);

@@ -23,6 +23,7 @@ ELINVAR_KERNEL(log_sum_exp, float(const float* x, int count, float peak));
 // x = (x - peak) / temperature, and weights = exp(x) if they are wanted.
 ELINVAR_KERNEL(temper, void(float* x, int count, float peak, float temperature, float* weights));
 
-ELINVAR_KERNEL(add_gumbel_noise, void(const float* x, int count, NoiseKey key, float* out));
+// `x` begins at the token `first_id`.
+ELINVAR_KERNEL(add_gumbel_noise, void(const float* x, int first_id, int count, NoiseKey key, float* out));
 
 }  // namespace elinvar

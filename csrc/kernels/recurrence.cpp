@@ -164,10 +164,9 @@ void advance_tile(const HeadTask& task, const Chunk& chunk, int first_value, con
 
 template <Recurrence Rule>
 void advance_chunk(const HeadTask& task, const Chunk& chunk, const float* from, float* to, float* changes) {
-  const int padded = state_layout(task.shape).padded_values;
-  for (int value = 0; value < padded; value += kTileStrips * kStrip) {
+  for (int value = task.first_value; value < task.end_value; value += kTileStrips * kStrip) {
     const size_t at = static_cast<size_t>(value) * task.shape.key_dim;
-    if (value + kTileStrips * kStrip <= padded) {
+    if (value + kTileStrips * kStrip <= task.end_value) {
       advance_tile<kTileStrips, Rule>(task, chunk, value, from + at, to + at, changes);
     } else {
       advance_tile<1, Rule>(task, chunk, value, from + at, to + at, changes);
@@ -206,10 +205,11 @@ void advance_head(const HeadTask& task, int first, int last, const float* from, 
   }
 }
 
-void replay_head(const StateShape& shape, const float* log, int count, const float* from, float* to) {
+void replay_head(const HeadTask& task, const float* log, int count, const float* from, float* to) {
   constexpr int kVectors = kStrip / kWidth;
+  const StateShape shape = task.shape;
   const StateLayout layout = state_layout(shape);
-  for (size_t value = 0; value < layout.padded_values; value += kStrip) {
+  for (size_t value = task.first_value, end = task.end_value; value < end; value += kStrip) {
     const float* source = from + value * shape.key_dim;
     float* target = to + value * shape.key_dim;
     for (int row = 0; row < count; ++row) {

@@ -13,6 +13,7 @@ enum class Recurrence { delta_rule, selective_scan };
 struct HeadTask {
   Recurrence rule;
   StateShape shape;
+  int first_value, end_value;  // The value dimensions to run, in whole strips.
   const float *queries, *keys, *values;
   size_t stride;
   const float *steps, *strengths;  // Only the delta rule has strengths.
@@ -39,6 +40,6 @@ ELINVAR_KERNEL(advance_head, void(const HeadTask& task, int first, int last, con
 
 // Applies the first `count` updates of a log, at least one, with the bits that `advance_head` gave.
 ELINVAR_KERNEL(replay_head,
-               void(const StateShape& shape, const float* log, int count, const float* from, float* to));
+               void(const HeadTask& task, const float* log, int count, const float* from, float* to));
 
 }  // namespace elinvar

@@ -31,7 +31,7 @@ class AddTokenTypes : public Op {
       }
     }
     Device& device = context.device;
-    device.for_each_row(x_.count, [&](int row) {
+    device.for_each_row(x_, [&](int row) {
       kernels::scale_and_add(device.isa, x_.row(row), 1, addends[row], x_.width, out_.row(row));
     });
   }

@@ -1,6 +1,5 @@
 // One layer's attention, divided among threads. `Attention` in backend/ops/ describes the attributes.
-#include "kernels/attention.h"
-
+#include "runtime/attention_jobs.h"
 #include "runtime/op.h"
 
 namespace elinvar {
@@ -9,13 +8,6 @@ namespace {
 // Query rows that share one pass over a head's keys and values: four of the tallest tiles. More
 // would push their scores out of the L2 cache at long contexts.
 constexpr int kTaskRows = 24;
-
-struct Job {
-  AttentionTask task;
-  int row;       // Of its first token.
-  bool stores;   // One of the jobs that share tokens and a KV head stores their keys and values.
-  bool attends;  // Not for tokens whose result is not needed.
-};
 
 // Where the parts of a row of `qkv` begin, and how far apart their heads lie.
 struct Columns {
@@ -93,67 +85,54 @@ class Attention : public Op {
   }
 
   void run(Context& context) const override {
-    Device& device = context.device;
-    Batch& batch = context.batch;
-    const std::vector<Job> jobs = divide(batch.spans, device.pool.planned_size());
-    size_t scratch = 0;
-    const auto scratch_floats = is_integer_ ? integer_attention_scratch_floats : attention_scratch_floats;
-    for (const Job& job : jobs) scratch = greater(scratch, scratch_floats(job.task));
-    device.reserve_scratch(scratch);
-    const auto& store_kv = is_integer_ ? kernels::store_integer_kv : kernels::store_kv;
-    const auto& attend_to_kv = is_integer_ ? kernels::attend_with_integers : kernels::attend;
-
-    const auto run_jobs = [&](bool store, bool attend) {
-      for (const Span& span : batch.spans) {
-        const size_t blocks = ceil_div<int>(lesser<int>(window_, span.position + span.tokens.size()), kBlock);
-        if (attend) device.count_reads(blocks * cache_.shape.kv_heads * jobs[0].task.layout.bytes);
-      }
-      device.pool.for_each(jobs.size(), [&](int index, int thread) {
-        const Job& job = jobs[index];
-        float* own = device.scratch[thread].data<float>();
-        if (store && job.stores) store_kv(device.isa, job.task, own, &batch.faults[job.row]);
-        if (attend && job.attends) attend_to_kv(device.isa, job.task, own);
-      });
-    };
-    if (!columns_.stores) return run_jobs(false, true);
+    const std::vector<Span>& spans = context.batch.spans;
+    const std::vector<AttentionJob> jobs = divide(context.batch);
     // When each head of each span is one job, as in decoding, no job reads what another stores.
-    if (jobs.size() == batch.spans.size() * cache_.shape.kv_heads) return run_jobs(true, true);
-    run_jobs(true, false);
-    run_jobs(false, true);
+    const bool read_each_other = columns_.stores && jobs.size() != spans.size() * cache_.shape.kv_heads;
+    uint64_t pages = 0;
+    for (const Span& span : spans)
+      pages +=
+          ceil_div(lesser<int>(window_, span.position + span.tokens.size()), kBlock) * cache_.shape.kv_heads;
+    const PageLayout layout = page();
+    run_attention(context.device, context.workspace[0],
+                  {.jobs = jobs,
+                   .is_integer = is_integer_,
+                   .read_each_other = read_each_other,
+                   .key_bytes = pages * layout.part_bytes,
+                   .value_bytes = pages * (layout.bytes - layout.part_bytes)});
   }
 
  private:
-  std::vector<Job> divide(std::span<const Span> spans, int threads) const {
-    const int kv_heads = cache_.shape.kv_heads;
-    const int sharing = heads_ / kv_heads;  // Query heads for each KV head.
-    // Heads that share keys go together, unless that would leave threads without work.
-    const int splits = ceil_div<int64_t>(threads, int64_t{greater(1, out_.count)} * kv_heads);
-    const int task_heads = ceil_div(sharing, splits);
-    const int task_tokens = greater(1, kTaskRows / task_heads);
+  PageLayout page() const {
+    return is_integer_ ? page_layout(KvFormat::int8, cache_.shape.head_dim, 0) : cache_.shape.page();
+  }
 
-    std::vector<Job> jobs;
+  // All the query heads that share keys go together, so that those are read once.
+  std::vector<AttentionJob> divide(Batch& batch) const {
+    const int kv_heads = cache_.shape.kv_heads;
+    const int sharing = heads_ / kv_heads;
+    const int task_tokens = greater(1, kTaskRows / sharing);
+
+    std::vector<AttentionJob> jobs;
     int first_row = 0, first_output = 0;
-    for (const Span& span : spans) {
+    for (const Span& span : batch.spans) {
       const int count = span.tokens.size();
       const int skipped = out_.outputs_only ? count - span.outputs : 0;
       for (int kv_head = 0; kv_head < kv_heads; ++kv_head) {
         for (int token = 0; columns_.stores && token < skipped; token += kBlock) {
           const int row = first_row + token;
-          AttentionTask task = make_task(span, token, row, row, kv_head, kv_head * sharing);
+          AttentionTask task = make_task(span, token, row, row, kv_head);
           task.tokens = lesser(kBlock, skipped - token);
-          jobs.push_back({task, row, true, false});
+          jobs.push_back({task, &batch.faults[row], true, false});
         }
         for (int token = skipped; token < count; token += task_tokens) {
           const int row = first_row + token;
           const int output = first_output + token - skipped;
-          for (int head = 0; head < sharing; head += task_heads) {
-            AttentionTask task = make_task(span, token, row, qkv_.outputs_only ? output : row, kv_head,
-                                           kv_head * sharing + head);
-            task.tokens = lesser(task_tokens, count - token);
-            task.heads = lesser(task_heads, sharing - head);
-            task.out = out_.row(output) + (kv_head * sharing + head) * task.layout.value_dim;
-            jobs.push_back({task, row, head == 0, true});
-          }
+          AttentionTask task = make_task(span, token, row, qkv_.outputs_only ? output : row, kv_head);
+          task.tokens = lesser(task_tokens, count - token);
+          task.heads = sharing;
+          task.out = out_.row(output) + kv_head * sharing * task.layout.value_dim;
+          jobs.push_back({task, &batch.faults[row], columns_.stores, true});
         }
       }
       first_row += count;
@@ -162,13 +141,14 @@ class Attention : public Op {
     return jobs;
   }
 
-  // A task that starts at a token and a query head. It has no tokens, heads or output yet.
-  AttentionTask make_task(const Span& span, int token, int row, int qkv_row, int kv_head, int head) const {
+  // A task that starts at a token. It has no tokens, heads or output yet.
+  AttentionTask make_task(const Span& span, int token, int row, int qkv_row, int kv_head) const {
+    const int head = kv_head * (heads_ / cache_.shape.kv_heads);
     const CacheShape& shape = cache_.shape;
     const PageLayout layout = shape.page();
     const float* qkv = qkv_.row(qkv_row);
     return {
-        .layout = is_integer_ ? page_layout(KvFormat::int8, shape.head_dim, 0) : layout,
+        .layout = page(),
         .pages = cache_.memory.data() + (layer_ * shape.kv_heads + kv_head) * layout.bytes,
         .block_bytes = shape.block_bytes(),
         .table = span.tables[group_].data(),

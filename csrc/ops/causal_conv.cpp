@@ -15,7 +15,8 @@ struct ConvTask {
   const float *input_gates, *output_gates;  // Both or neither. Without them, the activation is SiLU.
   size_t stride;
   const float *weights, *bias;  // [tap][width], and [width].
-  float* ring;                  // [row][width]. Here and in the weights, a row is padded to whole strips.
+  float* ring;                  // [row][width]
+  size_t pitch;                 // From a row to the next, here and in the weights.
   float* out;
   size_t out_stride;
   uint8_t* faults;
@@ -32,7 +33,7 @@ namespace elinvar::ELINVAR_ISA {
 
 // `Taps` is 0 for a count that is known only at run time. The task is a copy, which no store can change.
 template <int Taps> static void convolve_rows(const ConvTask task, int first, int last) {
-  const size_t pitch = round_up(task.width, kStrip);
+  const size_t pitch = task.pitch;
   const int earlier = (Taps ? Taps : task.taps) - 1;
   for (int row = first; row < last; ++row) {
     const int position = task.position + row;
@@ -115,44 +116,64 @@ class CausalConv : public Op {
   void run(Context& context) const override {
     Batch& batch = context.batch;
     const std::vector<int> rows = first_rows(batch);
-    const int runs = ceil_div(shape_.channels, kConvRun);
-    context.device.pool.for_each(batch.spans.size() * runs, [&](int item, int) {
-      const int span = item / runs;
-      run_channels(context.device.isa, batch, batch.spans[span], rows[span], item % runs * kConvRun);
+    const int width = item_width(batch, context.device.pool.planned_size());
+    const int items = ceil_div(shape_.channels, width);
+    context.device.pool.for_each(batch.spans.size() * items, [&](int item, int) {
+      const int span = item / items;
+      const int first = item % items * width;
+      run_channels(context.device.isa, batch, batch.spans[span], rows[span], first,
+                   lesser(width, shape_.channels - first));
     });
   }
 
  private:
   int run_width(int first) const { return lesser(kConvRun, shape_.channels - first); }
 
-  void run_channels(Isa isa, Batch& batch, const Span& span, int row, int channel) const {
+  // Channels to an item: a run, unless a prompt would then leave threads with fewer than two.
+  int item_width(const Batch& batch, int threads) const {
+    constexpr int kLeastWidth = 64;
+    const int64_t channels = std::ssize(batch.spans) * shape_.channels;
+    const int64_t tokens = batch.tokens.size() / batch.spans.size();
+    int width = kConvRun;
+    while (width > kLeastWidth && channels / width < 2 * threads && tokens * width > kConvRun) width /= 2;
+    return width;
+  }
+
+  // The channels lie within one run.
+  void run_channels(Isa isa, Batch& batch, const Span& span, int row, int channel, int width) const {
+    const int run = channel / kConvRun * kConvRun;
     const float* x = x_.row(row) + channel;
-    const size_t ring_at = static_cast<size_t>(channel) * layout_.ring_rows;
+    const size_t ring_at = static_cast<size_t>(run) * layout_.ring_rows + channel - run;
     const ConvTask task{.taps = shape_.taps,
                         .ring_rows = layout_.ring_rows,
-                        .width = run_width(channel),
+                        .width = width,
                         .position = span.position,
                         .x = gated_ ? x + 2 * shape_.channels : x,
                         .input_gates = gated_ ? x : nullptr,
                         .output_gates = gated_ ? x + shape_.channels : nullptr,
                         .stride = x_.stride(),
-                        .weights = &weights_[channel * shape_.taps],
+                        .weights = &weights_[run * shape_.taps + channel - run],
                         .bias = &bias_[channel],
                         .ring = state_.target(span) + ring_at,
+                        .pitch = round_up<size_t>(run_width(run), kStrip),
                         .out = out_.row(row) + channel,
                         .out_stride = out_.stride(),
                         .faults = &batch.faults[row]};
-    const size_t ring_bytes = layout_.ring_rows * round_up(task.width, kStrip) * sizeof(float);
+    const size_t row_bytes = round_up(width, kStrip) * sizeof(float);
+    const size_t ring_end = layout_.ring_rows * task.pitch;
+    const auto copy_ring = [&](const float* from, float* to) {
+      for (size_t at = 0; at < ring_end; at += task.pitch) std::memmove(to + at, from + at, row_bytes);
+    };
     if (span.position == 0) {
-      std::memset(task.ring, 0, ring_bytes);
+      for (size_t at = 0; at < ring_end; at += task.pitch) std::memset(task.ring + at, 0, row_bytes);
     } else if (state_.source(span) != state_.target(span)) {
-      std::memcpy(task.ring, state_.source(span) + ring_at, ring_bytes);
+      copy_ring(state_.source(span) + ring_at, task.ring);
     }
     int done = 0;
     for (size_t i = 0; i < span.checkpoints.size(); ++i) {
       const int stop = span.checkpoints[i] - span.position;
       kernels::convolve(isa, task, done, stop);
-      std::memmove(state_.snapshot(span, i) + ring_at, task.ring, ring_bytes);
+      copy_ring(task.ring, state_.snapshot(span, i) + ring_at);
       done = stop;
     }
     kernels::convolve(isa, task, done, span.tokens.size());

@@ -17,8 +17,9 @@ class Columns : public Op {
             "the slot does not fit the columns");
   }
 
-  void run(Context&) const override {
-    for (int row = 0; row < out_.count; ++row) std::copy_n(x_.row(row) + start_, out_.width, out_.row(row));
+  void run(Context& context) const override {
+    context.device.for_each_row(
+        out_, [&](int row) { std::copy_n(x_.row(row) + start_, out_.width, out_.row(row)); });
   }
 
  private:

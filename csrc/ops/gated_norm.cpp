@@ -53,7 +53,7 @@ class GatedNorm : public Op {
   }
 
   void run(Context& context) const override {
-    context.device.for_each_row(x_.count, [&](int row) {
+    context.device.for_each_row(x_, [&](int row) {
       for (int at = 0; at < x_.width; at += size_) {
         kernels::gated_norm(context.device.isa, x_.row(row) + at, gate_.row(row) + gate_start_ + at,
                             &weight_[at], size_, epsilon_, gate_first_, out_.row(row) + at);

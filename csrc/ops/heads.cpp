@@ -21,7 +21,7 @@ class SplitHeads : public Op {
 
   void run(Context& context) const override {
     const int heads = out_.fanout;
-    context.device.for_each_row(x_.count, [&](int row) {
+    context.device.for_each_row(x_, [&](int row) {
       for (int head = 0; head < heads; ++head)
         std::copy_n(x_.row(row) + x_.width / heads * head, out_.width, out_.row(row * heads + head));
     });
@@ -41,7 +41,7 @@ class JoinHeads : public Op {
 
   void run(Context& context) const override {
     const int heads = x_.fanout;
-    context.device.for_each_row(out_.count, [&](int row) {
+    context.device.for_each_row(out_, [&](int row) {
       for (int head = 0; head < heads; ++head)
         std::copy_n(x_.row(row * heads + head), x_.width, out_.row(row) + x_.width * head);
     });

@@ -18,7 +18,7 @@ class JoinColumns : public Op {
   }
 
   void run(Context& context) const override {
-    context.device.for_each_row(out_.count, [&](int row) {
+    context.device.for_each_row(out_, [&](int row) {
       std::copy_n(left_.row(row), left_.width, out_.row(row));
       std::copy_n(right_.row(row), right_.width, out_.row(row) + left_.width);
     });

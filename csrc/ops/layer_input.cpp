@@ -38,7 +38,7 @@ class LayerInput : public Op {
 
   void run(Context& context) const override {
     const Isa isa = context.device.isa;
-    context.device.for_each_row(out_.count, [&](int row) {
+    context.device.for_each_row(out_, [&](int row) {
       const int token = out_.outputs_only ? context.batch.output_rows[row] : row;
       float* out = out_.row(row);
       kernels::rms_norm(isa, projected_.row(token) + start_, weight_.data(), out_.width, epsilon_, out);

@@ -4,10 +4,12 @@
 // expert's matrix, and all of an expert's rows pass over that matrix together.
 //
 // A row whose span has an adapter also gets that adapter's deltas (runtime/deltas.h).
+//
+// Independent layers can be joined. They then share their loops, so that a small one idles no threads.
 #include <numeric>
 #include <optional>
 
-#include "runtime/deltas.h"
+#include "runtime/linear_plan.h"
 #include "runtime/op.h"
 
 namespace elinvar {
@@ -15,6 +17,8 @@ namespace {
 
 // Keeping threads to their own rows gains 10% with matrices of 0.6 MB, and next to nothing from 2 MB on.
 constexpr size_t kSmallMatrixBytes = 1 << 20;
+// The last items leave threads idle for half an item each: with so many, for 6% of the time.
+constexpr int kItemsPerThread = 8;
 
 Activation find_activation(const std::string& name) {
   if (name == "none") return Activation::none;
@@ -26,44 +30,6 @@ Activation find_activation(const std::string& name) {
   if (name == "tanh") return Activation::tanh;
   throw std::invalid_argument("there is no activation " + name);
 }
-
-// Rows that one matrix multiplies together. Their packed inputs lie side by side, so that a panel reads
-// them as one stream, and not at a stride that a large batch would map to few sets of the cache.
-struct RowBlock {
-  int matrix;
-  int first_row;  // In the order of `Plan::out_rows`.
-  PackedRows input;
-};
-
-// The order in which one run's rows are packed and multiplied.
-struct Plan {
-  std::vector<int> out_rows;  // The output's rows, sorted by matrix.
-  std::vector<RowBlock> blocks;
-  std::vector<PackedRow> places;  // Of each output row's input.
-  Deltas deltas;
-
-  void add_blocks(int matrix, int first_row, int rows) {
-    if (rows == 0) return;
-    // Whole tiles in every block but the last: 12 is a multiple of each set's tallest tile.
-    const int height = round_up(ceil_div(rows, ceil_div(rows, kRowBlock)), 12);
-    for (int row = 0; row < rows; row += height)
-      blocks.push_back({matrix, first_row + row, {nullptr, nullptr, lesser(height, rows - row)}});
-  }
-
-  // Divides the workspace among the blocks.
-  void place_inputs(Context& context, size_t stride) {
-    const size_t items = out_rows.size() * stride;
-    float* const values = context.workspace[0].reserve<float>(items);
-    InputScale* const scales = context.workspace[1].reserve<InputScale>(items / kMinScaleRun);
-    places.resize(out_rows.size());
-    for (RowBlock& block : blocks) {
-      block.input.values = values + block.first_row * stride;
-      block.input.scales = scales + block.first_row * stride / kMinScaleRun;
-      for (int row = 0; row < block.input.rows; ++row)
-        places[out_rows[block.first_row + row]] = {&block.input, row};
-    }
-  }
-};
 
 class Linear : public Op {
  public:
@@ -105,26 +71,130 @@ class Linear : public Op {
     }
   }
 
+  void join(std::unique_ptr<Op> other) override {
+    const auto* layer = dynamic_cast<const Linear*>(other.get());
+    require(layer, "only a linear layer can join another");
+    require(layers_.size() < kMostJoined, "too many layers are joined");
+    for (const Linear* earlier : layers_)
+      require(!earlier->uses(layer->out_) && !layer->uses(earlier->out_),
+              "joined layers must be independent");
+    joined_.push_back(std::move(other));
+    layers_.push_back(layer);
+  }
+
   void run(Context& context) const override {
-    Plan plan;
+    if (context.batch.adapters.empty()) return run_together(context, layers_);
+    // One layer's deltas take the workspace.
+    for (const Linear* const& layer : layers_) run_together(context, {&layer, 1});
+  }
+
+ private:
+  // One layer's share of a loop.
+  struct Share {
+    const Linear* layer;
+    const LinearPlan* plan;
+    int first_item;
+  };
+
+  // The items of several layers, end to end.
+  struct Loop {
+    Share shares[kMostJoined];
+    int count = 0, items = 0;
+
+    void add(const Linear* layer, const LinearPlan& plan, int64_t more) {
+      require(items + more <= INT32_MAX, "the batch is too large for this matrix");
+      shares[count++] = {layer, &plan, items};
+      items += more;
+    }
+
+    const Share& owner_of(int item) const {
+      int index = count - 1;
+      while (shares[index].first_item > item) --index;
+      return shares[index];
+    }
+  };
+
+  static void run_together(Context& context, std::span<const Linear* const> layers) {
+    Device& device = context.device;
+    std::vector<LinearPlan> plans(layers.size());
+    Loop packing, products;
+    size_t inputs = 0;
+    for (size_t i = 0; i < layers.size(); ++i) {
+      layers[i]->divide(device, plans[i]);
+      packing.add(layers[i], plans[i], plans[i].packing_items());
+      products.add(layers[i], plans[i], plans[i].product_items());
+      inputs += layers[i]->packed_inputs();
+    }
+    float* values = context.workspace[0].reserve<float>(inputs);
+    InputScale* scales = context.workspace[1].reserve<InputScale>(inputs / kMinScaleRun);
+    for (size_t i = 0; i < layers.size(); ++i) {
+      plans[i].place_inputs(values, scales, layers[i]->x_.stride());
+      values += layers[i]->packed_inputs();
+      scales += layers[i]->packed_inputs() / kMinScaleRun;
+    }
+
+    pack_inputs(device, packing);
+    for (size_t i = 0; i < layers.size(); ++i) {
+      if (!context.batch.adapters.empty() && !layers[i]->sites_.empty())
+        layers[i]->shrink_inputs(context, plans[i]);
+      device.count_reads(plans[i].matrices * matrix_bytes(layers[i]->matrices_[0]));
+    }
+    multiply(device, products);
+  }
+
+  // If each layer has one item, all are too little work to share.
+  static void pack_inputs(Device& device, const Loop& loop) {
+    const int step = loop.items <= loop.count ? greater(1, loop.items) : 1;
+    device.pool.for_each(loop.items / step, [&](int first, int thread) {
+      for (int item = first; item < first + step; ++item) {
+        const Share& share = loop.owner_of(item);
+        share.layer->pack_rows(*share.plan, item - share.first_item, device.scratch[thread]);
+      }
+    });
+  }
+
+  static void multiply(Device& device, const Loop& loop) {
+    const auto weights_of = [&](int item) {
+      const Share& share = loop.owner_of(item);
+      return share.layer->middle_of_panel(*share.plan, item - share.first_item);
+    };
+    // By value, since each line of this stack that another thread reads has to cross between cores.
+    device.pool.for_each_near(loop.items, weights_of, [isa = device.isa, loop](int item, int) {
+      const Share& share = loop.owner_of(item);
+      share.layer->multiply_panel(isa, *share.plan, item - share.first_item);
+    });
+  }
+
+  bool uses(const Rows& slot) const {
+    return &slot == &out_ || &slot == &x_ || &slot == routes_ || &slot == values_ || &slot == residual_;
+  }
+
+  size_t packed_inputs() const { return out_.count * x_.stride(); }
+
+  // A token's row is packed once for all of its experts, unless each has input scales or an order of its own.
+  int copies() const {
+    return matrices_[0].format->input_scales || !input_orders_.empty() ? 1 : out_.fanout / x_.fanout;
+  }
+
+  void divide(Device& device, LinearPlan& plan) const {
+    const int threads = device.pool.planned_size();
+    plan.panels = ceil_div(matrices_[0].outputs, kPanel);
     plan.out_rows.resize(out_.count);
     if (routes_) {
       sort_by_expert(plan);
     } else {
       std::iota(plan.out_rows.begin(), plan.out_rows.end(), 0);
-      plan.add_blocks(0, 0, out_.count);
+      plan.add_blocks(0, 0, out_.count, threads == 1 ? 1 : ceil_div(kItemsPerThread * threads, plan.panels));
     }
-    plan.place_inputs(context, x_.stride());
-    if (input_orders_.empty()) {
-      pack_inputs(context.device, plan);
-    } else {
-      pack_reordered_inputs(context.device, plan);
-    }
-    if (!context.batch.adapters.empty() && !sites_.empty()) shrink_inputs(context, plan);
-    multiply(context.device, plan);
+    // A thread's next item shares its weights, or else follows them in memory. A small matrix is instead read
+    // again for each block, so that a thread keeps to its own rows from one operation to the next.
+    const bool is_small = matrix_bytes(matrices_[0]) <= kSmallMatrixBytes;
+    plan.by_block = routes_ || (is_small && std::ssize(plan.blocks) >= threads);
+    plan.packed_rows = out_.count / copies();
+    plan.rows_per_item = Device::rows_per_item(plan.packed_rows, x_.width);
+    if (!input_orders_.empty()) device.reserve_scratch(x_.stride());
   }
 
- private:
   void read_orders(const std::vector<float>& orders) {
     require(orders.size() == matrices_.size() * x_.width, "each matrix needs an order of all its inputs");
     for (const float input : orders) {
@@ -154,7 +224,7 @@ class Linear : public Op {
   int matrix_of(int row) const { return routes_ ? static_cast<int>(route_of(row)) : 0; }
 
   // A counting sort of the output's rows.
-  void sort_by_expert(Plan& plan) const {
+  void sort_by_expert(LinearPlan& plan) const {
     std::vector<int> starts(matrices_.size() + 1);
     for (int row = 0; row < out_.count; ++row) {
       require(route_of(row) >= 0 && route_of(row) < matrices_.size(), "a route names no expert");
@@ -162,38 +232,33 @@ class Linear : public Op {
     }
     std::partial_sum(starts.begin(), starts.end(), starts.begin());
     for (size_t expert = 0; expert < matrices_.size(); ++expert)
-      plan.add_blocks(expert, starts[expert], starts[expert + 1] - starts[expert]);
+      plan.add_blocks(expert, starts[expert], starts[expert + 1] - starts[expert], 1);
     for (int row = 0; row < out_.count; ++row) {
       int& next = starts[matrix_of(row)];
       plan.out_rows[next++] = row;
     }
   }
 
-  // A token's row is packed once for all of its experts, unless each has input scales of its own.
-  void pack_inputs(Device& device, const Plan& plan) const {
-    const WeightFormat& format = *matrices_[0].format;
+  void pack_rows(const LinearPlan& plan, int item, Scratch& scratch) const {
     const int readers = out_.fanout / x_.fanout;
-    const int copies = format.input_scales ? 1 : readers;
-    device.for_each_row(out_.count / copies, [&](int item) {
-      const int row = item * copies;
-      format.pack_input(x_.row(row / readers), matrices_[matrix_of(row)], &plan.places[row], copies);
-    });
-  }
-
-  void pack_reordered_inputs(Device& device, const Plan& plan) const {
-    const int readers = out_.fanout / x_.fanout;
-    device.reserve_scratch(x_.stride());
-    device.pool.for_each(out_.count, [&](int row, int thread) {
+    const int count = copies();
+    const int first = item * plan.rows_per_item;
+    for (int index = first; index < lesser(plan.packed_rows, first + plan.rows_per_item); ++index) {
+      const int row = index * count;
       const MatrixView& matrix = matrices_[matrix_of(row)];
-      const int* order = &input_orders_[static_cast<size_t>(matrix_of(row)) * x_.width];
       const float* x = x_.row(row / readers);
-      float* reordered = device.scratch[thread].data<float>();
-      for (int column = 0; column < x_.width; ++column) reordered[column] = x[order[column]];
-      matrix.format->pack_input(reordered, matrix, &plan.places[row], 1);
-    });
+      if (!input_orders_.empty()) x = reorder(x, matrix_of(row), scratch.data<float>());
+      matrix.format->pack_input(x, matrix, &plan.places[row], count);
+    }
   }
 
-  void shrink_inputs(Context& context, Plan& plan) const {
+  const float* reorder(const float* x, size_t matrix, float* out) const {
+    const int* order = &input_orders_[matrix * x_.width];
+    for (int column = 0; column < x_.width; ++column) out[column] = x[order[column]];
+    return out;
+  }
+
+  void shrink_inputs(Context& context, LinearPlan& plan) const {
     const Batch& batch = context.batch;
     const int readers = out_.fanout / x_.fanout;
     Deltas::Row rows[kRowBlock];
@@ -209,47 +274,38 @@ class Linear : public Op {
     plan.deltas.shrink(context.device, context.workspace[2]);
   }
 
-  void multiply(Device& device, const Plan& plan) const {
-    const int panels = ceil_div(matrices_[0].outputs, kPanel);
-    const int blocks = plan.blocks.size();
-    require(int64_t{panels} * blocks <= INT32_MAX, "the batch is too large for this matrix");
-    // A thread's next item shares its weights, or else follows them in memory. A small matrix is instead read
-    // again for each block, so that a thread keeps to its own rows from one operation to the next.
-    const bool is_small = matrix_bytes(matrices_[0]) <= kSmallMatrixBytes;
-    const bool by_block = routes_ || (is_small && blocks >= device.pool.planned_size());
-    for (int index = 0; index < blocks; ++index) {
-      if (index == 0 || plan.blocks[index].matrix != plan.blocks[index - 1].matrix)
-        device.count_reads(matrix_bytes(matrices_[0]));
-    }
-    const bool has_deltas = !plan.deltas.is_empty();
-    // By value, since each line of this stack that another thread reads has to cross between cores.
-    device.pool.for_each(panels * blocks, [=, this, &plan, isa = device.isa](int item, int) {
-      const int index = by_block ? item / panels : item % blocks;
-      const int panel = by_block ? item % panels : item / blocks;
-      const RowBlock& block = plan.blocks[index];
-      const MatrixView& matrix = matrices_[block.matrix];
-      PanelTask task{
-          .matrix = matrix,
-          .input = block.input,
-          .panel = panel,
-          .gated = gated_,
-          .activation = activation_,
-          .clamp = clamp_ ? &*clamp_ : nullptr,
-          .out_rows = &plan.out_rows[block.first_row],
-          .bias = biases_.empty() ? nullptr : &biases_[block.matrix * bias_stride_],
-          .deltas = nullptr,
-          .values = values_ ? values_->data : nullptr,
-          .residual = residual_ ? residual_->data : nullptr,
-          .out = out_.data,
-          .stride = out_.stride(),
-      };
-      if (has_deltas && plan.deltas.has_block(index)) return multiply_adapted(isa, plan, index, task);
-      matrix.format->multiply_panel(task);
-    });
+  const uint8_t* middle_of_panel(const LinearPlan& plan, int item) const {
+    const MatrixView& matrix = matrices_[plan.blocks[plan.block_of(item)].matrix];
+    const size_t size = panel_bytes(*matrix.format, matrix.inputs);
+    return matrix.data + plan.panel_of(item) * size + size / 2;
+  }
+
+  void multiply_panel(Isa isa, const LinearPlan& plan, int item) const {
+    const int index = plan.block_of(item);
+    const RowBlock& block = plan.blocks[index];
+    const MatrixView& matrix = matrices_[block.matrix];
+    PanelTask task{
+        .matrix = matrix,
+        .input = block.input,
+        .panel = plan.panel_of(item),
+        .gated = gated_,
+        .activation = activation_,
+        .clamp = clamp_ ? &*clamp_ : nullptr,
+        .out_rows = &plan.out_rows[block.first_row],
+        .bias = biases_.empty() ? nullptr : &biases_[block.matrix * bias_stride_],
+        .deltas = nullptr,
+        .values = values_ ? values_->data : nullptr,
+        .residual = residual_ ? residual_->data : nullptr,
+        .out = out_.data,
+        .stride = out_.stride(),
+    };
+    if (!plan.deltas.is_empty() && plan.deltas.has_block(index))
+      return multiply_adapted(isa, plan, index, task);
+    matrix.format->multiply_panel(task);
   }
 
   // Not inlined, so that a panel without adapters does not have its large frame.
-  [[gnu::noinline]] void multiply_adapted(Isa isa, const Plan& plan, int block, PanelTask& task) const {
+  [[gnu::noinline]] void multiply_adapted(Isa isa, const LinearPlan& plan, int block, PanelTask& task) const {
     alignas(kCacheLine) float deltas[kRowBlock][kPanel];
     plan.deltas.expand(isa, block, task.panel, gated_, deltas);
     task.deltas = deltas[0];
@@ -268,7 +324,9 @@ class Linear : public Op {
   std::vector<float> biases_;  // [matrix][bias_stride_], in the order of the stored rows, or empty.
   size_t bias_stride_;
   std::vector<int> input_orders_;  // [matrix][column]: the input that it multiplies. Empty if in order.
-  std::vector<std::vector<Site>> sites_;  // Of each matrix. Empty if no adapter can reach any.
+  std::vector<std::vector<Site>> sites_;     // Of each matrix. Empty if no adapter can reach any.
+  std::vector<const Linear*> layers_{this};  // That run together.
+  std::vector<std::unique_ptr<Op>> joined_;  // The others of them.
 };
 
 const RegisterOp<Linear> registered("linear");

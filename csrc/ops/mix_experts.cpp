@@ -31,7 +31,7 @@ class MixExperts : public Op {
   void run(Context& context) const override {
     const Isa isa = context.device.isa;
     const int top_k = results_.fanout;
-    context.device.for_each_row(out_.count, [&](int row) {
+    context.device.for_each_row(out_, [&](int row) {
       const float* weights = routes_.row(row) + top_k;
       const float* sum = residual_ ? residual_->row(row) : nullptr;
       if (shared_) {

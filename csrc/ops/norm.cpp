@@ -36,7 +36,7 @@ class Norm : public Op {
   void run(Context& context) const override {
     const Isa isa = context.device.isa;
     const int width = x_.width;
-    context.device.for_each_row(x_.count, [&](int row) {
+    context.device.for_each_row(x_, [&](int row) {
       float* out = out_.row(row);
       if (bias_.empty()) {
         kernels::rms_norm(isa, x_.row(row), weight_.data(), width, epsilon_, out);

@@ -14,8 +14,8 @@ class OutputRows : public Op {
   }
 
   void run(Context& context) const override {
-    for (int row = 0; row < out_.count; ++row)
-      std::copy_n(x_.row(context.batch.output_rows[row]), x_.width, out_.row(row));
+    context.device.for_each_row(
+        out_, [&](int row) { std::copy_n(x_.row(context.batch.output_rows[row]), x_.width, out_.row(row)); });
   }
 
  private:

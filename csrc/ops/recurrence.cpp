@@ -55,21 +55,50 @@ template <Recurrence Rule> class RecurrentHeads : public Op {
     const std::vector<int> rows = first_rows(batch);
     device.reserve_scratch(recurrence_scratch_floats(shape_) + matrix_floats());
     device.count_reads(batch.spans.size() * shape_.heads * matrix_floats() * sizeof(float));
+    const int width = item_width(batch, device.pool.planned_size());
+    const int pieces = ceil_div(shape_.value_dim, width);
     std::atomic<bool> misplaced = false;
-    device.pool.for_each(batch.spans.size() * shape_.heads, [&](int item, int thread) {
-      const int span = item / shape_.heads;
-      const int head = item % shape_.heads;
-      const HeadTask task = describe(rows[span], head, batch);
-      float* scratch = device.scratch[thread].data<float>();
-      if (!run_head(device.isa, task, batch.spans[span], head, scratch)) misplaced = true;
+    device.pool.for_each(batch.spans.size() * shape_.heads * pieces, [&](int item, int thread) {
+      const int index = item / pieces / shape_.heads;
+      const int head = item / pieces % shape_.heads;
+      const int piece = item % pieces;
+      const Span& span = batch.spans[index];
+      const bool is_whole = pieces == 1 || !can_cut(span);
+      if (is_whole && piece > 0) return;
+      HeadTask task = describe(rows[index], head, batch);
+      if (!is_whole) {
+        task.first_value = piece * width;
+        task.end_value = lesser(task.end_value, task.first_value + width);
+      }
+      if (!run_head(device.isa, task, span, head, device.scratch[thread].data<float>())) {
+        misplaced = true;
+      } else if (is_whole) {
+        write_headers(span, head);
+      }
     });
     require(!misplaced, "a span's source does not have the state at its position");
+    // Only now has every piece read its source's header, which may be the target's.
+    for (const Span& span : batch.spans) {
+      if (pieces == 1 || !can_cut(span)) continue;
+      for (int head = 0; head < shape_.heads; ++head) write_headers(span, head);
+    }
   }
 
  private:
   static constexpr bool kIsDelta = Rule == Recurrence::delta_rule;
 
   size_t matrix_floats() const { return layout_.log_at - layout_.matrix_at; }
+
+  // Whether threads may share a head, each with some of its values. The log of drafts has only one writer.
+  static bool can_cut(const Span& span) { return span.drafts == 0 && span.tokens.size() >= kRecurrenceChunk; }
+
+  // Values to an item: a head's, unless prompts would then leave threads with fewer than two.
+  int item_width(const Batch& batch, int threads) const {
+    constexpr int kTile = 2 * kStrip;  // The widest of any instruction set.
+    const int heads = std::ranges::count_if(batch.spans, can_cut) * shape_.heads;
+    const int pieces = heads == 0 || threads == 1 ? 1 : ceil_div(2 * threads, heads);
+    return round_up(ceil_div(shape_.value_dim, pieces), kTile);
+  }
 
   // The columns are [queries, keys, values] and [b, a] for the delta rule, and [x, B, C] for Mamba-2.
   HeadTask describe(int row, int head, Batch& batch) const {
@@ -80,6 +109,8 @@ template <Recurrence Rule> class RecurrentHeads : public Op {
     const float* gates = gates_.row(row) + gate_start_ + head;
     return {.rule = Rule,
             .shape = shape_,
+            .first_value = 0,
+            .end_value = static_cast<int>(layout_.padded_values),
             .queries = x + own_keys + (kIsDelta ? 0 : out_.width + all_keys),
             .keys = x + own_keys + (kIsDelta ? all_keys : out_.width),
             .values = x + own_values + (kIsDelta ? 2 * all_keys : 0),
@@ -97,25 +128,35 @@ template <Recurrence Rule> class RecurrentHeads : public Op {
             .max_step = max_step_};
   }
 
+  // Where the task's values begin in a matrix, and their size there.
+  size_t piece_at(const HeadTask& task) const {
+    return static_cast<size_t>(task.first_value) * shape_.key_dim;
+  }
+  size_t piece_floats(const HeadTask& task) const {
+    return static_cast<size_t>(task.end_value - task.first_value) * shape_.key_dim;
+  }
+
   // The matrix at the span's position, which is `spare` if it had to be made. Null if the source lacks it.
-  const float* starting_matrix(Isa isa, const Span& span, const float* source, float* spare) const {
+  const float* starting_matrix(Isa isa, const HeadTask& task, const Span& span, const float* source,
+                               float* spare) const {
     if (span.position == 0) {
-      std::fill_n(spare, matrix_floats(), 0.0f);
+      std::fill_n(spare + piece_at(task), piece_floats(task), 0.0f);
       return spare;
     }
     const StateHeader header = read_header(source);
     const int64_t accepted = int64_t{span.position} - header.position;
     if (accepted == 0) return source + layout_.matrix_at;
     if (accepted < 0 || accepted > lesser(header.logged, shape_.max_drafts)) return nullptr;
-    kernels::replay_head(isa, shape_, source + layout_.log_at, accepted, source + layout_.matrix_at, spare);
+    kernels::replay_head(isa, task, source + layout_.log_at, accepted, source + layout_.matrix_at, spare);
     return spare;
   }
 
+  size_t head_at(int head) const { return layout_.heads_at + head * layout_.head; }
+
   bool run_head(Isa isa, const HeadTask& task, const Span& span, int head, float* scratch) const {
-    const size_t offset = layout_.heads_at + head * layout_.head;
-    float* target = state_.target(span) + offset;
+    float* target = state_.target(span) + head_at(head);
     float* matrix = target + layout_.matrix_at;
-    const float* current = starting_matrix(isa, span, state_.source(span) + offset, matrix);
+    const float* current = starting_matrix(isa, task, span, state_.source(span) + head_at(head), matrix);
     if (!current) return false;
 
     int done = 0;
@@ -124,18 +165,23 @@ template <Recurrence Rule> class RecurrentHeads : public Op {
       kernels::advance_head(isa, task, done, stop, current, matrix, nullptr, scratch);
       current = matrix;
       done = stop;
-      float* snapshot = state_.snapshot(span, i) + offset;
-      write_header(snapshot, {span.checkpoints[i], 0});
-      std::memmove(snapshot + layout_.matrix_at, matrix, matrix_floats() * sizeof(float));
+      float* snapshot = state_.snapshot(span, i) + head_at(head) + layout_.matrix_at;
+      std::memmove(snapshot + piece_at(task), matrix + piece_at(task), piece_floats(task) * sizeof(float));
     }
 
     const int count = span.tokens.size();
     const int sure = count - span.drafts;
     kernels::advance_head(isa, task, done, sure, current, matrix, nullptr, scratch);
-    write_header(target, {span.position + sure, span.drafts});
     float* copy = scratch + recurrence_scratch_floats(shape_);
     kernels::advance_head(isa, task, sure, count, matrix, copy, target + layout_.log_at, scratch);
     return true;
+  }
+
+  void write_headers(const Span& span, int head) const {
+    for (size_t i = 0; i < span.checkpoints.size(); ++i)
+      write_header(state_.snapshot(span, i) + head_at(head), {span.checkpoints[i], 0});
+    const int sure = span.tokens.size() - span.drafts;
+    write_header(state_.target(span) + head_at(head), {span.position + sure, span.drafts});
   }
 
   Rows& out_;

@@ -40,7 +40,7 @@ class RotaryAngles : public Op {
 
   void run(Context& context) const override {
     const size_t count = frequencies_.size();
-    context.device.for_each_row(out_.count, [&](int row) {
+    context.device.for_each_row(out_, [&](int row) {
       const float position = context.batch.positions[row];
       float* out = out_.row(row);
       for (size_t i = 0; i < count; ++i) {

@@ -18,9 +18,9 @@ class Scale : public Op {
 
   void run(Context& context) const override {
     Device& device = context.device;
-    device.for_each_row(x_.count, [&](int row) {
-      const float* addend = residual_ ? residual_->row(row) : nullptr;
-      kernels::scale_and_add(device.isa, x_.row(row), factor_, addend, x_.width, out_.row(row));
+    device.for_each_piece(x_, [&](int row, int first, int count) {
+      const float* addend = residual_ ? residual_->row(row) + first : nullptr;
+      kernels::scale_and_add(device.isa, x_.row(row) + first, factor_, addend, count, out_.row(row) + first);
     });
   }
 

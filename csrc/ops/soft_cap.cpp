@@ -27,8 +27,8 @@ class SoftCap : public Op {
 
   void run(Context& context) const override {
     Device& device = context.device;
-    device.pool.for_each(x_.count, [&](int row, int) {
-      kernels::soft_cap(device.isa, x_.row(row), cap_, x_.width, out_.row(row));
+    device.for_each_piece(x_, [&](int row, int first, int count) {
+      kernels::soft_cap(device.isa, x_.row(row) + first, cap_, count, out_.row(row) + first);
     });
   }
 

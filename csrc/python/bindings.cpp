@@ -140,10 +140,10 @@ class BoundProgram : public Program {
     Program::add_state({shape, {pool.data(), pool.size()}});
   }
 
-  void add_node(std::string op, int out, std::map<std::string, int> inputs, nb::dict attributes) {
+  void add_node(std::string op, int out, std::map<std::string, int> inputs, nb::dict attributes, bool joins) {
     Node node{std::move(op), out, std::move(inputs)};
     for (const auto [name, value] : attributes) node.attributes[nb::cast<std::string>(name)] = convert(value);
-    Program::add_node(std::move(node));
+    Program::add_node(std::move(node), joins);
   }
 
   // `adapters` has those that the spans name.
@@ -239,6 +239,7 @@ NB_MODULE(_kernels, module) {
   // Daemon threads may still hold objects when the interpreter exits.
   nb::set_leak_warnings(false);
   module.attr("BLOCK_SIZE") = kBlock;
+  module.attr("MOST_JOINED") = kMostJoined;
   module.attr("PANEL") = kPanel;
   module.attr("STRIPE_BYTES") = kStripeBytes;
 
@@ -308,7 +309,8 @@ NB_MODULE(_kernels, module) {
            "head_dim"_a, "latent_dim"_a = 0)
       .def("add_state", &BoundProgram::add_state, "pool"_a.noconvert(), "shape"_a)
       .def("add_slot", &BoundProgram::add_slot)
-      .def("add_node", &BoundProgram::add_node)
+      .def("add_node", &BoundProgram::add_node, "op"_a, "out"_a, "inputs"_a, "attributes"_a,
+           "joins"_a = false)
       .def("add_pause", &BoundProgram::add_pause)
       .def("set_time_slice", &BoundProgram::set_time_slice)
       .def("is_interrupted", &BoundProgram::is_interrupted)

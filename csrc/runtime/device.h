@@ -23,12 +23,30 @@ class Device {
     for (Scratch& own : scratch) own.reserve<float>(floats);
   }
 
-  // Calls `body(row)` for light work, a few rows to an item: fewer would cost more to hand over than to do.
-  template <class Body> void for_each_row(int rows, const Body& body) {
-    constexpr int kRowsPerItem = 4;
-    pool.for_each(ceil_div(rows, kRowsPerItem), [&](int item, int) {
-      for (int row = item * kRowsPerItem; row < lesser(rows, (item + 1) * kRowsPerItem); ++row) body(row);
+  // Calls `body(row)` for light work on each of a slot's rows.
+  template <class Body> void for_each_row(const Rows& rows, const Body& body) {
+    const int per_item = rows_per_item(rows.count, rows.width);
+    pool.for_each(ceil_div(rows.count, per_item), [&](int item, int) {
+      for (int row = item * per_item; row < lesser(rows.count, (item + 1) * per_item); ++row) body(row);
     });
+  }
+
+  // Calls `body(row, first column, columns)` for elementwise work, so that threads can share a row of logits.
+  template <class Body> void for_each_piece(const Rows& rows, const Body& body) {
+    constexpr int kPiece = 2 * kLeastFloatsToShare;
+    const int pieces = ceil_div(rows.width, kPiece);
+    if (pieces == 1) return for_each_row(rows, [&](int row) { body(row, 0, rows.width); });
+    require(int64_t{rows.count} * pieces <= INT32_MAX, "the batch is too large for this slot");
+    pool.for_each(rows.count * pieces, [&](int item, int) {
+      const int first = item % pieces * kPiece;
+      body(item / pieces, first, lesser(kPiece, rows.width - first));
+    });
+  }
+
+  // The rows of light work that make one item.
+  static int rows_per_item(int rows, int width) {
+    if (int64_t{rows} * width <= kLeastFloatsToShare) return greater(1, rows);
+    return ceil_div(kFloatsPerItem, width);
   }
 
   // Tells a profile how many bytes of weights, keys, values or state the next loop reads.
@@ -51,6 +69,11 @@ class Device {
   std::vector<Scratch> scratch;  // One for each thread.
 
  private:
+  // Light work on so many takes about as long as it does to start and join the threads.
+  static constexpr int kLeastFloatsToShare = 4096;
+  // About a microsecond of it. Less would cost more to hand over than to do.
+  static constexpr int kFloatsPerItem = 2048;
+
   std::mutex busy_;
 };
 

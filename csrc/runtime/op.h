@@ -87,10 +87,19 @@ class Arguments {
   Node node_;
 };
 
+// The most operations that can run together.
+constexpr int kMostJoined = 4;
+
 class Op {
  public:
   virtual ~Op() = default;
   virtual void run(Context& context) const = 0;
+
+  // Takes a later operation, to run both in the same loops of the thread pool. Neither may write a slot
+  // that the other reads or writes.
+  virtual void join(std::unique_ptr<Op>) {
+    throw std::invalid_argument("the operation " + name + " runs alone");
+  }
 
   std::string name;  // As it is registered.
 };

@@ -95,10 +95,13 @@ int Program::add_slot(int width, bool outputs_only, int fanout) {
   return context_.slots.size() - 1;
 }
 
-void Program::add_node(Node node) {
+void Program::add_node(Node node, bool joins) {
   const Device::Lock lock(context_.device);
   paused_at_.reset();
-  ops_.push_back(make_op(context_, std::move(node)));
+  std::unique_ptr<Op> op = make_op(context_, std::move(node));
+  if (!joins) return ops_.push_back(std::move(op));
+  require(!ops_.empty() && ops_.back(), "there is no operation to join");
+  ops_.back()->join(std::move(op));
 }
 
 void Program::add_pause() {

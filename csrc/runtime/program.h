@@ -22,7 +22,8 @@ class Program {
   void add_cache(const KvCache& cache);
   void add_state(const StateCache& cache);
   int add_slot(int width, bool outputs_only = false, int fanout = 1);
-  void add_node(Node node);
+  // With `joins`, it runs together with the operation before it, as `Op::join` says.
+  void add_node(Node node, bool joins = false);
   // A run stops here, so that its caller can exchange rows with other machines.
   void add_pause();
   // A run also stops between any two operations once it has lasted so long, so that its caller can

@@ -23,8 +23,4 @@ Teams::Teams(const std::vector<int>& sizes) : firsts_{0} {
   for (const auto& [place, team] : places) stripes_.push_back(team);
 }
 
-int Teams::team_of(int thread) const {
-  return std::upper_bound(firsts_.begin(), firsts_.end(), thread) - firsts_.begin() - 1;
-}
-
 }  // namespace elinvar

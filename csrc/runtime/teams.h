@@ -20,7 +20,6 @@ class Teams {
   int threads() const { return firsts_.back(); }
   int first_thread(int team) const { return firsts_[team]; }
   int size(int team) const { return firsts_[team + 1] - firsts_[team]; }
-  int team_of(int thread) const;
 
   // The team on whose node this address should lie.
   int home_of(uintptr_t address) const { return stripes_[address / kStripeBytes % stripes_.size()]; }

@@ -94,8 +94,8 @@ KINDS = {
 }
 
 
-def compiled(operation, taps=2, max_drafts=MAX_DRAFTS, rows=ROWS):
-    backend = CpuBackend(2)
+def compiled(operation, taps=2, max_drafts=MAX_DRAFTS, rows=ROWS, threads=2):
+    backend = CpuBackend(threads)
     table = backend.pack([rows], "none")
     shape = StateShape(2, WIDE, taps, HEADS, KEY_DIM, VALUE_DIM, max_drafts)
     program = backend.compile(lambda ops: operation(ops, ops.embed(table)), [shape], [6])
@@ -121,12 +121,13 @@ def test_it_is_its_definition(kind):
 
 
 @pytest.mark.parametrize("kernel_set", _kernels.supported_sets())
-@pytest.mark.parametrize("max_drafts", [0, 2, MAX_DRAFTS])
+@pytest.mark.parametrize(("max_drafts", "threads"), [(0, 2), (2, 2), (MAX_DRAFTS, 2), (0, 9), (2, 9)])
 @pytest.mark.parametrize("kind", KINDS)
-def test_no_cut_snapshot_neighbour_or_rejected_draft_changes_a_bit(kind, max_drafts, kernel_set, monkeypatch):
+def test_no_cut_snapshot_neighbour_or_rejected_draft_changes_a_bit(kind, max_drafts, threads, kernel_set, monkeypatch):
+    """Nine threads share heads, and runs of channels."""
     expected = in_one_span(of_kind(kind))
     monkeypatch.setenv("ELINVAR_ISA", kernel_set)
-    program = of_kind(kind, max_drafts=max_drafts)
+    program = of_kind(kind, max_drafts=max_drafts, threads=threads)
     draw = random.Random(max_drafts)
     for _ in range(8):
         position, block = 0, 0

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from elinvar.backend.base import Floats, SampleRequest, SampleResult, Span
 
 BLOCK_SIZE: int
+MOST_JOINED: int
 PANEL: int
 STRIPE_BYTES: int
 
@@ -77,7 +78,7 @@ class Program:
     def add_state(self, pool: _Bytes, shape: StateShape) -> None: ...
     def add_slot(self, width: int, outputs_only: bool, fanout: int, /) -> int: ...
     def add_node(
-        self, op: str, out: int, inputs: Mapping[str, int], attributes: dict[str, _Attribute], /
+        self, op: str, out: int, inputs: Mapping[str, int], attributes: dict[str, _Attribute], joins: bool = False
     ) -> None: ...
     def add_pause(self) -> None: ...
     def set_time_slice(self, seconds: float, /) -> None: ...

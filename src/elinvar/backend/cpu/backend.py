@@ -1,5 +1,6 @@
 """`Backend` on the CPU."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from elinvar.backend.base import GroupShape, Ops, PackedMatrix, Quantization, Ro
 from elinvar.backend.cpu import _kernels, memory
 from elinvar.backend.cpu.compiled import block_bytes
 from elinvar.backend.cpu.isa import choose_kernel_set
+from elinvar.backend.cpu.numa import place_stripes, plan_teams, start_teams
 from elinvar.backend.cpu.program import CpuProgram
 from elinvar.backend.ops import record
 from elinvar.backend.weights import PANEL, Widen, stored_outputs
@@ -31,8 +33,14 @@ class CpuBackend:
         kernel_set = choose_kernel_set()
         noun = "thread" if threads == 1 else "threads"
         self.description = f"{kernel_set} kernels on {threads} {noun}"
-        self._device = _kernels.Device(kernel_set, threads)
-        self._arena = memory.Arena()
+        teams = plan_teams(threads, system.numa_nodes())
+        if teams:
+            self.description += f" in {len(teams)} NUMA nodes"
+            self._device = start_teams(kernel_set, teams)
+            self._arena = memory.Arena(functools.partial(place_stripes, self._device, teams))
+        else:
+            self._device = _kernels.Device(kernel_set, threads)
+            self._arena = memory.Arena()
 
     def free_bytes(self) -> int:
         return system.available_memory()

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import astuple
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 
 from elinvar.backend.base import CacheShape, Floats, GroupShape, PackedMatrix, StateShape
 from elinvar.backend.cpu import _kernels
+from elinvar.backend.cpu.stages import Stage, plan_stages
 from elinvar.backend.graph import Graph, Node, Shape
 from elinvar.backend.ops.exchanges import is_exchange
 from elinvar.backend.weights import stored_outputs
@@ -29,30 +31,37 @@ class CompiledGraph:
                 self.program.add_state(pool.ravel(), _kernels.StateShape(*astuple(shape)))
             else:
                 self.program.add_cache(pool.ravel(), *_layout(shape))
-        self._slots = self._assign_slots(graph)
+        stages = plan_stages(graph)
+        self._slots = self._assign_slots(stages, graph.output)
         self.logits = self._slots[graph.output]
         """The slot of the result."""
         self.exchanges = [node for node in graph.nodes if is_exchange(node)]
         """The nodes at which a run pauses."""
-        for node in graph.nodes:
-            self._add_node(node)
+        for stage in stages:
+            for node in stage:
+                self._add_node(node, joins=node is not stage[0])
 
     def exchange(self, node: Node, tokens: int) -> None:
         """Runs a node at which C++ has paused."""
         self.program.write(self._slots[node], np.ascontiguousarray(self._exchanged_rows(node, tokens)))
 
-    def _assign_slots(self, graph: Graph) -> dict[Node, int]:
+    def _assign_slots(self, stages: list[Stage], output: Node) -> dict[Node, int]:
         """Gives each node a slot for its result. A slot is used again after its last reader, so all layers
         share a few warm buffers."""
         slots: dict[Node, int] = {}
         free: dict[Shape, list[int]] = defaultdict(list)
-        for node, finished in graph.schedule():
-            slots[node] = free[node.shape].pop() if free[node.shape] else self.program.add_slot(*node.shape)
+        schedule = Graph([node for stage in stages for node in stage], output).schedule()
+        for stage in stages:
+            finished: list[Node] = []
+            for node, sources in islice(schedule, len(stage)):
+                spare = free[node.shape]
+                slots[node] = spare.pop() if spare else self.program.add_slot(*node.shape)
+                finished += sources
             for source in finished:
                 free[source.shape].append(slots[source])
         return slots
 
-    def _add_node(self, node: Node) -> None:
+    def _add_node(self, node: Node, joins: bool) -> None:
         if is_exchange(node):
             self.program.add_pause()
             return
@@ -60,7 +69,7 @@ class CompiledGraph:
         attributes = {name: _bind(value) for name, value in node.attributes.items() if value is not None}
         if node.op == "linear":
             attributes["sites"] = _site_table(node.attributes["matrices"])
-        self.program.add_node(node.op, self._slots[node], inputs, attributes)
+        self.program.add_node(node.op, self._slots[node], inputs, attributes, joins)
 
     def _exchanged_rows(self, node: Node, tokens: int) -> Any:
         collective = node.attributes["collective"]

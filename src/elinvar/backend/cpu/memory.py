@@ -1,6 +1,7 @@
 """Large buffers on huge pages, which cost no memory until they are written."""
 
 import mmap
+from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,7 +23,9 @@ def reserve(size: int) -> NDArray[np.uint8]:
 class Arena:
     """Lays matrices end to end, so that they share huge pages."""
 
-    def __init__(self) -> None:
+    def __init__(self, place: Callable[[NDArray[np.uint8]], None] | None = None) -> None:
+        """`place` is given each buffer before anything has touched it."""
+        self._place = place
         self.taken_bytes = 0
         self._rest: NDArray[np.uint8] = np.empty(0, np.uint8)
 
@@ -36,4 +39,6 @@ class Arena:
         self.taken_bytes += size
         taken = self._rest[:size]
         self._rest = self._rest[size + -size % _CACHE_LINE :]
+        if self._place:
+            self._place(taken)
         return taken
