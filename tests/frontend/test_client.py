@@ -74,7 +74,7 @@ def test_beams_count_and_a_small_submission_passes_a_large_one(tiny_model):
     ],
 )
 def test_how_a_worker_ended_tells_a_fault_from_a_kill(monkeypatch, blow, oom_kills, is_fault):
-    monkeypatch.setattr(launcher, "_oom_kills", iter([0, oom_kills]).__next__)
+    monkeypatch.setattr(launcher.system, "oom_kills", iter([0, oom_kills]).__next__)
 
     async def run():
         ended = asyncio.get_running_loop().create_future()

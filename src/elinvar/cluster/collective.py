@@ -142,4 +142,5 @@ def find_interface(host: str) -> str | None:
     for name, addresses in psutil.net_if_addrs().items():
         if any(each.address == host for each in addresses):
             return name
-    return "lo" if host.startswith("127.") else None
+    # The loopback interface lists only the first of its addresses.
+    return find_interface("127.0.0.1") if host.startswith("127.") and host != "127.0.0.1" else None

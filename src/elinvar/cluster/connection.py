@@ -14,6 +14,7 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from pathlib import Path
 
+from elinvar import system
 from elinvar.errors import SetupError
 
 _LOOPBACK = "127.0.0.1"
@@ -77,7 +78,7 @@ def _private_home(root: Path) -> Iterator[None]:
 
 
 def _start_private(cpus: int, gpus: int) -> None:
-    root = Path(tempfile.mkdtemp(prefix="elinvar-"))
+    root = Path(tempfile.mkdtemp(prefix="elinvar-", dir=system.SOCKET_FOLDER))
     # Registered first, so it runs after Ray's own clean-up.
     atexit.register(shutil.rmtree, root, ignore_errors=True)
     import ray

@@ -1,4 +1,4 @@
-"""Inside a sandbox process: runs calls, within limits that the kernel enforces."""
+"""Inside a sandbox process: runs calls, within limits on their time and memory."""
 
 import gc
 import os
@@ -9,8 +9,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-import psutil
-
+from elinvar import system
 from elinvar.errors import ElinvarError
 from elinvar.sandbox.channel import Channel
 
@@ -65,8 +64,4 @@ def _confine(memory_bytes: int) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     # A library's last words may quote a user's text, which must not reach the log raw.
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
-    if sys.platform == "linux":
-        limit = psutil.Process().memory_info().data + memory_bytes
-        _, ceiling = resource.getrlimit(resource.RLIMIT_DATA)
-        if ceiling == resource.RLIM_INFINITY or limit < ceiling:
-            resource.setrlimit(resource.RLIMIT_DATA, (limit, ceiling))
+    system.limit_memory(memory_bytes)

@@ -98,12 +98,14 @@ class _Server:
             raise EOFError
         for each in sockets:
             each.set_inheritable(False)
+        self._control.send("received")
         return SandboxProcess(*sockets)
 
 
 def _end(process: "subprocess.Popen[bytes]", control: socket.socket, owner: int) -> None:
     if os.getpid() == owner:  # A fork of the owner leaves the owner's sandbox alone.
-        with suppress(ProcessLookupError):
+        # macOS refuses to signal a group that has only zombies.
+        with suppress(ProcessLookupError, PermissionError):
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
     control.close()

@@ -6,6 +6,8 @@ import subprocess
 import sys
 from collections.abc import Sequence
 
+from elinvar import system
+
 
 def spawn(
     module: str, inherited: Sequence[int] = (), **environment: str
@@ -14,7 +16,7 @@ def spawn(
 
     The process also gets the `inherited` descriptors.
     """
-    ours, theirs = socket.socketpair()
+    ours, theirs = system.socket_pair()
     search_path = os.pathsep.join(filter(None, sys.path))
     with theirs:
         # Its own session keeps a terminal's Ctrl-C for its parent, which decides when it ends.

@@ -158,12 +158,13 @@ def _rpc_server(
             ("grpc.per_message_decompression", 0),
             ("grpc.max_concurrent_streams", min(max_calls, 2**31 - 1)),
             ("grpc.max_connection_idle_ms", 1000 * _IDLE_CHANNEL_SECONDS),
+            # Where the private socket is a port, no other server may share it.
+            ("grpc.so_reuseport", 0),
         ],
     )
-    private = f"unix-abstract:{relay.name}"
     if options.ssl_certfile and options.ssl_keyfile:
         pair = (options.ssl_keyfile.read_bytes(), options.ssl_certfile.read_bytes())
-        rpc.add_secure_port(private, grpc.ssl_server_credentials([pair]))
+        relay.port = rpc.add_secure_port(relay.address, grpc.ssl_server_credentials([pair]))
     else:
-        rpc.add_insecure_port(private)
+        relay.port = rpc.add_insecure_port(relay.address)
     return rpc

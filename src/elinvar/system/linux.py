@@ -3,13 +3,23 @@
 import mmap
 import os
 import re
+import resource
+import socket
+import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import psutil
 
-from elinvar.system.node import Node
+from elinvar.system.records import Node, PrivateClient
+
+MAX_DESCRIPTORS = 2**31 - 1
+"""The most that a process may ask for, if its hard limit allows."""
+SOCKET_FOLDER: str | None = None
+"""Where to make a temporary folder that will hold sockets. None is the usual place."""
+CAN_LIMIT_MEMORY = True
+"""Whether `limit_memory` has an effect."""
 
 _ROOT = Path("/")
 
@@ -29,18 +39,6 @@ def usable_cores(root: Path = _ROOT) -> int:
         if quota.isdigit() and period.isdigit():
             cores = min(cores, max(1, int(quota) // int(period)))
     return cores
-
-
-def available_memory(root: Path = _ROOT) -> int:
-    """Bytes that can still be allocated. Cached files count as free, since they give way."""
-    available = psutil.virtual_memory().available
-    for group in _control_groups(root, "memory"):
-        limit = _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")
-        if limit.isdigit():
-            usage = dict(line.split() for line in _read(group / "memory.stat").splitlines())
-            used = sum(int(usage.get(kind, 0)) for kind in ("anon", "shmem", "total_rss"))
-            available = min(available, max(0, int(limit) - used))
-    return available
 
 
 def numa_nodes(root: Path = _ROOT) -> list[Node]:
@@ -67,10 +65,73 @@ def running_on(cpus: Iterable[int]) -> Iterator[None]:
             os.sched_setaffinity(0, before)
 
 
+def available_memory(root: Path = _ROOT) -> int:
+    """Bytes that can still be allocated. Cached files count as free, since they give way."""
+    available = psutil.virtual_memory().available
+    for group in _control_groups(root, "memory"):
+        limit = _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")
+        if limit.isdigit():
+            usage = dict(line.split() for line in _read(group / "memory.stat").splitlines())
+            used = sum(int(usage.get(kind, 0)) for kind in ("anon", "shmem", "total_rss"))
+            available = min(available, max(0, int(limit) - used))
+    return available
+
+
 def prefer_huge_pages(memory: mmap.mmap) -> None:
     """A kernel without huge pages refuses the hint, and everything still works."""
     with suppress(OSError):
         memory.madvise(mmap.MADV_HUGEPAGE)
+
+
+def limit_memory(more_bytes: int) -> None:
+    """Makes this process's allocations fail once they exceed its present ones by this much."""
+    limit = psutil.Process().memory_info().data + more_bytes
+    _, ceiling = resource.getrlimit(resource.RLIMIT_DATA)
+    if ceiling == resource.RLIM_INFINITY or limit < ceiling:
+        resource.setrlimit(resource.RLIMIT_DATA, (limit, ceiling))
+
+
+def oom_kills() -> int:
+    """How many processes the kernel has killed for lack of memory, or 0 where it does not say."""
+    found = re.search(r"^oom_kill (\d+)", _read(_ROOT / "proc/vmstat"), re.MULTILINE)
+    return int(found[1]) if found else 0
+
+
+def open_shared_memory() -> int:
+    """The descriptor of an empty file without a name, which other processes can inherit and map."""
+    return os.memfd_create("elinvar")
+
+
+def sync_to_disk(descriptor: int) -> None:
+    """Returns once a file or a folder would survive a power cut."""
+    os.fsync(descriptor)
+
+
+def socket_pair() -> tuple[socket.socket, socket.socket]:
+    """Connected sockets, with buffers that hold a step's messages."""
+    return socket.socketpair()
+
+
+def drop_when_unread(connection: socket.socket, seconds: float) -> bool:
+    """Has the kernel drop a TCP peer that takes none of its bytes for this long. Returns whether it will."""
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(min(1000 * seconds, 2**31 - 1)))
+    return True
+
+
+def private_address() -> str:
+    """A new address in gRPC's form, which only this machine can reach, and which leaves no file behind."""
+    return f"unix-abstract:elinvar-{uuid.uuid4().hex}"
+
+
+def private_client(address: str, port: int) -> PrivateClient:
+    """`port` is what gRPC returned when it was given the `private_address`."""
+    server_name = address.removeprefix("unix-abstract:")
+    name = f"{server_name}-{uuid.uuid4().hex}"
+    with ExitStack() as on_failure:
+        client = on_failure.enter_context(socket.socket(socket.AF_UNIX))
+        client.bind(f"\0{name}")
+        on_failure.pop_all()
+    return PrivateClient(client, f"\0{server_name}", f"unix-abstract:{name}")
 
 
 def _physical_cores(root: Path, cpus: Iterable[int]) -> int:

@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from elinvar import system
+
 _DRAFT = "model"
 
 
@@ -58,7 +60,7 @@ def _opened(path: Path) -> Iterator[int]:
 
 def _sync(path: Path) -> None:
     with _opened(path) as descriptor:
-        os.fsync(descriptor)
+        system.sync_to_disk(descriptor)
 
 
 def _remove_if_empty(folder: Path) -> None:

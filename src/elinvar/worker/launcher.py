@@ -2,16 +2,16 @@
 
 import asyncio
 import contextlib
-import os
-import re
 import signal
 import socket
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from pathlib import Path
 from typing import NamedTuple, Protocol, cast
 
+import psutil
+
+from elinvar import system
 from elinvar.sandbox.spawn import spawn
 from elinvar.worker import messages
 from elinvar.worker.messages import Command, Report
@@ -22,6 +22,7 @@ MAX_UNREAD_BYTES = 1 << 20
 # A worker that has closed its socket is on its way out, and gets this long to show its exit status.
 _EXIT_SECONDS = 2
 _FAULT_SIGNALS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT, signal.SIGTRAP}
+_HALTED = {psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP, psutil.STATUS_ZOMBIE}
 
 
 class Exit(NamedTuple):
@@ -69,7 +70,7 @@ class WorkerProcess(asyncio.Protocol):
         self._unframer = messages.Unframer[Report](Report)
         self._transport: asyncio.Transport | None = None
         self._explaining: asyncio.Task[None] | None = None
-        self._oom_kills = _oom_kills()
+        self._oom_kills = system.oom_kills()
         self._process, self._socket = spawn("elinvar.worker", inherited)
         # Reaping takes as long as freeing the worker's memory does, so a thread does it.
         self._status: Future[int] = Future()
@@ -83,8 +84,8 @@ class WorkerProcess(asyncio.Protocol):
     @property
     def may_be_stopped(self) -> bool:
         try:
-            return bool(os.waitid(os.P_PID, self._process.pid, os.WSTOPPED | os.WNOHANG | os.WNOWAIT))
-        except ChildProcessError:
+            return psutil.Process(self._process.pid).status() in _HALTED
+        except psutil.Error:
             return True
 
     async def connect(self) -> None:
@@ -132,15 +133,7 @@ class WorkerProcess(asyncio.Protocol):
             return
         if status >= 0:
             self._on_exit(Exit(f"exited with status {status}", is_fault=True))
-        elif -status == signal.SIGKILL and _oom_kills() > self._oom_kills:
+        elif -status == signal.SIGKILL and system.oom_kills() > self._oom_kills:
             self._on_exit(Exit("was killed when the machine ran out of memory", is_fault=True))
         else:
             self._on_exit(Exit(f"was killed by signal {-status}", is_fault=-status in _FAULT_SIGNALS))
-
-
-def _oom_kills() -> int:
-    """How many processes the kernel has killed for lack of memory, or 0 where it does not say."""
-    with contextlib.suppress(OSError):
-        if found := re.search(r"^oom_kill (\d+)", Path("/proc/vmstat").read_text(), re.MULTILINE):
-            return int(found[1])
-    return 0

@@ -1,6 +1,7 @@
 """Turns on the cores, with threads standing in for workers."""
 
 import os
+import select
 import types
 from concurrent.futures import ThreadPoolExecutor, wait
 
@@ -45,6 +46,13 @@ def test_a_worker_waits_for_its_turn_and_its_clock_stands_still(seats, clock):
         holder.end_step(has_more=True)
         taking.result(60)
     assert (holder.clock(), waiter.clock()) == (6, 1)
+
+
+def test_a_bell_wakes_only_its_worker_and_never_holds_up_the_one_who_rings(seats):
+    bells = seats[0].bells
+    for _ in range(100_000):  # More than a pipe holds.
+        bells[1].ring()
+    assert select.select([bell.reader for bell in bells], [], [], 0)[0] == [bells[1].reader]
 
 
 def test_a_holder_that_falls_silent_loses_its_turn(seats):

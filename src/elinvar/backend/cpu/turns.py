@@ -9,7 +9,10 @@ import mmap
 import os
 import select
 import time
+from contextlib import suppress
 from typing import NamedTuple
+
+from elinvar import system
 
 SLICE_SECONDS = 0.002
 """A step checks this often whether its turn is over, so a short query waits about this long."""
@@ -24,6 +27,25 @@ _RENEWAL_SECONDS = _LEASE_SECONDS / 4
 # The table has a column of doubles for each of `Turns._expiries`, `_used` and `_running`.
 _COLUMNS = 3
 _ROW_BYTES = 8 * _COLUMNS
+# One read empties a pipe, however often it has been rung.
+_PIPE_BYTES = 64 << 10
+
+
+class Bell(NamedTuple):
+    """A pipe that wakes a worker. Ringing never blocks, even if that worker has long been gone."""
+
+    reader: int
+    writer: int
+
+    @classmethod
+    def open(cls) -> "Bell":
+        bell = cls(*os.pipe())
+        os.set_blocking(bell.writer, False)
+        return bell
+
+    def ring(self) -> None:
+        with suppress(BlockingIOError):
+            os.write(self.writer, b".")
 
 
 class Seat(NamedTuple):
@@ -31,19 +53,19 @@ class Seat(NamedTuple):
 
     row: int
     table: int
-    bells: tuple[int, ...]
-    """An eventfd for each row, which wakes its worker."""
+    bells: tuple[Bell, ...]
+    """One for each row."""
 
     @property
     def descriptors(self) -> list[int]:
-        return [self.table, *self.bells]
+        return [self.table, *(end for bell in self.bells for end in bell)]
 
 
 def open_seats(count: int) -> list[Seat]:
     """The seats of a new table. They have the same descriptors, which the caller closes."""
-    table = os.memfd_create("elinvar-turns")
+    table = system.open_shared_memory()
     os.ftruncate(table, count * _ROW_BYTES)
-    bells = tuple(os.eventfd(0) for _ in range(count))
+    bells = tuple(Bell.open() for _ in range(count))
     return [Seat(row, table, bells) for row in range(count)]
 
 
@@ -61,7 +83,7 @@ class Turns:
         self._others = [row for row in range(count) if row != seat.row]
         self._bells = seat.bells
         self._bell = select.poll()
-        self._bell.register(seat.bells[seat.row], select.POLLIN)
+        self._bell.register(seat.bells[seat.row].reader, select.POLLIN)
         self._counted_until: float | None = None
         """None unless it has the turn."""
         self._waited = 0.0
@@ -108,7 +130,7 @@ class Turns:
         self._renew(is_running=False)
         while self._must_give_way(lead=0):
             if self._bell.poll(1000 * _RENEWAL_SECONDS):
-                os.eventfd_read(self._bells[self._row])
+                os.read(self._bells[self._row].reader, _PIPE_BYTES)
             self._renew(is_running=False)
         self._waited += time.perf_counter() - started
 
@@ -124,7 +146,7 @@ class Turns:
     def _hand_over(self) -> None:
         """The idle threads spin on for a millisecond: putting them to sleep at once was measured slower."""
         if rivals := self._rivals():
-            os.eventfd_write(self._bells[min(rivals, key=self._used.__getitem__)], 1)
+            self._bells[min(rivals, key=self._used.__getitem__)].ring()
 
     def _renew(self, is_running: bool) -> None:
         self._running[self._row] = float(is_running)

@@ -11,6 +11,8 @@ from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from elinvar import system
+
 _log = logging.getLogger(__name__)
 
 MIN_BYTES_PER_SECOND = 100
@@ -72,6 +74,7 @@ class Connection:
         self._owner = owner
         self._deadline = 0.0
         self._timer: asyncio.TimerHandle | None = None
+        self._unread_timer: asyncio.TimerHandle | None = None
 
     def enter(self, phase: Phase) -> None:
         if self.phase not in (phase, None):
@@ -94,6 +97,16 @@ class Connection:
                 self._deadline = latest
                 self._move(Phase.BODY)
 
+    def watch_unread(self, unsent_before: int = 0, timeouts: int = 0) -> None:
+        """Aborts once the unsent bytes have not moved for `UNREAD_TIMEOUTS`, where the kernel does not."""
+        unsent = self.transport.get_write_buffer_size() if self.transport else 0
+        timeouts = timeouts + 1 if unsent and unsent == unsent_before else 0
+        if timeouts == UNREAD_TIMEOUTS:
+            self.abort()
+        else:
+            loop = asyncio.get_running_loop()
+            self._unread_timer = loop.call_later(self._owner.timeout, self.watch_unread, unsent, timeouts)
+
     def time_out(self) -> None:
         if self.phase in (Phase.HEAD, Phase.BODY):
             self._owner.warn(f"Closed connections that {self.phase.value} in time (--client-timeout)")
@@ -110,6 +123,8 @@ class Connection:
         """Gives up its room."""
         if self.phase:
             self._stop_timer()
+            if self._unread_timer:
+                self._unread_timer.cancel()
             del self._owner.by_phase[self.phase][self]
             self._owner.descriptors -= self.descriptors
             self.phase = None
@@ -198,7 +213,8 @@ class Connections:
                 self._evict()
                 self._pause(listener)
                 return
-            self._open(listener, accepted, address[0])
+            # macOS gives no address for a client that has already gone.
+            self._open(listener, accepted, address[0] if address else "")
 
     def _pause(self, listener: Listener) -> None:
         """Leaves new connections in the kernel's backlog for a moment."""
@@ -233,9 +249,8 @@ class Connections:
 
         async def open_transport() -> None:
             accepted.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            # The kernel drops a client that takes none of its reply's bytes for this long.
-            unread_ms = min(1000 * UNREAD_TIMEOUTS * self.timeout, 2**31 - 1)
-            accepted.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(unread_ms))
+            if not system.drop_when_unread(accepted, UNREAD_TIMEOUTS * self.timeout):
+                connection.watch_unread()
             await self._loop.connect_accepted_socket(
                 lambda: listener.make_protocol(connection), accepted, ssl=listener.tls
             )
@@ -253,6 +268,6 @@ class Connections:
 def _claim_descriptors(wanted: int) -> int:
     """Raises the process's soft limit as far as needed and allowed. Returns how many connections may have."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    limit = max(soft, min(hard, wanted + _RESERVED_DESCRIPTORS))
+    limit = max(soft, min(hard, system.MAX_DESCRIPTORS, wanted + _RESERVED_DESCRIPTORS))
     resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard))
     return min(wanted, max(limit // 2, limit - _RESERVED_DESCRIPTORS))

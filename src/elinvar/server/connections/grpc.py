@@ -6,7 +6,6 @@ that are still arriving. The relay sees each connection's bytes, and so can do a
 
 import asyncio
 import socket
-import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, cast
@@ -14,6 +13,7 @@ from weakref import WeakValueDictionary
 
 import grpc
 
+from elinvar import system
 from elinvar.server.connections.accepting import MIN_BYTES_PER_SECOND, Connection, Phase
 from elinvar.server.errors import CANCELLED, ApiError
 from elinvar.server.server import Server
@@ -35,8 +35,10 @@ class Relay:
     """What a server's gRPC connections share."""
 
     def __init__(self, server: Server) -> None:
-        self.name = f"elinvar-{uuid.uuid4().hex}"
-        """Of the private socket, in Linux's abstract namespace."""
+        self.address = system.private_address()
+        """Of the private socket."""
+        self.port = 0
+        """What the gRPC server returns for the address."""
         self.timeout = server.options.client_timeout
         self.max_message_bytes = server.limits.max_body_bytes
         self._max_arriving_bytes = max(_ARRIVING_FLOOR_BYTES, _ARRIVING_MESSAGES * self.max_message_bytes)
@@ -184,17 +186,18 @@ class RpcConnection(_Pipe):
 
     async def _join(self, data: bytes) -> None:
         """Connects to the gRPC server, once the client has said something."""
-        name = f"{self._relay.name}-{uuid.uuid4().hex}"
-        _by_peer[f"unix-abstract:{name}"] = self
+        loop = asyncio.get_running_loop()
         pipe = _Pipe()
         pipe.other = self.transport
         try:
-            with socket.socket(socket.AF_UNIX) as private:
+            private, target, peer = system.private_client(self._relay.address, self._relay.port)
+            _by_peer[peer] = self
+            with private:
                 private.setblocking(False)
-                private.bind(f"\0{name}")
-                private.connect(f"\0{self._relay.name}")
+                await loop.sock_connect(private, target)
+                private.getpeername()  # Raises if a full backlog has left it unconnected.
                 joined = socket.socket(fileno=private.detach())
-            await asyncio.get_running_loop().create_unix_connection(lambda: pipe, sock=joined)
+            await loop.connect_accepted_socket(lambda: pipe, joined)
         except OSError:
             self._connection.abort()
             return

@@ -13,6 +13,7 @@ from typing import Any
 
 import msgspec
 
+from elinvar import system
 from elinvar.errors import SetupError
 from elinvar.request.fingerprint import Fingerprint, differences, with_later_arithmetic
 
@@ -94,7 +95,7 @@ class Results:
 
     def _sync(self) -> None:
         if self._is_stored:
-            os.fsync(self._file.fileno())
+            system.sync_to_disk(self._file.fileno())
         self._synced = time.monotonic()
 
     @contextmanager
@@ -107,9 +108,16 @@ class Results:
             ) from error
 
     def _resume(self) -> None:
+        # On macOS, a standard output that has been sent to a new file cannot be opened for reading.
+        if not os.fstat(self._file.fileno()).st_size:
+            return
         given = self._run
         whole_bytes = 0
-        with self._path.open("rb") as file:
+        try:
+            file = self._path.open("rb")
+        except OSError as error:
+            raise SetupError(f"{self._path} cannot be read, and so not resumed: {error.strerror}") from error
+        with file:
             for line in file:
                 # A killed run may have left part of a line, and a power cut may leave zeros after it.
                 if not line.endswith(b"\n") and _OPENING.startswith(line.rstrip(b"\0")[: len(_OPENING)]):
