@@ -3,6 +3,7 @@
 import ctypes
 import os
 import re
+import time
 
 from elinvar.errors import RequestError
 
@@ -34,6 +35,12 @@ def recurse(state):
 
 def allocate(state):
     return len(b"x" * (1 << 30))
+
+
+def hoard(state):
+    """Keeps 400 MB, and waits to be ended for it."""
+    state.append(b"x" * (400 << 20))
+    time.sleep(60)
 
 
 def spin(state):
