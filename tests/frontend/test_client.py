@@ -14,6 +14,7 @@ from elinvar.request.options import EngineOptions
 from elinvar.worker import launcher
 from elinvar.worker.launcher import Exit
 from elinvar.worker.messages import Turn
+from tests.support.server import wait_until
 
 KILL = Exit("was killed by signal 9", is_fault=False)
 FAULT = Exit("was killed by signal 11", is_fault=True)
@@ -88,6 +89,19 @@ def test_how_a_worker_ended_tells_a_fault_from_a_kill(monkeypatch, blow, oom_kil
             worker.kill()
 
     assert asyncio.run(run()).is_fault == is_fault
+
+
+def test_a_worker_that_is_suspended_or_gone_is_not_blamed_for_its_silence():
+    worker = launcher.WorkerProcess(print, print)
+    try:
+        worker._process.send_signal(signal.SIGSTOP)
+        wait_until(lambda: worker.may_be_stopped)
+        worker._process.send_signal(signal.SIGCONT)
+        wait_until(lambda: not worker.may_be_stopped)
+    finally:
+        worker.kill()
+    asyncio.run(worker.wait())
+    assert worker.may_be_stopped
 
 
 def test_kills_blame_a_request_only_when_they_keep_coming_at_the_same_tokens():

@@ -188,3 +188,19 @@ def test_a_foreign_file_is_left_alone(tmp_path, content):
     with pytest.raises(SetupError, match="cannot resume"):
         Results(tmp_path / "out", {})
     assert (tmp_path / "out").read_text() == content
+
+
+def test_results_that_cannot_be_read_back_can_be_begun_but_not_resumed(tmp_path, monkeypatch):
+    """So it is with a redirected standard output on macOS."""
+    open_path = Path.open
+
+    def write_only(path, mode, **options):
+        if "r" in mode:
+            raise PermissionError(13, "Permission denied")
+        return open_path(path, mode, **options)
+
+    monkeypatch.setattr(Path, "open", write_only)
+    Results(tmp_path / "out", {}).close()
+    shutil.copyfile(STORED, tmp_path / "out")
+    with pytest.raises(SetupError, match="cannot be read, and so not resumed: Permission denied"):
+        Results(tmp_path / "out", {})
