@@ -10,8 +10,8 @@ from functools import cache
 from pathlib import Path
 
 from elinvar.backend.base import CacheShape
-from elinvar.system import usable_cores
 from elinvar.model.decoder import Decoder
+from elinvar.system import usable_cores
 from elinvar.tools.bench.workloads import Load
 
 THREADS = usable_cores()
@@ -74,7 +74,9 @@ def measure_limits() -> Limits:
 
 
 def processor() -> str:
-    details = dict(re.findall(r"(model name|cpu family)\s*: (.*)", Path("/proc/cpuinfo").read_text()))
+    description = Path("/proc/cpuinfo")
+    text = description.read_text() if description.exists() else ""
+    details = dict(re.findall(r"(model name|cpu family)\s*: (.*)", text))
     return (
         ", family ".join(details[key] for key in ("model name", "cpu family"))
         if len(details) == 2

@@ -163,14 +163,18 @@ def report(name: str, arguments: argparse.Namespace) -> None:
         kv_cache_tokens=2 * arguments.context + 128,
     )
     context = prompts_for(model).take(arguments.context)
-    sampled = SamplingParams(temperature=0.7, top_p=0.9, seed=0, max_tokens=DECODED_TOKENS + 2, ignore_eos=True)
+    sampled = SamplingParams(
+        temperature=0.7, top_p=0.9, seed=0, max_tokens=DECODED_TOKENS + 2, ignore_eos=True
+    )
     prefill = Workload("prefill", context[:1024], SamplingParams(temperature=0, max_tokens=1))
     for workload in (prefill, Workload("decode", context, sampled)):
         if workload.name not in arguments.workloads:
             continue
         llm.generate(workload.prompt, workload.params, progress=False)
         # In turns, since the processor's speed drifts.
-        profiles: dict[int, list[Steps]] = {len(machine.speeds): [] for machine in machines.values()} | {1: []}
+        profiles: dict[int, list[Steps]] = {len(machine.speeds): [] for machine in machines.values()} | {
+            1: []
+        }
         for _ in range(arguments.rounds):
             for threads, rounds in profiles.items():
                 rounds.append(profile_steps(llm, workload, threads))
@@ -188,7 +192,9 @@ def main() -> None:
     parser.add_argument("models", nargs="*", default=list(SHAPES))
     parser.add_argument("--machines", nargs="+", default=MACHINES)
     parser.add_argument("--barrier-us", type=float, default=3, help="what each parallel region costs")
-    parser.add_argument("--workloads", nargs="+", choices=["prefill", "decode"], default=["prefill", "decode"])
+    parser.add_argument(
+        "--workloads", nargs="+", choices=["prefill", "decode"], default=["prefill", "decode"]
+    )
     parser.add_argument("--context", type=int, default=8000, help="the tokens before those that are decoded")
     parser.add_argument("--quantization", default="int4")
     parser.add_argument("--attention", default="f32")

@@ -65,8 +65,10 @@ def counted_tokens(load: Load) -> int:
     return load.input_tokens if load.output_tokens == 1 else load.requests * load.output_tokens
 
 
-def elinvar_command(model: str, quantization: str, *flags: str, program: list[str] = ELINVAR) -> list[str]:
-    return [*program, "serve", model, "--quantization", quantization, "--threads", str(THREADS), *flags]
+def elinvar_command(
+    model: str, quantization: str, *flags: str, program: list[str] = ELINVAR, threads: int = THREADS
+) -> list[str]:
+    return [*program, "serve", model, "--quantization", quantization, "--threads", str(threads), *flags]
 
 
 @contextmanager

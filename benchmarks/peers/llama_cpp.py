@@ -17,13 +17,13 @@ _AVX2 = ["-DGGML_NATIVE=OFF", *(f"-DGGML_{name}=ON" for name in ("AVX", "AVX2", 
 _SETTINGS = ["--flash-attn", "on", "--parallel", "16", "--ctx-size", "32768", "--cache-ram", "0"]
 
 
-def file_command(weights: Path, *flags: str) -> list[str]:
+def file_command(weights: Path, *flags: str, threads: int = THREADS) -> list[str]:
     return [
         str(_program("llama-server")),
         "--model",
         str(weights),
         "--threads",
-        str(THREADS),
+        str(threads),
         *_SETTINGS,
         *flags,
     ]

@@ -337,27 +337,30 @@ template <class Item> class Attention {
       const int count = lesser(end - begin, kBlock - begin % kBlock);
       const Item* values = values_of(block) + begin % kBlock * dim_;
       Prefetcher ahead[1] = {prefetch_part(blocks_ + block - first_block_ + 2)};
-      if (!is_whole_ && block + kColumnsAhead < blocks_) {
-        prefetch_columns(values_of(block + kColumnsAhead) + dims.begin,
-                         (dims.end - dims.begin) * sizeof(Item), dim_ * sizeof(Item), kBlock);
-      }
+      const Item* later = is_whole_ ? nullptr : values_of(lesser(block + kColumnsAhead, blocks_ - 1));
       if (pays_to_widen(row_tiles.count, kBlock)) {
+        if (later) {
+          prefetch_columns(later + dims.begin, (dims.end - dims.begin) * sizeof(Item), dim_ * sizeof(Item),
+                           kBlock);
+        }
         float* const widened = widened_;
         for (int start = 0, items = count * dim_; start < items; start += dim_) {
           for (int at = start + dims.begin; at < start + dims.end; at += kWidth)
             store(widened + at, load_items(values + at));
         }
-        mix_block(row_tiles, first_row, begin, count, widened, ahead);
+        mix_block(row_tiles, first_row, begin, count, widened, nullptr, ahead);
       } else {
-        mix_block(row_tiles, first_row, begin, count, values, ahead);
+        mix_block(row_tiles, first_row, begin, count, values, later, ahead);
       }
       begin += count;
     }
   }
 
+  // With `later`, each load also asks for the same place in that block. Otherwise `ahead` is prefetched.
   template <class Value>
   ELINVAR_INLINE void mix_block(const RowTiles<kFloatTileRows>& row_tiles, int first_row, int begin,
-                                int count, const Value* values, Prefetcher (&ahead)[1]) const {
+                                int count, const Value* values, const Item* later,
+                                Prefetcher (&ahead)[1]) const {
     const int end_dim = part_.dims.end;
     row_tiles.each([&]<int Rows>(int row) ELINVAR_LAMBDA {
       constexpr int kVectors = tile_vectors(Rows, kFloatTileSums);
@@ -368,23 +371,33 @@ template <class Item> class Attention {
       });
       int d = part_.dims.begin;
       for (; d + kVectors * kWidth <= end_dim; d += kVectors * kWidth)
-        mix_tile<Rows, kVectors>(weights, values + d, count, mixed + d, ahead, row_tiles.count);
+        mix_tile<Rows, kVectors>(weights, values, later, d, count, mixed + d, ahead, row_tiles.count);
       for (; d < end_dim; d += kWidth)
-        mix_tile<Rows, 1>(weights, values + d, count, mixed + d, ahead, row_tiles.count);
+        mix_tile<Rows, 1>(weights, values, later, d, count, mixed + d, ahead, row_tiles.count);
     });
   }
 
   template <int Rows, int Vectors, class Value>
-  ELINVAR_INLINE void mix_tile(const float* weights, const Value* values, int count, float* mixed,
-                               Prefetcher (&ahead)[1], int passes) const {
+  ELINVAR_INLINE void mix_tile(const float* weights, const Value* values, const Item* later, int d, int count,
+                               float* mixed, Prefetcher (&ahead)[1], int passes) const {
     const size_t dim = dim_, stride = stride_;
     Floats sums[Rows][Vectors];
     each_vector<Rows, Vectors>([&](int r, int v)
                                    ELINVAR_LAMBDA { sums[r][v] = load(mixed + r * dim + v * kWidth); });
-    paced_steps(count, passes, ahead, [&](int at) ELINVAR_LAMBDA {
+    values += d;
+    const auto step = [&](int at) ELINVAR_LAMBDA {
       add_outer_product(sums, weights + at, stride,
                         [&](int v) ELINVAR_LAMBDA { return load_items(values + at * dim + v * kWidth); });
-    });
+    };
+    if (later) {
+      ELINVAR_NO_UNROLL
+      for (int at = 0; at < count; ++at) {
+        prefetch_columns(later + at * dim + d, Vectors * kWidth * sizeof(Item), 0, 1);
+        step(at);
+      }
+    } else {
+      paced_steps(count, passes, ahead, step);
+    }
     each_vector<Rows, Vectors>([&](int r, int v)
                                    ELINVAR_LAMBDA { store(mixed + r * dim + v * kWidth, sums[r][v]); });
   }

@@ -8,6 +8,10 @@ namespace {
 
 // A job is cut up if it is more than one in so many of a thread's fair share.
 constexpr int kWholeJobsPerThread = 2;
+// In parts, a job takes this much longer in all. Jobs that keep few threads evenly busy therefore stay whole.
+constexpr double kCostOfCutting = 1.15;
+// More cores may be of two kinds, and whole jobs would then wait for the slower.
+constexpr int kMostEqualCores = 4;
 // Reading keys and values from memory takes about as long as the arithmetic of this many rows.
 constexpr int kRowsPerRead = 4;
 // In rows times positions times dimensions: some 15 microseconds, below which two more loops cost too much.
@@ -57,11 +61,17 @@ class Plan {
   Plan(Device& device, Scratch& workspace, const AttentionJobs& all)
       : device_(device), all_(all), kernels_(all.is_integer ? kIntegerKernels : kFloatKernels) {
     const int threads = device.pool.planned_size();
-    double total = 0;
-    for (const AttentionJob& job : all.jobs) total += work_of(job);
+    double total = 0, largest = 0;
+    for (const AttentionJob& job : all.jobs) {
+      total += work_of(job);
+      largest = greater(largest, work_of(job));
+    }
+    const size_t rounds = ceil_div<size_t>(all.jobs.size(), threads);
+    const bool is_even = threads <= kMostEqualCores && rounds * threads * largest <= kCostOfCutting * total;
     const auto is_cut = [&](const AttentionJob& job) {
       const double work = work_of(job);
-      return threads > 1 && work >= kLeastWorkToCut && work * threads * kWholeJobsPerThread > total;
+      return threads > 1 && !is_even && work >= kLeastWorkToCut &&
+             work * threads * kWholeJobsPerThread > total;
     };
 
     size_t own_floats = 0, shared_floats = 0;
@@ -97,7 +107,7 @@ class Plan {
     run_items(first_);
     if (weighing_.empty()) return;
     run_items(weighing_);
-    device_.count_reads(mixed_bytes);
+    device_.count_reads(mixed_bytes * value_passes_);
     run_items(mixing_);
   }
 
@@ -135,11 +145,13 @@ class Plan {
   // threads that would otherwise have nothing.
   void cut_mixing(const AttentionJob& job, const AttentionPart& whole, double threads) {
     constexpr int kPiecesPerThread = 2;
+    constexpr int kLeastRows = 4;  // Fewer sums would wait for each other.
     const bool is_f16 = job.task.layout.format == KvFormat::f16;
     const int line_dims = kCacheLine / (all_.is_integer ? 4 : is_f16 ? 2 : 1);
     const int columns =
         lesser<int>(ceil_div(whole.dims.end, line_dims), std::ceil(kPiecesPerThread * threads));
-    const int bands = std::clamp<int>(threads / columns + 0.01, 1, whole.rows.end);
+    const int bands = greater(1, lesser<int>(std::lround(threads) / columns, whole.rows.end / kLeastRows));
+    value_passes_ = greater(value_passes_, bands);
     AttentionPart part = whole;
     part.phase = Phase::mix;
     for (int column = 0; column < columns; ++column) {
@@ -171,6 +183,7 @@ class Plan {
   Device& device_;
   const AttentionJobs all_;
   const Kernels& kernels_;
+  int value_passes_ = 1;
   double cut_share_ = 0;  // Of the work.
   std::vector<Item> first_, weighing_,
       mixing_;  // The first loop has whole jobs, and the scoring of the others.

@@ -1,6 +1,7 @@
 // The threads of each NUMA node, and the memory that lies there.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <vector>
 

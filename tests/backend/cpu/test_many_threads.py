@@ -152,7 +152,8 @@ def test_independent_layers_share_their_loops():
     rows = normal(40, 64)
     table = backend.pack([rows], "none")
     first, second, third = (
-        backend.pack([normal(outputs, 64)], kind) for outputs, kind in ((64, "int8"), (130, "none"), (70, "int4"))
+        backend.pack([normal(outputs, 64)], kind)
+        for outputs, kind in ((64, "int8"), (130, "none"), (70, "int4"))
     )
 
     def forward(ops):
@@ -165,5 +166,7 @@ def test_independent_layers_share_their_loops():
     program = backend.compile(forward, [], [])
     program.step([Span(list(range(40)), 0, 40, [])])
     alone = run_rows(rows, lambda ops, x, _: ops.linear(x, second)).logits()
-    deeper = run_rows(rows, lambda ops, x, _: ops.linear(ops.scale(ops.linear(x, first), 2.0), third)).logits()
+    deeper = run_rows(
+        rows, lambda ops, x, _: ops.linear(ops.scale(ops.linear(x, first), 2.0), third)
+    ).logits()
     assert program.logits().tobytes() == np.hstack([deeper, alone]).tobytes()

@@ -18,7 +18,10 @@ STRIPE = _kernels.STRIPE_BYTES
 
 def nodes_of(*cores):
     starts = np.cumsum([0, *cores]).tolist()
-    return [system.Node(frozenset(range(start, start + count)), count) for start, count in zip(starts, cores, strict=False)]
+    return [
+        system.Node(frozenset(range(start, start + count)), count)
+        for start, count in zip(starts, cores, strict=False)
+    ]
 
 
 @pytest.mark.parametrize(
@@ -78,7 +81,9 @@ def test_each_page_is_first_touched_from_its_teams_node(monkeypatch):
 
     def place(buffer):
         buffers.append(buffer)
-        touched_from.update({page: teams[device.home_of(page * mmap.PAGESIZE)].cpus for page in shared(buffer)})
+        touched_from.update(
+            {page: teams[device.home_of(page * mmap.PAGESIZE)].cpus for page in shared(buffer)}
+        )
         numa.place_stripes(device, teams, buffer)
 
     def shared(buffer):
@@ -91,7 +96,9 @@ def test_each_page_is_first_touched_from_its_teams_node(monkeypatch):
     arena = Arena(place)
     for size in (100, 7 * STRIPE + 5000, 70_000, 5 * STRIPE - 1):
         buffer = arena.take(size)
-        pages = {address // mmap.PAGESIZE for address in range(buffer.ctypes.data, buffer.ctypes.data + size, 512)}
+        pages = {
+            address // mmap.PAGESIZE for address in range(buffer.ctypes.data, buffer.ctypes.data + size, 512)
+        }
         assert all(touched_from[page] == teams[device.home_of(page * mmap.PAGESIZE)].cpus for page in pages)
     assert set(touched_from.values()) == {team.cpus for team in teams}
 

@@ -123,7 +123,9 @@ def test_it_is_its_definition(kind):
 @pytest.mark.parametrize("kernel_set", _kernels.supported_sets())
 @pytest.mark.parametrize(("max_drafts", "threads"), [(0, 2), (2, 2), (MAX_DRAFTS, 2), (0, 9), (2, 9)])
 @pytest.mark.parametrize("kind", KINDS)
-def test_no_cut_snapshot_neighbour_or_rejected_draft_changes_a_bit(kind, max_drafts, threads, kernel_set, monkeypatch):
+def test_no_cut_snapshot_neighbour_or_rejected_draft_changes_a_bit(
+    kind, max_drafts, threads, kernel_set, monkeypatch
+):
     """Nine threads share heads, and runs of channels."""
     expected = in_one_span(of_kind(kind))
     monkeypatch.setenv("ELINVAR_ISA", kernel_set)

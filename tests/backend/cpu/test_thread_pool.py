@@ -11,7 +11,11 @@ CSRC = Path(__file__).parents[3] / "csrc"
 @pytest.fixture(scope="module")
 def check(tmp_path_factory):
     program = tmp_path_factory.mktemp("pool") / "check"
-    sources = [Path(__file__).with_name("thread_pool_check.cpp"), CSRC / "runtime/thread_pool.cpp", CSRC / "runtime/teams.cpp"]
+    sources = [
+        Path(__file__).with_name("thread_pool_check.cpp"),
+        CSRC / "runtime/thread_pool.cpp",
+        CSRC / "runtime/teams.cpp",
+    ]
     subprocess.run(["c++", "-std=c++20", "-pthread", "-I", CSRC, *sources, "-o", program], check=True)
     return program
 

@@ -67,8 +67,9 @@ int main(int argc, char** argv) {
   for (int index = 1; index < argc; ++index) sizes.push_back(std::stoi(argv[index]));
   ThreadPool pool{Teams(sizes)};
   for (int team = 0; team < pool.teams.count(); ++team) pool.start(team);
+  // First, since a thread that is late from an earlier loop may take any item.
+  std::printf("remote %d\n", read_remotely(pool));
   std::printf("miscounted %d\n", miscounted(pool));
   std::printf("slow_caller %d\n", done_by_slowest(pool, 0));
   std::printf("slow_worker %d\n", done_by_slowest(pool, pool.size() - 1));
-  std::printf("remote %d\n", read_remotely(pool));
 }
