@@ -29,6 +29,9 @@ class Projected(NamedTuple):
     """On all threads, with the machine's bandwidth."""
     reading: float
     """The time that its bytes take at that bandwidth."""
+    readers_busy: float
+    readers_held: float
+    """If it reads any: the time that an average thread has tasks, and the time until the last has none."""
 
 
 def project(region: Region, machine: Machine) -> Projected:
@@ -48,6 +51,8 @@ def project(region: Region, machine: Machine) -> Projected:
         computing=overhead + max(ends),
         seconds=overhead + seconds,
         reading=region.bytes / machine.bandwidth,
+        readers_busy=work / sum(machine.speeds) if region.bytes else 0,
+        readers_held=max(ends) if region.bytes else 0,
     )
 
 

@@ -129,7 +129,8 @@ def summary(counted: Counted, undivided: Counted, machine: Machine, tokens: int)
     whole = total(counted, machine)
     alone = sum((region.serial + sum(region.tasks)) * count for region, count in undivided)
     efficiency = alone / sum(machine.speeds) / whole.computing
-    return f"{tokens / whole.seconds:,.1f} | {efficiency:.0%} | {whole.reading / whole.seconds:.0%}"
+    shares = efficiency, whole.readers_busy / whole.readers_held, whole.reading / whole.seconds
+    return " | ".join([f"{tokens / whole.seconds:,.1f}", *(f"{share:.0%}" for share in shares)])
 
 
 def print_regions(counted: Counted, machine: Machine, tokens: int) -> None:
@@ -202,8 +203,8 @@ def main() -> None:
     parser.add_argument("--regions", action="store_true", help="list the regions that lose most time")
     arguments = parser.parse_args()
     print(f"A projection, not a measurement, from one core of {processor()}\n")
-    print("| Model | Workload | Threads | GB/s | Projected tokens/s | Parallel efficiency | Bandwidth used |")
-    print("|---" * 7 + "|")
+    print("| Model | Workload | Threads | GB/s | Projected tokens/s | Efficiency | Evenness | Bandwidth used |")
+    print("|---" * 8 + "|")
     for name in arguments.models:
         report(name, arguments)
 

@@ -119,8 +119,12 @@ class Linear : public Op {
     std::vector<LinearPlan> plans(layers.size());
     Loop packing, products;
     size_t inputs = 0;
+    int64_t panels = 0;
+    for (const Linear* layer : layers) panels += layer->panels() * layer->out_.fanout;
+    const int threads = device.pool.planned_size();
+    const int blocks = threads == 1 ? 1 : ceil_div<int64_t>(kItemsPerThread * threads, panels);
     for (size_t i = 0; i < layers.size(); ++i) {
-      layers[i]->divide(device, plans[i]);
+      layers[i]->divide(device, blocks, plans[i]);
       packing.add(layers[i], plans[i], plans[i].packing_items());
       products.add(layers[i], plans[i], plans[i].product_items());
       inputs += layers[i]->packed_inputs();
@@ -176,20 +180,22 @@ class Linear : public Op {
     return matrices_[0].format->input_scales || !input_orders_.empty() ? 1 : out_.fanout / x_.fanout;
   }
 
-  void divide(Device& device, LinearPlan& plan) const {
-    const int threads = device.pool.planned_size();
-    plan.panels = ceil_div(matrices_[0].outputs, kPanel);
+  int panels() const { return ceil_div(matrices_[0].outputs, kPanel); }
+
+  // `blocks` of rows would give the threads enough items.
+  void divide(Device& device, int blocks, LinearPlan& plan) const {
+    plan.panels = panels();
     plan.out_rows.resize(out_.count);
     if (routes_) {
       sort_by_expert(plan);
     } else {
       std::iota(plan.out_rows.begin(), plan.out_rows.end(), 0);
-      plan.add_blocks(0, 0, out_.count, threads == 1 ? 1 : ceil_div(kItemsPerThread * threads, plan.panels));
+      plan.add_blocks(0, 0, out_.count, blocks);
     }
     // A thread's next item shares its weights, or else follows them in memory. A small matrix is instead read
     // again for each block, so that a thread keeps to its own rows from one operation to the next.
     const bool is_small = matrix_bytes(matrices_[0]) <= kSmallMatrixBytes;
-    plan.by_block = routes_ || (is_small && std::ssize(plan.blocks) >= threads);
+    plan.by_block = routes_ || (is_small && std::ssize(plan.blocks) >= device.pool.planned_size());
     plan.packed_rows = out_.count / copies();
     plan.rows_per_item = Device::rows_per_item(plan.packed_rows, x_.width);
     if (!input_orders_.empty()) device.reserve_scratch(x_.stride());
@@ -219,24 +225,26 @@ class Linear : public Op {
     }
   }
 
-  float route_of(int row) const { return routes_->row(row / out_.fanout)[row % out_.fanout]; }
+  int matrix_of(int row) const {
+    return routes_ ? static_cast<int>(routes_->row(row / out_.fanout)[row % out_.fanout]) : 0;
+  }
 
-  int matrix_of(int row) const { return routes_ ? static_cast<int>(route_of(row)) : 0; }
-
-  // A counting sort of the output's rows.
+  // A counting sort of the output's rows. Every other thread waits for it, so it reads the routes once.
   void sort_by_expert(LinearPlan& plan) const {
-    std::vector<int> starts(matrices_.size() + 1);
-    for (int row = 0; row < out_.count; ++row) {
-      require(route_of(row) >= 0 && route_of(row) < matrices_.size(), "a route names no expert");
-      ++starts[matrix_of(row) + 1];
+    const int experts = matrices_.size();
+    std::vector<int> chosen(out_.count), starts(experts + 1);
+    for (int token = 0, row = 0; row < out_.count; ++token) {
+      for (const float route : std::span(routes_->row(token), out_.fanout)) {
+        require(route >= 0 && route < experts, "a route names no expert");
+        chosen[row] = route;
+        ++starts[chosen[row++] + 1];
+      }
     }
     std::partial_sum(starts.begin(), starts.end(), starts.begin());
-    for (size_t expert = 0; expert < matrices_.size(); ++expert)
+    plan.blocks.reserve(lesser(experts, out_.count));
+    for (int expert = 0; expert < experts; ++expert)
       plan.add_blocks(expert, starts[expert], starts[expert + 1] - starts[expert], 1);
-    for (int row = 0; row < out_.count; ++row) {
-      int& next = starts[matrix_of(row)];
-      plan.out_rows[next++] = row;
-    }
+    for (int row = 0; row < out_.count; ++row) plan.out_rows[starts[chosen[row]]++] = row;
   }
 
   void pack_rows(const LinearPlan& plan, int item, Scratch& scratch) const {

@@ -78,8 +78,8 @@ def test_attention_in_parts(name, recipe, monkeypatch):
         program = attention_program(name, recipe, 1)
         with program.profiling(96) as regions:
             assert decode(program) == expected
-        # The last step's mixing has more tasks than its rows could give.
-        assert len(regions[-2].tasks) > 9 * LAYERS[name][0][0]
+        # It was cut: the last step weighed rows in tasks of their own.
+        assert len(regions[-2].tasks) >= 8 * HEADS
 
 
 @pytest.mark.parametrize("recipe", ["f16", "int8", "integer"])
