@@ -1,7 +1,9 @@
 // Working memory, and the activations that live in it.
 #pragma once
 
-#include <vector>
+#include <cstdlib>
+#include <memory>
+#include <new>
 
 #include "formats/sizes.h"
 
@@ -11,20 +13,30 @@ namespace elinvar {
 class Scratch {
  public:
   template <class T> T* reserve(size_t count) {
-    const size_t lines = ceil_div<size_t>(count * sizeof(T), sizeof(Line));
-    if (lines > lines_.size()) {
-      lines_ = {};
-      lines_.resize(lines + lines / 8);
-    }
+    if (count * sizeof(T) > bytes_) grow(count * sizeof(T));
     return data<T>();
   }
-  template <class T> T* data() { return reinterpret_cast<T*>(lines_.data()); }
+  template <class T> T* data() {
+    return reinterpret_cast<T*>(round_up<uintptr_t>(reinterpret_cast<uintptr_t>(memory_.get()), kCacheLine));
+  }
 
  private:
-  struct alignas(kCacheLine) Line {
-    unsigned char bytes[kCacheLine];
+  struct Free {
+    void operator()(void* memory) const { std::free(memory); }
   };
-  std::vector<Line> lines_;
+
+  // calloc leaves new pages untouched. So a thread's scratch costs only what it uses, and lies on its node.
+  void grow(size_t bytes) {
+    bytes = round_up<size_t>(bytes + bytes / 8, kCacheLine);
+    bytes_ = 0;
+    memory_.reset();
+    memory_.reset(std::calloc(bytes + kCacheLine - 1, 1));
+    if (!memory_) throw std::bad_alloc();
+    bytes_ = bytes;
+  }
+
+  std::unique_ptr<void, Free> memory_;
+  size_t bytes_ = 0;
 };
 
 // One slot of activations, [count][width], with each row padded to whole panels.
