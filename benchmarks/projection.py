@@ -203,7 +203,9 @@ def main() -> None:
     parser.add_argument("--regions", action="store_true", help="list the regions that lose most time")
     arguments = parser.parse_args()
     print(f"A projection, not a measurement, from one core of {processor()}\n")
-    print("| Model | Workload | Threads | GB/s | Projected tokens/s | Efficiency | Evenness | Bandwidth used |")
+    print(
+        "| Model | Workload | Threads | GB/s | Projected tokens/s | Efficiency | Evenness | Bandwidth used |"
+    )
     print("|---" * 8 + "|")
     for name in arguments.models:
         report(name, arguments)
