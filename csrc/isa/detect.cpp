@@ -2,7 +2,9 @@
 
 #include <stdexcept>
 
-#if defined(__aarch64__) && defined(__linux__)
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__linux__)
 #include <asm/hwcap.h>
 #include <sys/auxv.h>
 #endif
@@ -16,6 +18,12 @@ static bool is_zen4() {
   return __builtin_cpu_is("amdfam19h") && __builtin_cpu_supports("avx512f");
 }
 
+// Clang 14's __builtin_cpu_supports has no name for it.
+static bool has_f16c() {
+  unsigned eax, ebx, ecx, edx;
+  return __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
+}
+
 const bool kPrefetchesIntoL2 = is_zen4();
 #else
 const bool kPrefetchesIntoL2 = false;
@@ -24,8 +32,7 @@ const bool kPrefetchesIntoL2 = false;
 std::vector<Isa> supported_isas() {
   std::vector<Isa> found;
 #if defined(__x86_64__)
-  const bool avx2 =
-      __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("f16c");
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && has_f16c();
 #ifdef ELINVAR_EMULATE_AVX512
   const bool avx512 = true;
 #else
