@@ -1,3 +1,5 @@
+import atexit
+import gc
 import os
 
 import pytest
@@ -5,6 +7,8 @@ import pytest
 os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "NO_PROXY": "127.0.0.1"}
 # Tests run two at a time, and these libraries' idle threads would spin on the other's core.
 os.environ |= {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+# Without huge pages, PyTorch spends a third of a reference model's time in page faults.
+os.environ["THP_MEM_ALLOC_ENABLE"] = "1"
 os.environ |= {
     "OPENAI_AGENTS_DISABLE_TRACING": "1",
     "LANGSMITH_TRACING": "false",
@@ -20,6 +24,18 @@ from tests.support import tiny  # noqa: E402
 from tests.support.processes import children_end_with_the_run  # noqa: E402, F401
 from tests.support.server import SMALL_MODEL, serving  # noqa: E402
 from tests.support.tokenizer_kinds import tokenizer_pair  # noqa: E402, F401
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keeps the garbage collector off what the tests import, which takes it a second to search."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+        atexit.register(gc.unfreeze)  # Extension modules would report their objects as leaks.
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,5 +1,7 @@
 """Against Transformers in fp32. Only here are there tolerances on a model's results."""
 
+from functools import cache
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -24,9 +26,21 @@ def judge(small_model, tokens):
     return lambda logits: accuracy.compare(reference, logits, tokens)
 
 
+@pytest.fixture(scope="module")
+def judged(small_model, tokens, judge):
+    """Gives a recipe's accuracy and its bytes of weights, and runs each recipe once."""
+
+    @cache
+    def run(quantization, kv_dtype="f16"):
+        logits, size = accuracy.elinvar_logits(small_model, tokens, quantization, kv_dtype)
+        return judge(logits), size
+
+    return run
+
+
 @pytest.mark.slow
-def test_unquantized_log_probabilities(small_model, tokens, judge):
-    assert judge(accuracy.elinvar_logits(small_model, tokens)[0]).logprob_error <= 0.005
+def test_unquantized_log_probabilities(judged):
+    assert judged("none")[0].logprob_error <= 0.005
 
 
 @pytest.mark.slow
@@ -34,18 +48,17 @@ def test_unquantized_log_probabilities(small_model, tokens, judge):
     ("quantization", "rival", "bits"), [("int8", accuracy.q8_0, 8.5), ("int4", accuracy.q4_0, 4.5)]
 )
 def test_quantizing_loses_no_more_than_llama_cpp_at_no_more_bits(
-    small_model, tokens, judge, quantization, rival, bits
+    small_model, tokens, judge, judged, quantization, rival, bits
 ):
-    logits, size = accuracy.elinvar_logits(small_model, tokens, quantization)
-    assert judge(logits).mean_kl <= judge(accuracy.reference_logits(small_model, tokens, rival)).mean_kl
+    ours, size = judged(quantization)
+    assert ours.mean_kl <= judge(accuracy.reference_logits(small_model, tokens, rival)).mean_kl
     in_layers, in_table = 106_168_320, 28_311_552
     assert 8 * size <= bits * in_layers + 8.5 * in_table
 
 
 @pytest.mark.slow
-def test_an_int8_kv_cache_loses_less_than_int8_weights(small_model, tokens, judge):
-    cache = judge(accuracy.elinvar_logits(small_model, tokens, "none", "int8")[0])
-    assert cache.mean_kl <= judge(accuracy.elinvar_logits(small_model, tokens, "int8")[0]).mean_kl
+def test_an_int8_kv_cache_loses_less_than_int8_weights(judged):
+    assert judged("none", "int8")[0].mean_kl <= judged("int8")[0].mean_kl
 
 
 LLAMA3 = {

@@ -58,6 +58,11 @@ def undisturbed(tiny_server):
     return streams(tiny_server, bodies=LONG)
 
 
+@pytest.fixture(scope="module")
+def undisturbed_beams(tiny_server):
+    return tiny_server.complete(**BEAMS)["choices"]
+
+
 @pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP])
 def test_streams_go_on_unchanged(tiny_model, undisturbed, blow):
     with serving(tiny_model, "--worker-timeout", 2, "--speculate", "ngram") as server:
@@ -75,15 +80,15 @@ def test_streams_go_on_unchanged(tiny_model, undisturbed, blow):
 
 
 @pytest.mark.slow
-def test_whole_replies_and_beams_go_on_too(tiny_model, tiny_server):
+def test_whole_replies_and_beams_go_on_too(tiny_model, tiny_server, undisturbed_beams):
     bodies = [LONG[0], BEAMS]
     with serving(tiny_model) as server, ThreadPoolExecutor(2) as pool:
         replies = [pool.submit(server.complete, **body) for body in bodies]
         wait_until(lambda: server.metrics().get('elinvar_requests_total{protocol="openai"}') == 2)
         server.worker().kill()
-        assert [reply.result()["choices"] for reply in replies] == [
-            tiny_server.complete(**body)["choices"] for body in bodies
-        ]
+        whole, beams = (reply.result()["choices"] for reply in replies)
+        assert whole == tiny_server.complete(**LONG[0])["choices"]
+        assert beams == undisturbed_beams
         assert server.metrics()["elinvar_worker_restarts_total"] == 1
 
 
@@ -122,7 +127,7 @@ def restarts(server):
     ids=["exit", "between steps", "late fault", "hang", "kill in a beam search"],
 )
 def test_a_request_that_keeps_killing_workers_fails_alone(
-    tiny_model, tiny_server, undisturbed, tmp_path, crash, position, change, cause, most_restarts
+    tiny_model, undisturbed, undisturbed_beams, tmp_path, crash, position, change, cause, most_restarts
 ):
     (tmp_path / "sitecustomize.py").write_text(POISON.replace("CRASH", crash).replace("FROM", str(position)))
     poison = {"prompt": [77] * 3, "max_tokens": 300, "ignore_eos": True} | change
@@ -138,7 +143,7 @@ def test_a_request_that_keeps_killing_workers_fails_alone(
 
         assert streams(server, send, LONG) == undisturbed
         beams, poisoned = (reply.result() for reply in replies)
-        assert beams["choices"] == tiny_server.complete(**BEAMS)["choices"]
+        assert beams["choices"] == undisturbed_beams
         assert poisoned.status_code == 500 and cause in poisoned.text
         assert restarts(server) <= most_restarts
         assert server.complete(prompt="a")["choices"]

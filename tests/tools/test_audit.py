@@ -59,9 +59,10 @@ def named(verdict, findings):
 @pytest.fixture(scope="module")
 def audited():
     """The findings for each fault and lack. An audit mostly waits, so several run together."""
-    names = [case[0] for case in FAULTS + LACKS]
-    with ThreadPoolExecutor(4) as pool:
-        return dict(zip(names, pool.map(audit, names), strict=True))
+    names = [case[0] for case in FAULTS + LACKS] + ["bare, crowd swerves"]
+    with ThreadPoolExecutor(9) as pool:
+        findings = pool.map(lambda name: audit(*name.split(", ")), names)
+        return dict(zip(names, findings, strict=True))
 
 
 def test_a_sound_server_passes_every_check():
@@ -93,8 +94,8 @@ def test_a_missing_feature_is_no_failure(audited, lack, check):
 
 
 @pytest.mark.slow
-def test_without_log_probabilities_the_first_character_is_named():
-    assert "the text at character 151 is 'swerve" in audit("bare", "crowd swerves")["crowd"].evidence
+def test_without_log_probabilities_the_first_character_is_named(audited):
+    assert "the text at character 151 is 'swerve" in audited["bare, crowd swerves"]["crowd"].evidence
 
 
 def test_a_server_that_dies_fails_one_check_and_leaves_the_rest_inconclusive():
