@@ -59,6 +59,29 @@ void pack(Device& device, const Parts& parts, const Parts& whole, const std::str
   pack_matrix(device, {kept, source, inputs, gated}, all, format, {out.data(), out.size()});
 }
 
+void start_team(Device& device, int team) {
+  const Device::Lock lock(device);
+  device.pool.start(team);
+}
+
+void start_profile(Device& device, int threads) {
+  const Device::Lock lock(device);
+  device.pool.profile.emplace(Teams({threads}).threads());
+}
+
+// The named tuple of backend/cpu/profile.py.
+using RegionFields = std::tuple<std::string, int, double, uint64_t, std::vector<float>>;
+
+std::vector<RegionFields> end_profile(Device& device) {
+  const Device::Lock lock(device);
+  require(device.pool.profile.has_value(), "no profile has been started");
+  std::vector<RegionFields> regions;
+  for (Region& region : device.pool.profile->regions)
+    regions.emplace_back(region.op, region.node, region.serial, region.bytes, std::move(region.tasks));
+  device.pool.profile.reset();
+  return regions;
+}
+
 // A packed matrix, before it is tied to one instruction set's kernels.
 struct Matrix {
   Array<const uint8_t> data;
@@ -117,10 +140,10 @@ class BoundProgram : public Program {
     Program::add_state({shape, {pool.data(), pool.size()}});
   }
 
-  void add_node(std::string op, int out, std::map<std::string, int> inputs, nb::dict attributes) {
+  void add_node(std::string op, int out, std::map<std::string, int> inputs, nb::dict attributes, bool joins) {
     Node node{std::move(op), out, std::move(inputs)};
     for (const auto [name, value] : attributes) node.attributes[nb::cast<std::string>(name)] = convert(value);
-    Program::add_node(std::move(node));
+    Program::add_node(std::move(node), joins);
   }
 
   // `adapters` has those that the spans name.
@@ -216,7 +239,9 @@ NB_MODULE(_kernels, module) {
   // Daemon threads may still hold objects when the interpreter exits.
   nb::set_leak_warnings(false);
   module.attr("BLOCK_SIZE") = kBlock;
+  module.attr("MOST_JOINED") = kMostJoined;
   module.attr("PANEL") = kPanel;
+  module.attr("STRIPE_BYTES") = kStripeBytes;
 
   nb::enum_<KvFormat>(module, "KvFormat").value("f16", KvFormat::f16).value("int8", KvFormat::int8);
 
@@ -245,6 +270,13 @@ NB_MODULE(_kernels, module) {
   nb::class_<Device>(module, "Device")
       .def("__init__", [](Device* self, const std::string& isa,
                           int threads) { new (self) Device(find_isa(isa), threads); })
+      .def("__init__", [](Device* self, const std::string& isa,
+                          const std::vector<int>& teams) { new (self) Device(find_isa(isa), Teams(teams)); })
+      .def("start_team", start_team, nb::call_guard<WithoutGil>())
+      .def("home_of",
+           [](const Device& device, uintptr_t address) { return device.pool.teams.home_of(address); })
+      .def("start_profile", start_profile, nb::call_guard<WithoutGil>())
+      .def("end_profile", end_profile, nb::call_guard<WithoutGil>())
       .def("pack", pack, "parts"_a, "whole"_a, "source"_a, "inputs"_a, "gated"_a, "format"_a,
            "out"_a.noconvert());
 
@@ -277,7 +309,8 @@ NB_MODULE(_kernels, module) {
            "head_dim"_a, "latent_dim"_a = 0)
       .def("add_state", &BoundProgram::add_state, "pool"_a.noconvert(), "shape"_a)
       .def("add_slot", &BoundProgram::add_slot)
-      .def("add_node", &BoundProgram::add_node)
+      .def("add_node", &BoundProgram::add_node, "op"_a, "out"_a, "inputs"_a, "attributes"_a,
+           "joins"_a = false)
       .def("add_pause", &BoundProgram::add_pause)
       .def("set_time_slice", &BoundProgram::set_time_slice)
       .def("is_interrupted", &BoundProgram::is_interrupted)

@@ -95,10 +95,13 @@ int Program::add_slot(int width, bool outputs_only, int fanout) {
   return context_.slots.size() - 1;
 }
 
-void Program::add_node(Node node) {
+void Program::add_node(Node node, bool joins) {
   const Device::Lock lock(context_.device);
   paused_at_.reset();
-  ops_.push_back(make_op(context_, std::move(node)));
+  std::unique_ptr<Op> op = make_op(context_, std::move(node));
+  if (!joins) return ops_.push_back(std::move(op));
+  require(!ops_.empty() && ops_.back(), "there is no operation to join");
+  ops_.back()->join(std::move(op));
 }
 
 void Program::add_pause() {
@@ -152,8 +155,10 @@ std::vector<int> Program::resume() {
 std::vector<int> Program::proceed() {
   size_t next = paused_at_ ? *paused_at_ + 1 : 0;
   paused_at_.reset();
+  std::optional<Profile>& profile = context_.device.pool.profile;
   const auto started = std::chrono::steady_clock::now();
   for (; next < ops_.size() && ops_[next]; ++next) {
+    if (profile) profile->enter(ops_[next]->name, next);
     ops_[next]->run(context_);
     if (time_slice_ && std::chrono::steady_clock::now() - started >= *time_slice_) break;
   }
@@ -169,6 +174,7 @@ std::vector<int> Program::proceed() {
 
 std::vector<SampleResult> Program::sample(int logits, std::span<const SampleRequest> requests) {
   const Device::Lock lock(context_.device);
+  if (auto& profile = context_.device.pool.profile) profile->enter("sample", -1);
   return sample_rows(context_.device, context_.slot(logits), requests);
 }
 

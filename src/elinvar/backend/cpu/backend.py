@@ -1,15 +1,18 @@
 """`Backend` on the CPU."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from elinvar import system
 from elinvar.backend.base import GroupShape, Ops, PackedMatrix, Quantization, Rows
-from elinvar.backend.cpu import _kernels, machine, memory
+from elinvar.backend.cpu import _kernels, memory
 from elinvar.backend.cpu.compiled import block_bytes
 from elinvar.backend.cpu.isa import choose_kernel_set
+from elinvar.backend.cpu.numa import place_stripes, plan_teams, start_teams
 from elinvar.backend.cpu.program import CpuProgram
 from elinvar.backend.ops import record
 from elinvar.backend.weights import PANEL, Widen, stored_outputs
@@ -26,15 +29,21 @@ class CpuBackend:
     arithmetic = f"cpu{ARITHMETIC_VERSION}"
 
     def __init__(self, threads: int | None = None) -> None:
-        threads = threads or machine.usable_cores()
+        threads = threads or system.usable_cores()
         kernel_set = choose_kernel_set()
         noun = "thread" if threads == 1 else "threads"
         self.description = f"{kernel_set} kernels on {threads} {noun}"
-        self._device = _kernels.Device(kernel_set, threads)
-        self._arena = memory.Arena()
+        teams = plan_teams(threads, system.numa_nodes())
+        if teams:
+            self.description += f" in {len(teams)} NUMA nodes"
+            self._device = start_teams(kernel_set, teams)
+            self._arena = memory.Arena(functools.partial(place_stripes, self._device, teams))
+        else:
+            self._device = _kernels.Device(kernel_set, threads)
+            self._arena = memory.Arena()
 
     def free_bytes(self) -> int:
-        return machine.available_memory()
+        return system.available_memory()
 
     def block_bytes(self, shape: GroupShape) -> int:
         return block_bytes(shape)

@@ -1,11 +1,12 @@
 """Large buffers on huge pages, which cost no memory until they are written."""
 
-import contextlib
 import mmap
-import sys
+from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import NDArray
+
+from elinvar import system
 
 _CACHE_LINE = 64
 _CHUNK_BYTES = 256 << 20
@@ -15,17 +16,16 @@ def reserve(size: int) -> NDArray[np.uint8]:
     if size == 0:
         return np.empty(0, np.uint8)
     memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    if sys.platform == "linux":
-        # A kernel without huge pages refuses the hint, and everything still works.
-        with contextlib.suppress(OSError):
-            memory.madvise(mmap.MADV_HUGEPAGE)
+    system.prefer_huge_pages(memory)
     return np.frombuffer(memory, np.uint8)
 
 
 class Arena:
     """Lays matrices end to end, so that they share huge pages."""
 
-    def __init__(self) -> None:
+    def __init__(self, place: Callable[[NDArray[np.uint8]], None] | None = None) -> None:
+        """`place` is given each buffer before anything has touched it."""
+        self._place = place
         self.taken_bytes = 0
         self._rest: NDArray[np.uint8] = np.empty(0, np.uint8)
 
@@ -39,4 +39,6 @@ class Arena:
         self.taken_bytes += size
         taken = self._rest[:size]
         self._rest = self._rest[size + -size % _CACHE_LINE :]
+        if self._place:
+            self._place(taken)
         return taken
