@@ -22,7 +22,7 @@ def launched_kernels():
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(3600)  # .ci/run gives it little more than the time that other tests leave.
+@pytest.mark.timeout(3600)  # In .ci/run it gets only the time that other tests leave, so it may end last.
 @pytest.mark.parametrize("architecture", [80, 90])
 def test_kernels_compile_and_fit(architecture, tmp_path):
     result = subprocess.run(
