@@ -1,5 +1,7 @@
 #include "runtime/self_check.h"
 
+#include <array>
+
 #include "runtime/matrix.h"
 #include "runtime/program.h"
 #include "runtime/self_check_adapter.h"
@@ -31,7 +33,7 @@ class Trial {
   void run() {
     const int logits = build();
     int position = 0;
-    for (const int count : {round_ == 0 ? 11 : 1 + random_.below(130), 1 + random_.below(6), 1}) {
+    for (const int count : row_counts(11, 130)) {
       Span span{{}, position, 0, {{3, 0, 4, 1, 2}, {1, 4, 2, 0, 3}}};
       for (int i = 0; i < count; ++i) span.tokens.push_back(random_.below(kVocabulary));
       digest_.add(program_.run({span}).size());
@@ -44,20 +46,28 @@ class Trial {
 
   void run_one_matrix() {
     const int inputs = format_.source.weights * (1 + round_ % 2);
-    const MatrixView table = matrix(round_ == 0 ? 9 : kVocabulary, inputs);
+    const MatrixView table = matrix(round_ == 0 ? kPanel - 3 : kVocabulary, inputs);
     const int x = program_.add_slot(inputs);
     program_.add_node({"embed", x, {}, {{"table", table}, {"scale", 1.0f}}});
     const int logits = program_.add_slot(table.outputs);
     program_.add_node(linear(logits, x, {table}));
-    Span span{{}, 0, 0, {}};
-    for (int rows = round_ == 0 ? 5 : 1 + random_.below(14); rows > 0; --rows)
-      span.tokens.push_back(random_.below(table.outputs));
-    program_.run({span});
-    int width;
-    for (float logit : program_.read(logits, width)) digest_.add_float(logit);
+    for (const int count : row_counts(5, 14)) {
+      Span span{{}, 0, 0, {}};
+      for (int i = 0; i < count; ++i) span.tokens.push_back(random_.below(table.outputs));
+      program_.run({span});
+      int width;
+      for (float logit : program_.read(logits, width)) digest_.add_float(logit);
+    }
   }
 
  private:
+  // The rows of three passes. Even round 0 has an odd count, an even one and a single row, since a set
+  // may have a path for each.
+  std::array<int, 3> row_counts(int first_odd, int most) {
+    if (round_ == 0) return {first_odd, 2 + 2 * random_.below(2), 1};
+    return {1 + random_.below(most), 1 + random_.below(6), 1};
+  }
+
   // Returns the slot of the logits.
   int build() {
     const int head_dim = whole_blocks(round_ == 0 ? 18 : 2 + 2 * random_.below(48));
