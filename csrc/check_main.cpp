@@ -1,4 +1,5 @@
 // Prints each supported instruction set's digest, for builds that run under emulation without Python.
+// Usage: check_kernels [ROUNDS [SET]]
 #include <cinttypes>
 #include <cstdio>
 #include <cstdlib>
@@ -7,8 +8,8 @@
 #include "runtime/self_check.h"
 
 int main(int argc, char** argv) {
+  using namespace elinvar;
   const int rounds = argc > 1 ? std::atoi(argv[1]) : 1;
-  for (const elinvar::Isa isa : elinvar::supported_isas()) {
-    std::printf("%s %" PRIu64 "\n", elinvar::isa_name(isa), elinvar::arithmetic_digest(isa, rounds));
-  }
+  for (const Isa isa : argc > 2 ? std::vector{find_isa(argv[2])} : supported_isas())
+    std::printf("%s %" PRIu64 "\n", isa_name(isa), arithmetic_digest(isa, rounds));
 }

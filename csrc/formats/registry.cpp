@@ -21,9 +21,28 @@
 #include "formats/small_blocks.h"
 #include "kernels/panel.h"
 
+#ifdef ELINVAR_PAIRS_ROWS
+#include "kernels/pair_tiles.h"
+#endif
+
 namespace elinvar::ELINVAR_ISA {
 namespace {
 
+#ifdef ELINVAR_BASE_ISA
+// Only the kernels that this set's dot products change. `list_formats` takes the rest from its base.
+template <class Format> constexpr WeightFormat describe() {
+  WeightFormat format{};
+  if constexpr (Format::Tile::kHasIntegers) {
+    format.pack_input = Format::Tile::pack_input;
+#ifdef ELINVAR_PAIRS_ROWS
+    format.multiply_panel = multiply_panel<InPairs<Format>>;
+#else
+    format.multiply_panel = multiply_panel<Format>;
+#endif
+  }
+  return format;
+}
+#else
 template <class Format> constexpr WeightFormat describe() {
   WeightFormat format{Format::kLayout,          nullptr,
                       Format::pack_panel,       read_row<Format>,
@@ -31,6 +50,7 @@ template <class Format> constexpr WeightFormat describe() {
   if constexpr (Format::kLayout.input_scales) format.measure_inputs = Format::measure_inputs;
   return format;
 }
+#endif
 
 constexpr WeightFormat kFormats[] = {
     describe<F32>(),
@@ -57,9 +77,32 @@ constexpr WeightFormat kFormats[] = {
     describe<Grouped<8, 128>>(),
     describe<Fp8>(),
 };
+constexpr size_t kCount = sizeof kFormats / sizeof *kFormats;
+
+#ifdef ELINVAR_BASE_ISA
+struct InheritedFormats {
+  WeightFormat formats[kCount];
+
+  InheritedFormats() {
+    __builtin_memcpy(formats, ELINVAR_BASE_ISA::list_formats().formats, sizeof formats);
+    for (size_t i = 0; i < kCount; ++i) {
+      if (!kFormats[i].multiply_panel) continue;
+      formats[i].pack_input = kFormats[i].pack_input;
+      formats[i].multiply_panel = kFormats[i].multiply_panel;
+    }
+  }
+};
+#endif
 
 }  // namespace
 
-FormatList list_formats() { return {kFormats, sizeof kFormats / sizeof *kFormats}; }
+FormatList list_formats() {
+#ifdef ELINVAR_BASE_ISA
+  static const InheritedFormats inherited;  // Made by the first call, so only where this set can run.
+  return {inherited.formats, kCount};
+#else
+  return {kFormats, kCount};
+#endif
+}
 
 }  // namespace elinvar::ELINVAR_ISA

@@ -118,7 +118,7 @@ struct FormatList {
   size_t count;
 };
 
-ELINVAR_KERNEL(list_formats, FormatList());
+ELINVAR_DOT_KERNEL(list_formats, FormatList());
 
 // The index of a row's part of one tile, within its block.
 static constexpr size_t slot_of(const PackedRow& place, int tile) {

@@ -5,6 +5,7 @@ using Ints = int32_t __attribute__((vector_size(64)));
 using Words = uint32_t __attribute__((vector_size(64)));
 
 constexpr int kWidth = 16;
+constexpr int kRegisters = 32;
 // 6 rows by 4 vectors of sums, 4 of weights and 1 input fit 32 registers, at 10 loads to 24 products.
 constexpr int kFloatTileRows = 6, kFloatTileSums = 24;
 constexpr int kIntTileRows = 6, kIntTileSums = 24, kLevelTileSums = 24;
@@ -45,26 +46,14 @@ ELINVAR_INLINE Words look_up_bytes(const uint8_t* table, Words indices) {
   return Words(_mm512_shuffle_epi8(entries, __m512i(indices)));
 }
 
-// vpdpbusd multiplies unsigned by signed bytes, so it takes the weights as they are stored.
-using Quads = Words;
-constexpr bool kDotKeepsOffset = true;
-constexpr int kInputPlanes = 1;
-
-ELINVAR_INLINE Quads to_quads(Words stored) { return stored; }
-
-ELINVAR_INLINE Ints dot_quads(Ints sum, Quads weights, const Words (&inputs)[kInputPlanes]) {
+ELINVAR_INLINE Ints dot_unsigned(Ints sum, Words levels, Words inputs) {
 #ifdef __AVX512VNNI__
   // With the intrinsic, GCC 12 copies every sum to another register and back.
-  asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(inputs[0]));
+  asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(levels), "v"(inputs));
   return sum;
 #else
-  return Ints(_mm512_dpbusd_epi32(__m512i(sum), __m512i(weights), __m512i(inputs[0])));
+  return Ints(_mm512_dpbusd_epi32(__m512i(sum), __m512i(levels), __m512i(inputs)));
 #endif
 }
 
-template <int Largest, int Count> struct LevelDot {
-  static constexpr int kOffset = 0;
-  Ints total;
-
-  ELINVAR_INLINE void add(Words levels, Words inputs, int) { total = dot_quads(total, levels, {inputs}); }
-};
+#include "unsigned_dot.h"

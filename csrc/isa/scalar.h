@@ -8,6 +8,7 @@ using Ints = int32_t;
 using Words = uint32_t;
 
 constexpr int kWidth = 1;
+constexpr int kRegisters = 32;  // For vectors. With 16, some tiles hold fewer of their operands.
 // A tile is at most this many rows, and keeps at most this many vectors of sums in registers.
 constexpr int kFloatTileRows = 2, kFloatTileSums = 8;
 constexpr int kIntTileRows = 2, kIntTileSums = 4, kLevelTileSums = 4;

@@ -108,11 +108,11 @@ static constexpr size_t integer_attention_shared_floats(const AttentionTask& tas
   return segments * task.tokens * task.heads * 2 * kSegment;
 }
 
-ELINVAR_KERNEL(store_integer_kv, void(const AttentionTask& task, float* scratch, uint8_t* faults));
+ELINVAR_DOT_KERNEL(store_integer_kv, void(const AttentionTask& task, float* scratch, uint8_t* faults));
 
-ELINVAR_KERNEL(attend_with_integers, void(const AttentionTask& task, float* scratch));
+ELINVAR_DOT_KERNEL(attend_with_integers, void(const AttentionTask& task, float* scratch));
 
-ELINVAR_KERNEL(attend_with_integers_in_part,
-               void(const AttentionTask& task, const AttentionPart& part, float* scratch));
+ELINVAR_DOT_KERNEL(attend_with_integers_in_part,
+                   void(const AttentionTask& task, const AttentionPart& part, float* scratch));
 
 }  // namespace elinvar

@@ -62,6 +62,7 @@ void round_steps(const float* x, int width, int shift, const PackedRow* places, 
 }
 
 template <class Format> struct BlockTile {
+  static constexpr bool kHasIntegers = true;
   static constexpr int kRows = kRowBlock;
   static constexpr int kSteps = Format::kLayout.tile_inputs / kStep * kPanel / (kBlockTileVectors * kWidth);
 
@@ -109,7 +110,7 @@ template <class Format> struct BlockTile {
     }
   }
 
- private:
+ protected:
   static constexpr int kStepsInTile = Format::kLayout.tile_inputs / kStep;
   static constexpr int kRuns = kStep / Format::kRun;
   static constexpr int kRunQuads = Format::kRun / 4;
@@ -133,6 +134,15 @@ template <class Format> struct BlockTile {
     for (int run = 0; run < kRuns; ++run) weights.scales[run] = Format::scales(reader, step * kRuns + run);
   }
 
+  // Adds one run's products to `sum`. `origin` and `total` are those of `StepInputs`.
+  static ELINVAR_INLINE Floats add_run(Floats sum, Ints dots, Floats origin, Floats total,
+                                       const RunScales& scales) {
+    Floats dot = __builtin_bit_cast(Floats, dots) - origin;
+    if (Format::kOffset == Offset::zero_point) dot = fused(total, scales.offset, dot);  // It is exact.
+    sum = fused(dot, scales.scale, sum);
+    return Format::kOffset == Offset::minimum ? fused(total, scales.offset, sum) : sum;
+  }
+
   // sums: [Rows][kPanel]
   template <int Rows>
   static ELINVAR_INLINE void multiply_rows(const Decoded (&weights)[kBlockTileVectors], const Inputs* inputs,
@@ -153,14 +163,10 @@ template <class Format> struct BlockTile {
       // Loads bound this loop, so a row's sums are stored together: a store makes the inputs be read again.
       Floats row_sums[kBlockTileVectors];
       each_vector<kRuns, kBlockTileVectors>([&](int run, int v) ELINVAR_LAMBDA {
-        const RunScales& scales = weights[v].scales[run];
         const Floats total = splat(inputs[r].totals[run]);
         Floats& sum = row_sums[v];
         if (run == 0) sum = load(sums + v * kWidth);
-        Floats dot = __builtin_bit_cast(Floats, dots[run][r][v].total) - inputs[r].origin;
-        if (Format::kOffset == Offset::zero_point) dot = fused(total, scales.offset, dot);  // It is exact.
-        sum = fused(dot, scales.scale, sum);
-        if (Format::kOffset == Offset::minimum) sum = fused(total, scales.offset, sum);
+        sum = add_run(sum, dots[run][r][v].total, splat(inputs[r].origin), total, weights[v].scales[run]);
       });
       ELINVAR_UNROLL
       for (int v = 0; v < kBlockTileVectors; ++v) store(sums + v * kWidth, row_sums[v]);

@@ -11,6 +11,7 @@
 namespace elinvar::ELINVAR_ISA {
 
 template <class Format> struct FloatTile {
+  static constexpr bool kHasIntegers = false;
   static constexpr int kRows = kFloatTileRows;
   static constexpr int kSteps = kGroup / 2;
 

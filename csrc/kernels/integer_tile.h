@@ -53,6 +53,7 @@ template <int Vectors> ELINVAR_INLINE InputScale round_inputs(const Floats* part
 
 template <class Format> struct IntegerTile {
   using Scale = typename Format::Scale;
+  static constexpr bool kHasIntegers = true;
   static constexpr int kRows = kIntTileRows;
   static constexpr int kSteps = kGroup / 4;
   static constexpr size_t kScalesAt = kPanel * kGroup * Format::kBits / 8;
@@ -131,7 +132,7 @@ template <class Format> struct IntegerTile {
     store_group(out, group);
   }
 
- private:
+ protected:
   static constexpr bool kNibbles = Format::kBits == 4;
   static constexpr bool kTileScales = !Format::kLayout.channel_scales;
   static constexpr int kRun = Format::kScaleRun;
@@ -140,8 +141,8 @@ template <class Format> struct IntegerTile {
   static_assert(kRun >= kMinScaleRun && Format::kLayout.tile_inputs == kGroup);
   static_assert(Format::kLayout.tile_bytes == kScalesAt + (kTileScales ? kRuns * kPanel * sizeof(Scale) : 0));
 
-  static constexpr int kNibbleRows =
-      kInputPlanes == 1 ? lesser(4, kRows) : 1;  // They leave enough registers.
+  // So many rows leave enough registers to look up nibbles.
+  static constexpr int kNibbleRows = kInputPlanes == 2 ? 1 : lesser(kRegisters / 8, kRows);
 
   // The weights of inputs `4 * quad` on, plus 128.
   template <int Bits> static ELINVAR_INLINE Words load_quads(const uint8_t* values, int quad, int output) {
@@ -176,6 +177,9 @@ template <class Format> struct IntegerTile {
                                           Prefetcher& ahead) {
     constexpr int kVectors = tile_vectors(Rows, kIntTileSums);
     constexpr int kQuadsInWord = 8 / Bits;
+    // Where 16 registers leave none to hold the weights, each row loads them again. Nibbles take twice
+    // the room, so each quad loads its words again.
+    constexpr bool kIsFull = kRegisters == 16 && (Rows + kQuadsInWord) * kVectors >= kRegisters;
     for (int first = 0; first < kPanel; first += kVectors * kWidth) {
       Ints dots[Rows][kVectors];
       each_vector<Rows, kVectors>([&](int r, int v) ELINVAR_LAMBDA {
@@ -187,8 +191,8 @@ template <class Format> struct IntegerTile {
         ELINVAR_UNROLL
         for (int quad = 0; quad < kQuadsInWord; ++quad) {
           each_vector<Rows, kVectors>([&](int r, int v) ELINVAR_LAMBDA {
-            // Two planes leave no registers to hold the weights, so each row loads them again.
-            if (kInputPlanes == 2 && v == 0) asm("" : "+r"(values));
+            const bool reloads = kInputPlanes == 2 || (kIsFull && (Bits == 8 || r == 0));
+            if (reloads && v == 0) asm("" : "+r"(values));
             const Quads weights =
                 to_quads(load_quads<Bits>(values + k * (kPanel / kQuadsInWord), quad, first + v * kWidth));
             Words planes[kInputPlanes];

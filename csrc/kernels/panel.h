@@ -6,11 +6,13 @@
 // multipliers for many.
 //
 // The arithmetic is the format's `Tile`, which provides:
+//   kHasIntegers  whether it uses the set's int8 dot products
 //   kRows         the most rows that one pass over a tile serves
 //   kSteps        how often it advances the prefetcher in one pass over a tile
 //   pack_input    turns a row of activations into what it multiplies
 //   multiply      adds one tile's products to every row's sums
 //   read_column   gives one output's weights in a tile as floats, before channel and input scales
+//   finish_sums   optional: puts the sums into rows, if `multiply` keeps them in another order
 #pragma once
 
 #include "formats/weight_format.h"
@@ -118,7 +120,9 @@ template <class Format> void multiply_panel(const PanelTask& task) {
   const size_t size = panel_bytes(Format::kLayout, task.matrix.inputs);
   const uint8_t* panel = task.matrix.data + task.panel * size;
   alignas(64) PanelSums sums[kRowBlock];
-  __builtin_memset(sums, 0, task.input.rows * sizeof(PanelSums));
+  constexpr bool kReorders = requires { Format::Tile::finish_sums; };
+  // In another order, the sums of an odd last row take up two.
+  __builtin_memset(sums, 0, round_up(task.input.rows, kReorders ? 2 : 1) * sizeof(PanelSums));
   const uint8_t* channel_scales = nullptr;
   if constexpr (Format::kLayout.channel_scales) {
     channel_scales = panel + size - sizeof(PanelSums);
@@ -126,6 +130,7 @@ template <class Format> void multiply_panel(const PanelTask& task) {
     Prefetcher(channel_scales + kPrefetchDistance, sizeof(PanelSums)).advance<4>();
   }
   sum_panel<Format>(task, panel, sums);
+  if constexpr (kReorders) Format::Tile::finish_sums(sums, task.input.rows);
   (task.gated ? finish_rows<kPanel / 2> : finish_rows<kPanel>)(task, channel_scales, sums);
 }
 

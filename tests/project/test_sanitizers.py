@@ -49,7 +49,7 @@ def test_the_sanitizers_find_nothing(tmp_path):
     definitions = [
         "-DELINVAR_SANITIZE=ON",
         "-DCMAKE_CXX_COMPILER=g++",
-        "-DELINVAR_UNUSED_ISAS=" + ("" if "avx512" in _kernels.supported_sets() else "avx512"),
+        "-DELINVAR_UNUSED_ISAS=" + ";".join({"avx512", "avx_vnni", "i8mm"} - set(_kernels.supported_sets())),
         f"-DPython_EXECUTABLE={sys.executable}",
         f"-Dnanobind_DIR={nanobind.cmake_dir()}",
     ]
