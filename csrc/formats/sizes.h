@@ -16,6 +16,10 @@ constexpr int kBlock = 32;
 constexpr int kSumLanes = 16;
 constexpr int kCacheLine = 64;
 
+struct Range {
+  int begin, end;
+};
+
 // Helpers in this folder's portable headers are compiled into kernels too. They are static, so that
 // the linker cannot hand an AVX-512 copy to code that runs anywhere.
 template <class T> static constexpr T ceil_div(T value, T unit) { return (value + unit - 1) / unit; }

@@ -108,8 +108,9 @@ struct WeightFormat : FormatLayout {
   void (*pack_panel)(const SourceRows& source, const MatrixView& matrix, uint8_t* panel);
   // Unpacks one row, for an embedding table.
   void (*read_row)(const MatrixView& matrix, int row, float* out);
-  // Packs one row of activations, and stores it in `count` places.
-  void (*pack_input)(const float* x, const MatrixView& matrix, const PackedRow* places, int count);
+  // Packs these columns of one row of activations, and stores them in `count` places. They begin at a group.
+  void (*pack_input)(const float* x, const MatrixView& matrix, Range columns, const PackedRow* places,
+                     int count);
   void (*multiply_panel)(const PanelTask& task);
 };
 

@@ -41,10 +41,6 @@ constexpr int kKeyChunk = 2 * kBlock;
 // One line of slack keeps the rows of a tile out of each other's cache sets.
 static constexpr size_t score_stride(int context) { return round_up(context, kKeyChunk) + kSumLanes; }
 
-struct Range {
-  int begin, end;
-};
-
 // A task that is too long for one thread runs in three phases, each divided so that no sum is: a score sums
 // over dimensions, a softmax over its row, and a mixed value over positions. So the bits are the whole
 // task's.

@@ -31,9 +31,10 @@ ELINVAR_INLINE float power_of_two_above(float x) {
 
 // A level that counts as `shift` more than the dot product takes it for is made up for in `starts`.
 template <int Runs>
-void round_steps(const float* x, int width, int shift, const PackedRow* places, int count) {
+void round_steps(const float* x, Range columns, int shift, const PackedRow* places, int count) {
   constexpr int kVectors = kStep / kWidth;
-  for (int step = 0; step < width / kStep; ++step, x += kStep) {
+  x += columns.begin;
+  for (int step = columns.begin / kStep; step < columns.end / kStep; ++step, x += kStep) {
     const auto place = [&](int index) ELINVAR_LAMBDA {
       return static_cast<StepInputs<Runs>*>(places[index].block->values) + slot_of(places[index], step);
     };
@@ -66,8 +67,9 @@ template <class Format> struct BlockTile {
   static constexpr int kRows = kRowBlock;
   static constexpr int kSteps = Format::kLayout.tile_inputs / kStep * kPanel / (kBlockTileVectors * kWidth);
 
-  static void pack_input(const float* x, const MatrixView& matrix, const PackedRow* places, int count) {
-    round_steps<kRuns>(x, matrix.inputs, Dot::kOffset - Format::kZero, places, count);
+  static void pack_input(const float* x, const MatrixView&, Range columns, const PackedRow* places,
+                         int count) {
+    round_steps<kRuns>(x, columns, Dot::kOffset - Format::kZero, places, count);
   }
 
   template <int Lines>

@@ -15,9 +15,10 @@ template <class Format> struct FloatTile {
   static constexpr int kRows = kFloatTileRows;
   static constexpr int kSteps = kGroup / 2;
 
-  static void pack_input(const float* x, const MatrixView& matrix, const PackedRow* places, int count) {
+  static void pack_input(const float* x, const MatrixView& matrix, Range columns, const PackedRow* places,
+                         int count) {
     const int width = matrix.inputs;
-    for (int g = 0; g < ceil_div(width, kGroup); ++g) {
+    for (int g = columns.begin / kGroup; g < ceil_div(columns.end, kGroup); ++g) {
       Group group;
       load_group(x, g * kGroup, width, group);
       for (int i = 0; i < count; ++i)

@@ -58,11 +58,12 @@ template <class Format> struct IntegerTile {
   static constexpr int kSteps = kGroup / 4;
   static constexpr size_t kScalesAt = kPanel * kGroup * Format::kBits / 8;
 
-  static void pack_input(const float* x, const MatrixView& matrix, const PackedRow* places, int count) {
+  static void pack_input(const float* x, const MatrixView& matrix, Range columns, const PackedRow* places,
+                         int count) {
     const int width = matrix.inputs;
     [[maybe_unused]] const float* factors = input_scales(matrix);
     const PackedRows first = *places[0].block;
-    for (int g = 0; g < ceil_div(width, kGroup); ++g) {
+    for (int g = columns.begin / kGroup; g < ceil_div(columns.end, kGroup); ++g) {
       const size_t slot = slot_of({&first, places[0].row}, g);
       int8_t* bytes = static_cast<int8_t*>(first.values) + slot * kInputBytes;
       InputScale scales[kRuns];

@@ -19,6 +19,8 @@ namespace {
 constexpr size_t kSmallMatrixBytes = 1 << 20;
 // The last items leave threads idle for half an item each: with so many, for 6% of the time.
 constexpr int kItemsPerThread = 8;
+// The columns of a wide row that one thread packs: a few microseconds' work.
+constexpr int kPackedPiece = 2048;
 
 Activation find_activation(const std::string& name) {
   if (name == "none") return Activation::none;
@@ -198,7 +200,11 @@ class Linear : public Op {
     plan.by_block = routes_ || (is_small && std::ssize(plan.blocks) >= device.pool.planned_size());
     plan.packed_rows = out_.count / copies();
     plan.rows_per_item = Device::rows_per_item(plan.packed_rows, x_.width);
-    if (!input_orders_.empty()) device.reserve_scratch(x_.stride());
+    if (!input_orders_.empty()) {
+      device.reserve_scratch(x_.stride());
+    } else if (plan.packed_rows < device.pool.planned_size() && x_.width > 2 * kPackedPiece) {
+      plan.pieces_per_row = ceil_div(x_.width, kPackedPiece);
+    }
   }
 
   void read_orders(const std::vector<float>& orders) {
@@ -250,13 +256,15 @@ class Linear : public Op {
   void pack_rows(const LinearPlan& plan, int item, Scratch& scratch) const {
     const int readers = out_.fanout / x_.fanout;
     const int count = copies();
-    const int first = item * plan.rows_per_item;
+    const int first = item / plan.pieces_per_row * plan.rows_per_item;
+    const int start = item % plan.pieces_per_row * kPackedPiece;
+    const Range columns{start, plan.pieces_per_row == 1 ? x_.width : lesser(x_.width, start + kPackedPiece)};
     for (int index = first; index < lesser(plan.packed_rows, first + plan.rows_per_item); ++index) {
       const int row = index * count;
       const MatrixView& matrix = matrices_[matrix_of(row)];
       const float* x = x_.row(row / readers);
       if (!input_orders_.empty()) x = reorder(x, matrix_of(row), scratch.data<float>());
-      matrix.format->pack_input(x, matrix, &plan.places[row], count);
+      matrix.format->pack_input(x, matrix, columns, &plan.places[row], count);
     }
   }
 

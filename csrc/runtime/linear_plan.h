@@ -25,6 +25,7 @@ struct LinearPlan {
   int panels = 0;                          // Of each matrix. A panel and a block are one item to multiply.
   bool by_block = false;                   // Whether a block's items are consecutive, and not a panel's.
   int packed_rows = 0, rows_per_item = 1;  // How the packing is divided.
+  int pieces_per_row = 1;                  // An item to pack may be only some of its row's columns.
 
   // Makes `wanted` blocks, or more if they would be too tall, or fewer if they would be too low.
   void add_blocks(int matrix, int first_row, int rows, int wanted) {
@@ -50,7 +51,7 @@ struct LinearPlan {
     }
   }
 
-  int64_t packing_items() const { return ceil_div(packed_rows, rows_per_item); }
+  int64_t packing_items() const { return ceil_div(packed_rows, rows_per_item) * pieces_per_row; }
   int64_t product_items() const { return int64_t{panels} * std::ssize(blocks); }
 
   int block_of(int item) const { return by_block ? item / panels : item % blocks.size(); }

@@ -6,6 +6,7 @@
 #include "runtime/program.h"
 #include "runtime/self_check_adapter.h"
 #include "runtime/self_check_encoder.h"
+#include "runtime/self_check_parts.h"
 #include "runtime/self_check_state.h"
 #include "runtime/self_check_values.h"
 
@@ -305,6 +306,7 @@ uint64_t arithmetic_digest(Isa isa, int rounds) {
     check_state(device, round, random, digest);
     check_encoder(device, round, random, digest);
     check_adapter(isa, random, digest);
+    check_attention_parts(isa, random, digest);
   }
   return digest.value;
 }

@@ -18,6 +18,7 @@ TESTS = [
     "tests/backend/cpu/test_bindings.py",
     "tests/backend/cpu/test_blocks.py",
     "tests/backend/cpu/test_encoder_ops.py",
+    "tests/backend/cpu/test_many_threads.py",
     "tests/backend/cpu/test_sampler.py",
     "tests/backend/test_cache_groups.py",
     "tests/backend/test_graph.py",
@@ -26,7 +27,7 @@ TESTS = [
     "tests/project/test_sanitizers.py::test_a_small_mixed_workload",
 ]
 # Sixty rounds of the scalar kernels would take minutes. Every back end runs one round when it starts.
-CHOSEN = "not cuda and not test_every_set_equals_the_scalar_one"
+CHOSEN = "not cuda and not test_every_set_equals_the_scalar_one and not test_a_model_divided"
 
 
 @pytest.mark.slow

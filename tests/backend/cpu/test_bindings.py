@@ -43,6 +43,26 @@ def new_program():
     return program
 
 
+def test_only_independent_linear_layers_can_be_joined():
+    def add_linear(out, x, joins):
+        attributes = {"matrices": [matrix(8, 8)], "gated": 0, "activation": "none"}
+        program.add_node("linear", out, {"x": x}, attributes, joins)
+
+    program = new_program()
+    with pytest.raises(ValueError, match="no operation to join"):
+        add_linear(1, 2, True)
+    add_linear(1, 2, False)
+    spare = program.add_slot(8, False, 1)
+    for out, x in ((spare, 1), (2, spare), (1, spare)):
+        with pytest.raises(ValueError, match="must be independent"):
+            add_linear(out, x, True)
+    with pytest.raises(ValueError, match="only a linear layer"):
+        program.add_node("soft_cap", spare, {"x": 2}, {"cap": 1.0}, True)
+    with pytest.raises(ValueError, match="too many layers"):
+        for _ in range(_kernels.MOST_JOINED):
+            add_linear(program.add_slot(8, False, 1), 2, True)
+
+
 def valid_node(op):
     """The output, the inputs and the attributes of a node that passes its check."""
     attention = {

@@ -2,6 +2,7 @@
 
 import random
 
+import gguf
 import numpy as np
 import pytest
 
@@ -136,6 +137,21 @@ def test_threads_share_a_wide_row_of_elementwise_work():
         for part in np.array_split(rows, 3, axis=1)
     ]
     assert program.logits().tobytes() == np.hstack(halves).tobytes()
+
+
+@pytest.mark.parametrize("quantization", ["none", "int8", "int4", "Q8_0"])
+def test_threads_share_the_packing_of_a_wide_row(quantization):
+    width = 2 * 2048 + 96
+    weights = normal(70, width)
+    if quantization == "Q8_0":
+        weights = gguf.quantize(weights, gguf.GGMLQuantizationType.Q8_0).view([("Q8_0", "V34")])
+        quantization = "none"
+
+    def multiply(ops, x, backend):
+        return ops.linear(x, backend.pack([weights], quantization))
+
+    one, many = (run_rows(normal(2, width), multiply, backend=CpuBackend(count)) for count in (1, 3))
+    assert many.logits().tobytes() == one.logits().tobytes()
 
 
 @pytest.mark.parametrize("family", ["qwen3_5_moe_text", "nemotron_h", "gemma4_text"])
