@@ -90,6 +90,8 @@ elseif(processor MATCHES "^(x86_64|amd64|AMD64)$")
   add_isa(avx_vnni BASE avx2 FLAGS ${avx2_flags})
   if(ELINVAR_EMULATE_AVX512)
     add_isa(avx512 FLAGS ${avx2_flags} -DELINVAR_OVER_SIMDE -Wno-psabi)
+    # Reading SIMDe would be most of each kernel's time to compile.
+    target_precompile_headers(avx512 PRIVATE csrc/isa/simde.h)
   else()
     add_isa(avx512 FLAGS ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
   endif()
