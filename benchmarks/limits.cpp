@@ -16,6 +16,11 @@
 
 #include "../csrc/isa/avx512.h"
 #define IN_REGISTER "+v"
+#elif defined(__AVXVNNI__)
+#include <immintrin.h>
+
+#include "../csrc/isa/avx_vnni.h"
+#define IN_REGISTER "+x"
 #elif defined(__AVX2__)
 #include <immintrin.h>
 
@@ -51,7 +56,9 @@ double bandwidth() {
   const size_t share = (size_t{1} << 30) / threads / 4096 * 4096;
   auto* memory = static_cast<char*>(
       mmap(nullptr, share * threads, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
+#ifdef MADV_HUGEPAGE
   madvise(memory, share * threads, MADV_HUGEPAGE);
+#endif
   std::memset(memory, 1, share * threads);
   return rate(4.0 * share, [=](int thread) {
     Words sum = {};

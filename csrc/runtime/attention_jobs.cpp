@@ -8,14 +8,18 @@ namespace {
 
 // A job is cut up if it is more than one in so many of a thread's fair share.
 constexpr int kWholeJobsPerThread = 2;
-// In parts, a job takes this much longer in all. Jobs that keep few threads evenly busy therefore stay whole.
-constexpr double kCostOfCutting = 1.15;
-// More cores may be of two kinds, and whole jobs would then wait for the slower.
-constexpr int kMostEqualCores = 4;
+// In parts, a job takes about this much longer in all, as measured on two cores of Zen 3: its scores cross
+// between them. So jobs that keep a few threads nearly evenly busy stay whole.
+constexpr double kCostOfCutting = 1.4;
+// More cores are often of two kinds, and whole jobs would then wait for the slower.
+constexpr int kFewThreads = 8;
 // Reading keys and values from memory takes about as long as the arithmetic of this many rows.
 constexpr int kRowsPerRead = 4;
-// In rows times positions times dimensions: some 15 microseconds, below which two more loops cost too much.
-constexpr double kLeastWorkToCut = 1 << 18;
+// In rows times positions times dimensions: some 20 microseconds, below which two more loops cost too much.
+constexpr double kLeastWorkToCut = 1 << 19;
+
+// Any cut of the positions is free. Narrow dimensions are read from memory less well.
+constexpr int kScoringPiecesPerThread = 4, kMixingPiecesPerThread = 2;
 
 struct Kernels {
   const Kernel<void(const AttentionTask&, float*, uint8_t*)>& store;
@@ -67,22 +71,28 @@ class Plan {
       largest = greater(largest, work_of(job));
     }
     const size_t rounds = ceil_div<size_t>(all.jobs.size(), threads);
-    const bool is_even = threads <= kMostEqualCores && rounds * threads * largest <= kCostOfCutting * total;
+    const bool is_even = threads <= kFewThreads && rounds * threads * largest <= kCostOfCutting * total;
     const auto is_cut = [&](const AttentionJob& job) {
       const double work = work_of(job);
       return threads > 1 && !is_even && work >= kLeastWorkToCut &&
              work * threads * kWholeJobsPerThread > total;
     };
 
-    size_t own_floats = 0, shared_floats = 0;
+    size_t own_floats = 0, shared_floats = 0, cut_rows = 0;
     for (const AttentionJob& job : all.jobs) {
       own_floats =
           greater(own_floats, (is_cut(job) ? kernels_.part_floats : kernels_.whole_floats)(job.task));
       if (!is_cut(job)) continue;
       shared_floats += kernels_.shared_floats(job.task);
+      cut_rows += job.task.tokens * job.task.heads;
       cut_share_ += work_of(job) / total;
     }
     device.reserve_scratch(own_floats);
+    // Every other thread waits for this plan, and growing its lists would be most of its time.
+    const size_t cut_threads = cut_rows > 0 ? threads : 0;
+    first_.reserve(all.jobs.size() + kScoringPiecesPerThread * cut_threads);
+    weighing_.reserve(cut_rows);
+    mixing_.reserve(cut_rows + kMixingPiecesPerThread * cut_threads);
     float* shared = workspace.reserve<float>(shared_floats);
 
     for (const AttentionJob& job : all.jobs) {
@@ -125,14 +135,12 @@ class Plan {
     cut_mixing(job, whole, threads);
   }
 
-  // Any cut of the positions is free, so there are several pieces for each thread. The last one has all
-  // of the job's own tokens, and stores them.
+  // The last piece has all of the job's own tokens, and stores them.
   void cut_scoring(const AttentionJob& job, bool stores, AttentionPart part, double threads) {
-    constexpr int kPiecesPerThread = 4;
     const Range all = part.positions;
     const Range earlier{all.begin, job.task.position + 1};
     const int segments = ceil_div(earlier.end, kSegment) - earlier.begin / kSegment;
-    const int pieces = lesser<int>(segments, std::ceil(kPiecesPerThread * threads));
+    const int pieces = lesser<int>(segments, std::ceil(kScoringPiecesPerThread * threads));
     for (int index = 0; index < pieces; ++index) {
       const bool is_last = index == pieces - 1;
       part.positions = piece_of(earlier, kSegment, index, pieces);
@@ -144,12 +152,12 @@ class Plan {
   // Dimensions are cut first, down to a cache line, so that each value is read once. Rows are cut only for
   // threads that would otherwise have nothing.
   void cut_mixing(const AttentionJob& job, const AttentionPart& whole, double threads) {
-    constexpr int kPiecesPerThread = 2;
     constexpr int kLeastRows = 4;  // Fewer sums would wait for each other.
     const bool is_f16 = job.task.layout.format == KvFormat::f16;
-    const int line_dims = kCacheLine / (all_.is_integer ? 4 : is_f16 ? 2 : 1);
+    // Integer attention stores four positions together, so there it is two lines.
+    const int line_dims = is_f16 || all_.is_integer ? kCacheLine / 2 : kCacheLine;
     const int columns =
-        lesser<int>(ceil_div(whole.dims.end, line_dims), std::ceil(kPiecesPerThread * threads));
+        lesser<int>(ceil_div(whole.dims.end, line_dims), std::ceil(kMixingPiecesPerThread * threads));
     const int bands = greater(1, lesser<int>(std::lround(threads) / columns, whole.rows.end / kLeastRows));
     value_passes_ = greater(value_passes_, bands);
     AttentionPart part = whole;

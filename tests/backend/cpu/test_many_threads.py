@@ -20,7 +20,7 @@ SINKS = np.linspace(-2, 6, HEADS, dtype=np.float32)
 # By name: the cache's KV heads, head size and latent size; the columns of a row; the layer's settings.
 LAYERS = {
     "plain": ((2, DIM, 0), (HEADS + 4) * DIM, {}),
-    "window": ((2, DIM, 0), (HEADS + 4) * DIM, {"window": 700, "cap": 3.0, "sinks": SINKS}),
+    "window": ((2, DIM, 0), (HEADS + 4) * DIM, {"window": 800, "cap": 3.0, "sinks": SINKS}),
     "gates": ((1, DIM, 0), (2 * HEADS + 2) * DIM, {"gate": "elements"}),
     "latent": ((1, DIM, 70), (HEADS + 1) * DIM, {"parts": "qk"}),
 }
@@ -73,7 +73,7 @@ def decode(program):
 )
 def test_attention_in_parts(name, recipe, monkeypatch):
     expected = decode(attention_program(name, recipe, 1))
-    assert decode(attention_program(name, recipe, 5)) == expected
+    assert decode(attention_program(name, recipe, 9)) == expected
     for kernel_set in _kernels.supported_sets():
         monkeypatch.setenv("ELINVAR_ISA", kernel_set)
         program = attention_program(name, recipe, 1)
@@ -85,7 +85,7 @@ def test_attention_in_parts(name, recipe, monkeypatch):
 
 @pytest.mark.parametrize("recipe", ["f16", "int8", "integer"])
 def test_attention_in_parts_reports_a_fault(recipe):
-    whole, cut = (decode(attention_program("plain", recipe, threads, CONTEXT + 3)) for threads in (1, 5))
+    whole, cut = (decode(attention_program("plain", recipe, threads, CONTEXT + 3)) for threads in (1, 9))
     assert [faults for faults, _ in cut] == [[], [], [1], [], []]
     for (_, expected), (_, found) in zip(whole, cut, strict=True):
         np.testing.assert_array_equal(np.frombuffer(found, np.float32), np.frombuffer(expected, np.float32))
