@@ -158,18 +158,26 @@ def test_sequences_end_on_their_own_weights_though_the_files_go_and_the_worker_d
     scratch.mkdir()
     with serving(tmp_path / "first", "--allow-updates", tmp_path, env={"TMPDIR": str(scratch)}) as server:
         assert load(server, "a", tmp_path / "a").is_success
+        # On a busy machine, the first streams could end before the last begin. So a crowd slows every
+        # step, and none runs during the update.
+        crowd = server.stream("/v1/completions", **LONG | {"n": 64, "logprobs": None})
+        next(crowd)
         with ThreadPoolExecutor() as pool:
             readers = [pool.submit(begun(server, model=name)) for name in (None, "a")]
+            server.post("/pause")
             update(server, "second")
+            server.post("/resume")
             readers += [pool.submit(begun(server, model=name)) for name in (None, "a")]
             server.post("/pause")
-            assert server.metrics()["elinvar_running_samples"] == 4
+            running = server.metrics()["elinvar_running_samples"]
+            crowd.close()
             assert server.http.post("/v1/unload_lora_adapter", json={"lora_name": "a"}).is_success
             for name in ("first", "a"):
                 shutil.rmtree(tmp_path / name)
             adapters.write_other_weights(tmp_path / "second", factor=3)
             server.worker().kill()
             server.post("/resume")
+            assert running == 64 + 4  # Only now, since a failure in the pause would strand the readers.
             assert [found(*reader.result()) for reader in readers] == [
                 expected(llm, name, 3000) for llm in references.values() for name in (None, "a")
             ]
