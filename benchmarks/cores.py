@@ -11,34 +11,29 @@ from collections import defaultdict
 from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
-from types import SimpleNamespace
-from typing import Any
 
 from benchmarks.machine import THREADS, measure_limits, processor
 from benchmarks.peers import llama_cpp
-from benchmarks.servers import Server, counted_tokens, elinvar_command, prompts_for, serving
+from benchmarks.servers import DECODED_TOKENS, Server, counted_tokens, elinvar_command, prompts_for, serving
 from elinvar.tools.bench.prompts import Prompts
 from elinvar.tools.bench.workloads import STANDARD, Load
 
 WORKLOADS = ("solo", "prefill", "deep")
-_DEEP_TOKENS = 48
 
 Rates = dict[str, dict[str, list[float]]]
 """Tokens a second in each round, by workload and by engine."""
 
 
 def rate(server: Server, workload: str, prompts: Prompts, context: list[int]) -> float:
-    """Deep is decoding after the context, whose reading does not count."""
     if workload == "deep":
-        same: Any = SimpleNamespace(take=lambda count: context)
-        return 1 / server.run(same, Load(len(context), _DEEP_TOKENS)).pause.median
+        return server.decoding_rate(context)
     return counted_tokens(STANDARD[workload]) / server.seconds(prompts, STANDARD[workload])
 
 
 def take_turns(file: Path, threads: int, context: list[int], rounds: int) -> tuple[Rates, object]:
     """Also gives Elinvar's answer to the context."""
     prompts = prompts_for(str(file))
-    positions = str(max(len(context), 1024) + 2 * _DEEP_TOKENS)
+    positions = str(max(len(context), 1024) + 2 * DECODED_TOKENS)
     commands = {
         "Elinvar": elinvar_command(str(file), "none", threads=threads),
         "llama.cpp": llama_cpp.file_command(

@@ -9,7 +9,6 @@ import threading
 import time
 from pathlib import Path
 from statistics import median
-from types import SimpleNamespace
 
 import httpx
 import psutil
@@ -72,11 +71,6 @@ def stall(model: str) -> None:
 def context(model: str) -> None:
     """Each prompt is read once, and is then in the prefix cache for the later rounds."""
     prompt = prompts_for(model).take(8000)
-
-    def rate(server: Server, length: int) -> float:
-        same = SimpleNamespace(take=lambda count: prompt[:count])
-        return 1 / server.run(same, Load(length, 48)).pause.median
-
     flags = ["--kv-cache-tokens", "16384", "--kv-cache-dtype"]
     with (
         serving(elinvar_command(model, "int8", *flags, "f16")) as f16,
@@ -87,7 +81,7 @@ def context(model: str) -> None:
             for length in (512, 4096, 8000)
             for name, server in (("f16", f16), ("int8", int8))
         ]
-        rounds = [[rate(server, length) for _, server, length in cases] for _ in range(3)]
+        rounds = [[server.decoding_rate(prompt[:length]) for _, server, length in cases] for _ in range(3)]
     for (name, _, length), rates in zip(cases, zip(*rounds, strict=True), strict=True):
         print(f"decoding after {length} tokens, {name} KV: {median(rates):.1f} tokens/s")
 

@@ -9,6 +9,7 @@ import urllib.request
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import uvloop
@@ -23,6 +24,7 @@ from elinvar.tools.openai_client import connect
 ELINVAR = [sys.executable, "-m", "elinvar"]
 WARM_UP = Load(32, 8, concurrency=16, requests=16)
 LONG = Load(8000, 1)
+DECODED_TOKENS = 48
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,11 @@ class Server:
         result = self.run(prompts, load)
         assert round(result.output_tokens_per_second * result.seconds) == load.requests * load.output_tokens
         return result.seconds
+
+    def decoding_rate(self, context: list[int]) -> float:
+        """One stream's tokens a second after this very prompt, whose reading does not count."""
+        same: Any = SimpleNamespace(take=lambda count: context)
+        return 1 / self.run(same, Load(len(context), DECODED_TOKENS)).pause.median
 
     def post(self, path: str, **body: object) -> Any:
         return json.loads(self.send(path, **body))

@@ -57,13 +57,14 @@ template <Recurrence Rule> class RecurrentHeads : public Op {
     device.count_reads(batch.spans.size() * shape_.heads * matrix_floats() * sizeof(float));
     const int width = item_width(batch, device.pool.planned_size());
     const int pieces = ceil_div(shape_.value_dim, width);
+    const auto stays_whole = [&](const Span& span) { return pieces == 1 || !can_cut(span); };
     std::atomic<bool> misplaced = false;
     device.pool.for_each(batch.spans.size() * shape_.heads * pieces, [&](int item, int thread) {
       const int index = item / pieces / shape_.heads;
       const int head = item / pieces % shape_.heads;
       const int piece = item % pieces;
       const Span& span = batch.spans[index];
-      const bool is_whole = pieces == 1 || !can_cut(span);
+      const bool is_whole = stays_whole(span);
       if (is_whole && piece > 0) return;
       HeadTask task = describe(rows[index], head, batch);
       if (!is_whole) {
@@ -79,7 +80,7 @@ template <Recurrence Rule> class RecurrentHeads : public Op {
     require(!misplaced, "a span's source does not have the state at its position");
     // Only now has every piece read its source's header, which may be the target's.
     for (const Span& span : batch.spans) {
-      if (pieces == 1 || !can_cut(span)) continue;
+      if (stays_whole(span)) continue;
       for (int head = 0; head < shape_.heads; ++head) write_headers(span, head);
     }
   }

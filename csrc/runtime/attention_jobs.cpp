@@ -80,15 +80,17 @@ class Plan {
 
     size_t own_floats = 0, shared_floats = 0, cut_rows = 0;
     for (const AttentionJob& job : all.jobs) {
-      own_floats =
-          greater(own_floats, (is_cut(job) ? kernels_.part_floats : kernels_.whole_floats)(job.task));
-      if (!is_cut(job)) continue;
+      if (!is_cut(job)) {
+        own_floats = greater(own_floats, kernels_.whole_floats(job.task));
+        continue;
+      }
+      own_floats = greater(own_floats, kernels_.part_floats(job.task));
       shared_floats += kernels_.shared_floats(job.task);
       cut_rows += job.task.tokens * job.task.heads;
       cut_share_ += work_of(job) / total;
     }
     device.reserve_scratch(own_floats);
-    // Every other thread waits for this plan, and growing its lists would be most of its time.
+    // Every other thread waits for this plan, so its lists are allocated once.
     const size_t cut_threads = cut_rows > 0 ? threads : 0;
     first_.reserve(all.jobs.size() + kScoringPiecesPerThread * cut_threads);
     weighing_.reserve(cut_rows);
@@ -192,9 +194,9 @@ class Plan {
   const AttentionJobs all_;
   const Kernels& kernels_;
   int value_passes_ = 1;
-  double cut_share_ = 0;  // Of the work.
-  std::vector<Item> first_, weighing_,
-      mixing_;  // The first loop has whole jobs, and the scoring of the others.
+  double cut_share_ = 0;     // Of the work.
+  std::vector<Item> first_;  // Whole jobs, and the scoring of the others.
+  std::vector<Item> weighing_, mixing_;
 };
 
 }  // namespace

@@ -27,19 +27,7 @@ class Case(NamedTuple):
 
 SLIDING, FULL = "sliding_attention", "full_attention"
 LLAMA_3_8B = shapes.LLAMA_3_8B | {"num_hidden_layers": 2}
-QWEN_3_5_35B_A3B = shapes.QWEN_3_5_08B | {
-    "model_type": "qwen3_5_moe_text",
-    "hidden_size": 2048,
-    "num_hidden_layers": 2,
-    "full_attention_interval": 2,
-    "num_attention_heads": 16,
-    "linear_num_value_heads": 32,
-    "num_experts": 256,
-    "num_experts_per_tok": 8,
-    "moe_intermediate_size": 512,
-    "shared_expert_intermediate_size": 512,
-    "tie_word_embeddings": False,
-}
+QWEN_3_5_35B_A3B = shapes.QWEN_3_5_35B_A3B | {"num_hidden_layers": 2, "full_attention_interval": 2}
 GEMMA_4_E2B = shapes.GEMMA_4_E2B | {
     "num_hidden_layers": 4,
     "layer_types": [SLIDING, FULL] * 2,
